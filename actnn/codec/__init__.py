@@ -1,0 +1,1 @@
+"""Tensors to a few bits and back. Knows nothing of autograd."""

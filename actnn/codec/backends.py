@@ -1,0 +1,92 @@
+"""Chooses the kernels for a device: native if they load and pass a self-check, else reference."""
+
+from __future__ import annotations
+
+import threading
+import warnings
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from actnn.codec import noise, reference
+from actnn.codec.layout import DTYPES, GROUP, Axis, ceil_div, code_bytes, sections_of
+from actnn.codec.native import Native
+from actnn.cpp_extension import loader
+
+Backend = Native | ModuleType
+
+_REINSTALL = "reinstall actnn with `pip install --force-reinstall --no-deps --no-cache-dir`"
+_FIXES = {
+    "cpu": f"Install g++ or clang++, then {_REINSTALL}.",
+    "cuda": "Put on PATH an nvcc that is no newer than the driver (see nvidia-smi), let "
+    f"TORCH_CUDA_ARCH_LIST name this GPU or unset it, then {_REINSTALL}.",
+}
+
+_chosen: dict[torch.device, Backend] = {}
+_warned: set[str] = set()
+_lock = threading.Lock()
+
+
+def _sample_results(backend: Backend, device: torch.device) -> list[Tensor]:
+    """Every kernel once, on a size with a ragged end. Draws from no random stream."""
+    count = 5 * GROUP + 19
+    ramp = torch.arange(count, dtype=torch.float32, device="cpu")
+    axes = [Axis((ramp[:6].view(2, 3) + 1).to(device), 7)]
+
+    def buffer(size: int, dtype: torch.dtype = torch.uint8) -> Tensor:
+        results.append(torch.zeros(size, dtype=dtype, device=device))
+        return results[-1]
+
+    results: list[Tensor] = []
+    for dtype, bits, rotate in zip(DTYPES, (3, 4, 8), (True, False, True), strict=True):
+        x = (ramp * 37 % 101 - 50).to(device, dtype)
+        payload, mask = buffer(sections_of(count, bits).end), buffer(ceil_div(count, 8))
+        backend.pack(x, bits, rotate, axes, 1, None, payload)
+        backend.unpack(payload, count, bits, True, rotate, axes, 0, buffer(count, dtype))
+        backend.pack_mask(x, 0.0, 30.0, buffer(count, dtype), mask)
+        backend.apply_mask(x, mask, 0, 2.0, 0.5, buffer(count, dtype))
+    table, codes = torch.arange(4, device=device), buffer(code_bytes(count, 2))
+    backend.pack_positions((ramp.long() % 4 + 3).to(device), table, table, 5, codes)
+    backend.unpack_positions(codes, table, table, 5, buffer(count, torch.int64))
+    return [result.cpu() for result in results]
+
+
+def open_native(device: torch.device) -> Native:
+    """The checked native kernels for `device`; raises UnavailableError with the cause."""
+    if device.type not in _FIXES or (device.type == "cuda" and torch.version.hip):
+        raise loader.UnavailableError("actnn has none for this kind of device")
+    native = Native(loader.load(device.type), device)
+    try:
+        results = _sample_results(native, device)
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:
+        raise loader.UnavailableError(f"they do not run here ({error})") from None
+    if not all(map(torch.equal, results, _sample_results(reference, torch.device("cpu")))):
+        raise loader.UnavailableError("their self-check disagrees with the reference")
+    return native
+
+
+def explain(device_type: str, error: loader.UnavailableError) -> str:
+    fix = "" if torch.version.hip and device_type == "cuda" else _FIXES.get(device_type, "")
+    return f"the native kernels are off: {error}. {fix}".strip()
+
+
+def backend_for(device: torch.device) -> Backend:
+    backend = _chosen.get(device)
+    if backend is not None:
+        return backend
+    if noise.is_capturing(device):
+        return reference  # the self-check reads results back, which a capture forbids
+    with _lock:
+        if device not in _chosen:
+            try:
+                _chosen[device] = open_native(device)
+            except loader.UnavailableError as error:
+                _chosen[device] = reference
+                if device.type not in _warned:
+                    _warned.add(device.type)
+                    slow = f"actnn is using its slow PyTorch path on {device.type}, because"
+                    warnings.warn(f"{slow} {explain(device.type, error)}", stacklevel=2)
+        return _chosen[device]

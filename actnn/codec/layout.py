@@ -1,0 +1,74 @@
+"""Sizes and positions in the packed formats. docs/format.md describes them."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+GROUP = 256
+BLOCK = 64
+DTYPES = (torch.float32, torch.bfloat16, torch.float16)  # in the order of the C enum
+
+
+class Sections(NamedTuple):
+    """Where each part of a payload begins, in bytes. The codes begin at 0."""
+
+    offsets: int
+    spans: int
+    seed: int
+    end: int
+
+
+class Axis(NamedTuple):
+    """A shift and a factor (the rows of `table`) for channel `i // inner % channels`."""
+
+    table: Tensor
+    inner: int
+
+
+def ceil_div(count: int, size: int) -> int:
+    return (count + size - 1) // size
+
+
+def code_bytes(count: int, bits: int) -> int:
+    return ceil_div(count, GROUP) * (GROUP // 8) * bits
+
+
+def sections_of(count: int, bits: int) -> Sections:
+    groups, offsets = ceil_div(count, GROUP), code_bytes(count, bits)
+    spans = offsets + 4 * groups
+    seed = ceil_div(spans + 2 * groups, 8) * 8
+    return Sections(offsets, spans, seed, seed + 8 if count else 0)
+
+
+def position_bits(window_size: int) -> int:
+    return max(1, (window_size - 1).bit_length())
+
+
+def memory_order(x: Tensor) -> list[int]:
+    """The dimensions from the outermost in memory to the innermost."""
+    strides = x.stride()
+    return sorted(range(len(strides)), key=lambda dim: -strides[dim])
+
+
+def is_dense(x: Tensor) -> bool:
+    """Whether the elements fill one stretch of memory, each once, in whatever order."""
+    return x.is_contiguous() or x.permute(memory_order(x)).is_contiguous()
+
+
+def densified(x: Tensor) -> Tensor:
+    return x if is_dense(x) else x.clone()
+
+
+def flat(dense: Tensor) -> Tensor:
+    """The elements of a dense tensor in memory order, without a copy."""
+    return dense.as_strided((dense.numel(),), (1,))
+
+
+def with_strides(x: Tensor, strides: tuple[int, ...]) -> Tensor:
+    """`x` laid out by the dense `strides`; a copy only if it is not so already."""
+    if all(a == b or size == 1 for a, b, size in zip(x.stride(), strides, x.shape, strict=True)):
+        return x
+    return x.new_empty_strided(x.shape, strides).copy_(x)

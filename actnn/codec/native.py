@@ -1,0 +1,103 @@
+"""The functions of reference.py, carried out by a native library."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from actnn.codec.layout import DTYPES, Axis, position_bits
+from actnn.cpp_extension.loader import Format, Launch, Library, Windows
+
+
+def _address(x: Tensor | None) -> int | None:
+    return None if x is None else x.data_ptr()
+
+
+def _buffer(x: Tensor) -> tuple[int, int]:
+    return x.data_ptr(), x.numel()
+
+
+def _elements(x: Tensor) -> tuple[int, int, int]:
+    return DTYPES.index(x.dtype), x.numel(), x.data_ptr()
+
+
+def _format(
+    count: int, dtype: torch.dtype, bits: int, dither: bool, rotate: bool, axes: Sequence[Axis]
+) -> Format:
+    described = tuple((table.data_ptr(), table.shape[1], inner) for table, inner in axes)
+    return Format(count, DTYPES.index(dtype), bits, dither, rotate, described)
+
+
+def _windows(count: int, origins: Tensor, offsets: Tensor, inner: int) -> Windows:
+    tables = origins.data_ptr(), offsets.data_ptr()
+    return Windows(count, inner, len(origins), *tables, len(offsets), position_bits(len(offsets)))
+
+
+class Native:
+    def __init__(self, library: Library, device: torch.device, portable: bool = False) -> None:
+        self.library, self._device, self._portable = library, device, portable
+        # Devices differ on the sign of relu(-0), and the forward pass must keep its bits.
+        probes = {dtype: torch.full((1,), -0.0, dtype=dtype, device=device) for dtype in DTYPES}
+        self._keeps_negative_zero = {key: bool(x.relu().signbit()) for key, x in probes.items()}
+
+    def _call(self, kernel: str, *arguments: object) -> None:
+        if self._device.type == "cuda":
+            launch = Launch(torch.cuda.current_stream(self._device).cuda_stream, self._device.index)
+        else:
+            launch = Launch(None, 0, torch.get_num_threads(), self._portable)
+        self.library.call(kernel, launch, *arguments)
+
+    def pack(
+        self,
+        values: Tensor,
+        bits: int,
+        rotate: bool,
+        axes: Sequence[Axis],
+        seed: int,
+        salt: Tensor | None,
+        payload: Tensor,
+    ) -> None:
+        described = _format(values.numel(), values.dtype, bits, False, rotate, axes)
+        self._call("pack", described, values.data_ptr(), seed, _address(salt), *_buffer(payload))
+
+    def unpack(
+        self,
+        payload: Tensor,
+        count: int,
+        bits: int,
+        dither: bool,
+        rotate: bool,
+        axes: Sequence[Axis],
+        first: int,
+        out: Tensor,
+    ) -> None:
+        described = _format(count, out.dtype, bits, dither, rotate, axes)
+        stop = first + out.numel()
+        self._call("unpack", described, *_buffer(payload), first, stop, out.data_ptr())
+
+    def pack_mask(
+        self, values: Tensor, low: float, high: float, relu: Tensor | None, mask: Tensor
+    ) -> None:
+        signed = self._keeps_negative_zero[values.dtype]
+        self._call(
+            "pack_mask", *_elements(values), low, high, _address(relu), signed, *_buffer(mask)
+        )
+
+    def apply_mask(
+        self, values: Tensor, mask: Tensor, first: int, on: float, off: float, out: Tensor
+    ) -> None:
+        self._call("apply_mask", *_elements(values), *_buffer(mask), first, on, off, out.data_ptr())
+
+    def pack_positions(
+        self, indices: Tensor, origins: Tensor, offsets: Tensor, inner: int, codes: Tensor
+    ) -> None:
+        windows = _windows(indices.numel(), origins, offsets, inner)
+        self._call("pack_positions", windows, indices.data_ptr(), *_buffer(codes))
+
+    def unpack_positions(
+        self, codes: Tensor, origins: Tensor, offsets: Tensor, inner: int, indices: Tensor
+    ) -> None:
+        windows = _windows(indices.numel(), origins, offsets, inner)
+        self._call("unpack_positions", windows, *_buffer(codes), indices.data_ptr())

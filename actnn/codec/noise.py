@@ -1,0 +1,70 @@
+"""The counter-based hash behind all rounding noise, as arithmetic.h defines it."""
+
+from __future__ import annotations
+
+import hashlib
+
+import torch
+from torch import Tensor
+
+from actnn.codec.layout import BLOCK, GROUP
+
+# As signed numbers: torch has no unsigned 32-bit arithmetic, and the bits come out the same.
+_GOLDEN, _MIX_FIRST, _MIX_SECOND = (c - 2**32 for c in (0x9E3779B9, 0x85EBCA6B, 0xC2B2AE35))
+_REPLAY_STRIDE = 0x2545F4914F6CDD1D  # odd, so that 2^64 replays give 2^64 seeds
+
+_replay_counters: dict[torch.device, Tensor] = {}
+
+
+def scramble(*numbers: int) -> int:
+    """A signed 64-bit seed. Neighbouring inputs give unrelated noise."""
+    digest = hashlib.blake2b(repr(numbers).encode(), digest_size=8).digest()
+    return int.from_bytes(digest, "little", signed=True)
+
+
+def is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def replay_salt(device: torch.device) -> Tensor | None:
+    """While a CUDA graph is captured, a number on the device that every replay changes."""
+    counter = _replay_counters.get(device)
+    if not is_capturing(device):
+        if counter is None:
+            with torch.inference_mode(False):
+                _replay_counters[device] = torch.zeros(1, dtype=torch.int64, device=device)
+        return None
+    if counter is None:  # made during the capture, it would be reset by every replay
+        raise RuntimeError("actnn needs one warm-up step before a CUDA graph is captured")
+    return counter.add_(_REPLAY_STRIDE)
+
+
+def _shifted(x: Tensor, bits: int) -> Tensor:
+    return (x >> bits) & ((1 << (32 - bits)) - 1)
+
+
+def _mix(x: Tensor) -> Tensor:
+    x = (x ^ _shifted(x, 16)) * _MIX_FIRST
+    x = (x ^ _shifted(x, 13)) * _MIX_SECOND
+    return x ^ _shifted(x, 16)
+
+
+def group_keys(seed: Tensor, first: int, end: int) -> Tensor:
+    """A column of one key for each group. `seed` is one int64."""
+    groups = torch.arange(first, end, device=seed.device)[:, None]
+    low = _mix(seed.int() + groups.int())
+    return _mix(low + (seed >> 32).int() + (groups >> 32).int() * _GOLDEN)
+
+
+def noise_bytes(keys: Tensor) -> Tensor:
+    quads = torch.arange(GROUP // 4, dtype=torch.int32, device=keys.device)
+    return _mix(keys + quads * _GOLDEN).view(torch.uint8)
+
+
+def fine_noise(keys: Tensor) -> Tensor:
+    return (_shifted(keys, 27).float() - 15.5) / 32
+
+
+def rotation_signs(seed: Tensor) -> Tensor:
+    bits = group_keys(seed, -2, 0).flip(0) >> torch.arange(32, device=seed.device)
+    return 1 - 2 * (bits & 1).float().view(BLOCK)

@@ -1,0 +1,176 @@
+"""The kernels as `torch.ops.actnn.*`, declared once for all back ends.
+
+They take flat, contiguous tensors and check everything that a raw pointer cannot show.
+`Library.define` is used because a call costs a fraction of a `custom_op`'s.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor
+
+from actnn.codec.backends import backend_for
+from actnn.codec.layout import DTYPES, GROUP, Axis, ceil_div, code_bytes, position_bits, sections_of
+
+_Kernel = TypeVar("_Kernel", bound=Callable[..., Any])
+_LIBRARY = torch.library.Library("actnn", "DEF")
+_BYTES, _INDICES = (torch.uint8,), (torch.int64,)
+
+
+def _operator(schema: str, fake: Callable[..., Any]) -> Callable[[_Kernel], _Kernel]:
+    def register(kernel: _Kernel) -> _Kernel:
+        name = kernel.__name__
+        _LIBRARY.define(name + schema)
+        _LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"actnn::{name}", fake, lib=_LIBRARY)
+        return cast(_Kernel, getattr(torch.ops.actnn, name).default)
+
+    return register
+
+
+def _check(
+    name: str, x: Tensor, dtypes: Sequence[torch.dtype], beside: Tensor, size: int | None = None
+) -> None:
+    if x.dtype not in dtypes or x.dim() != 1 or not x.is_contiguous() or x.device != beside.device:
+        raise ValueError(f"{name} must be flat, contiguous, one of {dtypes} and on {beside.device}")
+    if size is not None and x.numel() != size:
+        raise ValueError(f"{name} is truncated or damaged: its size is {x.numel()}, not {size}")
+
+
+def _checked_axes(bits: int, tables: list[Tensor], inners: list[int], beside: Tensor) -> list[Axis]:
+    if not 1 <= bits <= 8:
+        raise ValueError(f"bits must be from 1 to 8, not {bits}")
+    axes = [Axis(*pair) for pair in zip(tables, inners, strict=True)]
+    if len(axes) > 2:
+        raise ValueError("a tensor can be standardised along two axes at most")
+    for table, inner in axes:
+        shaped = table.dim() == 2 and len(table) == 2 and table.numel() > 0 and inner > 0
+        placed = table.is_contiguous() and table.device == beside.device
+        if not (shaped and placed and table.dtype == torch.float32):
+            raise ValueError(f"an axis needs a float32 table of two rows on {beside.device}")
+    return axes
+
+
+def _check_windows(origins: Tensor, offsets: Tensor, inner: int, beside: Tensor) -> None:
+    _check("origins", origins, _INDICES, beside)
+    _check("offsets", offsets, _INDICES, beside)
+    if not (1 <= len(offsets) <= 256 and len(origins) > 0 and inner > 0):
+        raise ValueError("a pooling needs at least one window, of 1 to 256 positions")
+
+
+def _new_payload(values: Tensor, bits: int, *_: object) -> Tensor:
+    return values.new_empty(sections_of(values.numel(), bits).end, dtype=torch.uint8)
+
+
+def _new_mask(values: Tensor, *_: object) -> Tensor:
+    return values.new_empty(ceil_div(values.numel(), 8), dtype=torch.uint8)
+
+
+def _new_codes(indices: Tensor, origins: Tensor, offsets: Tensor, *_: object) -> Tensor:
+    size = code_bytes(indices.numel(), position_bits(len(offsets)))
+    return indices.new_empty(size, dtype=torch.uint8)
+
+
+def _nothing(*_: object) -> None:
+    return None
+
+
+@_operator(
+    "(Tensor values, int bits, bool rotate, Tensor[] tables, int[] inners, int seed, Tensor? salt)"
+    " -> Tensor",
+    _new_payload,
+)
+def pack(
+    values: Tensor,
+    bits: int,
+    rotate: bool,
+    tables: list[Tensor],
+    inners: list[int],
+    seed: int,
+    salt: Tensor | None,
+) -> Tensor:
+    _check("values", values, DTYPES, values)
+    if salt is not None:
+        _check("salt", salt, _INDICES, values, 1)
+    axes = _checked_axes(bits, tables, inners, values)
+    payload = _new_payload(values, bits)
+    if values.numel():
+        backend_for(values.device).pack(values, bits, rotate, axes, seed, salt, payload)
+    return payload
+
+
+@_operator(
+    "(Tensor payload, SymInt count, int bits, bool dither, bool rotate, Tensor[] tables,"
+    " int[] inners, SymInt first, Tensor(a!) out) -> ()",
+    _nothing,
+)
+def unpack(
+    payload: Tensor,
+    count: int,
+    bits: int,
+    dither: bool,
+    rotate: bool,
+    tables: list[Tensor],
+    inners: list[int],
+    first: int,
+    out: Tensor,
+) -> None:
+    axes = _checked_axes(bits, tables, inners, out)
+    _check("out", out, DTYPES, out)
+    _check("the payload", payload, _BYTES, out, sections_of(count, bits).end)
+    if first % GROUP or not 0 <= first <= count - out.numel():
+        raise ValueError(f"cannot unpack {out.numel()} of {count} elements from {first}")
+    if payload.data_ptr() % 8:
+        payload = payload.clone()
+    if out.numel():
+        backend_for(out.device).unpack(payload, count, bits, dither, rotate, axes, first, out)
+
+
+@_operator("(Tensor values, float low, float high, Tensor(a!)? relu) -> Tensor", _new_mask)
+def pack_mask(values: Tensor, low: float, high: float, relu: Tensor | None) -> Tensor:
+    _check("values", values, DTYPES, values)
+    if relu is not None:
+        _check("relu", relu, (values.dtype,), values, values.numel())
+    mask = _new_mask(values)
+    backend_for(values.device).pack_mask(values, low, high, relu, mask)
+    return mask
+
+
+@_operator(
+    "(Tensor values, Tensor mask, SymInt first, float on, float off, Tensor(a!) out) -> ()",
+    _nothing,
+)
+def apply_mask(
+    values: Tensor, mask: Tensor, first: int, on: float, off: float, out: Tensor
+) -> None:
+    _check("values", values, DTYPES, values)
+    _check("out", out, (values.dtype,), values, values.numel())
+    _check("the mask", mask, _BYTES, values)
+    if not 0 <= first <= 8 * mask.numel() - values.numel():
+        raise ValueError(f"the mask is truncated: it lacks {values.numel()} bits from {first}")
+    backend_for(values.device).apply_mask(values, mask, first, on, off, out)
+
+
+@_operator("(Tensor indices, Tensor origins, Tensor offsets, int inner) -> Tensor", _new_codes)
+def pack_positions(indices: Tensor, origins: Tensor, offsets: Tensor, inner: int) -> Tensor:
+    _check("indices", indices, _INDICES, indices)
+    _check_windows(origins, offsets, inner, indices)
+    codes = _new_codes(indices, origins, offsets)
+    backend_for(indices.device).pack_positions(indices, origins, offsets, inner, codes)
+    return codes
+
+
+@_operator(
+    "(Tensor codes, Tensor origins, Tensor offsets, int inner, Tensor(a!) indices) -> ()", _nothing
+)
+def unpack_positions(
+    codes: Tensor, origins: Tensor, offsets: Tensor, inner: int, indices: Tensor
+) -> None:
+    _check("indices", indices, _INDICES, indices)
+    _check_windows(origins, offsets, inner, indices)
+    size = code_bytes(indices.numel(), position_bits(len(offsets)))
+    _check("the positions", codes, _BYTES, indices, size)
+    backend_for(indices.device).unpack_positions(codes, origins, offsets, inner, indices)

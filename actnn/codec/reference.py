@@ -1,0 +1,201 @@
+"""The kernels in plain PyTorch: the definition of the codes, and the back end of last resort.
+
+It runs on any device, never reads a value back to the host, and works in chunks so that its
+temporaries stay small. Every function takes flat tensors and fills its last argument.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from actnn.codec import noise
+from actnn.codec.layout import BLOCK, GROUP, Axis, ceil_div, position_bits, sections_of
+
+CPU_CHUNK = 2**17
+ACCELERATOR_CHUNK = 2**21  # larger, because there the launches cost more than the passes
+
+
+def _chunks(start: int, stop: int, device: torch.device) -> Iterator[tuple[int, int]]:
+    size = CPU_CHUNK if device.type == "cpu" else ACCELERATOR_CHUNK
+    return ((first, min(first + size, stop)) for first in range(start, stop, size))
+
+
+def _groups(start: int, stop: int) -> slice:
+    return slice(start // GROUP, ceil_div(stop, GROUP))
+
+
+def _channels(start: int, stop: int, inner: int, count: int, device: torch.device) -> Tensor:
+    return torch.arange(start, stop, device=device) // inner % count
+
+
+def _shift_and_factor(axis: Axis, start: int, stop: int) -> tuple[Tensor, Tensor]:
+    channels = _channels(start, stop, axis.inner, axis.table.shape[1], axis.table.device)
+    return axis.table[0][channels], axis.table[1][channels]
+
+
+def _hadamard(x: Tensor) -> Tensor:
+    for stage in range(6):
+        a, b = x.view(-1, 2, 2**stage).unbind(1)
+        x = torch.stack([a + b, a - b], dim=1)
+    return x.view(-1, BLOCK)
+
+
+def _squeeze(codes: Tensor, bits: int) -> Tensor:
+    """Bytes from codes. A group is [block, lane, half, byte] before, [word, lane, byte] after."""
+    quads = codes.view(-1, 4, 8, 2, 4).transpose(2, 3).reshape(-1, 8, 32).long()
+    places = torch.arange(8, device=codes.device)[:, None]
+    streams = (quads << places * bits).sum(1, keepdim=True)
+    return (streams >> places[:bits] * 8).to(torch.uint8).flatten(1)
+
+
+def _spread(words: Tensor, bits: int) -> Tensor:
+    places = torch.arange(8, device=words.device)[:, None]
+    streams = (words.view(-1, bits, 32).long() << places[:bits] * 8).sum(1, keepdim=True)
+    quads = ((streams >> places * bits) & (2**bits - 1)).int()
+    return quads.view(-1, 4, 2, 8, 4).transpose(2, 3).reshape(-1, GROUP)
+
+
+def _parts(payload: Tensor, count: int, bits: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Views of the codes, offsets and spans, a row for each group, and of the seed."""
+    at = sections_of(count, bits)
+    return (
+        payload[: at.offsets].view(-1, 32 * bits),
+        payload[at.offsets : at.spans].view(torch.float32)[:, None],
+        payload[at.spans : at.seed].view(torch.int16)[:, None],
+        payload[at.seed :].view(torch.int64),
+    )
+
+
+def _range_of(x: Tensor) -> tuple[Tensor, Tensor]:
+    low, high = x.amin(1, keepdim=True), x.amax(1, keepdim=True)
+    half = (high * 0.5 - low * 0.5) + (high > low).float() * 2.0**-148
+    finite = half <= float.fromhex("0x1.ffp127")
+    span = (half.where(finite, 0.0).view(torch.int32) + 0x7FFF) >> 15
+    return (low + 0.0).where(finite, torch.nan), span.short()
+
+
+def _grid(span: Tensor, bits: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Half the range after its boost, the boost, and the 256ths of a step in half the range."""
+    half = ((span.int() & 0xFFFF) << 15).view(torch.float32)
+    boost = torch.ones_like(half).masked_fill(half > 2.0**100, 2.0**-32)
+    boost = boost.masked_fill((half > 0) & (half < 2.0**-64), 2.0**64)
+    # A tensor, because torch divides by a number through its reciprocal, which rounds twice.
+    return half * boost, boost, torch.full_like(half, 128 * (2**bits - 1))
+
+
+def pack(
+    values: Tensor,
+    bits: int,
+    rotate: bool,
+    axes: Sequence[Axis],
+    seed: int,
+    salt: Tensor | None,
+    payload: Tensor,
+) -> None:
+    words, offsets, spans, stored_seed = _parts(payload, values.numel(), bits)
+    spans.zero_()
+    stored_seed.fill_(seed)
+    if salt is not None:
+        stored_seed.add_(salt)
+    for start, stop in _chunks(0, values.numel(), values.device):
+        groups = _groups(start, stop)
+        x = values[start:stop].float()
+        for axis in axes:
+            shift, factor = _shift_and_factor(axis, start, stop)
+            x = (x - shift) * factor
+        x = torch.cat([x, x[-1:].expand(-stop % GROUP)])
+        if rotate:
+            x = _hadamard(x.view(-1, BLOCK) * (noise.rotation_signs(stored_seed) / BLOCK))
+        x = x.view(-1, GROUP)
+        offsets[groups], spans[groups] = offset, span = _range_of(x)
+        half, boost, levels = _grid(span, bits)
+        keys = noise.group_keys(stored_seed, groups.start, groups.stop)
+        level = (x * boost - offset * boost) * (levels / half) + noise.fine_noise(keys)
+        codes = (level.where(span != 0, 0.0).round().int() + noise.noise_bytes(keys)) >> 8
+        words[groups] = _squeeze(codes, bits)
+
+
+def unpack(
+    payload: Tensor,
+    count: int,
+    bits: int,
+    dither: bool,
+    rotate: bool,
+    axes: Sequence[Axis],
+    first: int,
+    out: Tensor,
+) -> None:
+    words, offsets, spans, seed = _parts(payload, count, bits)
+    largest = torch.finfo(out.dtype).max
+    for start, stop in _chunks(first, first + out.numel(), out.device):
+        groups = _groups(start, stop)
+        half, boost, levels = _grid(spans[groups], bits)
+        level, unit, base = (
+            _spread(words[groups], bits) * 256,
+            half / levels,
+            offsets[groups] * boost,
+        )
+        if dither:
+            keys = noise.group_keys(seed, groups.start, groups.stop)
+            level = level + (255 - noise.noise_bytes(keys))
+            base = base - (127.5 + noise.fine_noise(keys)) * unit
+        x = (level.float() * unit + base) / boost
+        if rotate:
+            x = _hadamard(x) * noise.rotation_signs(seed)
+        x = x.view(-1)[: stop - start]
+        for axis in reversed(axes):
+            shift, factor = _shift_and_factor(axis, start, stop)
+            x = x * factor + shift
+        out[start - first : stop - first] = x.clamp(-largest, largest)
+
+
+def pack_mask(values: Tensor, low: float, high: float, relu: Tensor | None, mask: Tensor) -> None:
+    places = torch.arange(8, dtype=torch.uint8, device=values.device)
+    for start, stop in _chunks(0, values.numel(), values.device):
+        x = values[start:stop].float()
+        bits = F.pad(~((x <= low) | (x >= high)), (0, -stop % 8)).to(torch.uint8)
+        mask[start // 8 : ceil_div(stop, 8)] = (bits.view(-1, 8) << places).sum(
+            1, dtype=torch.uint8
+        )
+    if relu is not None:
+        torch.clamp_min(values, 0, out=relu)
+
+
+def apply_mask(
+    values: Tensor, mask: Tensor, first: int, on: float, off: float, out: Tensor
+) -> None:
+    places = torch.arange(8, dtype=torch.uint8, device=values.device)
+    for start, stop in _chunks(0, values.numel(), values.device):
+        byte, skipped = divmod(first + start, 8)
+        bits = (mask[byte : ceil_div(first + stop, 8), None] >> places) & 1
+        is_set = bits.view(-1)[skipped : skipped + stop - start].bool()
+        x = values[start:stop].float()
+        factor = torch.full_like(x, off).masked_fill_(is_set, on)
+        out[start:stop] = (x * factor).masked_fill_(factor == 0, 0.0)
+
+
+def pack_positions(
+    indices: Tensor, origins: Tensor, offsets: Tensor, inner: int, codes: Tensor
+) -> None:
+    bits = position_bits(len(offsets))
+    for start, stop in _chunks(0, indices.numel(), indices.device):
+        origin = origins[_channels(start, stop, inner, len(origins), origins.device)]
+        found = torch.searchsorted(offsets, indices[start:stop] - origin)
+        positions = F.pad(found.clamp_max(len(offsets) - 1), (0, -stop % GROUP))
+        codes.view(-1, 32 * bits)[_groups(start, stop)] = _squeeze(positions, bits)
+
+
+def unpack_positions(
+    codes: Tensor, origins: Tensor, offsets: Tensor, inner: int, indices: Tensor
+) -> None:
+    bits = position_bits(len(offsets))
+    for start, stop in _chunks(0, indices.numel(), indices.device):
+        origin = origins[_channels(start, stop, inner, len(origins), origins.device)]
+        positions = _spread(codes.view(-1, 32 * bits)[_groups(start, stop)], bits).view(-1)
+        indices[start:stop] = (
+            origin + offsets[positions[: stop - start].clamp_max(len(offsets) - 1)]
+        )

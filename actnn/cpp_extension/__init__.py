@@ -1,0 +1,1 @@
+"""The native libraries: their source, their build and their loader."""

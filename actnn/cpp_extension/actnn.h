@@ -1,0 +1,89 @@
+/* The interface of both native libraries. It is plain C and names nothing of PyTorch, so one
+ * build serves every torch version. docs/format.md describes the bytes. */
+#ifndef ACTNN_H
+#define ACTNN_H
+
+#include <stdint.h>
+
+#define ACTNN_ABI_VERSION 1
+#define ACTNN_API __attribute__((visibility("default")))
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+enum { ACTNN_FLOAT32 = 0, ACTNN_BFLOAT16 = 1, ACTNN_FLOAT16 = 2 };
+
+/* Every function returns ACTNN_OK, one of these, or a positive CUDA error. */
+enum { ACTNN_OK = 0, ACTNN_BAD_ARGUMENT = -1, ACTNN_BAD_SIZE = -2 };
+
+typedef struct {
+  void* stream;     /* CUDA */
+  int32_t device;   /* CUDA */
+  int32_t threads;  /* CPU */
+  int32_t portable; /* CPU: do without AVX2 even where it exists */
+} actnn_launch;
+
+/* Element i belongs to channel c = i / inner % channels. Packing maps x to
+ * (x - table[c]) * table[channels + c], and unpacking y to y * table[channels + c] + table[c]. */
+typedef struct {
+  const float* table; /* null: this axis is not used */
+  int64_t channels;
+  int64_t inner;
+} actnn_axis;
+
+typedef struct {
+  int64_t count; /* elements in the whole tensor */
+  int32_t dtype;
+  int32_t bits;
+  int32_t dither;
+  int32_t rotate;
+  actnn_axis axes[2]; /* applied in order by pack, in reverse by unpack */
+} actnn_format;
+
+/* Output i of a pooling may come from the input indices origins[i / inner % places] + offsets[k]. */
+typedef struct {
+  int64_t count;
+  int64_t inner;
+  int64_t places;
+  const int64_t* origins;
+  const int64_t* offsets; /* ascending */
+  int32_t size;           /* of offsets, at most 2^bits */
+  int32_t bits;
+} actnn_windows;
+
+ACTNN_API int actnn_abi_version(void);
+ACTNN_API const char* actnn_target(void);
+ACTNN_API const char* actnn_error_text(int status);
+
+/* `salt` is null, or a number in device memory that is added to the seed when the kernel runs. */
+ACTNN_API int actnn_pack(const actnn_launch* launch, const actnn_format* format, const void* values,
+                         uint64_t seed, const uint64_t* salt, uint8_t* payload, int64_t bytes);
+
+/* Writes elements [start, stop) to `out`. `start` is the first element of a group. */
+ACTNN_API int actnn_unpack(const actnn_launch* launch, const actnn_format* format,
+                           const uint8_t* payload, int64_t bytes, int64_t start, int64_t stop,
+                           void* out);
+
+/* Bit i is 0 where values[i] <= low or values[i] >= high. `relu` is null, or receives the ReLU of
+ * the values and may be `values` itself; -0 stays -0 there if `keep_negative_zero` is set. */
+ACTNN_API int actnn_pack_mask(const actnn_launch* launch, int32_t dtype, int64_t count,
+                              const void* values, float low, float high, void* relu,
+                              int32_t keep_negative_zero, uint8_t* mask, int64_t bytes);
+
+/* out[i] = values[i] * (bit start + i ? on : off), where a factor of 0 gives 0 whatever the value.
+ * `out` may be `values` itself. */
+ACTNN_API int actnn_apply_mask(const actnn_launch* launch, int32_t dtype, int64_t count,
+                               const void* values, const uint8_t* mask, int64_t bytes,
+                               int64_t start, float on, float off, void* out);
+
+ACTNN_API int actnn_pack_positions(const actnn_launch* launch, const actnn_windows* windows,
+                                   const int64_t* indices, uint8_t* codes, int64_t bytes);
+
+ACTNN_API int actnn_unpack_positions(const actnn_launch* launch, const actnn_windows* windows,
+                                     const uint8_t* codes, int64_t bytes, int64_t* indices);
+
+#ifdef __cplusplus
+}
+#endif
+#endif

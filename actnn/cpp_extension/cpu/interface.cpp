@@ -1,0 +1,134 @@
+// The C interface on the CPU: checks the arguments, picks the instruction set, shares out groups.
+#include "../arguments.h"
+#include "kernels.h"
+
+#ifdef _OPENMP
+#include <omp.h>
+#else
+#include <system_error>
+#include <thread>
+#include <vector>
+#endif
+
+namespace {
+
+constexpr int64_t kGroupsWorthAThread = 128;
+
+const Kernels& best_kernels() {
+#ifdef ACTNN_WITH_AVX2
+  static const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
+ __builtin_cpu_supports("f16c");
+  if (has_avx2) return kAvx2Kernels;
+#endif
+  return kPortableKernels;
+}
+
+const Kernels& kernels(const actnn_launch* launch) {
+  return launch->portable ? kPortableKernels : best_kernels();
+}
+
+// Calls body(first, end) on disjoint ranges that cover the groups of `count` elements.
+template <class Body>
+int share_groups(const actnn_launch* launch, int64_t count, Body body) {
+  const int64_t groups = ceil_div(count, kGroup);
+  const auto run_share = [&](int64_t share, int64_t shares) {
+    body(groups * share / shares, groups * (share + 1) / shares);
+  };
+  if (launch->threads < 2 || groups < 2 * kGroupsWorthAThread) {
+    if (groups) run_share(0, 1);
+    return ACTNN_OK;
+  }
+#ifdef _OPENMP
+  // Torch's own team, at its full size: OpenMP would stop and restart threads for a smaller one.
+#pragma omp parallel num_threads(launch->threads)
+  run_share(omp_get_thread_num(), omp_get_num_threads());
+#else
+  const int64_t shares = least(launch->threads, groups / kGroupsWorthAThread);
+  std::vector<std::thread> helpers;
+  for (int64_t share = 1; share < shares; ++share) {
+    try {
+      helpers.emplace_back(run_share, share, shares);
+    } catch (const std::system_error&) {
+      run_share(share, shares);
+    }
+  }
+  run_share(0, shares);
+  for (std::thread& helper : helpers) helper.join();
+#endif
+  return ACTNN_OK;
+}
+
+template <class Job>
+int run(const actnn_launch* launch, int64_t count, void (*kernel)(const Job&, int64_t, int64_t),
+        const Job& job) {
+  return share_groups(launch, count, [&](int64_t first, int64_t end) { kernel(job, first, end); });
+}
+
+template <class Body>
+int for_each_lane(const actnn_launch* launch, const actnn_windows& windows, Body body) {
+  return share_groups(launch, windows.count, [&](int64_t first, int64_t end) {
+    with_bits(windows.bits, [&](auto width) {
+      for (int64_t group = first; group < end; ++group)
+        for (int lane = 0; lane < kLanes; ++lane) body(width, group, lane);
+    });
+  });
+}
+
+}  // namespace
+
+int actnn_abi_version(void) { return ACTNN_ABI_VERSION; }
+const char* actnn_target(void) { return &best_kernels() == &kPortableKernels ? "portable" : "AVX2"; }
+const char* actnn_error_text(int status) { return argument_error_text(status); }
+
+int actnn_pack(const actnn_launch* launch, const actnn_format* format, const void* values,
+               uint64_t seed, const uint64_t* salt, uint8_t* payload, int64_t bytes) {
+  if (int status = check_payload(*format, payload, bytes, 0, format->count)) return status;
+  if (format->count == 0) return ACTNN_OK;
+  seed += salt ? *salt : 0;
+  const Sections at = sections_of(format->count, format->bits);
+  memset(payload + at.seed - 8, 0, 8);  // the padding after the last span
+  memcpy(payload + at.seed, &seed, kSeedBytes);
+  return run(launch, format->count, kernels(launch).pack, {*format, values, seed, payload});
+}
+
+int actnn_unpack(const actnn_launch* launch, const actnn_format* format, const uint8_t* payload,
+                 int64_t bytes, int64_t start, int64_t stop, void* out) {
+  if (int status = check_payload(*format, payload, bytes, start, stop)) return status;
+  return run(launch, stop - start, kernels(launch).unpack, {*format, payload, start, stop, out});
+}
+
+int actnn_pack_mask(const actnn_launch* launch, int32_t dtype, int64_t count, const void* values,
+                    float low, float high, void* relu, int32_t keep_negative_zero, uint8_t* mask,
+                    int64_t bytes) {
+  if (int status = check_mask(dtype, count, 0, bytes)) return status;
+  return run(launch, count, kernels(launch).pack_mask,
+             {dtype, count, values, low, high, relu, keep_negative_zero != 0, mask});
+}
+
+int actnn_apply_mask(const actnn_launch* launch, int32_t dtype, int64_t count, const void* values,
+                     const uint8_t* mask, int64_t bytes, int64_t start, float on, float off,
+                     void* out) {
+  if (int status = check_mask(dtype, count, start, bytes)) return status;
+  return run(launch, count, kernels(launch).apply_mask,
+             {dtype, count, values, mask, start, on, off, out});
+}
+
+int actnn_pack_positions(const actnn_launch* launch, const actnn_windows* windows,
+                         const int64_t* indices, uint8_t* codes, int64_t bytes) {
+  if (int status = check_positions(*windows, codes, bytes)) return status;
+  return for_each_lane(launch, *windows, [&](auto width, int64_t group, int lane) {
+    uint32_t quads[8];
+    find_positions(*windows, indices, group * kGroup + lane * 8, quads);
+    store_lane<width>(quads, reinterpret_cast<uint32_t*>(codes), group, lane);
+  });
+}
+
+int actnn_unpack_positions(const actnn_launch* launch, const actnn_windows* windows,
+                           const uint8_t* codes, int64_t bytes, int64_t* indices) {
+  if (int status = check_positions(*windows, codes, bytes)) return status;
+  return for_each_lane(launch, *windows, [&](auto width, int64_t group, int lane) {
+    uint32_t quads[8];
+    load_lane<width>(reinterpret_cast<const uint32_t*>(codes), group, lane, quads);
+    restore_indices(*windows, quads, group * kGroup + lane * 8, indices);
+  });
+}

@@ -1,0 +1,93 @@
+"""Opens a native library and declares the C interface of actnn.h to ctypes."""
+
+from __future__ import annotations
+
+import ctypes
+from ctypes import POINTER, c_char_p, c_float, c_int32, c_int64, c_uint64, c_void_p
+from pathlib import Path
+from typing import Any
+
+from actnn.cpp_extension.build import SOURCES, library_name, note_name
+
+ABI_VERSION = 1
+
+
+class UnavailableError(Exception):
+    """A native library cannot be used. The message says why."""
+
+
+class Launch(ctypes.Structure):
+    _fields_ = (
+        ("stream", c_void_p),
+        ("device", c_int32),
+        ("threads", c_int32),
+        ("portable", c_int32),
+    )
+
+
+class Axis(ctypes.Structure):
+    _fields_ = (("table", c_void_p), ("channels", c_int64), ("inner", c_int64))
+
+
+class Format(ctypes.Structure):
+    _fields_ = (
+        ("count", c_int64),
+        ("dtype", c_int32),
+        ("bits", c_int32),
+        ("dither", c_int32),
+        ("rotate", c_int32),
+        ("axes", Axis * 2),
+    )
+
+
+class Windows(ctypes.Structure):
+    _fields_ = (
+        ("count", c_int64),
+        ("inner", c_int64),
+        ("places", c_int64),
+        ("origins", c_void_p),
+        ("offsets", c_void_p),
+        ("size", c_int32),
+        ("bits", c_int32),
+    )
+
+
+_BUFFER = (c_void_p, c_int64)
+_ELEMENTS = (c_int32, c_int64, c_void_p)
+_KERNELS: dict[str, tuple[Any, ...]] = {
+    "pack": (POINTER(Format), c_void_p, c_uint64, c_void_p, *_BUFFER),
+    "unpack": (POINTER(Format), *_BUFFER, c_int64, c_int64, c_void_p),
+    "pack_mask": (*_ELEMENTS, c_float, c_float, c_void_p, c_int32, *_BUFFER),
+    "apply_mask": (*_ELEMENTS, *_BUFFER, c_int64, c_float, c_float, c_void_p),
+    "pack_positions": (POINTER(Windows), c_void_p, *_BUFFER),
+    "unpack_positions": (POINTER(Windows), *_BUFFER, c_void_p),
+}
+
+
+class Library:
+    def __init__(self, path: Path) -> None:
+        try:
+            self._c = ctypes.CDLL(str(path))
+            if self._c.actnn_abi_version() != ABI_VERSION:
+                raise UnavailableError(f"{path} was built for another version of actnn")
+            self._kernels = {name: getattr(self._c, f"actnn_{name}") for name in _KERNELS}
+        except (OSError, AttributeError) as error:
+            raise UnavailableError(f"the library does not load: {error}") from None
+        for name, kernel in self._kernels.items():
+            kernel.argtypes = (POINTER(Launch), *_KERNELS[name])
+        self._c.actnn_target.restype = self._c.actnn_error_text.restype = c_char_p
+        self.target: str = self._c.actnn_target().decode()
+
+    def call(self, kernel: str, launch: Launch, *arguments: object) -> None:
+        status = self._kernels[kernel](launch, *arguments)
+        if status:
+            text = self._c.actnn_error_text(status).decode()
+            raise (ValueError if status < 0 else RuntimeError)(f"actnn {kernel}: {text}")
+
+
+def load(kind: str, folder: Path = SOURCES) -> Library:
+    """The library for "cpu" or "cuda"."""
+    path, note = folder / library_name(kind), folder / note_name(kind)
+    if not path.exists():
+        raise UnavailableError(note.read_text() if note.exists() else "they were never built")
+    return Library(path)

@@ -1,0 +1,24 @@
+// The arguments of the mask functions in actnn.h, as the kernels of both libraries take them.
+#pragma once
+
+#include <stdint.h>
+
+struct PackMaskJob {
+  int dtype;
+  int64_t count;
+  const void* values;
+  float low, high;
+  void* relu;
+  bool keep_negative_zero;
+  uint8_t* mask;
+};
+
+struct ApplyMaskJob {
+  int dtype;
+  int64_t count;
+  const void* values;
+  const uint8_t* mask;
+  int64_t start;
+  float on, off;
+  void* out;
+};
