@@ -1,0 +1,150 @@
+// What packing and unpacking both do to a group. Eight lanes hold it, as 4 blocks of 8 elements
+// each, so a warp works on four groups and a lane's codes fill whole words at every width.
+#pragma once
+
+#include "elements.cuh"
+#include "launch.cuh"
+
+namespace {
+
+constexpr unsigned kWholeWarp = 0xFFFFFFFFu;
+constexpr int kWarp = 32;
+
+typedef float Share[4][8];
+
+#define ACTNN_EACH(block, i)                    \
+  ACTNN_UNROLL                                  \
+  for (int block = 0; block < 4; ++block)       \
+    ACTNN_UNROLL for (int i = 0; i < 8; ++i)
+
+// Calls body(group, lane, stores). Every lane of a warp must reach every shuffle, so lanes beyond the
+// last group run it too, on that group, and are told to store nothing.
+template <class Body>
+ACTNN_DEVICE void for_each_group(int64_t groups, Body body) {
+  const int in_warp = threadIdx.x % kWarp;
+  for (int64_t at = thread_index(); at - in_warp < groups * kLanes; at += thread_count()) {
+    const int64_t group = int64_t(uint64_t(at) / kLanes);
+    body(least(group, groups - 1), in_warp % kLanes, group < groups);
+  }
+}
+
+// A GPU has no divider, so divide by a multiplication that is at most one short.
+struct Divisor {
+  uint64_t value, reciprocal;
+
+  explicit Divisor(int64_t by) : value(by), reciprocal(UINT64_MAX / by) {}
+
+  ACTNN_DEVICE uint64_t divide(uint64_t number, uint64_t& remainder) const {
+    const uint64_t quotient = __umul64hi(number, reciprocal);
+    remainder = number - quotient * value;
+    const bool short_by_one = remainder >= value;
+    remainder -= short_by_one ? value : 0;
+    return quotient + short_by_one;
+  }
+};
+
+struct DeviceAxis {
+  // How a lane's eight neighbours fall into channels.
+  enum Kind { kUnused, kOneChannel, kEightChannels, kAnyhow };
+
+  const float* table;
+  Divisor inner, channels;
+  Kind kind;
+  uint32_t block_within, block_channels;  // the step from one block to the next
+
+  explicit DeviceAxis(const actnn_axis& axis)
+      : table(axis.table), inner(table ? axis.inner : 1), channels(table ? axis.channels : 1) {
+    const bool small = inner.value < 1u << 31 && channels.value < 1u << 31;
+    const bool wide = inner.value == 1 && channels.value % 8 == 0 && is_aligned(table, 16);
+    kind = !table                          ? kUnused
+           : small && inner.value % 8 == 0 ? kOneChannel
+           : small && wide                 ? kEightChannels
+                                           : kAnyhow;
+    block_within = uint32_t(kBlock % inner.value);
+    block_channels = uint32_t(kBlock / inner.value % channels.value);
+  }
+
+  ACTNN_DEVICE Cursor locate(int64_t index) const {
+    uint64_t within, channel;
+    channels.divide(inner.divide(index, within), channel);
+    return Cursor(channel, within);
+  }
+
+  // `first` is the index of x[0][0]. `last` is the last element that exists: the padding behind
+  // it repeats it, and must get its channel.
+  template <bool Packing>
+  ACTNN_DEVICE void apply(Share& x, int64_t first, int64_t last) const {
+    if (kind == kUnused) return;
+    const float* factors = table + channels.value;
+    if (kind == kAnyhow || first + 3 * kBlock + 7 > last) {
+      ACTNN_UNROLL
+      for (int block = 0; block < 4; ++block) {
+        const int64_t start = first + block * kBlock;
+        Cursor at = locate(least(start, last));
+        ACTNN_UNROLL
+        for (int i = 0; i < 8; ++i) {
+          x[block][i] = affine<Packing>(x[block][i], table[at.channel], factors[at.channel]);
+          if (start + i < last) at.next(inner.value, channels.value);
+        }
+      }
+      return;
+    }
+    const Cursor at = locate(first);
+    const uint32_t run = uint32_t(inner.value), count = uint32_t(channels.value);
+    uint32_t channel = uint32_t(at.channel), within = uint32_t(at.within);
+    ACTNN_UNROLL
+    for (int block = 0; block < 4; ++block) {
+      if (kind == kOneChannel) {
+        const float shift = table[channel], factor = factors[channel];
+        ACTNN_UNROLL
+        for (int i = 0; i < 8; ++i) x[block][i] = affine<Packing>(x[block][i], shift, factor);
+        within += block_within;
+        if (within >= run) within -= run, ++channel;
+      } else {
+        float shift[8], factor[8];
+        load_wide(table + channel, shift);
+        load_wide(factors + channel, factor);
+        ACTNN_UNROLL
+        for (int i = 0; i < 8; ++i) x[block][i] = affine<Packing>(x[block][i], shift[i], factor[i]);
+      }
+      channel += block_channels;
+      if (channel >= count) channel -= count;
+    }
+  }
+};
+
+// The parts of actnn_format that a kernel reads, with all that the host can work out beforehand.
+struct DeviceFormat {
+  int64_t count;
+  Sections at;
+  DeviceAxis outer, inner;
+  int bits;
+  bool dither, rotate;
+
+  explicit DeviceFormat(const actnn_format& format)
+      : count(format.count),
+        at(sections_of(format.count, format.bits)),
+        outer(format.axes[0]),
+        inner(format.axes[1]),
+        bits(format.bits),
+        dither(format.dither),
+        rotate(format.rotate) {}
+};
+
+ACTNN_DEVICE void flip_signs(Share& x, uint64_t seed, int lane, float magnitude) {
+  const uint32_t signs = rotation_signs(seed, lane / 4) >> lane % 4 * 8;
+  ACTNN_EACH(block, i) x[block][i] *= signs >> i & 1 ? -magnitude : magnitude;
+}
+
+ACTNN_DEVICE void hadamard(Share& x, int lane) {
+  ACTNN_UNROLL
+  for (int block = 0; block < 4; ++block) butterflies(x[block]);
+  ACTNN_UNROLL
+  for (int reach = 1; reach < kLanes; reach *= 2) {
+    const float sign = lane & reach ? -1.0f : 1.0f;  // the product is exact, so it may be fused
+    ACTNN_EACH(block, i)
+    x[block][i] = fmaf(x[block][i], sign, __shfl_xor_sync(kWholeWarp, x[block][i], reach));
+  }
+}
+
+}  // namespace
