@@ -1,0 +1,1 @@
+"""Accounts for what a step keeps. Knows no operator."""

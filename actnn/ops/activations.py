@@ -1,0 +1,157 @@
+"""Smooth elementwise functions. They keep their input, and their output is derived from it.
+
+Keeping the output instead, as PyTorch does for tanh and sigmoid, would not survive the noise:
+1 - y^2 is all cancellation where they saturate.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from actnn.codec import masks
+from actnn.codec.layout import with_strides
+from actnn.ops.call import Call, Gradients, is_number
+from actnn.ops.registry import rule
+from actnn.ops.rerun import bind_options, finish_by_rerun, gradients_of
+from actnn.ops.slices import map_slices
+from actnn.ops.watcher import tensors_in
+from actnn.store import styles
+from actnn.store.saved import Kept, Saved
+from actnn.store.sources import Mask, Recipe, Slot
+from actnn.store.values import Sentinels
+
+_FUNCTIONS: dict[str, Callable[..., Tensor]] = {
+    "gelu": F.gelu,
+    "silu": F.silu,
+    "mish": F.mish,
+    "hardswish": F.hardswish,
+    "softplus": F.softplus,
+    "elu": F.elu,
+    "celu": F.celu,
+    "selu": F.selu,
+    "tanh": torch.tanh,
+    "sigmoid": torch.sigmoid,
+    "erf": torch.erf,
+    "square": torch.square,
+}
+# These spare the commonest two a second forward.
+_KERNELS = {"gelu": torch.ops.aten.gelu_backward, "silu": torch.ops.aten.silu_backward}
+
+Kernel = Callable[[Tensor, Tensor], Tensor]
+
+
+def _backward(
+    function: Callable[[Tensor], Tensor], kernel: Kernel | None, x: Kept, grad: Tensor, saved: Saved
+) -> Gradients:
+    def one_slice(grad: Tensor, x: Tensor) -> Any:
+        x = x.to(grad.dtype)
+        if kernel is not None and saved.simple:
+            return kernel(grad, x)
+        return gradients_of(function, [x], [True], grad)[0]
+
+    return [map_slices(one_slice, grad, x, saved)]
+
+
+def _suits(call: Call, x: Tensor) -> bool:
+    is_statistic = x.dim() > 1 and x.shape[-1] == 1 and not call.recipes.is_stored(x)
+    return not (is_statistic or call.keep.reason_to_keep_exact(x))
+
+
+def _elementwise(
+    call: Call, x: Tensor, function: Callable[[Tensor], Tensor], kernel: Kernel | None = None
+) -> Tensor | None:
+    if not _suits(call, x) or (call.in_place and not call.may_overwrite(x)):
+        return None
+    if not call.in_place:
+        call.run_to_replace()
+    kept, old = call.keep.lossy(x), call.recipes.before_change(x)
+    out = call.run_in_place(x) if call.in_place else call.output
+    out = call.finish(out, partial(_backward, function, kernel, kept), x)
+    call.recipes.derive(call.recipes.result(out), Recipe(function, overwrites=False, cost=2), old)
+    return out
+
+
+@rule(*_FUNCTIONS, *(f"{name}_" for name in _FUNCTIONS))
+def activation(call: Call, input: Tensor, *args: Any, **options: Any) -> Tensor | None:
+    call.in_place |= bool(options.pop("inplace", False))
+    if any(True for _ in tensors_in([args, options])):
+        return None
+    if call.name == "elu" and len(args) + len(options) > 1:  # elu_ has scales that elu lacks
+        return None
+    if call.name != "square" and call.values.sentinels(input) != Sentinels.NO:
+        return None
+    kernel = partial(_KERNELS[call.name], **options) if call.name in _KERNELS else None
+    return _elementwise(call, input, bind_options(_FUNCTIONS[call.name], *args, **options), kernel)
+
+
+def _power_backward(exponent: float, grad: Tensor, x: Tensor) -> Tensor:
+    return (grad * (x if exponent == 2 else x.pow(exponent - 1))).mul_(exponent)
+
+
+@rule("pow", "pow_", "__pow__", "__ipow__")
+def power(call: Call, input: Tensor, exponent: float) -> Tensor | None:
+    # Other powers have a pole or an end of their domain at 0, which noise would cross.
+    if not (
+        isinstance(input, Tensor) and is_number(exponent) and exponent >= 2 and exponent % 1 == 0
+    ):
+        return None
+    function = bind_options(torch.pow, exponent)
+    return _elementwise(call, input, function, partial(_power_backward, exponent))
+
+
+def _by_channel(slopes: Tensor, like: Tensor) -> Tensor:
+    return slopes.reshape(-1, *[1] * (like.dim() - 2))
+
+
+def _prelu(x: Tensor, slopes: Tensor, mask: Mask) -> Tensor:
+    return x.mul_(torch.where(mask.apply_(torch.ones_like(x)) != 0, 1.0, slopes))
+
+
+def _prelu_backward(
+    x: Kept, mask: Slot, strides: tuple[int, ...], weight: Kept, grad: Tensor, saved: Saved
+) -> Gradients:
+    bits, slopes = saved.tensors[mask], saved.load(weight)
+    ones = bits.new_empty_strided(grad.shape, strides, dtype=grad.dtype).fill_(1)
+    positive, shaped = Mask(bits).apply_(ones) != 0, _by_channel(slopes, grad)
+    grad_slopes = None
+    if saved.needs[1]:
+        terms = (grad * saved.load(x)).masked_fill(positive, 0)
+        grad_slopes = terms.sum_to_size(shaped.shape).view(slopes.shape)
+    return torch.where(positive, grad, grad * shaped), grad_slopes
+
+
+_PRELU = Recipe(_prelu, cost=3)
+_GLU = Recipe(lambda x, gate: x.mul_(gate.sigmoid()), cost=2)
+
+
+@rule("prelu")
+def prelu(call: Call, input: Tensor, weight: Tensor) -> Tensor | None:
+    if input.dim() < 2 or not _suits(call, input):
+        return None
+    call.run_to_replace()
+    # Noise in the input would flip its sign near 0, so the sign is kept apart, exactly.
+    x = with_strides(input.detach(), call.output.stride())
+    kept = call.keep.lossy(input, styles.channels)
+    mask = call.keep.own(masks.between(x, 0.0))
+    backward = partial(_prelu_backward, kept, mask, x.stride(), call.keep.exact(weight))
+    out = call.finish(call.output, backward, input, weight)
+    call.recipes.derive(
+        call.recipes.result(out), _PRELU, input, _by_channel(weight.detach(), input), mask
+    )
+    return out
+
+
+@rule("glu")
+def glu(call: Call, input: Tensor, dim: int = -1) -> Tensor | None:
+    if not _suits(call, input) or call.values.sentinels(input) != Sentinels.NO:
+        return None
+    call.run_to_replace()
+    out = finish_by_rerun(call, bind_options(F.glu, dim), (input, call.keep.lossy(input)))
+    call.recipes.derive(call.recipes.result(out), _GLU, *input.detach().chunk(2, dim))
+    return out

@@ -1,0 +1,124 @@
+"""One intercepted operator call, as a rule sees it, and the Function that takes its place."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, TypeGuard
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import Node, saved_tensors_hooks
+
+from actnn.control.step import Step
+from actnn.ops.watcher import Watcher
+from actnn.store.recipes import Recipes
+from actnn.store.saved import Saved
+from actnn.store.saver import Saver
+from actnn.store.values import Values
+from actnn.torch_internals import base_of, has_saved_tensor_hooks, is_ordinary, saved_by
+
+Gradients = Sequence[Tensor | None]
+# It must hold no tensor of the forward pass: bind Kept objects to a module-level function.
+Backward = Callable[[Tensor, Saved], Gradients]
+
+
+def autocast_off(device: torch.device) -> AbstractContextManager[Any]:
+    is_on = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+    return torch.autocast(device.type, enabled=False) if is_on else nullcontext()
+
+
+class Compressed(torch.autograd.Function):
+    """Gives an output that PyTorch has computed a backward that reads from the store."""
+
+    makes_activations = True
+
+    @staticmethod
+    def forward(ctx: Any, job: tuple[Tensor, Backward, Call], *inputs: Tensor | None) -> Tensor:
+        output, ctx.compute, call = job
+        ctx.keeps_own_account = True
+        ctx.slots, ctx.ledger = tuple(call.keep.tensors), call.step.ledger
+        ctx.save_for_backward(*call.keep.tensors.values())
+        if output is inputs[0]:
+            ctx.mark_dirty(output)
+            return output
+        return output.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        ctx.ledger.backward_has_run = True
+        tensors = dict(zip(ctx.slots, ctx.saved_tensors, strict=True))
+        simple = not torch.is_grad_enabled() and is_ordinary(grad)
+        with autocast_off(grad.device):
+            return None, *ctx.compute(grad, Saved(tensors, ctx.needs_input_grad[1:], simple))
+
+
+def is_number(x: object) -> TypeGuard[float]:
+    return isinstance(x, (int, float))
+
+
+class Call:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        watcher: Watcher,
+        step: Step,
+        module: str,
+    ) -> None:
+        self.function, self.args, self.kwargs, self.step = function, args, kwargs, step
+        name: str = getattr(function, "__name__", "")
+        self.in_place = name.startswith("__i") or (name.endswith("_") and not name.endswith("__"))
+        self.name = name.removeprefix("__i").strip("_")
+        self.values: Values = watcher.values
+        self.recipes = Recipes(watcher.values)
+        self.keep = Saver(watcher.values, step, module, self.name)
+        self._watcher = watcher
+        self.output: Any = None
+        self.native_nodes: list[Node] = []
+        self._plain_bytes = 0
+
+    def run(self) -> Any:
+        """PyTorch's own call, gradient mode included, so that it picks its usual kernel."""
+        self.output = self.function(*self.args, **self.kwargs)
+        return self.output
+
+    def run_to_replace(self) -> Any:
+        """As `run`, for a rule that will call `finish`, which drops the graph made here."""
+        # The user's hooks would offload tensors that are about to be dropped.
+        hooks = (
+            saved_tensors_hooks(Tensor.detach, Tensor.detach) if has_saved_tensor_hooks() else None
+        )
+        with hooks or nullcontext():
+            self.run()
+        self.native_nodes = self._watcher.new_nodes([self.output])
+        for node in self.native_nodes:
+            for x in saved_by(node):
+                self._plain_bytes += self._watcher.plain_bytes(x)
+        return self.output
+
+    @staticmethod
+    def may_overwrite(x: Tensor) -> bool:
+        """False where PyTorch may refuse an in-place operator, so that it is left to say so."""
+        return base_of(x).grad_fn is not None
+
+    def run_in_place(self, x: Tensor, plain_keeps_it: bool = True) -> Tensor:
+        """Runs an in-place operator on `x` without a graph, for a rule that will call `finish`."""
+        with torch.no_grad():
+            self.run()
+        if plain_keeps_it:
+            self.plain_keeps(x.nbytes)
+        return x
+
+    def plain_keeps(self, x: Tensor | int) -> None:
+        """What PyTorch would have kept, for a rule that does not run its operator."""
+        self._plain_bytes += x if isinstance(x, int) else self._watcher.plain_bytes(x)
+
+    def finish(self, output: Tensor, backward: Backward, *inputs: Tensor | None) -> Tensor:
+        """Ties `output` to `inputs`. For an in-place operator it is the first of them."""
+        rows = self.keep.rows or [self.keep.row(output, "nothing", 0)]
+        rows[0].bytes_before += self._plain_bytes
+        self.native_nodes, self.output = [], None
+        result: Tensor = Compressed.apply((output, backward, self), *inputs)
+        return result

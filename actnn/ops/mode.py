@@ -1,0 +1,201 @@
+"""The TorchFunctionMode that sends operators to their rules while a scope is open."""
+
+from __future__ import annotations
+
+import re
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from actnn import torch_internals as internals
+from actnn.codec.layout import DTYPES
+from actnn.control.step import Step
+from actnn.ops.call import Call
+from actnn.ops.registry import COMPOSITES, NODE_RULES, REPLACEMENTS, RULES
+from actnn.ops.watcher import Watcher, tensors_in
+from actnn.store import originals
+from actnn.store.saver import LEAST_ELEMENTS, Saver
+
+_BACKWARD_CALLS = {Tensor.backward, torch.autograd.backward, torch.autograd.grad}
+# Ways to write to a tensor that leave its version as it was: at once, or at any later time.
+_LENDS_MEMORY = {Tensor.data_ptr}
+_SHARES_MEMORY = {internals.DATA_GETTER, Tensor.numpy, Tensor.__array__}
+_SHARES_MEMORY |= {Tensor.untyped_storage, Tensor.__dlpack__}
+_SPECIAL = _BACKWARD_CALLS | _LENDS_MEMORY | _SHARES_MEMORY
+
+_thread = threading.local()
+
+
+class Scope(Protocol):
+    """What the mode needs of the innermost open compressor."""
+
+    @property
+    def step(self) -> Step: ...
+
+    def locate(self) -> tuple[str, bool]:
+        """The name of the running module, and whether it is excluded."""
+
+    def after_backward(self) -> None: ...
+
+
+class Mode(TorchFunctionMode):
+    """One for each thread, however many scopes nest, so that they share what is stored."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.scopes: list[Scope] = []
+        self.watcher = Watcher()
+
+    def __torch_function__(
+        self,
+        func: Any,
+        types: Sequence[type],
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        kwargs = kwargs or {}
+        if torch.compiler.is_compiling():
+            return func(*args, **kwargs)
+        if func in _SPECIAL:
+            return self._special(func, args, kwargs)
+        if not torch.is_grad_enabled():
+            return func(*args, **kwargs)
+        if func in COMPOSITES and all(map(internals.is_ordinary, tensors_in(args))):
+            with self:
+                return internals.body_of(func)(*args, **kwargs)
+        if func in RULES or func in REPLACEMENTS:
+            return self._apply_rule(func, args, kwargs)
+        result = func(*args, **kwargs)
+        if isinstance(result, (Tensor, tuple, list)) and not isinstance(result, torch.Size):
+            self.account([result], "no rule")
+        return result
+
+    def call(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Call, bool]:
+        """A new Call, and whether the running module is excluded."""
+        module, excluded = self.scopes[-1].locate()
+        return Call(func, args, kwargs, self.watcher, self.scopes[-1].step, module), excluded
+
+    def _apply_rule(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        tensors = list(tensors_in([*args, *kwargs.values()]))
+        if not any(x.requires_grad for x in tensors) or internals.must_stand_down():
+            return func(*args, **kwargs)
+        self.account(tensors, "no rule")
+        call, excluded = self.call(func, args, kwargs)
+        result = None
+        if excluded:
+            reason = "excluded"
+        elif func in REPLACEMENTS:
+            result, reason = REPLACEMENTS[func](*args, **kwargs), "kept by a registered rule"
+        elif not (reason := _why_no_rule_applies(tensors, RULES[func].takes_sparse)):
+            reason = "not covered by the rule"
+            try:
+                result = RULES[func].function(call, *args, **kwargs)
+            except (
+                TypeError
+            ) as error:  # from the call itself, if the rule lacks one of the arguments
+                if error.__traceback__ is None or error.__traceback__.tb_next is not None:
+                    raise
+        if result is None:
+            result = call.run() if call.output is None else call.output
+        self.account([result], reason)
+        return result
+
+    def account(self, things: Iterable[object], reason: str) -> None:
+        """Puts what the new nodes behind `things` keep into the ledger."""
+        for node in self.watcher.new_nodes(things):
+            saved = [x for x in internals.saved_by(node) if x.dim()]
+            if not saved or getattr(node, "keeps_own_account", False):
+                continue
+            module, excluded = self.scopes[-1].locate()
+            name = re.sub(r"Backward\d*$", "", node.name())
+            keep = Saver(self.watcher.values, self.scopes[-1].step, module, name)
+            node_rule = NODE_RULES.get(internals.function_of(node))
+            if node_rule is not None and not excluded and node_rule(keep, node, *saved):
+                keep.rows[0].bytes_before = self.watcher.plain_bytes(saved.pop(0))
+            for x in saved:
+                size = self.watcher.plain_bytes(x)
+                if row := keep.note_exact(
+                    x, "excluded" if excluded else _kind_of(x) or reason, size
+                ):
+                    row.bytes_before = size
+
+    def account_outside(self, things: Iterable[object]) -> None:
+        """`account`, from code that runs with the mode on."""
+        with internals.without_mode(Mode):
+            self.account(things, "no rule")
+
+    def _special(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if func in _BACKWARD_CALLS:  # a scope around a whole loop must not grow with it
+            self.account(args, "no rule")
+            result = func(*args, **kwargs)
+            self.watcher = Watcher()
+            for scope in self.scopes:
+                scope.after_backward()
+            return result
+        if internals.is_ordinary(args[0]) and not args[0].is_inference():
+            block = self.watcher.values.block(args[0])
+            block.forget()
+            block.aliased |= func in _SHARES_MEMORY
+        return func(*args, **kwargs)
+
+
+def _kind_of(x: Tensor) -> str:
+    """Names a tensor of a kind that is never packed."""
+    if not internals.is_ordinary(x):
+        return "nested" if x.is_nested else "a subclass" if x.layout == torch.strided else "sparse"
+    if x.dtype not in DTYPES:
+        is_number = x.is_floating_point() or x.is_complex()
+        return str(x.dtype).removeprefix("torch.") if is_number else "indices or flags"
+    return ""
+
+
+def _why_no_rule_applies(tensors: list[Tensor], takes_sparse: bool) -> str:
+    for x in tensors:
+        if not internals.is_ordinary(x):
+            if not (takes_sparse and type(x) is Tensor and x.layout != torch.strided):
+                return f"beside a tensor that is {_kind_of(x)}"
+        elif x.is_inference():
+            return "beside an inference tensor"
+        elif x.dtype not in DTYPES and (x.is_floating_point() or x.is_complex()) and x.dim():
+            return f"beside {_kind_of(x)}"
+        elif x.numel() == 0:
+            return "small"
+    return "" if any(x.numel() >= LEAST_ELEMENTS for x in tensors) else "small"
+
+
+def current_mode() -> Mode | None:
+    return getattr(_thread, "mode", None)
+
+
+@contextmanager
+def opened(scope: Scope) -> Iterator[Mode]:
+    outer = current_mode()
+    mode = outer or Mode()
+    try:
+        _thread.mode = mode
+        mode.scopes.append(scope)
+        with nullcontext() if outer else mode:
+            yield mode
+        if outer is None:
+            originals.keep_escaping(mode.watcher.values)
+    finally:
+        _thread.mode = outer
+        if scope in mode.scopes:
+            mode.scopes.remove(scope)
+
+
+@contextmanager
+def suspended() -> Iterator[None]:
+    """Plain PyTorch, with the fast paths that it takes only when no mode is on."""
+    outer = current_mode()
+    try:
+        _thread.mode = None
+        with internals.without_mode(Mode):
+            yield
+    finally:
+        _thread.mode = outer

@@ -1,0 +1,45 @@
+"""The table from torch's functions to their rules."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+class Rule(NamedTuple):
+    # Called as function(call, *args, **kwargs). It returns None to leave the call to PyTorch.
+    function: Callable[..., Any]
+    takes_sparse: bool
+
+
+RULES: dict[Any, Rule] = {}
+# For torch's own autograd.Functions, which a mode never sees: function(call, node).
+NODE_RULES: dict[type | None, Callable[..., bool]] = {}
+# Written in Python, and worth running with the mode on, for the operators inside.
+COMPOSITES: set[Any] = set()
+# Users' own rules, which come first.
+REPLACEMENTS: dict[Any, Callable[..., Any]] = {}
+
+
+def spellings(*names: str) -> list[Any]:
+    """Each name as a function of `torch`, of `torch.nn.functional` and as a tensor method."""
+    found = [getattr(home, name, None) for name in names for home in (torch, F, Tensor)]
+    return [each for each in found if callable(each)]
+
+
+def rule(*operators: Any, takes_sparse: bool = False) -> Callable[[_Function], _Function]:
+    """Registers a rule for functions, or for names in all their spellings."""
+
+    def register(function: _Function) -> _Function:
+        for operator in operators:
+            for each in spellings(operator) if isinstance(operator, str) else [operator]:
+                RULES[each] = Rule(function, takes_sparse)
+        return function
+
+    return register

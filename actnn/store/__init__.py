@@ -1,0 +1,1 @@
+"""What is kept for backward: one entry per value, packed or derived."""

@@ -1,0 +1,78 @@
+"""Where a tensor's elements lie, so that any two views of the same elements can be matched."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from torch import Tensor
+
+
+class Geometry(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int = 0
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def end(self) -> int:
+        """One past the last element that is touched."""
+        reach = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides))
+        return self.offset + reach + 1
+
+    def moving_dims(self) -> list[int]:
+        """The dimensions that move through memory, outermost first."""
+        dims = [d for d, size in enumerate(self.shape) if size > 1 and self.strides[d]]
+        return sorted(dims, key=self.strides.__getitem__, reverse=True)
+
+    def runs(self) -> tuple[tuple[int, int], ...]:
+        """Sizes and strides with neighbours merged: the same for all views of the same elements."""
+        runs: list[tuple[int, int]] = []
+        for dim in self.moving_dims():
+            size, stride = self.shape[dim], self.strides[dim]
+            if runs and runs[-1][1] == size * stride:
+                size *= runs.pop()[0]
+            runs.append((size, stride))
+        return tuple(runs)
+
+    def compacted(self) -> Geometry:
+        """The same view of a copy without gaps. A broadcast stays a broadcast."""
+        strides, step = [0] * len(self.shape), 1
+        for dim in reversed(self.moving_dims()):
+            strides[dim] = step
+            step *= self.shape[dim]
+        return Geometry(self.shape, tuple(strides))
+
+    def without_repeats(self) -> Geometry:
+        """Each element once: broadcasts collapsed, and overlapping windows laid end to end."""
+        shape = tuple(size if stride else 1 for size, stride in zip(self.shape, self.strides))
+        if math.prod(shape) > self.end - self.offset:
+            return Geometry((self.end - self.offset,), (1,), self.offset)
+        return Geometry(shape, self.strides, self.offset)
+
+    def within_copy(self) -> Geometry:
+        """The same view of a copy of `without_repeats()`."""
+        is_dense = self.without_repeats().numel == self.end - self.offset
+        return self._replace(offset=0) if is_dense else self.compacted()
+
+    def narrowed(self, dim: int, start: int, stop: int) -> Geometry:
+        shape = list(self.shape)
+        shape[dim] = stop - start
+        return Geometry(tuple(shape), self.strides, self.offset + start * self.strides[dim])
+
+    def is_like(self, other: Geometry) -> bool:
+        """Equal but for the strides of dimensions of size 1, which mean nothing."""
+        return (self.shape, self.offset) == (other.shape, other.offset) and all(
+            size == 1 or a == b for size, a, b in zip(self.shape, self.strides, other.strides)
+        )
+
+    def of(self, x: Tensor) -> Tensor:
+        """This view of the storage of `x`."""
+        return x.as_strided(self.shape, self.strides, self.offset)
+
+
+def geometry_of(x: Tensor) -> Geometry:
+    return Geometry(tuple(x.shape), x.stride(), int(x.storage_offset()))

@@ -1,0 +1,175 @@
+"""Records how the outputs of cheap operators follow from stored values."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from actnn.store.geometry import geometry_of
+from actnn.store.sources import (
+    Constant,
+    Derived,
+    PackedSource,
+    Recipe,
+    Rescaled,
+    Slot,
+    Source,
+    Window,
+)
+from actnn.store.values import Origin, Parts, Sentinels, Unchanged, Value, Values, View
+
+# A value that would take more passes to rebuild is packed, and starts a new chain.
+MOST_COST = 24.0
+_MOST_WAITING = 8
+# A broadcast operand is copied if it is this many times smaller than the result.
+_SMALL = 8
+
+Operand = Tensor | View | Slot
+
+
+def source_of(value: Value) -> Source | None:
+    """The value's source, if all that it needs is stored by now."""
+    if value.source is not None and value.source.is_alive():
+        return value.source
+    value.source = None
+    if value.twin is not None:
+        value.source, value.anchors = source_of(value.twin), value.twin.anchors
+    elif value.origin is not None:
+        recipe, (operand, geometry), constants = value.origin[:3]
+        if (source := source_of(operand)) is not None:
+            value.anchors += operand.anchors
+            operands = [Window(source, geometry), *constants]
+            adopt(value, Derived(recipe, operands, value.layout, value.dtype))
+    return value.source
+
+
+def adopt(value: Value, source: Source) -> None:
+    value.source = source if source.cost <= MOST_COST else None
+
+
+class Recipes:
+    def __init__(self, values: Values) -> None:
+        self._values = values
+
+    def before_change(self, x: Tensor) -> View:
+        """The present value of a tensor that an operator is about to overwrite."""
+        view = self._values.view(x)
+        view.value.sentinels = self._values.sentinels(x)
+        return view
+
+    def is_stored(self, x: Tensor | View) -> bool:
+        view = self._find(x)
+        return view is not None and source_of(view.value) is not None
+
+    def result(self, out: Tensor, *operands: Operand, sentinels: Sentinels = Sentinels.NO) -> Value:
+        """A new value for all of `out`, which holds whatever stand-ins its operands hold."""
+        for operand in operands:
+            if isinstance(operand, Tensor):
+                sentinels = max(sentinels, self._values.sentinels(operand))
+            elif isinstance(operand, View):
+                sentinels = max(sentinels, operand.value.sentinels)
+        value = self._values.add(out).value
+        value.sentinels = sentinels
+        return value
+
+    def derive(self, value: Value, recipe: Recipe, first: Tensor | View, *others: Operand) -> None:
+        """Makes `value` derived, if `first` is stored and each other operand stored or small."""
+        operands: list[Window | Slot] = []
+        anchors: list[Tensor] = []
+        room = value.layout.numel * value.dtype.itemsize // _SMALL
+        for operand in (first, *others):
+            if isinstance(operand, Slot):
+                operands.append(operand)
+                continue
+            view = self._find(operand)
+            source = source_of(view.value) if view else None
+            if view is None or source is None:
+                if operand is first or isinstance(operand, View) or _bytes_of(operand) > room:
+                    return
+                window, anchor = self.constant(operand)
+                operands.append(window)
+                anchors.append(anchor)
+                continue
+            operands.append(Window(source, view.geometry))
+            anchors.extend(view.value.anchors)
+            if source.speculative:  # an attention mask is large, but one copy serves all layers
+                room = max(room, value.layout.numel * value.dtype.itemsize // 2)
+        value.anchors = tuple({id(anchor): anchor for anchor in anchors}.values())
+        adopt(value, Derived(recipe, operands, value.layout, value.dtype))
+
+    def derive_later(
+        self,
+        value: Value,
+        recipe: Recipe,
+        operand: Tensor | View,
+        *constants: Tensor,
+        pack_operand: bool = False,
+    ) -> None:
+        """For a function of one large operand, which some later operator may be the first to save.
+
+        With `pack_operand`, a saved `value` is served by packing the operand instead, for others
+        to share. An operand that is much smaller than the value is kept alive for that.
+        """
+        view = operand if isinstance(operand, View) else self._values.view(operand)
+        depth = view.value.origin.depth + 1 if view.value.origin else 0
+        if depth >= _MOST_WAITING:
+            return
+        tensor = None
+        if pack_operand and isinstance(operand, Tensor):
+            smaller = 2 * view.value.layout.numel <= value.layout.numel
+            tensor = Unchanged(operand, keep_alive=smaller)
+        copies = [self.constant(each) for each in constants]
+        value.anchors = tuple(anchor for _, anchor in copies)
+        value.origin = Origin(recipe, view, tuple(window for window, _ in copies), tensor, depth)
+
+    def rescale(self, value: Value, x: Tensor, shift: Tensor, factor: Tensor) -> None:
+        """`value` is `x * factor + shift`, by channel or by batch item and channel."""
+        view = self._values.find(x)
+        root = source_of(view.value) if view else None
+        if view is None or root is None:
+            return
+        by_channel = shift.dim() == 1 or x.is_contiguous()
+        aligned = view.geometry.is_like(value.layout) and root.layout.numel == x.numel()
+        if isinstance(root, PackedSource) and root.has_room_for_axis() and aligned and by_channel:
+            table = torch.stack([shift.flatten(), factor.flatten()]).float()
+            if root.dtype == value.dtype:
+                value.anchors = (table,)
+                return adopt(value, Rescaled(root, table, max(1, x.stride(1))))
+        shape = (-1, x.shape[1]) + (1,) * (x.dim() - 2)
+        self.derive(value, _AFFINE, x, factor.view(shape), shift.view(shape))
+
+    def note_parts(self, value: Value, parts: Sequence[Tensor], dim: int) -> None:
+        value.parts = Parts(tuple(map(self._values.view, parts)), dim)
+
+    def note_repeat(self, value: Value, name: str, x: Tensor, other: Tensor) -> None:
+        """Lets a second `name(x, other)` share what is stored of the first."""
+        view = self._values.view(x)
+        key = name, view.geometry, self._values.view(other), value.layout, value.dtype
+        if key in view.value.results:
+            value.twin = view.value.results[key]
+        elif key[2].value is not view.value:
+            view.value.results[key] = value
+
+    def constant(self, x: Tensor) -> tuple[Window, Tensor]:
+        """A copy, because FSDP frees weights and fused optimizers change them unannounced."""
+        geometry, copies = geometry_of(x), self._values.block(x).copies
+        key = geometry.offset, geometry.runs(), x.dtype
+        placement = geometry.without_repeats()
+        if key not in copies:
+            layout = placement.compacted()
+            copy = x.new_empty_strided(layout.shape, layout.strides).copy_(placement.of(x.detach()))
+            copies[key] = Constant(copy), copy
+        source, copy = copies[key]
+        return Window(source, geometry.within_copy()), copy
+
+    def _find(self, x: Tensor | View) -> View | None:
+        return x if isinstance(x, View) else self._values.find(x)
+
+
+_AFFINE = Recipe(lambda x, factor, shift: x.mul_(factor).add_(shift), cost=2)
+
+
+def _bytes_of(x: Tensor) -> int:
+    return geometry_of(x).without_repeats().numel * x.element_size()

@@ -1,0 +1,105 @@
+"""Reads back, in backward, what a Saver has kept."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from actnn.codec.layout import ceil_div
+from actnn.store.originals import read_original
+from actnn.store.sources import Slot, Tensors, Window
+
+# A slice should fit the last-level cache of a CPU, and be worth a launch on anything else.
+CPU_SLICE_BYTES = 4 << 20
+ACCELERATOR_SLICE_BYTES = 64 << 20
+_MOST_SLICES = 16
+
+
+@functools.cache
+def _zero(dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.zeros((), dtype=dtype, device=device)
+
+
+class _Token(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        return _zero(x.dtype, x.device).expand(x.shape).detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return grad
+
+
+def token_for(x: Tensor) -> Tensor | None:
+    """Zeros that take no memory and have the history of `x`.
+
+    An unpacked value has no history, so a second derivative would miss all that flows through
+    it. Adding the token mends that.
+    """
+    return _Token.apply(x) if x.requires_grad else None
+
+
+class Kept(NamedTuple):
+    """A tensor as a rule remembers it: a view of a stored value, or the slot of the original."""
+
+    place: Window | Slot
+    token: Tensor | None
+
+
+class Part(NamedTuple):
+    dim: int
+    start: int
+    stop: int
+
+    def of(self, x: Tensor) -> Tensor:
+        return x.narrow(self.dim, self.start, self.stop - self.start)
+
+
+def split(dim: int, length: int, nbytes: int, device: torch.device) -> list[Part]:
+    """Even parts of a dimension of a tensor of `nbytes`."""
+    limit = CPU_SLICE_BYTES if device.type == "cpu" else ACCELERATOR_SLICE_BYTES
+    count = max(1, min(nbytes // limit, _MOST_SLICES, length))
+    size = max(1, ceil_div(length, count))
+    return [Part(dim, start, min(start + size, length)) for start in range(0, length, size)]
+
+
+class Saved:
+    def __init__(
+        self, tensors: Tensors, needs: tuple[bool, ...] = (), simple: bool = False
+    ) -> None:
+        self.tensors = tensors
+        self.needs = needs  # for each input, whether it wants a gradient
+        self.simple = simple  # no graph is built and no vmap runs: kernels may work in place
+
+    def load(self, kept: Kept, part: Part | None = None) -> Tensor:
+        """Rebuilds the tensor, or a part of it. Nothing is cached, so it is freed after use."""
+        if isinstance(kept.place, Slot):
+            x = self.tensors[kept.place]
+            return part.of(x) if part else x
+        window = kept.place.narrowed(*part) if part else kept.place
+        with torch.no_grad():
+            original = read_original(window, self.tensors)
+            x = window.read(self.tensors) if original is None else original
+        if kept.token is not None and torch.is_grad_enabled():
+            x = x + (part.of(kept.token) if part else kept.token)
+        return x
+
+    def parts(self, kept: Kept, *, but: Iterable[int] = (), beside: int = 0) -> list[Part | None]:
+        """Slices along the outermost dimension in memory, or None for the whole at once.
+
+        Dimensions in `but` are not cut. `beside` is the size of another tensor that is cut too.
+        """
+        parts: list[Part | None] = []
+        if self.simple and isinstance(kept.place, Window) and kept.place.source.sliceable:
+            source, geometry = kept.place
+            dim = geometry.moving_dims()[0]
+            if all((dim - other) % len(geometry.shape) for other in but):
+                nbytes = max(beside, geometry.numel * source.dtype.itemsize)
+                parts += split(
+                    dim, geometry.shape[dim], nbytes, self.tensors[source.slots[0]].device
+                )
+        return parts if len(parts) > 1 else [None]

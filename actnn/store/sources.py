@@ -1,0 +1,223 @@
+"""The ways in which backward gets a value back.
+
+A source describes; it owns no tensor. Its tensors go through `save_for_backward`, so the autograd
+graph frees them, and the source names them by slots. It yields its value flat, in memory order,
+and any stretch of it on its own, which lets a large backward run in slices.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from actnn.codec import masks
+from actnn.codec.layout import Axis, ceil_div, flat, with_strides
+from actnn.codec.packed import Packed, decode
+from actnn.store.geometry import Geometry, geometry_of
+
+
+class Slot:
+    """Names a tensor without keeping it alive."""
+
+    __slots__ = ("counted", "tensor")
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor: Callable[[], Tensor | None] = weakref.ref(tensor)
+        self.counted = False  # whether the ledger has its bytes
+
+    def retire(self) -> None:
+        self.tensor = lambda: None
+
+
+Tensors = Mapping[Slot, Tensor]
+
+
+class Source:
+    layout: Geometry
+    dtype: torch.dtype
+    slots: tuple[Slot, ...]
+    cost = 1.0  # passes over the value that a rebuild takes
+    sliceable = True
+    speculative = False  # too dear to rebuild, unless a softmax follows
+    roots: tuple[PackedSource, ...] = ()  # of a derived value
+
+    def build(self, tensors: Tensors, start: int, stop: int) -> Tensor:
+        """Elements `start` to `stop`, in new memory unless the source is a Constant."""
+        raise NotImplementedError
+
+    def is_alive(self) -> bool:
+        return all(slot.tensor() is not None for slot in self.slots)
+
+    def inherit(self, sources: Sequence[Source], extra: Iterable[Slot] = ()) -> None:
+        self.slots = tuple(dict.fromkeys([*(s for each in sources for s in each.slots), *extra]))
+        roots = (each.roots or (each,) for each in sources)
+        self.roots = tuple({r: None for some in roots for r in some if isinstance(r, PackedSource)})
+        self.sliceable = all(each.sliceable for each in sources)
+        self.speculative = any(each.speculative for each in sources)
+        size = self.layout.numel
+        self.cost = sum(each.cost * min(1.0, each.layout.numel / size) for each in sources)
+
+
+class Window(NamedTuple):
+    """A view of a source's value."""
+
+    source: Source
+    geometry: Geometry
+
+    def narrowed(self, dim: int, start: int, stop: int) -> Window:
+        return Window(self.source, self.geometry.narrowed(dim, start, stop))
+
+    def read(self, tensors: Tensors) -> Tensor:
+        shape, strides, offset = self.geometry
+        return self.source.build(tensors, offset, self.geometry.end).as_strided(shape, strides)
+
+
+class Mask(NamedTuple):
+    """The bits of a mask from element `first` on."""
+
+    bits: Tensor
+    first: int = 0
+
+    def apply_(self, dense: Tensor, on: float = 1.0, off: float = 0.0) -> Tensor:
+        return masks.apply(dense, self.bits, on, off, self.first, in_place=True)
+
+
+class Constant(Source):
+    """A small exact tensor of the store's own."""
+
+    cost = 0.0
+
+    def __init__(self, dense: Tensor) -> None:
+        self.layout, self.dtype, self.slots = geometry_of(dense), dense.dtype, (Slot(dense),)
+
+    def build(self, tensors: Tensors, start: int, stop: int) -> Tensor:
+        return flat(with_strides(tensors[self.slots[0]], self.layout.strides))[start:stop]
+
+
+class PackedSource(Source):
+    def __init__(self, packed: Packed, zeros: Slot | None) -> None:
+        """`zeros` is a mask that is clear where the value is exactly 0."""
+        self.layout, self.dtype = Geometry(tuple(packed.shape), packed.strides), packed.dtype
+        self.payload, self._zeros = Slot(packed.payload), zeros
+        self.tables = tuple((Slot(axis.table), axis.inner) for axis in packed.axes)
+        self._format = packed.bits, packed.rounding, packed.rotated
+        self.slots = (self.payload, *(s for s, _ in self.tables), *filter(None, [zeros]))
+        self.pinned = False  # something reads the codes that could not read the original instead
+
+    def build(self, tensors: Tensors, start: int, stop: int, then: Axis | None = None) -> Tensor:
+        axes = [Axis(tensors[slot], inner) for slot, inner in self.tables]
+        described = torch.Size(self.layout.shape), self.layout.strides, self.dtype, *self._format
+        packed = Packed(tensors[self.payload], *described, (*filter(None, [then]), *axes))
+        values = decode(packed, start, stop)
+        return Mask(tensors[self._zeros], start).apply_(values) if self._zeros else values
+
+    def has_room_for_axis(self) -> bool:
+        return len(self.tables) < 2 and self._zeros is None
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How an operator's output follows from its operands.
+
+    The operands broadcast against the output, so a slice of it needs only their slices, except
+    along `whole_dims`. With `overwrites`, the function gets its first operand as new memory
+    with the output's shape, strides and dtype, and works in place.
+    """
+
+    function: Callable[..., Tensor]
+    overwrites: bool = True
+    whole_dims: tuple[int, ...] = ()
+    cost: float = 1.0
+
+
+COPY = Recipe(lambda x: x, cost=0.5)
+
+
+class Derived(Source):
+    def __init__(
+        self,
+        recipe: Recipe,
+        operands: Sequence[Window | Slot],
+        layout: Geometry,
+        dtype: torch.dtype,
+    ) -> None:
+        """A slot among the operands is a mask in the output's memory order."""
+        self.recipe, self.operands, self.layout, self.dtype = recipe, tuple(operands), layout, dtype
+        sources = [each.source for each in operands if isinstance(each, Window)]
+        self.inherit(sources, (each for each in operands if isinstance(each, Slot)))
+        self.cost += recipe.cost
+        outer = (layout.moving_dims() or [0])[0]
+        self._outer = outer - len(layout.shape)  # from the right, as broadcasting counts
+        self._splits = all((outer - dim) % len(layout.shape) for dim in recipe.whole_dims)
+        self.sliceable &= self._splits
+
+    def build(self, tensors: Tensors, start: int, stop: int) -> Tensor:
+        dim, layout = self._outer, self.layout
+        slab = layout.numel // layout.shape[dim]
+        low, high = (
+            (start // slab, ceil_div(stop, slab)) if self._splits else (0, layout.shape[dim])
+        )
+        shape = layout.narrowed(dim, low, high).shape
+
+        def read(operand: Window | Slot) -> Any:
+            if isinstance(operand, Slot):
+                return Mask(tensors[operand], low * slab)
+            sizes = operand.geometry.shape
+            if self._splits and len(sizes) >= -dim and sizes[dim] > 1:
+                operand = operand.narrowed(dim, low, high)
+            return operand.read(tensors)
+
+        first, *others = self.operands
+        x = read(first)
+        if self.recipe.overwrites:
+            is_own = isinstance(first, Window) and not isinstance(first.source, Constant)
+            if not (is_own and x.shape == shape and x.dtype == self.dtype):
+                x = x.new_empty_strided(shape, layout.strides, dtype=self.dtype).copy_(x)
+            x = with_strides(x, layout.strides)
+        x = self.recipe.function(x, *map(read, others))
+        return flat(with_strides(x.to(self.dtype), layout.strides))[
+            start - low * slab : stop - low * slab
+        ]
+
+
+class Rescaled(Source):
+    """A packed value times and plus a number for each channel, which unpacking does for free."""
+
+    def __init__(self, root: PackedSource, table: Tensor, inner: int) -> None:
+        self.layout, self.dtype = root.layout, root.dtype
+        self._root, self._table, self._inner = root, Slot(table), inner
+        self.inherit([root], [self._table])
+
+    def build(self, tensors: Tensors, start: int, stop: int) -> Tensor:
+        return self._root.build(tensors, start, stop, Axis(tensors[self._table], self._inner))
+
+
+class Concatenated(Source):
+    def __init__(
+        self, parts: Sequence[Window], dim: int, layout: Geometry, dtype: torch.dtype
+    ) -> None:
+        self._parts, self._dim, self.layout, self.dtype = tuple(parts), dim, layout, dtype
+        self.inherit([part.source for part in parts])
+        self.cost += 1
+
+    def build(self, tensors: Tensors, start: int, stop: int) -> Tensor:
+        outer = self.layout.moving_dims()[0]
+        slab = self.layout.strides[outer]
+        low, high = start // slab, ceil_div(stop, slab)
+        shape = self.layout.narrowed(outer, low, high).shape
+        out = tensors[self.slots[0]].new_empty_strided(shape, self.layout.strides, dtype=self.dtype)
+        at = 0
+        for part in self._parts:
+            size = part.geometry.shape[self._dim]
+            if outer != self._dim:
+                out.narrow(self._dim, at, size).copy_(part.narrowed(outer, low, high).read(tensors))
+            elif (begin := max(low, at)) < (end := min(high, at + size)):
+                piece = part.narrowed(outer, begin - at, end - at)
+                out.narrow(outer, begin - low, end - begin).copy_(piece.read(tensors))
+            at += size
+        return flat(out)[start - low * slab : stop - low * slab]

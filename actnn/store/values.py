@@ -1,0 +1,158 @@
+"""Finds the value behind a tensor during the forward pass, by its live storage and version."""
+
+from __future__ import annotations
+
+import enum
+import weakref
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from actnn.control.ledger import Row
+from actnn.store.geometry import Geometry, geometry_of
+from actnn.store.sources import Constant, PackedSource, Recipe, Slot, Source, Window
+from actnn.torch_internals import version_of
+
+_LEAST_SENTINEL = 1000
+_MOST_VALUES_IN_A_BLOCK = 32  # a loop over a thousand time steps must not search them all
+
+
+class Sentinels(enum.IntEnum):
+    """Whether a value holds stand-ins such as -1e9, which would swamp the range of their group."""
+
+    NO = 0
+    PERHAPS = 1
+    YES = 2
+
+    @classmethod
+    def of(cls, fill: Tensor | float) -> Sentinels:
+        """For a tensor that is filled in places with `fill`, which is not read from its device."""
+        if isinstance(fill, Tensor):
+            return cls.NO if fill.requires_grad else cls.YES
+        return cls.NO if abs(fill) < _LEAST_SENTINEL else cls.YES
+
+
+class View(NamedTuple):
+    value: Value
+    geometry: Geometry  # within the value's layout
+
+
+class Unchanged:
+    """Gives a tensor back for as long as it lives and is not written to."""
+
+    def __init__(self, x: Tensor, keep_alive: bool = False) -> None:
+        self._anchor = x.detach() if keep_alive else None
+        self._tensor = weakref.ref(x if self._anchor is None else self._anchor)
+        self._version = version_of(x)
+
+    def __call__(self) -> Tensor | None:
+        x = self._tensor()
+        return x if x is not None and version_of(x) == self._version else None
+
+
+class Origin(NamedTuple):
+    """A recipe that waits for its first operand to be stored."""
+
+    recipe: Recipe
+    view: View
+    constants: tuple[Window, ...]
+    tensor: Unchanged | None  # the operand, if it is better packed than the result
+    depth: int
+
+
+class Parts(NamedTuple):
+    views: tuple[View, ...]
+    dim: int
+
+
+class Value:
+    """Some elements of a storage, as they were at one version."""
+
+    def __init__(self, placement: Geometry, dtype: torch.dtype) -> None:
+        self.placement, self.dtype = placement, dtype
+        self.layout = placement.compacted()
+        self.runs = placement.runs()
+        self.is_dense = self.runs in ((), ((placement.numel, 1),))
+        self.source: Source | None = None
+        self.origin: Origin | None = None
+        self.parts: Parts | None = None
+        self.twin: Value | None = None  # an earlier result of the very same computation
+        self.results: dict[Hashable, Value] = {}
+        self.anchors: tuple[Tensor, ...] = ()  # the source's constants, until a graph holds them
+        self.zeros: Slot | None = None
+        self.sentinels = Sentinels.NO
+        self.fragile: Unchanged | None = None  # set if a later operator may divide by it
+        self.packed: tuple[PackedSource, Row] | None = None
+
+
+@dataclass
+class Block:
+    """What is known of one storage."""
+
+    version: int
+    values: list[Value] = field(default_factory=list)
+    copies: dict[Hashable, tuple[Constant, Tensor]] = field(default_factory=dict)
+    kept: Slot | None = None  # some node holds the original
+    counted_before: bool = False  # the ledger has its bytes as plain PyTorch's
+    counted_after: bool = False  # and as ours
+    aliased: bool = False  # it may change with no new version
+
+    def forget(self) -> None:
+        self.values, self.copies, self.kept = [], {}, None
+
+
+class Values:
+    def __init__(self) -> None:
+        self._blocks: weakref.WeakKeyDictionary[torch.UntypedStorage, Block]
+        self._blocks = weakref.WeakKeyDictionary()
+
+    def block(self, x: Tensor) -> Block:
+        storage, version = x.untyped_storage(), version_of(x)
+        block = self._blocks.get(storage)
+        if block is None:
+            block = self._blocks[storage] = Block(version)
+        elif block.version != version or block.aliased:
+            block.forget()
+            block.version = version
+        return block
+
+    def live_blocks(self) -> list[Block]:
+        return list(self._blocks.values())
+
+    def find(self, x: Tensor) -> View | None:
+        """A part of a stored value is found in it. A part of any other is a value of its own."""
+        geometry = geometry_of(x)
+        for value in self.block(x).values:
+            placed = value.placement
+            if value.dtype != x.dtype:
+                continue
+            if value.is_dense:
+                inside = placed.offset <= geometry.offset and geometry.end <= placed.end
+                if inside and (
+                    _is_known(value) or geometry.without_repeats().numel == placed.numel
+                ):
+                    return View(value, geometry._replace(offset=geometry.offset - placed.offset))
+            elif placed.offset == geometry.offset and value.runs == geometry.runs():
+                return View(value, geometry.compacted())
+        return None
+
+    def add(self, x: Tensor) -> View:
+        geometry = geometry_of(x)
+        value = Value(geometry.without_repeats(), x.dtype)
+        values = self.block(x).values
+        values.append(value)
+        del values[:-_MOST_VALUES_IN_A_BLOCK]
+        return View(value, geometry.within_copy())
+
+    def view(self, x: Tensor) -> View:
+        return self.find(x) or self.add(x)
+
+    def sentinels(self, x: Tensor) -> Sentinels:
+        return max((value.sentinels for value in self.block(x).values), default=Sentinels.NO)
+
+
+def _is_known(value: Value) -> bool:
+    return value.source is not None and value.source.is_alive()

@@ -1,0 +1,49 @@
+"""Tells weights, which are never lossy, from activations."""
+
+from __future__ import annotations
+
+from torch import Tensor, nn
+from torch.autograd.graph import Node
+
+from actnn.torch_internals import base_of, function_of
+
+_MOST_NODES = 24
+# What comes out of these depends on the batch, even if no input but the weight needs a gradient.
+_READS_DATA = ("Embedding", "Convolution", "Addmm", "Index", "Gather", "Norm")
+_PRODUCTS = ("Mm", "Bmm")
+
+
+def is_parameter(x: Tensor) -> bool:
+    return isinstance(base_of(x), nn.Parameter)
+
+
+def is_held_anyway(x: Tensor) -> bool:
+    """A parameter, or a leaf that the graph holds on to in order to give it its gradient."""
+    base = base_of(x)
+    return is_parameter(x) or (base.requires_grad and base.grad_fn is None)
+
+
+def is_computed_weight(x: Tensor) -> bool:
+    """A cast, a weight norm, a merged adapter: made of parameters, and no larger than they are."""
+    pending: list[Node] = [x.grad_fn] if x.grad_fn else []
+    elements, is_product = 0, False
+    for _ in range(_MOST_NODES):
+        if not pending:
+            return elements > 0 and (is_product or base_of(x).numel() <= elements)
+        node = pending.pop()
+        if (leaf := getattr(node, "variable", None)) is not None:
+            if not isinstance(leaf, nn.Parameter):
+                return False
+            elements += leaf.numel()
+            continue
+        name, inputs = node.name(), [each for each, _ in node.next_functions]
+        if getattr(function_of(node), "makes_activations", False):
+            return False
+        if any(part in name for part in _READS_DATA) and "WeightNorm" not in name:
+            return False
+        if name.startswith(_PRODUCTS):
+            if None in inputs:
+                return False
+            is_product = True
+        pending.extend(filter(None, inputs))
+    return False

@@ -1,0 +1,90 @@
+"""Time and memory as seen from outside actnn, for the experiments and the tests."""
+
+from __future__ import annotations
+
+import ctypes
+import json
+import platform
+import re
+import time
+from collections.abc import Callable, Mapping
+from itertools import accumulate
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.profiler import ProfilerActivity, profile, record_function
+from tqdm import trange
+
+import actnn
+
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
+
+class Memory(NamedTuple):
+    held: int  # tensor bytes that the forward pass leaves allocated
+    peak: int  # the most alive at once, over forward and backward
+
+
+def keep_freed_memory() -> None:
+    """Makes glibc behave like a GPU's caching allocator; page faults would swamp the timings."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL("libc.so.6")
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, -1)
+
+
+def step_memory(forward: Callable[[], Tensor], device: torch.device | str = "cpu") -> Memory:
+    """The allocator's count over `forward().backward()`, above what was allocated before."""
+    if torch.device(device).type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        loss = forward()
+        held = torch.cuda.memory_allocated(device) - before
+        loss.backward()
+        return Memory(held, torch.cuda.max_memory_allocated(device) - before)
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as trace:
+        loss = forward()
+        with record_function("backward starts"):
+            loss.backward()
+        del loss
+    events = sorted(trace.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    names = [event.name() for event in events]
+    sizes = [event.nbytes() if event.name() == "[memory]" else 0 for event in events]
+    return Memory(sum(sizes[: names.index("backward starts")]), max(accumulate(sizes)))
+
+
+def interleaved_seconds(
+    contenders: Mapping[str, Callable[[], object]], device: torch.device, rounds: int
+) -> dict[str, list[float]]:
+    """Times the contenders in turn, so that drift hits all alike, after one round of warm-up."""
+    # A GPU is given a queue of calls, as in training, so that launch latency does not count.
+    calls = 4 if device.type == "cuda" else 1
+    backend = torch.get_device_module(device)
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in trange(rounds + 1, leave=False, disable=None):
+        for name, contender in contenders.items():
+            backend.synchronize(device)
+            start = time.perf_counter()
+            for _ in range(calls):
+                contender()
+            backend.synchronize(device)
+            times[name].append((time.perf_counter() - start) / calls)
+    return {name: seconds[1:] for name, seconds in times.items()}
+
+
+def hardware(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    info = Path("/proc/cpuinfo")
+    named = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    return f"{named[1] if named else platform.machine()}, {torch.get_num_threads()} threads"
+
+
+def write_results(path: Path | None, device: torch.device, results: object) -> None:
+    if path is not None:
+        about = {"actnn": actnn.__version__, "torch": torch.__version__}
+        record = {**about, "hardware": hardware(device), "results": results}
+        path.write_text(json.dumps(record, indent=1) + "\n")
