@@ -45,7 +45,8 @@ class Compressor:
         self._options = checked_options(bits, adaptive, exclude)
         if names := [each for each in self._options.exclude if isinstance(each, str)]:
             raise ValueError(
-                f"a Compressor has no model in which to find {names[0]!r}; exclude a type, or use actnn.compress"
+                f"a Compressor has no model in which to find {names[0]!r}; "
+                "exclude a type, or use actnn.compress"
             )
         self._steps = 0
         self._ledger = Ledger()

@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 MEMBER = "_actnn_member"  # the attribute that marks each module of a compressed model
+_classes: dict[type, type] = {}
 
 
 class Member(Protocol):
@@ -24,8 +25,10 @@ def _original_of(cls: type) -> type | None:
     return vars(cls).get("_actnn_original")
 
 
-@functools.cache
 def _scoped(original: Any) -> Any:
+    if original in _classes:
+        return _classes[original]
+
     def _scoped_forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         member: Member | None = None if torch.compiler.is_compiling() else vars(self).get(MEMBER)
         if member is None:
@@ -47,7 +50,7 @@ def _scoped(original: Any) -> Any:
         **{name: getattr(original, name) for name in ("__module__", "__qualname__", "__doc__")},
     }
     scoped = type(original)(original.__name__, (original,), members)
-    return scoped
+    return _classes.setdefault(original, scoped)
 
 
 def revive(original: type[nn.Module]) -> Any:

@@ -29,6 +29,7 @@ next_node_number: Callable[[], int] = _feature("_C._autograd._get_sequence_nr")
 _top_hooks = _feature("_C._autograd._top_saved_tensors_default_hooks")
 _graph_task = _feature("_C._current_graph_task_id")
 _transforms_active = _feature("_C._are_functorch_transforms_active")
+_is_tracing = _feature("_C._is_tracing")
 _is_batched = _feature("_C._functorch.is_legacy_batchedtensor")
 _current_mode = _feature("overrides._get_current_function_mode")
 _pop_mode = _feature("overrides._pop_mode_temporarily")
@@ -110,7 +111,7 @@ def must_stand_down() -> bool:
         or _graph_task() != -1  # a checkpoint's recomputation
         or _transforms_active()
         or _FORWARD_AD._current_level >= 0
-        or torch.jit.is_tracing()
+        or _is_tracing()
     )
 
 

@@ -36,15 +36,21 @@ def keep_freed_memory() -> None:
         libc.mallopt(_M_TRIM_THRESHOLD, -1)
 
 
-def step_memory(forward: Callable[[], Tensor], device: torch.device | str = "cpu") -> Memory:
-    """The allocator's count over `forward().backward()`, above what was allocated before."""
+def step_memory(
+    forward: Callable[[], Tensor], device: torch.device | str = "cpu", requested: bool = False
+) -> Memory:
+    """The allocator's count over `forward().backward()`, above what was allocated before.
+
+    With `requested`, a GPU's allocations are counted before it rounds them up.
+    """
     if torch.device(device).type == "cuda":
+        kind = "requested_bytes" if requested else "allocated_bytes"
         torch.cuda.reset_peak_memory_stats(device)
-        before = torch.cuda.memory_allocated(device)
+        before = torch.cuda.memory_stats(device)[f"{kind}.all.current"]
         loss = forward()
-        held = torch.cuda.memory_allocated(device) - before
+        held = torch.cuda.memory_stats(device)[f"{kind}.all.current"] - before
         loss.backward()
-        return Memory(held, torch.cuda.max_memory_allocated(device) - before)
+        return Memory(held, torch.cuda.memory_stats(device)[f"{kind}.all.peak"] - before)
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as trace:
         loss = forward()
         with record_function("backward starts"):

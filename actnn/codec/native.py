@@ -71,11 +71,16 @@ class Native:
         rotate: bool,
         axes: Sequence[Axis],
         first: int,
+        add: bool,
+        mask: Tensor | None,
         out: Tensor,
     ) -> None:
         described = _format(count, out.dtype, bits, dither, rotate, axes)
-        stop = first + out.numel()
-        self._call("unpack", described, *_buffer(payload), first, stop, out.data_ptr())
+        stretch, masking = (
+            (first, first + out.numel()),
+            (None, 0) if mask is None else _buffer(mask),
+        )
+        self._call("unpack", described, *_buffer(payload), *stretch, add, *masking, out.data_ptr())
 
     def pack_mask(
         self, values: Tensor, low: float, high: float, relu: Tensor | None, mask: Tensor

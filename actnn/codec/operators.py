@@ -104,7 +104,7 @@ def pack(
 
 @_operator(
     "(Tensor payload, SymInt count, int bits, bool dither, bool rotate, Tensor[] tables,"
-    " int[] inners, SymInt first, Tensor(a!) out) -> ()",
+    " int[] inners, SymInt first, bool add, Tensor? mask, Tensor(a!) out) -> ()",
     _nothing,
 )
 def unpack(
@@ -116,6 +116,8 @@ def unpack(
     tables: list[Tensor],
     inners: list[int],
     first: int,
+    add: bool,
+    mask: Tensor | None,
     out: Tensor,
 ) -> None:
     axes = _checked_axes(bits, tables, inners, out)
@@ -123,10 +125,14 @@ def unpack(
     _check("the payload", payload, _BYTES, out, sections_of(count, bits).end)
     if first % GROUP or not 0 <= first <= count - out.numel():
         raise ValueError(f"cannot unpack {out.numel()} of {count} elements from {first}")
+    if mask is not None:
+        _check("the mask", mask, _BYTES, out, ceil_div(count, 8))
     if payload.data_ptr() % 8:
         payload = payload.clone()
     if out.numel():
-        backend_for(out.device).unpack(payload, count, bits, dither, rotate, axes, first, out)
+        backend_for(out.device).unpack(
+            payload, count, bits, dither, rotate, axes, first, add, mask, out
+        )
 
 
 @_operator("(Tensor values, float low, float high, Tensor(a!)? relu) -> Tensor", _new_mask)

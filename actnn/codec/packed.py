@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from actnn.codec import noise, operators
-from actnn.codec.layout import DTYPES, GROUP, Axis, densified, flat, is_dense, sections_of
+from actnn.codec.layout import DTYPES, Axis, densified, flat, is_dense
 from actnn.codec.standardize import along_dimension
 
 FORMAT_VERSION = 1
@@ -44,7 +44,7 @@ class Packed:
         out = self.payload.new_empty_strided(self.shape, self.strides, dtype=self.dtype)
         if not is_dense(out):
             raise ValueError(f"damaged Packed: strides {self.strides} do not fit {self.shape}")
-        _unpack_into(self, 0, flat(out))
+        unpack_into(self, 0, flat(out))
         return out
 
     def __repr__(self) -> str:
@@ -68,10 +68,6 @@ Packed.__module__ = "actnn"  # saved files name the class, and must outlive any 
 torch.serialization.add_safe_globals([Packed])
 
 
-def packed_bytes(count: int, bits: int) -> int:
-    return sections_of(count, bits).end
-
-
 def encode(
     dense: Tensor, bits: int, seed: int, rounding: Rounding, rotate: bool, axes: Sequence[Axis]
 ) -> Packed:
@@ -85,19 +81,17 @@ def encode(
     return Packed(payload, *described, bits, rounding, rotate, tuple(axes))
 
 
-def decode(packed: Packed, start: int, stop: int) -> Tensor:
-    """Elements `start` to `stop`, in memory order."""
-    first = start - start % GROUP
-    out = packed.payload.new_empty(stop - first, dtype=packed.dtype)
-    _unpack_into(packed, first, out)
-    return out[start - first :] if start > first else out
+def unpack_into(
+    packed: Packed, first: int, out: Tensor, add: bool = False, mask: Tensor | None = None
+) -> None:
+    """Fills `out`, or adds to it, in memory order from `first`, which begins a group.
 
-
-def _unpack_into(packed: Packed, first: int, out: Tensor) -> None:
+    `mask` covers the whole tensor, and zeroes the result where it is clear.
+    """
     tables = [axis.table.float() for axis in packed.axes]
     inners = [axis.inner for axis in packed.axes]
-    style = packed.bits, packed.rounding == "dither", packed.rotated
-    operators.unpack(packed.payload, packed.shape.numel(), *style, tables, inners, first, out)
+    style = packed.bits, packed.rounding == "dither", packed.rotated, tables, inners
+    operators.unpack(packed.payload, packed.shape.numel(), *style, first, add, mask, out)
 
 
 def whole_number(name: str, value: object) -> int:

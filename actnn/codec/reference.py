@@ -49,13 +49,14 @@ def _squeeze(codes: Tensor, bits: int) -> Tensor:
     quads = codes.view(-1, 4, 8, 2, 4).transpose(2, 3).reshape(-1, 8, 32).long()
     places = torch.arange(8, device=codes.device)[:, None]
     streams = (quads << places * bits).sum(1, keepdim=True)
-    return (streams >> places[:bits] * 8).to(torch.uint8).flatten(1)
+    words: Tensor = (streams >> places[:bits] * 8).to(torch.uint8)
+    return words.flatten(1)
 
 
 def _spread(words: Tensor, bits: int) -> Tensor:
     places = torch.arange(8, device=words.device)[:, None]
     streams = (words.view(-1, bits, 32).long() << places[:bits] * 8).sum(1, keepdim=True)
-    quads = ((streams >> places * bits) & (2**bits - 1)).int()
+    quads: Tensor = ((streams >> places * bits) & (2**bits - 1)).int()
     return quads.view(-1, 4, 2, 8, 4).transpose(2, 3).reshape(-1, GROUP)
 
 
@@ -85,6 +86,12 @@ def _grid(span: Tensor, bits: int) -> tuple[Tensor, Tensor, Tensor]:
     boost = boost.masked_fill((half > 0) & (half < 2.0**-64), 2.0**64)
     # A tensor, because torch divides by a number through its reciprocal, which rounds twice.
     return half * boost, boost, torch.full_like(half, 128 * (2**bits - 1))
+
+
+def _mask_bits(mask: Tensor, start: int, stop: int) -> Tensor:
+    places = torch.arange(8, dtype=torch.uint8, device=mask.device)
+    bits = (mask[start // 8 : ceil_div(stop, 8), None] >> places) & 1
+    return bits.view(-1)[start % 8 :][: stop - start].bool()
 
 
 def pack(
@@ -127,6 +134,8 @@ def unpack(
     rotate: bool,
     axes: Sequence[Axis],
     first: int,
+    add: bool,
+    mask: Tensor | None,
     out: Tensor,
 ) -> None:
     words, offsets, spans, seed = _parts(payload, count, bits)
@@ -150,6 +159,10 @@ def unpack(
         for axis in reversed(axes):
             shift, factor = _shift_and_factor(axis, start, stop)
             x = x * factor + shift
+        if add:
+            x = x + out[start - first : stop - first]
+        if mask is not None:
+            x = x.where(_mask_bits(mask, start, stop), 0.0)
         out[start - first : stop - first] = x.clamp(-largest, largest)
 
 
@@ -168,11 +181,8 @@ def pack_mask(values: Tensor, low: float, high: float, relu: Tensor | None, mask
 def apply_mask(
     values: Tensor, mask: Tensor, first: int, on: float, off: float, out: Tensor
 ) -> None:
-    places = torch.arange(8, dtype=torch.uint8, device=values.device)
     for start, stop in _chunks(0, values.numel(), values.device):
-        byte, skipped = divmod(first + start, 8)
-        bits = (mask[byte : ceil_div(first + stop, 8), None] >> places) & 1
-        is_set = bits.view(-1)[skipped : skipped + stop - start].bool()
+        is_set = _mask_bits(mask, first + start, first + stop)
         x = values[start:stop].float()
         factor = torch.full_like(x, off).masked_fill_(is_set, on)
         out[start:stop] = (x * factor).masked_fill_(factor == 0, 0.0)

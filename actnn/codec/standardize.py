@@ -5,6 +5,8 @@ They need only be roughly right: unpacking undoes whichever were used, so they a
 
 from __future__ import annotations
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -13,6 +15,7 @@ from actnn.codec.layout import Axis
 _SAMPLED_ROWS = 128
 _ROWS_WORTH_A_TABLE = 32  # from here on, a column's statistics cost at most a bit an element
 _WIDTH_WORTH_A_TABLE = 32
+_NARROW_ELEMENTS_WORTH_THE_TIME = 2**16
 _TINY = 2.0**-100  # keeps the reciprocal of a scale finite
 
 
@@ -38,17 +41,24 @@ def rows_and_columns(matrix: Tensor) -> list[Axis]:
     rows' scales their neighbours in a group drown, and a norm's backward multiplies that error.
     """
     rows, width = matrix.shape
-    axes = []
+    wants_columns = rows >= _ROWS_WORTH_A_TABLE
     stride = max(1, rows // _SAMPLED_ROWS) | 1  # odd, so that it walks through all positions
-    sample = matrix[::stride].float()
-    if width >= _WIDTH_WORTH_A_TABLE:
-        wide = torch.float32 if matrix.dtype == torch.float16 else None  # or the norm overflows
-        size = torch.linalg.vector_norm(matrix, dim=1, dtype=wide).bfloat16()
-        axes.append(axis_of(matrix, 0, torch.zeros_like(size), size))
-        sample = sample / axes[0].table[1, ::stride, None]
-    if rows >= _ROWS_WORTH_A_TABLE:
-        axes.append(_from_sample(matrix, 1, sample, [0]))
-    return axes
+    if width < _WIDTH_WORTH_A_TABLE:
+        worth_it = wants_columns and matrix.numel() >= _NARROW_ELEMENTS_WORTH_THE_TIME
+        return [_from_sample(matrix, 1, matrix[::stride].float(), [0])] if worth_it else []
+    wide = torch.float32 if matrix.dtype == torch.float16 else None  # or the norm overflows
+    sizes = torch.linalg.vector_norm(matrix, dim=1, dtype=wide).clamp_min_(_TINY)
+    table = matrix.new_zeros(2, rows, dtype=torch.bfloat16)
+    table[1] = sizes.nan_to_num_(1.0, 1.0)
+    if not wants_columns:
+        return [Axis(table, width)]
+    sample = matrix[::stride] / sizes[::stride, None]
+    centre = sample.mean(0)
+    # The floor covers columns that are quiet in the sample but not elsewhere.
+    floor = math.sqrt(len(sample) / width) / 3
+    scale = sample.sub_(centre).square_().sum(0).sqrt_().clamp_min_(floor)
+    columns = torch.stack([centre, scale]).bfloat16().nan_to_num_(1.0, 1.0, 1.0)
+    return [Axis(table, width), Axis(columns, 1)]
 
 
 def sampled_channels(dense: Tensor) -> list[Axis]:

@@ -41,7 +41,8 @@ typedef struct {
   actnn_axis axes[2]; /* applied in order by pack, in reverse by unpack */
 } actnn_format;
 
-/* Output i of a pooling may come from the input indices origins[i / inner % places] + offsets[k]. */
+/* Output i of a pooling may come from the input indices origins[i / inner % places] + offsets[k].
+ */
 typedef struct {
   int64_t count;
   int64_t inner;
@@ -60,10 +61,12 @@ ACTNN_API const char* actnn_error_text(int status);
 ACTNN_API int actnn_pack(const actnn_launch* launch, const actnn_format* format, const void* values,
                          uint64_t seed, const uint64_t* salt, uint8_t* payload, int64_t bytes);
 
-/* Writes elements [start, stop) to `out`. `start` is the first element of a group. */
+/* Writes elements [start, stop) to `out`, or adds them to it if `add` is set. `start` is the first
+ * element of a group. `mask` is null, or has a bit for every element of the tensor: where that is
+ * clear, the result is 0. */
 ACTNN_API int actnn_unpack(const actnn_launch* launch, const actnn_format* format,
                            const uint8_t* payload, int64_t bytes, int64_t start, int64_t stop,
-                           void* out);
+                           int32_t add, const uint8_t* mask, int64_t mask_bytes, void* out);
 
 /* Bit i is 0 where values[i] <= low or values[i] >= high. `relu` is null, or receives the ReLU of
  * the values and may be `values` itself; -0 stays -0 there if `keep_negative_zero` is set. */

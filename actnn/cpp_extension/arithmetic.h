@@ -205,8 +205,8 @@ ACTNN_INLINE void butterflies(Value (&v)[8]) {
   }
 }
 
-template <bool Packing>
-ACTNN_INLINE float affine(float value, float shift, float factor) {
+template <bool Packing, class Value>
+ACTNN_INLINE Value affine(Value value, Value shift, Value factor) {
   return Packing ? (value - shift) * factor : value * factor + shift;
 }
 

@@ -56,7 +56,7 @@ _BUFFER = (c_void_p, c_int64)
 _ELEMENTS = (c_int32, c_int64, c_void_p)
 _KERNELS: dict[str, tuple[Any, ...]] = {
     "pack": (POINTER(Format), c_void_p, c_uint64, c_void_p, *_BUFFER),
-    "unpack": (POINTER(Format), *_BUFFER, c_int64, c_int64, c_void_p),
+    "unpack": (POINTER(Format), *_BUFFER, c_int64, c_int64, c_int32, *_BUFFER, c_void_p),
     "pack_mask": (*_ELEMENTS, c_float, c_float, c_void_p, c_int32, *_BUFFER),
     "apply_mask": (*_ELEMENTS, *_BUFFER, c_int64, c_float, c_float, c_void_p),
     "pack_positions": (POINTER(Windows), c_void_p, *_BUFFER),

@@ -43,7 +43,7 @@ _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
 # These spare the commonest two a second forward.
 _KERNELS = {"gelu": torch.ops.aten.gelu_backward, "silu": torch.ops.aten.silu_backward}
 
-Kernel = Callable[[Tensor, Tensor], Tensor]
+Kernel = Callable[..., Tensor]  # (grad, x, grad_input=...) writes the gradient to grad_input
 
 
 def _backward(
@@ -52,9 +52,12 @@ def _backward(
     def one_slice(grad: Tensor, x: Tensor) -> Any:
         x = x.to(grad.dtype)
         if kernel is not None and saved.simple:
-            return kernel(grad, x)
+            return kernel(grad, x, grad_input=torch.empty_like(x))
         return gradients_of(function, [x], [True], grad)[0]
 
+    if kernel is not None and saved.is_scratch(x):
+        scratch = saved.load(x).to(grad.dtype)
+        return [kernel(grad, scratch, grad_input=scratch)]
     return [map_slices(one_slice, grad, x, saved)]
 
 
@@ -64,7 +67,11 @@ def _suits(call: Call, x: Tensor) -> bool:
 
 
 def _elementwise(
-    call: Call, x: Tensor, function: Callable[[Tensor], Tensor], kernel: Kernel | None = None
+    call: Call,
+    x: Tensor,
+    function: Callable[[Tensor], Tensor],
+    in_place: Callable[[Tensor], Tensor] | None,
+    kernel: Kernel | None,
 ) -> Tensor | None:
     if not _suits(call, x) or (call.in_place and not call.may_overwrite(x)):
         return None
@@ -73,7 +80,8 @@ def _elementwise(
     kept, old = call.keep.lossy(x), call.recipes.before_change(x)
     out = call.run_in_place(x) if call.in_place else call.output
     out = call.finish(out, partial(_backward, function, kernel, kept), x)
-    call.recipes.derive(call.recipes.result(out), Recipe(function, overwrites=False, cost=2), old)
+    recipe = Recipe(in_place or function, overwrites=in_place is not None, cost=2)
+    call.recipes.derive(call.recipes.result(out), recipe, old)
     return out
 
 
@@ -87,11 +95,16 @@ def activation(call: Call, input: Tensor, *args: Any, **options: Any) -> Tensor 
     if call.name != "square" and call.values.sentinels(input) != Sentinels.NO:
         return None
     kernel = partial(_KERNELS[call.name], **options) if call.name in _KERNELS else None
-    return _elementwise(call, input, bind_options(_FUNCTIONS[call.name], *args, **options), kernel)
+    function, in_place = _FUNCTIONS[call.name], getattr(torch.ops.aten, f"{call.name}_", None)
+    bound = partial(bind_options, **options)
+    return _elementwise(
+        call, input, bound(function, *args), in_place and bound(in_place, *args), kernel
+    )
 
 
-def _power_backward(exponent: float, grad: Tensor, x: Tensor) -> Tensor:
-    return (grad * (x if exponent == 2 else x.pow(exponent - 1))).mul_(exponent)
+def _power_backward(exponent: float, grad: Tensor, x: Tensor, grad_input: Tensor) -> Tensor:
+    x = x if exponent == 2 else torch.pow(x, exponent - 1, out=grad_input)
+    return torch.mul(grad, x, out=grad_input).mul_(exponent)
 
 
 @rule("pow", "pow_", "__pow__", "__ipow__")
@@ -101,8 +114,8 @@ def power(call: Call, input: Tensor, exponent: float) -> Tensor | None:
         isinstance(input, Tensor) and is_number(exponent) and exponent >= 2 and exponent % 1 == 0
     ):
         return None
-    function = bind_options(torch.pow, exponent)
-    return _elementwise(call, input, function, partial(_power_backward, exponent))
+    function, in_place = (bind_options(each, exponent) for each in (Tensor.pow, Tensor.pow_))
+    return _elementwise(call, input, function, in_place, partial(_power_backward, exponent))
 
 
 def _by_channel(slopes: Tensor, like: Tensor) -> Tensor:

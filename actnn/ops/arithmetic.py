@@ -14,7 +14,7 @@ from actnn.ops.rerun import bind_options
 from actnn.ops.slices import map_slices
 from actnn.store.saved import Kept, Saved
 from actnn.store.saver import is_packable
-from actnn.store.sources import Recipe, Window
+from actnn.store.sources import SUM, Recipe, Window
 from actnn.store.values import Sentinels, View
 from actnn.store.weights import is_parameter
 
@@ -55,7 +55,8 @@ def _add(sign: float, call: Call, a: Tensor, b: Tensor | float, alpha: float) ->
         return out  # the difference of two lossy values may be all noise
     if sign * alpha == 1 and a.numel() < b.numel():
         old, other = other, old
-    call.recipes.derive(value, Recipe(partial(Tensor.add_, alpha=sign * alpha)), old, other)
+    recipe = SUM if sign * alpha == 1 else Recipe(partial(Tensor.add_, alpha=sign * alpha))
+    call.recipes.derive(value, recipe, old, other)
     if value.source is None and not call.in_place and b.numel() < a.numel():
         call.recipes.note_repeat(value, f"add {sign * alpha}", a, b)  # as in x - mean, twice
     return out
@@ -80,6 +81,8 @@ def negate(call: Call, input: Tensor) -> Tensor | None:
 
 def _times(grad: Tensor, kept: Kept, saved: Saved) -> Tensor:
     if isinstance(kept.place, Window) and kept.place.geometry.shape == grad.shape:
+        if saved.is_scratch(kept):
+            return saved.load(kept).to(grad.dtype).mul_(grad)
         return map_slices(torch.mul, grad, kept, saved)
     return grad * saved.load(kept)
 

@@ -10,8 +10,10 @@ from torch import Tensor
 
 from actnn.ops.call import Call
 from actnn.ops.registry import rule
+from actnn.store.geometry import geometry_of
 from actnn.store.saver import is_packable
 from actnn.store.sources import COPY
+from actnn.store.weights import is_weight
 from actnn.torch_internals import is_ordinary
 
 _MOST_PARTS = 64
@@ -19,12 +21,10 @@ _MOST_PARTS = 64
 
 def _note_copy(call: Call, out: Tensor, x: Tensor) -> None:
     """`out` has the shape of `x`. A copy of a broadcast is served by packing what was broadcast."""
-    if is_packable(out) and is_packable(x) and out.device == x.device:
-        if out.untyped_storage() is not x.untyped_storage():
-            repeats = any(
-                size > 1 and not stride for size, stride in zip(x.shape, x.stride(), strict=True)
-            )
-            call.recipes.derive_later(call.recipes.result(out, x), COPY, x, pack_operand=repeats)
+    is_copy = out.device == x.device and out.untyped_storage() is not x.untyped_storage()
+    if is_copy and is_packable(out) and is_packable(x):
+        repeats = geometry_of(x).without_repeats().numel < x.numel()
+        call.recipes.derive_later(call.recipes.result(out, x), COPY, x, pack_operand=repeats)
 
 
 @rule(Tensor.to, Tensor.type, Tensor.type_as, Tensor.float, Tensor.half, Tensor.bfloat16)
@@ -61,10 +61,7 @@ def concatenate(call: Call, tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     if is_packable(out):
         value = call.recipes.result(out, *tensors)
         if len(tensors) <= _MOST_PARTS and all(
-            x.requires_grad
-            and x.dtype == out.dtype
-            and not call.keep.is_weight(x)
-            and is_packable(x)
+            x.requires_grad and x.dtype == out.dtype and not is_weight(x) and is_packable(x)
             for x in tensors
         ):
             call.recipes.note_parts(value, tensors, dim % out.dim())

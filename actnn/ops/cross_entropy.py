@@ -28,7 +28,7 @@ class _Kept(NamedTuple):
     target: Kept
     target_probability: Kept
     row_weight: Kept  # 0 for an ignored row; divided by the total for a mean
-    smoothing: Kept | None  # the same for the smoothed part of the target
+    smoothing: tuple[Kept, Kept] | None  # the smoothed target's weights, by row and by class
     shape: torch.Size
     dtype: torch.dtype
     token: Tensor | None
@@ -38,13 +38,13 @@ def _rows_of(logits: Tensor) -> Tensor:
     return logits.movedim(1, -1).reshape(-1, logits.shape[1])
 
 
-def _backward(kept: _Kept, class_share: Kept | None, grad: Tensor, saved: Saved) -> Gradients:
+def _backward(kept: _Kept, grad: Tensor, saved: Saved) -> Gradients:
     target, at_target = saved.load(kept.target), saved.load(kept.target_probability)
     grad = grad.float().reshape(-1, 1)
     hard = total = grad * saved.load(kept.row_weight)
     soft = share = None
-    if kept.smoothing is not None and class_share is not None:
-        soft, share = grad * saved.load(kept.smoothing), saved.load(class_share)
+    if kept.smoothing is not None:
+        soft, share = grad * saved.load(kept.smoothing[0]), saved.load(kept.smoothing[1])
         total = hard + soft * share.sum()
     token = None if kept.token is None or saved.simple else _rows_of(kept.token)
 
@@ -123,11 +123,18 @@ def cross_entropy(
         row_weight = class_weight[classes] * counted
         scale = torch.where(counted, 1 / row_weight.sum() if reduction == "mean" else 1.0, 0.0)
     constant = call.keep.constant
-    small = map(
-        constant, (classes, torch.cat(at_target), row_weight * scale * (1 - label_smoothing))
+    smoothing = None
+    if label_smoothing:
+        smoothing = constant(scale * label_smoothing), constant(class_weight / rows.shape[1])
+    kept = _Kept(
+        chunks,
+        constant(classes),
+        constant(torch.cat(at_target)),
+        constant(row_weight * scale * (1 - label_smoothing)),
+        smoothing,
+        input.shape,
+        input.dtype,
+        token_for(input),
     )
-    smoothing = constant(scale * label_smoothing) if label_smoothing else None
-    share = constant(class_weight / rows.shape[1]) if label_smoothing else None
-    kept = _Kept(chunks, *small, smoothing, input.shape, input.dtype, token_for(input))
     call.plain_keeps(input.numel() * loss.element_size())
-    return call.finish(loss, partial(_backward, kept, share), input)
+    return call.finish(loss, partial(_backward, kept), input)

@@ -21,7 +21,7 @@ from actnn.store.sources import Recipe
 
 
 def _selected(dim: int, x: Tensor, index: Tensor) -> Tensor:
-    return x[(*[slice(None)] * dim, index)]
+    return x.movedim(dim, 0)[index].movedim(0, dim)  # unlike index_select, it takes -1
 
 
 def _note_selection(call: Call, out: Tensor, x: Tensor, dim: int, index: Tensor) -> Tensor:
@@ -41,9 +41,9 @@ def index_select(call: Call, input: Tensor, dim: int, index: Tensor) -> Tensor |
 
 @rule(Tensor.__getitem__)
 def get_item(call: Call, input: Tensor, index: Any) -> Tensor | None:
-    if isinstance(index, Tensor) and index.dim() == 1 and index.dtype == torch.int64:
-        if index.device == input.device:
-            return _note_selection(call, call.run(), input, 0, index)
+    picks_rows = isinstance(index, Tensor) and index.dim() == 1 and index.dtype == torch.int64
+    if picks_rows and index.device == input.device:
+        return _note_selection(call, call.run(), input, 0, index)
     return None
 
 

@@ -16,8 +16,9 @@ from actnn.ops.call import Call, Gradients, is_number
 from actnn.ops.registry import rule
 from actnn.store.saved import Saved
 from actnn.store.saver import is_packable
-from actnn.store.sources import Mask, Recipe, Slot
+from actnn.store.sources import MASKED, Mask, Recipe, Slot
 from actnn.store.values import Sentinels, View
+from actnn.store.weights import is_weight
 
 Factors = tuple[float, float]  # where the bit is set, and where it is clear
 
@@ -58,14 +59,15 @@ def _finish_linear(
     out, mask = _finish(call, out, bits, (x, factors))
     value = call.recipes.result(out, old)
     value.zeros = mask if factors[1] == 0 else None
-    call.recipes.derive(value, Recipe(partial(_masked, *factors)), old, mask)
+    recipe = MASKED if factors == (1, 0) else Recipe(partial(_masked, *factors))
+    call.recipes.derive(value, recipe, old, mask)
     return out
 
 
 def _suits(call: Call, x: Tensor) -> bool:
     # The mask of a weight would be smaller too, but its result must still be known as a weight.
     fits = not call.in_place or (is_dense(x) and call.may_overwrite(x))
-    return fits and is_packable(x) and 0 not in x.stride() and not call.keep.is_weight(x)
+    return fits and is_packable(x) and 0 not in x.stride() and not is_weight(x)
 
 
 def _run_with_mask(
@@ -227,7 +229,7 @@ def _is_worth_a_mask(condition: Tensor, size: int) -> bool:
     return condition.dtype == torch.bool and 4 * condition.untyped_storage().nbytes() > size
 
 
-def _filled(fill: float, mask_is_kept: bool, x: Tensor, condition: Tensor) -> Tensor:
+def _filled(mask_is_kept: bool, fill: float, x: Tensor, condition: Tensor) -> Tensor:
     return x.masked_fill_(~condition if mask_is_kept else condition, fill)
 
 
@@ -247,12 +249,12 @@ def _choose(call: Call, x: Tensor, condition: Tensor, fill: Tensor | float, keep
         out, operand = _finish(
             call, out, masks.from_bools(with_strides(chosen, out.stride())), *pairs
         )
-        function = partial(_filled_by_mask, fill)
+        function: Callable[..., Tensor] = _filled_by_mask
     else:
-        out, operand, function = call.run(), condition, partial(_filled, fill, keeps)
+        out, operand, function = call.run(), condition, partial(_filled, keeps)
     value = call.recipes.result(out, old, sentinels=Sentinels.of(fill))
     if not isinstance(fill, Tensor):
-        call.recipes.derive(value, Recipe(function, cost=2), old, operand)
+        call.recipes.derive(value, Recipe(partial(function, fill), cost=2), old, operand)
     return out
 
 

@@ -20,6 +20,7 @@ from actnn.ops.registry import COMPOSITES, NODE_RULES, REPLACEMENTS, RULES
 from actnn.ops.watcher import Watcher, tensors_in
 from actnn.store import originals
 from actnn.store.saver import LEAST_ELEMENTS, Saver
+from actnn.store.weights import is_weight
 
 _BACKWARD_CALLS = {Tensor.backward, torch.autograd.backward, torch.autograd.grad}
 # Ways to write to a tensor that leave its version as it was: at once, or at any later time.
@@ -165,7 +166,16 @@ def _why_no_rule_applies(tensors: list[Tensor], takes_sparse: bool) -> str:
             return f"beside {_kind_of(x)}"
         elif x.numel() == 0:
             return "small"
-    return "" if any(x.numel() >= LEAST_ELEMENTS for x in tensors) else "small"
+    if all(x.numel() < LEAST_ELEMENTS for x in tensors):
+        return "small"
+    first, *others = tensors
+    if (
+        first.dim() > 1
+        and is_weight(first)
+        and all(is_weight(x) for x in others if x.requires_grad)
+    ):
+        return "computes a weight"
+    return ""
 
 
 def current_mode() -> Mode | None:

@@ -94,10 +94,10 @@ def batch_norm(
     if not is_packable(input):
         return None
     out: Tensor = call.run_to_replace()
-    if training:
+    statistics: Sequence[Tensor] | None
+    if training or running_mean is None or running_var is None:
         statistics = internals.norm_statistics(out)
     else:
-        assert running_mean is not None and running_var is not None
         statistics = running_mean, (running_var + eps).rsqrt(), running_var
     if statistics is None:
         return out
@@ -168,7 +168,7 @@ def _group_backward(
     if not saved.simple:  # the kernel below has no derivative of its own
         inputs = [saved.load(x).float(), scale, torch.zeros_like(scale)]
         return gradients_of(
-            lambda x, *affine: F.group_norm(x, groups, *affine, eps),
+            lambda x, w, b: F.group_norm(x, groups, w, b, eps),
             inputs,
             saved.needs,
             grad.float(),
@@ -259,7 +259,7 @@ def _layer_backward(
     saved: Saved,
 ) -> Gradients:
     mean, inverse = map(saved.load, statistics)
-    scale = grad.new_ones(shape) if weight is None else saved.load(weight)
+    scale = mean.new_ones(shape) if weight is None else saved.load(weight)
     if weight is None or grad.dtype == torch.float32:  # autocast may have widened it
         scale = scale.to(mean.dtype if grad.device.type == "cpu" else grad.dtype)
     # The kernel reads only the shape of the bias.

@@ -16,6 +16,7 @@ from actnn.store import styles
 from actnn.store.saved import Kept, Saved
 from actnn.store.saver import is_packable
 from actnn.store.sources import Recipe
+from actnn.store.weights import is_weight
 
 # Attention scores are rebuilt from queries and keys, which is cheap only for narrow heads.
 _WIDEST_REBUILT = 256
@@ -98,7 +99,7 @@ def _product(
 ) -> Tensor | None:
     if a.dim() < 2 or b.dim() < 2:
         return None
-    if b.dim() == 2 and alpha == beta == 1 and a.requires_grad and call.keep.is_weight(b):
+    if b.dim() == 2 and alpha == beta == 1 and a.requires_grad and is_weight(b):
         return _linear(call, a, b, bias, transposed=False)
     out = call.run_to_replace()
     kept_a = call.keep.operand(a, _style(a)) if b.requires_grad else None

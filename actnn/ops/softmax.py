@@ -17,7 +17,7 @@ from actnn.store.saved import Kept, Saved, token_for
 from actnn.store.saver import is_packable
 from actnn.store.sources import Recipe
 from actnn.store.values import Sentinels, Unchanged
-from actnn.store.weights import is_held_anyway
+from actnn.store.weights import is_held_anyway, is_weight
 
 _TINY = torch.finfo(torch.float32).tiny
 
@@ -50,8 +50,9 @@ def _without_nan(dense: Tensor) -> styles.Prepared:
 
 @rule("softmax")
 def softmax(call: Call, input: Tensor, dim: int, *args: Any, **options: Any) -> Tensor | None:
-    is_weight = is_held_anyway(input) or call.keep.is_weight(input)
-    if not isinstance(dim, int) or not is_packable(input) or is_weight or "out" in options:
+    if not isinstance(dim, int) or not is_packable(input) or "out" in options:
+        return None
+    if is_held_anyway(input) or is_weight(input):
         return None
     if any(each == torch.float64 for each in (*args, *options.values())):
         return None

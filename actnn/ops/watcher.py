@@ -30,16 +30,16 @@ class Watcher:
         self._unusual: set[int] = set()
 
     def new_nodes(self, things: Iterable[object]) -> list[Node]:
-        """The nodes behind `things` that were made in this scope and are seen for the first time."""
+        """The nodes behind `things` that this scope has made and not yet seen."""
         pending = [x.grad_fn for x in tensors_in(things)]
         found, end = [], next_node_number()
         while pending:
             node = pending.pop()
-            if node is not None and self._first <= (number := node_number(node)) < end:
-                if number not in self._seen:
-                    self._seen.add(number)
-                    found.append(node)
-                    pending.extend(each for each, _ in node.next_functions)
+            number = -1 if node is None else node_number(node)
+            if node is not None and self._first <= number < end and number not in self._seen:
+                self._seen.add(number)
+                found.append(node)
+                pending.extend(each for each, _ in node.next_functions)
         return found
 
     def plain_bytes(self, x: Tensor) -> int:

@@ -20,7 +20,9 @@ class Geometry(NamedTuple):
     @property
     def end(self) -> int:
         """One past the last element that is touched."""
-        reach = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides))
+        reach = sum(
+            (size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True)
+        )
         return self.offset + reach + 1
 
     def moving_dims(self) -> list[int]:
@@ -48,7 +50,9 @@ class Geometry(NamedTuple):
 
     def without_repeats(self) -> Geometry:
         """Each element once: broadcasts collapsed, and overlapping windows laid end to end."""
-        shape = tuple(size if stride else 1 for size, stride in zip(self.shape, self.strides))
+        shape = tuple(
+            size if stride else 1 for size, stride in zip(self.shape, self.strides, strict=True)
+        )
         if math.prod(shape) > self.end - self.offset:
             return Geometry((self.end - self.offset,), (1,), self.offset)
         return Geometry(shape, self.strides, self.offset)
@@ -66,7 +70,8 @@ class Geometry(NamedTuple):
     def is_like(self, other: Geometry) -> bool:
         """Equal but for the strides of dimensions of size 1, which mean nothing."""
         return (self.shape, self.offset) == (other.shape, other.offset) and all(
-            size == 1 or a == b for size, a, b in zip(self.shape, self.strides, other.strides)
+            size == 1 or a == b
+            for size, a, b in zip(self.shape, self.strides, other.strides, strict=True)
         )
 
     def of(self, x: Tensor) -> Tensor:

@@ -60,6 +60,10 @@ def _replace(value: Value, x: Tensor, reason: str) -> None:
         row.kept, row.bits, row.reason = "shared", 0, reason
 
 
+def has_original(source: PackedSource, tensors: Tensors) -> bool:
+    return hasattr(tensors[source.payload], _ATTRIBUTE)
+
+
 def read_original(window: Window, tensors: Tensors) -> Tensor | None:
     source = window.source
     if not isinstance(source, PackedSource):

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import TypeGuard
 
 import torch
 from torch import Tensor
 
 from actnn.store.geometry import geometry_of
 from actnn.store.sources import (
+    MASKED,
+    SUM,
     Constant,
     Derived,
+    Fused,
     PackedSource,
     Recipe,
-    Rescaled,
     Slot,
     Source,
     Window,
@@ -47,6 +50,36 @@ def source_of(value: Value) -> Source | None:
 
 def adopt(value: Value, source: Source) -> None:
     value.source = source if source.cost <= MOST_COST else None
+
+
+def _is_aligned(value: Value, operand: Window | Slot) -> TypeGuard[Window]:
+    """Whether element i in the operand's memory is element i in the value's."""
+    return (
+        isinstance(operand, Window)
+        and not isinstance(operand.source, Constant)
+        and operand.geometry.is_like(value.layout)
+        and (operand.source.layout.numel, operand.source.dtype) == (value.layout.numel, value.dtype)
+    )
+
+
+def _fusable(value: Value, operand: Window | Slot) -> Fused | None:
+    """The operand as an unpacking that has not come to its last step, the mask."""
+    source = operand.source if _is_aligned(value, operand) else None
+    if isinstance(source, PackedSource) and source.zeros is None:
+        return Fused(source)
+    return source if isinstance(source, Fused) and source.mask is None else None
+
+
+def _fuse(value: Value, recipe: Recipe, operands: Sequence[Window | Slot]) -> Fused | None:
+    if recipe is MASKED and isinstance(mask := operands[1], Slot):
+        term = _fusable(value, operands[0])
+        return term and Fused(term.root, term.rescaling, term.addend, mask)
+    if recipe is SUM:
+        for one, other in (operands, operands[::-1]):
+            term = _fusable(value, one)
+            if term and term.addend is None and _is_aligned(value, other):
+                return Fused(term.root, term.rescaling, other.source)
+    return None
 
 
 class Recipes:
@@ -97,7 +130,8 @@ class Recipes:
             if source.speculative:  # an attention mask is large, but one copy serves all layers
                 room = max(room, value.layout.numel * value.dtype.itemsize // 2)
         value.anchors = tuple({id(anchor): anchor for anchor in anchors}.values())
-        adopt(value, Derived(recipe, operands, value.layout, value.dtype))
+        fused = _fuse(value, recipe, operands)
+        adopt(value, fused or Derived(recipe, operands, value.layout, value.dtype))
 
     def derive_later(
         self,
@@ -131,12 +165,11 @@ class Recipes:
         if view is None or root is None:
             return
         by_channel = shift.dim() == 1 or x.is_contiguous()
-        aligned = view.geometry.is_like(value.layout) and root.layout.numel == x.numel()
-        if isinstance(root, PackedSource) and root.has_room_for_axis() and aligned and by_channel:
+        fusable = _fusable(value, Window(root, view.geometry))
+        if fusable and by_channel and root is fusable.root and len(fusable.root.tables) < 2:
             table = torch.stack([shift.flatten(), factor.flatten()]).float()
-            if root.dtype == value.dtype:
-                value.anchors = (table,)
-                return adopt(value, Rescaled(root, table, max(1, x.stride(1))))
+            value.anchors = (table,)
+            return adopt(value, Fused(fusable.root, (Slot(table), max(1, x.stride(1)))))
         shape = (-1, x.shape[1]) + (1,) * (x.dim() - 2)
         self.derive(value, _AFFINE, x, factor.view(shape), shift.view(shape))
 

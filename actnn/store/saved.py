@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from actnn.codec.layout import ceil_div
-from actnn.store.originals import read_original
-from actnn.store.sources import Slot, Tensors, Window
+from actnn.store.originals import has_original, read_original
+from actnn.store.sources import PackedSource, Slot, Tensors, Window
 
 # A slice should fit the last-level cache of a CPU, and be worth a launch on anything else.
-CPU_SLICE_BYTES = 4 << 20
+CPU_SLICE_BYTES = 8 << 20
 ACCELERATOR_SLICE_BYTES = 64 << 20
 _MOST_SLICES = 16
 
@@ -87,6 +87,16 @@ class Saved:
         if kept.token is not None and torch.is_grad_enabled():
             x = x + (part.of(kept.token) if part else kept.token)
         return x
+
+    def is_scratch(self, kept: Kept) -> bool:
+        """Whether `load` makes it in one pass, in new memory that a kernel may overwrite."""
+        if not (self.simple and isinstance(kept.place, Window)):
+            return False
+        source, geometry = kept.place
+        is_whole = geometry.runs() == ((geometry.numel, 1),)
+        return (
+            is_whole and isinstance(source, PackedSource) and not has_original(source, self.tensors)
+        )
 
     def parts(self, kept: Kept, *, but: Iterable[int] = (), beside: int = 0) -> list[Part | None]:
         """Slices along the outermost dimension in memory, or None for the whole at once.

@@ -54,10 +54,6 @@ class Saver:
             return self.lossy(x, style)
         return self.exact(x, "a constant")
 
-    @staticmethod
-    def is_weight(x: Tensor) -> bool:
-        return weights.is_parameter(x) or weights.is_computed_weight(x)
-
     def exact(self, x: Tensor, reason: str = "") -> Kept:
         """Keeps `x` itself, as PyTorch would. Weights need no reason."""
         slot = Slot(x)

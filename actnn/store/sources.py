@@ -9,15 +9,15 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from actnn.codec import masks
-from actnn.codec.layout import Axis, ceil_div, flat, with_strides
-from actnn.codec.packed import Packed, decode
+from actnn.codec.layout import GROUP, Axis, ceil_div, flat, with_strides
+from actnn.codec.packed import Packed, unpack_into
 from actnn.store.geometry import Geometry, geometry_of
 
 
@@ -103,21 +103,63 @@ class PackedSource(Source):
     def __init__(self, packed: Packed, zeros: Slot | None) -> None:
         """`zeros` is a mask that is clear where the value is exactly 0."""
         self.layout, self.dtype = Geometry(tuple(packed.shape), packed.strides), packed.dtype
-        self.payload, self._zeros = Slot(packed.payload), zeros
+        self.payload, self.zeros = Slot(packed.payload), zeros
         self.tables = tuple((Slot(axis.table), axis.inner) for axis in packed.axes)
         self._format = packed.bits, packed.rounding, packed.rotated
         self.slots = (self.payload, *(s for s, _ in self.tables), *filter(None, [zeros]))
         self.pinned = False  # something reads the codes that could not read the original instead
 
-    def build(self, tensors: Tensors, start: int, stop: int, then: Axis | None = None) -> Tensor:
-        axes = [Axis(tensors[slot], inner) for slot, inner in self.tables]
+    def packed(self, tensors: Tensors) -> Packed:
+        axes = tuple(Axis(tensors[slot], inner) for slot, inner in self.tables)
         described = torch.Size(self.layout.shape), self.layout.strides, self.dtype, *self._format
-        packed = Packed(tensors[self.payload], *described, (*filter(None, [then]), *axes))
-        values = decode(packed, start, stop)
-        return Mask(tensors[self._zeros], start).apply_(values) if self._zeros else values
+        return Packed(tensors[self.payload], *described, axes)
 
-    def has_room_for_axis(self) -> bool:
-        return len(self.tables) < 2 and self._zeros is None
+    def build(self, tensors: Tensors, start: int, stop: int) -> Tensor:
+        return _unpack(self.packed(tensors), None, self.zeros, tensors, start, stop)
+
+
+def _unpack(
+    packed: Packed,
+    addend: Source | None,
+    mask: Slot | None,
+    tensors: Tensors,
+    start: int,
+    stop: int,
+) -> Tensor:
+    first = start - start % GROUP
+    if addend is None:
+        out = packed.payload.new_empty(stop - first, dtype=packed.dtype)
+    else:
+        out = addend.build(tensors, first, stop)
+    unpack_into(packed, first, out, addend is not None, tensors[mask] if mask else None)
+    return out[start - first :] if start > first else out
+
+
+class Fused(Source):
+    """`mask * (addend + root * factor + shift)`, any part optional, in the one pass of unpacking.
+
+    That is norm, residual sum and ReLU: the output of a convolutional block.
+    """
+
+    def __init__(
+        self,
+        root: PackedSource,
+        rescaling: tuple[Slot, int] | None = None,
+        addend: Source | None = None,
+        mask: Slot | None = None,
+    ) -> None:
+        self.layout, self.dtype = root.layout, root.dtype
+        self.root, self.rescaling, self.addend, self.mask = root, rescaling, addend, mask
+        extra = rescaling[0] if rescaling else None, mask
+        self.inherit([root, addend] if addend else [root], filter(None, extra))
+        self.cost += 2 * (addend is not None)  # as much as the unfused steps: the noise adds up too
+
+    def build(self, tensors: Tensors, start: int, stop: int) -> Tensor:
+        packed = self.root.packed(tensors)
+        if self.rescaling:
+            table, inner = self.rescaling
+            packed = replace(packed, axes=(Axis(tensors[table], inner), *packed.axes))
+        return _unpack(packed, self.addend, self.mask, tensors, start, stop)
 
 
 @dataclass(frozen=True)
@@ -136,6 +178,8 @@ class Recipe:
 
 
 COPY = Recipe(lambda x: x, cost=0.5)
+SUM = Recipe(Tensor.add_)
+MASKED = Recipe(lambda x, mask: mask.apply_(x))
 
 
 class Derived(Source):
@@ -183,18 +227,6 @@ class Derived(Source):
         return flat(with_strides(x.to(self.dtype), layout.strides))[
             start - low * slab : stop - low * slab
         ]
-
-
-class Rescaled(Source):
-    """A packed value times and plus a number for each channel, which unpacking does for free."""
-
-    def __init__(self, root: PackedSource, table: Tensor, inner: int) -> None:
-        self.layout, self.dtype = root.layout, root.dtype
-        self._root, self._table, self._inner = root, Slot(table), inner
-        self.inherit([root], [self._table])
-
-    def build(self, tensors: Tensors, start: int, stop: int) -> Tensor:
-        return self._root.build(tensors, start, stop, Axis(tensors[self._table], self._inner))
 
 
 class Concatenated(Source):

@@ -9,12 +9,16 @@ from actnn.torch_internals import base_of, function_of
 
 _MOST_NODES = 24
 # What comes out of these depends on the batch, even if no input but the weight needs a gradient.
-_READS_DATA = ("Embedding", "Convolution", "Addmm", "Index", "Gather", "Norm")
+_READS_DATA = ("Embedding", "Convolution", "Addmm", "Index", "Gather")
 _PRODUCTS = ("Mm", "Bmm")
 
 
 def is_parameter(x: Tensor) -> bool:
     return isinstance(base_of(x), nn.Parameter)
+
+
+def is_weight(x: Tensor) -> bool:
+    return is_parameter(x) or is_computed_weight(x)
 
 
 def is_held_anyway(x: Tensor) -> bool:
@@ -39,7 +43,7 @@ def is_computed_weight(x: Tensor) -> bool:
         name, inputs = node.name(), [each for each, _ in node.next_functions]
         if getattr(function_of(node), "makes_activations", False):
             return False
-        if any(part in name for part in _READS_DATA) and "WeightNorm" not in name:
+        if any(part in name for part in _READS_DATA):
             return False
         if name.startswith(_PRODUCTS):
             if None in inputs:

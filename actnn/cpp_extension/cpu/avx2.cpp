@@ -48,6 +48,11 @@ ACTNN_INLINE __m256 butterflies_within(__m256 x) {
                          _mm256_permute2f128_ps(x, x, 1));
 }
 
+ACTNN_INLINE __m256 bits_as_signs(uint8_t bits) {
+  const __m256i shifts = _mm256_setr_epi32(31, 30, 29, 28, 27, 26, 25, 24);
+  return (__m256)_mm256_sllv_epi32(_mm256_set1_epi32(bits), shifts);
+}
+
 template <class Pick>
 ACTNN_INLINE float reduce(__m256 x, Pick pick) {
   x = pick(x, _mm256_permute2f128_ps(x, x, 1));
@@ -70,6 +75,12 @@ struct Avx2 {
   }
 
   static void finish_streaming() { _mm_sfence(); }
+
+  static ACTNN_INLINE __m256 read(const float* in) { return load(in); }
+
+  static ACTNN_INLINE __m256 masked(__m256 x, const uint8_t* bits, int i) {
+    return _mm256_blendv_ps(_mm256_setzero_ps(), x, bits_as_signs(bits[i / 8]));
+  }
 
   template <class Sink>
   static ACTNN_INLINE auto clamped(float largest, Sink sink) {
@@ -107,8 +118,8 @@ struct Avx2 {
       const __m256 a = load(x + i), b = load(x + i + 8), c = load(x + i + 16), d = load(x + i + 24);
       low = _mm256_min_ps(low, _mm256_min_ps(_mm256_min_ps(a, b), _mm256_min_ps(c, d)));
       high = _mm256_max_ps(high, _mm256_max_ps(_mm256_max_ps(a, b), _mm256_max_ps(c, d)));
-      nan = _mm256_or_ps(nan, _mm256_or_ps(_mm256_cmp_ps(a, b, _CMP_UNORD_Q),
-                                           _mm256_cmp_ps(c, d, _CMP_UNORD_Q)));
+      nan = _mm256_or_ps(
+          nan, _mm256_or_ps(_mm256_cmp_ps(a, b, _CMP_UNORD_Q), _mm256_cmp_ps(c, d, _CMP_UNORD_Q)));
     }
     lowest = reduce(low, [](__m256 a, __m256 b) { return _mm256_min_ps(a, b); });
     highest = reduce(high, [](__m256 a, __m256 b) { return _mm256_max_ps(a, b); });
@@ -175,7 +186,9 @@ struct Avx2 {
   static ACTNN_INLINE void compare(const float* x, float low, float high, uint8_t* bits) {
     ACTNN_UNROLL
     for (int i = 0; i < kGroup; i += 8)
-      bits[i / 8] = _mm256_movemask_ps(_mm256_and_ps(_mm256_cmp_ps(load(x + i), _mm256_set1_ps(low), _CMP_NLE_UQ), _mm256_cmp_ps(load(x + i), _mm256_set1_ps(high), _CMP_NGE_UQ)));
+      bits[i / 8] = _mm256_movemask_ps(
+          _mm256_and_ps(_mm256_cmp_ps(load(x + i), _mm256_set1_ps(low), _CMP_NLE_UQ),
+                        _mm256_cmp_ps(load(x + i), _mm256_set1_ps(high), _CMP_NGE_UQ)));
   }
 
   template <class T>
@@ -190,11 +203,11 @@ struct Avx2 {
   }
 
   template <class T>
-  static ACTNN_INLINE void select(const float* x, const uint8_t* bits, float on, float off, T* out) {
-    const __m256i to_sign = _mm256_setr_epi32(31, 30, 29, 28, 27, 26, 25, 24);
+  static ACTNN_INLINE void select(const float* x, const uint8_t* bits, float on, float off,
+                                  T* out) {
     ACTNN_UNROLL
     for (int i = 0; i < kGroup; i += 8) {
-      const __m256 set = (__m256)_mm256_sllv_epi32(_mm256_set1_epi32(bits[i / 8]), to_sign);
+      const __m256 set = bits_as_signs(bits[i / 8]);
       const __m256 factor = _mm256_blendv_ps(_mm256_set1_ps(off), _mm256_set1_ps(on), set);
       const __m256 live = _mm256_cmp_ps(factor, _mm256_setzero_ps(), _CMP_NEQ_UQ);
       store(out + i, _mm256_and_ps(load(x + i) * factor, live));

@@ -8,39 +8,77 @@
 
 namespace {
 
+// The shifts and factors of a group: element i has those at i * step, and step is 0 or 1.
+struct Terms {
+  const float *shifts, *factors;
+  int step;
+};
+
 // Walks along one axis, a group at a time.
 class AxisWalk {
  public:
   AxisWalk(const actnn_axis& axis, int64_t first)
       : axis_(axis), at_(first, axis.table ? axis.inner : 1, axis.table ? axis.channels : 1) {}
 
-  template <bool Packing>
-  ACTNN_INLINE const float* apply(const float* in, float* out, int count) {
-    if (!axis_.table) return in;
-    for (int done = 0, run; done < count; done += run) {
-      const float *shift = axis_.table + at_.channel, *factor = shift + axis_.channels;
-      if (axis_.inner == 1) {
-        run = int(least(count - done, axis_.channels - at_.channel));
-        for (int i = 0; i < run; ++i)
-          out[done + i] = affine<Packing>(in[done + i], shift[i], factor[i]);
-        at_.channel += run;
-      } else {
-        run = int(least(count - done, axis_.inner - at_.within));
-        const float one_shift = *shift, one_factor = *factor;
-        for (int i = 0; i < run; ++i)
-          out[done + i] = affine<Packing>(in[done + i], one_shift, one_factor);
-        at_.within += run;
-        if (at_.within == axis_.inner) at_.within = 0, ++at_.channel;
-      }
-      if (at_.channel == axis_.channels) at_.channel = 0;
+  // Null shifts if the axis is not used.
+  ACTNN_INLINE Terms next() {
+    if (!axis_.table) return {};
+    const float* shift = axis_.table + at_.channel;
+    if (axis_.inner == 1 && at_.channel + kGroup <= axis_.channels) {
+      advance(kGroup);
+      return {shift, shift + axis_.channels, 1};
     }
-    return out;
+    if (at_.within + kGroup <= axis_.inner) {
+      fill(0, 8);
+      advance(kGroup);
+      return {shifts_, factors_, 0};
+    }
+    for (int done = 0, run; done < kGroup; done += run) {
+      const int64_t left =
+          axis_.inner == 1 ? axis_.channels - at_.channel : axis_.inner - at_.within;
+      run = int(least(kGroup - done, left));
+      fill(done, run);
+      advance(run);
+    }
+    return {shifts_, factors_, 1};
   }
 
  private:
+  ACTNN_INLINE void fill(int first, int count) {
+    const float *shift = axis_.table + at_.channel, *factor = shift + axis_.channels;
+    if (axis_.inner == 1) {
+      memcpy(shifts_ + first, shift, count * sizeof(float));
+      memcpy(factors_ + first, factor, count * sizeof(float));
+      return;
+    }
+    const float one_shift = *shift, one_factor = *factor;
+    for (int i = first; i < first + count; i += 8)  // whole vectors, into the spare room at the end
+      for (int k = 0; k < 8; ++k) shifts_[i + k] = one_shift, factors_[i + k] = one_factor;
+  }
+
+  ACTNN_INLINE void advance(int count) {
+    if (axis_.inner == 1)
+      at_.channel += count;
+    else if ((at_.within += count) == axis_.inner)
+      at_.within = 0, ++at_.channel;
+    if (at_.channel == axis_.channels) at_.channel = 0;
+  }
+
   const actnn_axis axis_;
   Cursor at_;
+  alignas(32) float shifts_[kGroup + 8], factors_[kGroup + 8];
 };
+
+// Applies the terms, if there are any, on the way to `sink`.
+template <class Isa, bool Packing, class Sink>
+ACTNN_INLINE auto through(Terms terms, Sink sink) {
+  return [=](int i, auto x) {
+    const int at = i * terms.step;
+    if (terms.shifts)
+      x = affine<Packing>(x, Isa::read(terms.shifts + at), Isa::read(terms.factors + at));
+    sink(i, x);
+  };
+}
 
 struct alignas(32) Signs {
   float factors[kBlock];
@@ -69,6 +107,15 @@ ACTNN_INLINE const float* widen_group(const T* values, int count, float* buffer)
   return buffer;
 }
 
+// A whole group's worth of mask bytes, copied to `spare` if the mask does not have them as such.
+ACTNN_INLINE const uint8_t* group_bits(const uint8_t* mask, int64_t start, int count,
+                                       uint8_t* spare) {
+  if (count == kGroup && start % 8 == 0) return mask + start / 8;
+  for (int i = 0; i < count; i += 8)
+    spare[i / 8] = uint8_t(mask_bits(mask, start + i, int(least(8, count - i))));
+  return spare;
+}
+
 // Calls `write` with room for a whole group, of which the first `count` elements reach `out`.
 template <class T, class Write>
 ACTNN_INLINE void write_group(T* out, int count, Write write) {
@@ -80,11 +127,12 @@ ACTNN_INLINE void write_group(T* out, int count, Write write) {
 // A group's range, hash and division are one long chain of dependent steps. Encoding runs two
 // groups behind, so that the processor has vector work while it waits for that chain.
 template <class Isa, class T>
-void pack_groups(const PackJob job, int64_t first, int64_t end) {
+__attribute__((flatten)) void pack_groups(const PackJob job, int64_t first, int64_t end) {
   const actnn_format& format = job.format;
   const Sections at = sections_of(format.count, format.bits);
   AxisWalk outer(format.axes[0], first * kGroup), inner(format.axes[1], first * kGroup);
   const Signs signs(job.seed, 1.0f / kBlock);
+  const bool has_axes = format.axes[0].table || format.axes[1].table;
   const T* values = static_cast<const T*>(job.values);
   struct alignas(64) Stage {
     float buffer[kGroup];
@@ -97,7 +145,11 @@ void pack_groups(const PackJob job, int64_t first, int64_t end) {
     const int count = int(least(kGroup, format.count - group * kGroup));
     float* buffer = stage.buffer;
     const float* x = widen_group<Isa>(values + group * kGroup, count, buffer);
-    x = inner.apply<true>(outer.apply<true>(x, buffer, count), buffer, count);
+    if (has_axes) {
+      const auto sink = through<Isa, true>(inner.next(), Isa::to(buffer));
+      Isa::copy(x, through<Isa, true>(outer.next(), sink));
+      x = buffer;
+    }
     for (int i = count; i < kGroup; ++i) buffer[i] = buffer[count - 1];
     if (format.rotate) Isa::template rotate<true>(x, signs.factors, Isa::to(buffer)), x = buffer;
     Isa::extremes(stage.x = x, stage.low, stage.high);
@@ -130,18 +182,19 @@ constexpr int kBatch = 8;
 constexpr int64_t kStreamedBytes = 32 << 20;
 
 template <class Isa, class T>
-void unpack_groups(const UnpackJob& job, int64_t first, int64_t end) {
-  const actnn_format format = job.format;
+__attribute__((flatten)) void unpack_groups(const UnpackJob job, int64_t first, int64_t end) {
+  const actnn_format& format = job.format;
   const Sections at = sections_of(format.count, format.bits);
   const uint64_t seed = *reinterpret_cast<const uint64_t*>(job.payload + at.seed);
   const int64_t skipped = job.start / kGroup;
   first += skipped, end += skipped;
   AxisWalk outer(format.axes[0], first * kGroup), inner(format.axes[1], first * kGroup);
   const Signs signs(seed, 1.0f);
-  const bool has_axes = format.axes[0].table || format.axes[1].table;
-  const bool streams = (job.stop - job.start) * int64_t(sizeof(T)) >= kStreamedBytes &&
+  const bool has_steps_after = format.axes[0].table || format.axes[1].table || job.add || job.mask;
+  const bool streams = !job.add && (job.stop - job.start) * int64_t(sizeof(T)) >= kStreamedBytes &&
                        is_aligned(job.out, 64);
-  alignas(32) float x[kGroup];
+  alignas(32) float x[kGroup], widened[kGroup];
+  uint8_t spare[kGroup / 8] = {};
   for (; first < end; first += kBatch) {
     const int batch = int(least(kBatch, end - first));
     uint32_t keys[kBatch];
@@ -156,9 +209,10 @@ void unpack_groups(const UnpackJob& job, int64_t first, int64_t end) {
       const int64_t group = first + g;
       const int count = int(least(kGroup, job.stop - group * kGroup));
       const Decoder& d = decoders[g];
-      const auto* words = reinterpret_cast<const uint32_t*>(job.payload) + group * format.bits * kLanes;
+      const auto* words =
+          reinterpret_cast<const uint32_t*>(job.payload) + group * format.bits * kLanes;
       T* out = static_cast<T*>(job.out) + (group - skipped) * kGroup;
-      const bool ends_early = !has_axes && count == kGroup;  // the last step can write `out` itself
+      const bool ends_early = !has_steps_after && count == kGroup;
       const float reach = fabsf(d.base) + d.unit * float(256 << format.bits);
       if (ends_early && !format.rotate && d.boost == 1 && reach < kLargest<T>) {
         streams ? Isa::decode(words, format.bits, d, format.dither, keys[g], Isa::streamed_to(out))
@@ -167,11 +221,19 @@ void unpack_groups(const UnpackJob& job, int64_t first, int64_t end) {
       }
       Isa::decode(words, format.bits, d, format.dither, keys[g], Isa::to(x));
       if (d.boost != 1) multiply(x, 1 / d.boost, x);
+      if (format.rotate && !ends_early) Isa::template rotate<false>(x, signs.factors, Isa::to(x));
+      const Terms outer_terms = outer.next(), inner_terms = inner.next();
+      const float* earlier = job.add ? widen_group<Isa>(out, count, widened) : nullptr;
+      const uint8_t* bits = job.mask ? group_bits(job.mask, group * kGroup, count, spare) : nullptr;
       const auto finish = [&](auto sink) {
         const auto finite = Isa::clamped(kLargest<T>, sink);
-        if (format.rotate && ends_early) return Isa::template rotate<false>(x, signs.factors, finite);
-        if (format.rotate) Isa::template rotate<false>(x, signs.factors, Isa::to(x));
-        Isa::copy(outer.apply<false>(inner.apply<false>(x, x, count), x, count), finite);
+        if (format.rotate && ends_early)
+          return Isa::template rotate<false>(x, signs.factors, finite);
+        const auto combine = [=](int i, auto y) {
+          if (earlier) y = y + Isa::read(earlier + i);
+          finite(i, bits ? Isa::masked(y, bits, i) : y);
+        };
+        Isa::copy(x, through<Isa, false>(inner_terms, through<Isa, false>(outer_terms, combine)));
       };
       if (streams && count == kGroup)
         finish(Isa::streamed_to(out));
@@ -206,14 +268,8 @@ void apply_mask_groups(const ApplyMaskJob& job, int64_t first, int64_t end) {
     const int count = int(least(kGroup, job.count - group * kGroup));
     const T* values = static_cast<const T*>(job.values) + group * kGroup;
     const float* x = widen_group<Isa>(values, count, buffer);
-    const int64_t start = job.start + group * kGroup;
-    const uint8_t* bits = job.mask + start / 8;
-    uint8_t shifted[kGroup / 8] = {};
-    if (count < kGroup || start % 8) {
-      for (int i = 0; i < count; i += 8)
-        shifted[i / 8] = uint8_t(mask_bits(job.mask, start + i, int(least(8, count - i))));
-      bits = shifted;
-    }
+    uint8_t spare[kGroup / 8] = {};
+    const uint8_t* bits = group_bits(job.mask, job.start + group * kGroup, count, spare);
     write_group(static_cast<T*>(job.out) + group * kGroup, count,
                 [&](T* out) { Isa::select(x, bits, job.on, job.off, out); });
   }
@@ -223,7 +279,8 @@ template <class Isa>
 constexpr Kernels kernels_for() {
   return {
       [](const PackJob& job, int64_t first, int64_t end) {
-        with_dtype(job.format.dtype, [&](auto t) { pack_groups<Isa, decltype(t)>(job, first, end); });
+        with_dtype(job.format.dtype,
+                   [&](auto t) { pack_groups<Isa, decltype(t)>(job, first, end); });
       },
       [](const UnpackJob& job, int64_t first, int64_t end) {
         with_dtype(job.format.dtype,
@@ -233,7 +290,8 @@ constexpr Kernels kernels_for() {
         with_dtype(job.dtype, [&](auto t) { pack_mask_groups<Isa, decltype(t)>(job, first, end); });
       },
       [](const ApplyMaskJob& job, int64_t first, int64_t end) {
-        with_dtype(job.dtype, [&](auto t) { apply_mask_groups<Isa, decltype(t)>(job, first, end); });
+        with_dtype(job.dtype,
+                   [&](auto t) { apply_mask_groups<Isa, decltype(t)>(job, first, end); });
       },
   };
 }

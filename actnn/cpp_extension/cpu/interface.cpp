@@ -17,7 +17,7 @@ constexpr int64_t kGroupsWorthAThread = 128;
 const Kernels& best_kernels() {
 #ifdef ACTNN_WITH_AVX2
   static const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
- __builtin_cpu_supports("f16c");
+                               __builtin_cpu_supports("f16c");
   if (has_avx2) return kAvx2Kernels;
 #endif
   return kPortableKernels;
@@ -77,7 +77,9 @@ int for_each_lane(const actnn_launch* launch, const actnn_windows& windows, Body
 }  // namespace
 
 int actnn_abi_version(void) { return ACTNN_ABI_VERSION; }
-const char* actnn_target(void) { return &best_kernels() == &kPortableKernels ? "portable" : "AVX2"; }
+const char* actnn_target(void) {
+  return &best_kernels() == &kPortableKernels ? "portable" : "AVX2";
+}
 const char* actnn_error_text(int status) { return argument_error_text(status); }
 
 int actnn_pack(const actnn_launch* launch, const actnn_format* format, const void* values,
@@ -92,9 +94,12 @@ int actnn_pack(const actnn_launch* launch, const actnn_format* format, const voi
 }
 
 int actnn_unpack(const actnn_launch* launch, const actnn_format* format, const uint8_t* payload,
-                 int64_t bytes, int64_t start, int64_t stop, void* out) {
+                 int64_t bytes, int64_t start, int64_t stop, int32_t add, const uint8_t* mask,
+                 int64_t mask_bytes, void* out) {
+  if (int status = mask ? check_mask(format->dtype, stop, 0, mask_bytes) : ACTNN_OK) return status;
   if (int status = check_payload(*format, payload, bytes, start, stop)) return status;
-  return run(launch, stop - start, kernels(launch).unpack, {*format, payload, start, stop, out});
+  return run(launch, stop - start, kernels(launch).unpack,
+             {*format, payload, start, stop, add != 0, mask, out});
 }
 
 int actnn_pack_mask(const actnn_launch* launch, int32_t dtype, int64_t count, const void* values,

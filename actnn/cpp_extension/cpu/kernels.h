@@ -1,8 +1,8 @@
 // What the CPU interface needs from an instruction set: the kernels, on a range of groups.
 #pragma once
 
-#include "../mask_jobs.h"
 #include "../actnn.h"
+#include "../mask_jobs.h"
 
 struct PackJob {
   actnn_format format;
@@ -15,6 +15,8 @@ struct UnpackJob {
   actnn_format format;
   const uint8_t* payload;
   int64_t start, stop;
+  bool add;
+  const uint8_t* mask;
   void* out;
 };
 

@@ -17,6 +17,12 @@ struct Portable {
 
   static void finish_streaming() {}
 
+  static float read(const float* in) { return *in; }
+
+  static float masked(float x, const uint8_t* bits, int i) {
+    return bits[i / 8] >> i % 8 & 1 ? x : 0.0f;
+  }
+
   template <class Sink>
   static auto clamped(float top, Sink sink) {
     return [=](int i, float x) { sink(i, x > top ? top : x < -top ? -top : x); };
@@ -79,7 +85,8 @@ struct Portable {
   }
 
   template <class Sink>
-  static void decode(const uint32_t* in, int bits, Decoder d, bool dither, uint32_t key, Sink sink) {
+  static void decode(const uint32_t* in, int bits, Decoder d, bool dither, uint32_t key,
+                     Sink sink) {
     uint8_t codes[kGroup], bytes[kGroup];
     for (int lane = 0; lane < kLanes; ++lane) {
       uint32_t quads[8] = {};
@@ -87,7 +94,8 @@ struct Portable {
       for (int q = 0; q < 8; ++q) memcpy(codes + 4 * quad_index(lane, q), &quads[q], 4);
     }
     dither ? noise(key, bytes) : void(memset(bytes, 255, kGroup));
-    for (int i = 0; i < kGroup; ++i) sink(i, float(codes[i] * 256 + 255 - bytes[i]) * d.unit + d.base);
+    for (int i = 0; i < kGroup; ++i)
+      sink(i, float(codes[i] * 256 + 255 - bytes[i]) * d.unit + d.base);
   }
 
   static void compare(const float* x, float low, float high, uint8_t* bits) {
@@ -103,7 +111,8 @@ struct Portable {
   template <class T>
   static void select(const float* x, const uint8_t* bits, float on, float off, T* out) {
     const float factors[2] = {off, on};
-    for (int i = 0; i < kGroup; ++i) assign(out[i], scaled(x[i], factors[bits[i / 8] >> i % 8 & 1]));
+    for (int i = 0; i < kGroup; ++i)
+      assign(out[i], scaled(x[i], factors[bits[i / 8] >> i % 8 & 1]));
   }
 };
 

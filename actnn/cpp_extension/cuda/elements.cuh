@@ -9,6 +9,11 @@
 
 #define ACTNN_DEVICE __device__ __forceinline__
 
+// experiments/cuda_instructions.py defines this as true, to count the usual path alone.
+#ifndef ACTNN_USUALLY
+#define ACTNN_USUALLY(condition) __builtin_expect(bool(condition), 1)
+#endif
+
 namespace {
 
 // Unlike fminf and fmaxf these pass a NaN on, in one instruction from Ampere onwards.
@@ -36,8 +41,8 @@ ACTNN_DEVICE float2 widen(BFloat16, uint32_t pair) {
 }
 
 ACTNN_DEVICE float2 widen(Float16, uint32_t pair) {
-  return __half22float2(__halves2half2(__ushort_as_half(uint16_t(pair)),
-                                       __ushort_as_half(uint16_t(pair >> 16))));
+  return __half22float2(
+      __halves2half2(__ushort_as_half(uint16_t(pair)), __ushort_as_half(uint16_t(pair >> 16))));
 }
 
 ACTNN_DEVICE uint32_t narrow(BFloat16, float a, float b) {

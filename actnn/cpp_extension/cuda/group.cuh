@@ -12,13 +12,12 @@ constexpr int kWarp = 32;
 
 typedef float Share[4][8];
 
-#define ACTNN_EACH(block, i)                    \
-  ACTNN_UNROLL                                  \
-  for (int block = 0; block < 4; ++block)       \
-    ACTNN_UNROLL for (int i = 0; i < 8; ++i)
+#define ACTNN_EACH(block, i) \
+  ACTNN_UNROLL               \
+  for (int block = 0; block < 4; ++block) ACTNN_UNROLL for (int i = 0; i < 8; ++i)
 
-// Calls body(group, lane, stores). Every lane of a warp must reach every shuffle, so lanes beyond the
-// last group run it too, on that group, and are told to store nothing.
+// Calls body(group, lane, stores). Every lane of a warp must reach every shuffle, so lanes beyond
+// the last group run it too, on that group, and are told to store nothing.
 template <class Body>
 ACTNN_DEVICE void for_each_group(int64_t groups, Body body) {
   const int in_warp = threadIdx.x % kWarp;
@@ -76,7 +75,7 @@ struct DeviceAxis {
   ACTNN_DEVICE void apply(Share& x, int64_t first, int64_t last) const {
     if (kind == kUnused) return;
     const float* factors = table + channels.value;
-    if (kind == kAnyhow || first + 3 * kBlock + 7 > last) {
+    if (kind == kAnyhow || !ACTNN_USUALLY(first + 3 * kBlock + 7 <= last)) {
       ACTNN_UNROLL
       for (int block = 0; block < 4; ++block) {
         const int64_t start = first + block * kBlock;

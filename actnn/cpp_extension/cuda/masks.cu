@@ -41,8 +41,9 @@ int actnn_pack_mask(const actnn_launch* launch, int32_t dtype, int64_t count, co
   int status = check_mask(dtype, count, 0, bytes);
   if (status != ACTNN_OK) return status;
   with_dtype(dtype, [&](auto t) {
-    status = start(launch, pack_mask_kernel<decltype(t)>, ceil_div(count, 8),
-                   PackMaskJob{dtype, count, values, low, high, relu, keep_negative_zero != 0, mask});
+    status =
+        start(launch, pack_mask_kernel<decltype(t)>, ceil_div(count, 8),
+              PackMaskJob{dtype, count, values, low, high, relu, keep_negative_zero != 0, mask});
   });
   return status;
 }

@@ -33,13 +33,13 @@ ACTNN_DEVICE uint32_t encode_quad(const float* x, Encoder e, uint32_t noise) {
 }
 
 template <class T>
-__global__ void __launch_bounds__(kThreads) pack_kernel(const PackJob job) {
+ACTNN_DEVICE void pack(const PackJob& job) {
   const DeviceFormat& format = job.format;
   const T* values = static_cast<const T*>(job.values);
   const uint64_t seed = job.seed + (job.salt ? *job.salt : 0);
   const int64_t groups = ceil_div(format.count, kGroup);
   uint16_t* spans = reinterpret_cast<uint16_t*>(job.payload + format.at.spans);
-  if (thread_index() == 0) {
+  if (!ACTNN_USUALLY(thread_index() != 0)) {
     uint64_t* stored_seed = reinterpret_cast<uint64_t*>(job.payload + format.at.seed);
     for (uint16_t* pad = spans + groups; pad < reinterpret_cast<uint16_t*>(stored_seed); ++pad)
       *pad = 0;
@@ -48,7 +48,7 @@ __global__ void __launch_bounds__(kThreads) pack_kernel(const PackJob job) {
   for_each_group(groups, [&](int64_t group, int lane, bool stores) {
     const int64_t first = group * kGroup + lane * 8;
     Share x;
-    if ((group + 1) * kGroup <= format.count && is_aligned(values, 16)) {
+    if (ACTNN_USUALLY((group + 1) * kGroup <= format.count && is_aligned(values, 16))) {
       ACTNN_UNROLL
       for (int block = 0; block < 4; ++block) load_wide(values + first + block * kBlock, x[block]);
     } else {
@@ -68,17 +68,23 @@ __global__ void __launch_bounds__(kThreads) pack_kernel(const PackJob job) {
     }
     const uint32_t key = group_key(seed, group);
     const Encoder encoder = encoder_of(range, format.bits, key);
-    if (encoder.boost != 1) ACTNN_EACH(block, i) x[block][i] *= encoder.boost;
+    if (!ACTNN_USUALLY(encoder.boost == 1)) ACTNN_EACH(block, i) x[block][i] *= encoder.boost;
     uint32_t quads[8] = {};
-    if (range.span != 0) {
+    if (ACTNN_USUALLY(range.span != 0)) {
       ACTNN_UNROLL
       for (int q = 0; q < 8; ++q)
         quads[q] = encode_quad(x[q / 2] + q % 2 * 4, encoder, quad_noise(key, quad_index(lane, q)));
     }
     with_bits(format.bits, [&](auto width) {
-      store_lane<decltype(width)::value>(quads, reinterpret_cast<uint32_t*>(job.payload), group, lane);
+      store_lane<decltype(width)::value>(quads, reinterpret_cast<uint32_t*>(job.payload), group,
+                                         lane);
     });
   });
+}
+
+template <class T>
+__global__ void __launch_bounds__(kThreads) pack_kernel(const PackJob job) {
+  pack<T>(job);
 }
 
 }  // namespace

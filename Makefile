@@ -1,0 +1,39 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+NATIVE := $(shell find actnn/cpp_extension -name '*.h' -o -name '*.cpp' -o -name '*.cu*')
+# The versions that the project is developed on.
+TORCH ?= torch==2.14.1
+TORCHVISION ?= torchvision==0.29.1
+DEVICE ?= cuda
+
+.PHONY: demo test lint gpu-check
+
+demo: $(VENV)/installed
+	$(BIN)/python examples/digits.py
+
+test: $(VENV)/installed $(VENV)/test-tools
+	$(BIN)/python -m pytest -q
+
+lint: $(VENV)/installed $(VENV)/test-tools
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# Offline, with the Python and the torch that are there already.
+gpu-check:
+	$(PYTHON) experiments/gpu_check.py --device $(DEVICE)
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/installed: pyproject.toml setup.py actnn/cpp_extension/build.py $(NATIVE) | $(BIN)/python
+	$(BIN)/python -m pip install $(TORCH) -e '.[demo]'
+	touch $@
+
+# Reads the extras from pyproject.toml, because installing them by name would compile again.
+$(VENV)/test-tools: $(VENV)/installed
+	$(BIN)/python -c "from importlib.metadata import requires; \
+	print(*(line.split(';')[0] for line in requires('actnn')), sep='\n')" > $@.txt
+	$(BIN)/python -m pip install $(TORCH) $(TORCHVISION) -r $@.txt
+	touch $@

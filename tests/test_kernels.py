@@ -1,0 +1,289 @@
+"""The codec's suite. Every test runs on every back end, the emulated CUDA kernels included."""
+
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from checking import same_bits
+from hypothesis import given
+from hypothesis import strategies as st
+
+import actnn
+from actnn.codec import masks, noise, operators, reference
+from actnn.codec.layout import DTYPES, GROUP, Axis, code_bytes, position_bits, sections_of
+from actnn.codec.packed import unpack_into
+
+pytestmark = pytest.mark.usefixtures("backend")
+
+SIZES = [0, 1, 2, 7, 63, 255, 256, 257, 511, 1031, 2311]
+sizes, widths, dtypes = st.sampled_from(SIZES), st.integers(1, 8), st.sampled_from(DTYPES)
+seeds = st.integers(0, 2**63 - 1)
+roundings = st.sampled_from(["dither", "stochastic"])
+
+
+def normal(size, dtype=torch.float32, seed=0):
+    values = torch.randn(size, generator=torch.Generator().manual_seed(seed), device="cpu")
+    return values.to(torch.empty(0).device, dtype)
+
+
+def steps_of(x, bits):
+    """Each element's step: its group's range over the levels, rounded up as it is stored."""
+    steps = [(g.max() - g.min()).expand(len(g)) for g in x.double().split(GROUP) if len(g)]
+    return torch.cat([x.double()[:0], *steps]) / (2**bits - 1) * (1 + 2**-8)
+
+
+def assert_within_a_step(x, bits, rounding, seed=0):
+    error = (actnn.quantize(x, bits, seed=seed, rounding=rounding).dequantize().double() - x).abs()
+    steps = steps_of(x, bits)
+    round_off = x.double().abs() + steps + x.double().abs().amax(0) / 2**7 if len(x) else 0
+    limit = (
+        steps * (0.5 if rounding == "dither" else 1) * 1.001 + torch.finfo(x.dtype).eps * round_off
+    )
+    assert (error <= limit + 2e-41).all()
+
+
+@given(sizes, widths, dtypes, roundings, seeds)
+def test_the_error_stays_within_a_step(size, bits, dtype, rounding, seed):
+    assert_within_a_step(normal(size, dtype, seed), bits, rounding, seed)
+
+
+@pytest.mark.parametrize("bits", [1, 4, 8])
+@pytest.mark.parametrize("rounding", ["dither", "stochastic"])
+@pytest.mark.parametrize(
+    ("scale", "dtype"),
+    [
+        (1e38, torch.float32),
+        (3.3e38, torch.float32),
+        (1e-38, torch.float32),
+        (65504, torch.float16),
+    ],
+)
+def test_the_ends_of_a_type_stay_finite_and_within_a_step(scale, dtype, rounding, bits):
+    x = (normal(600).double().clamp(-1, 1) * scale).to(dtype)
+    assert_within_a_step(x, bits, rounding)
+
+
+@pytest.mark.parametrize("rotate", [False, True])
+@pytest.mark.parametrize("rounding", ["dither", "stochastic"])
+def test_the_mean_over_draws_converges_to_the_input(rounding, rotate):
+    x, draws = normal(GROUP), 128
+    # Groups have independent noise, so the rows of one tensor are draws too.
+    options = {"rounding": rounding, "rotate": rotate}
+    packs = [actnn.quantize(x.repeat(draws // 4, 1), 2, seed=seed, **options) for seed in range(4)]
+    errors = torch.cat([each.dequantize() for each in packs]) - x
+    standard_error = errors.std() / math.sqrt(draws)
+    assert errors.mean(0).square().mean().sqrt() < 1.2 * standard_error
+    assert errors.mean().abs() < 4 * standard_error / math.sqrt(GROUP)
+
+
+def test_values_far_below_a_step_are_not_rounded_away():
+    x = torch.full((1024, GROUP), 1 / 1024)
+    x[:, 0], x[:, 1] = 0, 1
+    mean = actnn.quantize(x, 1, seed=0, rounding="stochastic").dequantize()[:, 2:].mean()
+    assert mean.item() == pytest.approx(1 / 1024, rel=0.3)
+
+
+@pytest.mark.parametrize("bits", [1, 3, 8])
+@pytest.mark.parametrize("kind", ["normal", "two-valued"])
+def test_dither_has_a_twelfth_of_the_squared_step_whatever_the_data(kind, bits):
+    x = normal(128 * GROUP) if kind == "normal" else normal(128 * GROUP).sign()
+    errors = (actnn.quantize(x, bits, seed=1).dequantize() - x) / steps_of(x, bits)
+    assert errors.var().item() == pytest.approx(1 / 12, rel=0.03)
+    for lag in (1, 4, GROUP):
+        assert (errors * errors.roll(lag)).mean().abs() * 12 < 0.025
+
+
+def test_neighbouring_seeds_have_unrelated_noise():
+    x = normal(64 * GROUP)
+    a, b = (actnn.quantize(x, 2, seed=seed).dequantize() - x for seed in (0, 1))
+    for shift in (-GROUP, 0, GROUP):
+        assert F.cosine_similarity(a, b.roll(shift), 0).abs() < 0.03
+
+
+@given(sizes, dtypes, widths, roundings, st.sampled_from([0.0, -0.1, 1234.5, 6e4]))
+def test_constant_groups_come_back_exactly(size, dtype, bits, rounding, value):
+    x = torch.full((size,), value, dtype=dtype)
+    assert torch.equal(actnn.quantize(x, bits, rounding=rounding).dequantize(), x)
+
+
+def test_stochastic_rounding_keeps_the_ends_of_a_range():
+    x = normal(1000).mul(3).clamp(-1, 1)
+    back = actnn.quantize(x, 2, rounding="stochastic").dequantize()
+    torch.testing.assert_close(back[x.abs() == 1], x[x.abs() == 1], rtol=0, atol=2e-7)
+
+
+@pytest.mark.parametrize("bad", [math.nan, math.inf, -math.inf])
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("rotate", [False, True])
+def test_a_non_finite_value_makes_its_group_and_no_other_non_finite(bad, dtype, rotate):
+    for at in (256, 293, 511):
+        x = normal(700, dtype)
+        x[at] = bad
+        finite = actnn.quantize(x, 4, rotate=rotate).dequantize().isfinite()
+        assert torch.equal(~finite, torch.arange(700) // GROUP == 1)
+
+
+def check_against_reference(x, bits, dither, rotate, axes, seed):
+    lists = [axis.table for axis in axes], [axis.inner for axis in axes]
+    payload = operators.pack(x, bits, rotate, *lists, seed, None)
+    expected, on_cpu = torch.empty_like(payload.cpu()), [Axis(t.cpu(), n) for t, n in axes]
+    out, expected_out = torch.empty_like(x), torch.empty_like(x.cpu())
+    operators.unpack(payload, len(x), bits, dither, rotate, *lists, 0, False, None, out)
+    if len(x):
+        reference.pack(x.cpu(), bits, rotate, on_cpu, seed, None, expected)
+        reference.unpack(
+            expected, len(x), bits, dither, rotate, on_cpu, 0, False, None, expected_out
+        )
+    assert torch.equal(payload.cpu(), expected)
+    torch.testing.assert_close(out.cpu(), expected_out, rtol=0, atol=0, equal_nan=True)
+
+
+shapes_of_axes = st.lists(
+    st.tuples(st.sampled_from([1, 3, 8, 24, 70, 600]), st.sampled_from([1, 5, 8, 72, 300])),
+    max_size=2,
+)
+
+
+@pytest.mark.parametrize("bits", range(1, 9))
+@given(sizes, dtypes, st.booleans(), st.booleans(), shapes_of_axes, seeds, st.integers(0, 3))
+def test_all_back_ends_give_the_same_bytes(bits, size, dtype, dither, rotate, shapes, seed, skip):
+    x = normal(size + skip, dtype, seed)[skip:]  # an unaligned view, unless skip is 0
+    axes = [Axis(normal(2 * count).view(2, count) + 2, inner) for count, inner in shapes]
+    check_against_reference(x, bits, dither, rotate, axes, seed)
+
+
+@pytest.mark.parametrize("rotate", [False, True])
+@pytest.mark.parametrize("scale", [1e38, 1e-38, 1e-43, 0.0, math.inf])
+def test_all_back_ends_agree_on_extreme_values(scale, rotate):
+    check_against_reference(normal(600).clamp(-3, 3) * scale, 5, True, rotate, [], 7)
+
+
+def test_all_back_ends_agree_across_threads_and_blocks():
+    axes = [Axis(normal(48).view(2, 24) + 2, 1)]
+    check_against_reference(normal(300 * GROUP + 5), 3, True, False, axes, 3)
+
+
+def test_every_half_precision_number_survives_the_conversions():
+    for dtype in (torch.float16, torch.bfloat16):
+        x = torch.arange(-(2**15), 2**15).short().view(dtype)
+        ones = torch.full((len(x) // 8,), 255, dtype=torch.uint8)
+        for factor in (1.0, 0.3, 3.0):
+            expected = (x.float() * factor).to(dtype)
+            found = masks.apply(x, ones, factor, 0.0)
+            torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
+
+
+@given(sizes, widths)
+def test_byte_counts_are_exact(size, bits):
+    groups = math.ceil(size / 256)
+    expected = 32 * bits * groups + math.ceil(6 * groups / 8) * 8 + 8 if size else 0
+    packed = actnn.quantize(normal(size), bits)
+    assert packed.nbytes == packed.payload.untyped_storage().nbytes() == expected
+
+
+@given(st.sampled_from([0, 256, 1024]), sizes, dtypes, st.booleans(), st.booleans(), st.booleans())
+def test_a_stretch_unpacks_as_it_does_within_the_whole(start, length, dtype, rotate, add, masked):
+    x = normal(1045, dtype)
+    packed = actnn.quantize(x.view(55, 19), 3, seed=0, rotate=rotate, channel_dim=1)
+    earlier = normal(1045, dtype, seed=1)
+    expected = replace(packed, dtype=torch.float32).dequantize().flatten() + earlier * add
+    expected = expected.where((x > 0) | (not masked), 0).to(dtype)
+    out = earlier[start : start + length].clone()
+    unpack_into(packed, start, out, add, masks.between(x, 0.0) if masked else None)
+    assert torch.equal(out, expected[start : start + length])
+
+
+def check_writes_stay_inside(size, dtype, skip):
+    x, room = normal(size, dtype), torch.full((size + 40,), 77.0, dtype=dtype)
+    out, packed = room[skip : skip + size], actnn.quantize(x, 3)
+    operators.unpack(packed.payload, size, 3, True, False, [], [], 0, False, None, out)
+    mask = operators.pack_mask(x, 0.0, math.nan, out)
+    operators.apply_mask(x, mask, 0, 1.0, 0.5, out)
+    assert (torch.cat([room[:skip], room[skip + size :]]) == 77).all()
+
+
+@given(sizes, dtypes, st.sampled_from([8, 9]))
+def test_nothing_is_written_beside_the_output(size, dtype, skip):
+    check_writes_stay_inside(size, dtype, skip)
+
+
+@pytest.mark.parametrize("keep", [0, 1, 128, -8, -1])
+def test_a_truncated_payload_is_an_error(keep):
+    packed = actnn.quantize(normal(1000), 4)
+    with pytest.raises(ValueError, match="truncated"):
+        replace(packed, payload=packed.payload[:keep]).dequantize()
+
+
+def test_the_native_code_checks_sizes_itself(backend):
+    if backend is reference:
+        pytest.skip("the reference indexes tensors, not pointers")
+    x, short = normal(1000), torch.zeros(64, dtype=torch.uint8)
+    table, indices = torch.arange(4), torch.zeros(1000, dtype=torch.int64)
+    for call in (
+        lambda: backend.pack(x, 4, False, [], 0, None, short),
+        lambda: backend.unpack(short, 1000, 4, True, False, [], 0, False, None, x),
+        lambda: backend.unpack(
+            actnn.quantize(x, 4).payload, 1000, 4, True, False, [], 0, False, short, x
+        ),
+        lambda: backend.pack_mask(x, 0.0, 1.0, None, short),
+        lambda: backend.apply_mask(x, short, 0, 1.0, 0.0, x),
+        lambda: backend.pack_positions(indices, table, table, 1, short),
+        lambda: backend.unpack_positions(short, table, table, 1, indices),
+    ):
+        with pytest.raises(ValueError, match="truncated"):
+            call()
+    with pytest.raises(ValueError, match="out of range"):
+        backend.pack(x, 9, False, [], 0, None, short)
+
+
+def test_a_replayed_graph_gets_fresh_noise(device, monkeypatch):
+    x = normal(1000)
+    actnn.quantize(x, 2)  # the warm-up
+    # A replay repeats the launches with the same arguments, as the same seed does here.
+    monkeypatch.setattr(noise, "is_capturing", lambda _: True)
+    first, second = (actnn.quantize(x, 2, seed=0).dequantize() for _ in range(2))
+    assert F.cosine_similarity(first - x, second - x, 0).abs() < 0.15
+    assert ((second - x).abs() <= 0.51 * steps_of(x, 2)).all()
+
+
+@given(sizes, dtypes, st.booleans(), st.integers(0, 1))
+def test_relu_and_its_mask_are_exact(size, dtype, in_place, skip):
+    special = torch.tensor([0.0, -0.0, math.inf, -math.inf, math.nan], dtype=dtype)
+    x = torch.cat([normal(skip, dtype), special, normal(size, dtype)])[skip:]
+    expected, grad = x.relu(), normal(len(x), dtype, seed=1)
+    out = x if in_place else torch.empty_like(x)
+    mask = masks.relu(x, out)
+    assert same_bits(out, expected)
+    assert len(mask) == math.ceil(len(x) / 8)
+    assert same_bits(masks.apply(grad, mask, 1.0, 0.0), grad.masked_fill(expected <= 0, 0))
+
+
+@given(sizes, dtypes, st.integers(0, 20))
+def test_a_mask_applies_from_any_bit(size, dtype, first):
+    x, grad = normal(first + size, dtype), normal(size, dtype, seed=1)
+    inside = ((x > -0.5) & (x < 1))[first:]
+    expected = (grad.float() * torch.where(inside, 1.25, -0.1)).to(dtype)
+    assert torch.equal(masks.apply(grad, masks.between(x, -0.5, 1.0), 1.25, -0.1, first), expected)
+
+
+@given(sizes, st.sampled_from([1, 2, 4, 9, 27, 100, 256]), st.sampled_from([1, 3]))
+def test_pooling_positions_come_back_exactly(size, window, inner):
+    origins, offsets = torch.arange(11) * 1000 - 5, torch.arange(window) * 3
+    indices = origins[torch.arange(size) // inner % 11] + offsets[torch.randint(window, (size,))]
+    codes = operators.pack_positions(indices, origins, offsets, inner)
+    expected = torch.empty(code_bytes(size, position_bits(window)), dtype=torch.uint8)
+    reference.pack_positions(indices, origins, offsets, inner, expected)
+    assert torch.equal(codes, expected)
+    back = torch.empty_like(indices)
+    operators.unpack_positions(codes, origins, offsets, inner, back)
+    assert torch.equal(back, indices)
+
+
+def test_random_bytes_unpack_without_a_crash():
+    payload = torch.randint(256, (sections_of(1000, 5).end,), dtype=torch.uint8)
+    assert replace(actnn.quantize(normal(1000), 5), payload=payload).dequantize().shape == (1000,)
+    table, indices = torch.arange(5), torch.empty(256, dtype=torch.int64)
+    operators.unpack_positions(payload[:96], table[:1], table, 1, indices)
+    assert indices.max() == 4

@@ -1,0 +1,340 @@
+"""What is kept, for how long, and the ways in which it could be silently wrong."""
+
+import gc
+import math
+from contextlib import nullcontext
+
+import pytest
+import torch
+import torch.nn.functional as F
+from checking import activation, check, decibels, run, weight
+from measuring import step_memory
+from operator_cases import CASES, rms_by_hand
+from torch import nn
+
+import actnn
+from actnn.store import recipes
+
+
+@pytest.fixture
+def x():
+    return activation(256, 256)
+
+
+@pytest.fixture
+def w():
+    return weight(64, 256)
+
+
+def kinds(report):
+    return [row["kept"] for row in report.rows]
+
+
+def test_a_tensor_saved_twice_is_stored_once(x, w):
+    def function(x, w):
+        return F.linear(x, w) + F.linear(x.view(4, 64, 256), w).view(256, 64) + F.linear(x.T, w)
+
+    assert kinds(check(function, x, w, floor=40, saves=3.5)) == ["packed", "shared", "shared"]
+
+
+def test_a_saved_slice_does_not_keep_its_base(x):
+    check(lambda x: F.gelu(x[:, :64]), x, floor=34, saves=13)
+
+
+def test_overlapping_slices_are_told_apart(x):
+    check(lambda x: F.gelu(x[:, :128]) * F.silu(x[:, 64:192]) + x[::2].T.tanh(), x, floor=32)
+
+
+def test_a_broadcast_is_never_materialised(x):
+    check(lambda x: F.gelu(x.expand(16, 256, 256)), x, floor=34, saves=3.5)
+
+
+def test_overlapping_windows_are_not_materialised(x):
+    check(lambda x: F.gelu(x.unfold(1, 16, 2)), x, floor=34, saves=3.5)
+
+
+@pytest.mark.parametrize("packs_first", [False, True])
+def test_an_original_that_is_kept_anyway_serves_all(x, w, packs_first):
+    def function(x, w):
+        steps = [lambda: x.sin().sum(), lambda: F.linear(x, w)]
+        return sum(step() for step in steps[:: -1 if packs_first else 1])
+
+    check(function, x, w, floor=120, saves=1, bits=1)
+
+
+def test_a_kept_original_that_is_overwritten_is_an_error(x, w):
+    with actnn.Compressor():
+        h = x.clone()
+        y, _kept = F.linear(h, w), h.sin()
+    h.add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
+
+
+def test_a_weight_that_is_overwritten_is_an_error(x, w):
+    with actnn.Compressor():
+        y = F.linear(x.clone(), w)
+    with torch.no_grad():
+        w.add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda h: h.neg_(),
+        lambda h: h[:100].zero_(),
+        lambda h: h.detach().sign_(),
+        lambda h: h.data.sign_(),
+        lambda h: setattr(h, "data", h.data.sign()),
+        pytest.param(lambda h: h.detach().numpy().fill(2), marks=pytest.mark.cpu),
+    ],
+)
+def test_a_value_that_changes_is_not_derived_from_what_it_was(x, w, change):
+    def function(x, w):
+        h = F.gelu(x)
+        change(h)
+        return F.linear(h, w)
+
+    check(function, x, w, floor=34)
+
+
+def test_a_reused_address_is_not_mistaken_for_its_last_tenant(x, w):
+    check(lambda x, w: sum(F.linear(x.roll(i, 0), w) * i for i in range(8)), x, w, floor=40)
+
+
+def test_a_recipe_does_not_read_a_weight_that_has_changed(x, w):
+    gradients = []
+    for scope in (nullcontext(), actnn.Compressor(bits=8)):
+        shift = nn.Parameter(torch.ones(256))
+        with scope:
+            y = F.linear(F.gelu(x.clone()) + shift, w)
+        shift.data.fill_(50)
+        gradients += torch.autograd.grad(y.square().sum(), w)
+    assert decibels(*gradients) > 34
+
+
+@pytest.mark.parametrize(
+    "made",
+    [
+        lambda w: w,
+        lambda w: w.bfloat16().float(),
+        lambda w: w / w.norm(dim=0, keepdim=True),
+        lambda w: w[:, :8] @ w[:8],
+        lambda w: F.batch_norm(w[None], None, None, training=True)[0],
+        lambda w: w / torch.full((256,), 2.0),
+        lambda w: (torch.ones(256, 256).tril() * w).relu(),
+        lambda w: (w - w.mean()) / w.std(),
+        lambda w: torch.cat([w[:128], w[128:].tanh()]),
+    ],
+)
+def test_weights_are_never_lossy(x, made):
+    w = weight(256, 256)
+    plain, ours = (
+        run(lambda x, w: x @ made(w), [x, w], scope)
+        for scope in (nullcontext(), actnn.Compressor(bits=1))
+    )
+    assert decibels(ours.gradients[0], plain.gradients[0]) > 120
+    assert decibels(ours.gradients[1], plain.gradients[1]) < 20  # while the activation is
+
+
+def test_a_dense_adjacency_stays_exact(x):
+    check(lambda x, adjacency: adjacency @ x, x, torch.rand(256, 256), floor=120, bits=1)
+
+
+def test_a_chain_of_recipes_is_bounded(x, w):
+    def function(x, w):
+        for _ in range(60):
+            x = F.leaky_relu(x + F.layer_norm(x, [256]), 0.9) / 2
+        return F.linear(x, w)
+
+    report = check(function, x, w, floor=20)
+    assert 60 / recipes.MOST_COST < kinds(report).count("packed") < 60
+
+
+def test_rms_norm_survives_tokens_that_are_thousands_of_times_larger():
+    x = torch.randn(8, 64, 96)
+    x[:, 0, 5] = 2e4
+    inputs = x.requires_grad_(), torch.zeros(1), weight(96)
+    check(rms_by_hand, *inputs, floor=16, bits=4)
+    check(lambda x, _, w: F.rms_norm(x, [96], w), *inputs, floor=16, bits=4)
+
+
+@pytest.mark.parametrize("fill", [-1e9, -math.inf])
+@pytest.mark.parametrize("added", [False, True])
+def test_the_large_values_of_a_mask_do_not_swamp_their_neighbours(x, fill, added):
+    mask = torch.rand(256, 256) < 0.1
+    bias = torch.zeros(256, 256).masked_fill(mask, fill)
+    check(
+        lambda x: ((x + bias if added else x.masked_fill(mask, fill)) * 0.5).sigmoid(), x, floor=34
+    )
+
+
+def test_a_row_that_is_masked_out_does_not_spread_nan():
+    mask = torch.arange(64)[:, None] == 3
+    check(
+        lambda x: x.masked_fill(mask, -math.inf).softmax(-1).nan_to_num(),
+        activation(64, 100),
+        floor=34,
+    )
+
+
+@pytest.mark.parametrize("inside", [False, True])
+def test_probabilities_under_a_logarithm_stay_exact(inside):
+    x, gradients = activation(256, 64, scale=5), []
+    for scope in (nullcontext(), actnn.Compressor(bits=4)):
+        with scope:
+            p = x.clone().softmax(-1)
+            if inside:
+                loss, p = (p + 1e-9).log()[:, 0].sum(), None
+        gradients += torch.autograd.grad(loss if inside else (p + 1e-9).log()[:, 0].sum(), x)
+    assert decibels(*gradients) > 100
+
+
+@pytest.mark.parametrize("bad", [math.nan, math.inf])
+def test_non_finite_activations_give_non_finite_gradients(x, w, bad):
+    x.data[3, 3] = bad
+    with actnn.Compressor():
+        y = F.linear(F.gelu(x.clone()), w)
+    y.sum().backward()
+    assert not w.grad.isfinite().all()
+
+
+def test_backward_can_run_twice_and_in_any_order(x, w):
+    with actnn.Compressor(bits=2):
+        h = F.gelu(x.clone())
+        first, second = F.linear(h, w).sum(), F.linear(h, w).sum()
+    results = [
+        torch.autograd.grad(loss, w, retain_graph=keep)[0]
+        for loss, keep in ((second, True), (first, False), (second, False))
+    ]
+    assert all(torch.equal(results[0], each) for each in results)
+    with pytest.raises(RuntimeError, match="second time"):
+        first.backward()
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if "conv" not in name][::3])
+@pytest.mark.parametrize("backward", [False, True])
+@pytest.mark.filterwarnings("ignore:Sparse CSR")
+def test_the_graph_owns_all_and_needs_no_collector(name, backward, device):
+    function, inputs, compressor, alive = (
+        CASES[name].function,
+        CASES[name].inputs(),
+        actnn.Compressor(),
+        [],
+    )
+    leaves = [x for x in inputs if x.requires_grad]
+
+    def forward():
+        with compressor:
+            loss = function(*(x.clone() for x in inputs)).sum()
+        if backward:
+            torch.autograd.grad(loss, leaves)
+            alive.append(loss)
+        return torch.zeros((), requires_grad=True)
+
+    forward()
+    gc.disable()
+    try:
+        assert step_memory(forward, device, requested=True).held <= 16
+    finally:
+        gc.enable()
+
+
+def test_the_users_own_hooks_see_the_payloads(x, w):
+    sizes = []
+
+    def function(x, w):
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda t: sizes.append(t.nbytes) or t.detach().clone(), lambda t: t
+        ):
+            return F.linear(F.gelu(x).relu(), w) + x.sin()[:, :64]
+
+    check(function, x, w, floor=32)
+    assert x.nbytes // 32 in sizes
+
+
+def test_batched_gradients(x, w):
+    found = []
+    for scope in (nullcontext(), actnn.Compressor(bits=8)):
+        with scope:
+            y = F.linear(F.layer_norm(x.clone(), [256]).relu(), w)[0, :3]
+        found += torch.autograd.grad(y, x, torch.eye(3), is_grads_batched=True)
+    assert decibels(*found) > 34
+
+
+class Subclass(torch.Tensor):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("function", "reason"),
+    [
+        (lambda x: F.gelu(x.double()), "float64"),
+        (lambda x: torch.fft.fft(x).square().real, "complex64"),
+        (lambda x: F.gelu(x.as_subclass(Subclass)).as_subclass(torch.Tensor), "subclass"),
+        (lambda x: torch.sparse.mm(x.to_sparse(), x), "sparse"),
+        (
+            lambda x: F.gelu(
+                torch.nested.as_nested_tensor([x, x[:9]], layout=torch.jagged)
+            ).values(),
+            "nested",
+        ),
+        (lambda x: x.cumprod(0), "no rule"),
+    ],
+)
+def test_other_kinds_stay_exact_and_are_reported(x, function, reason):
+    report = check(function, x, bits=1)
+    assert any(reason in row["reason"] and row["bytes_after"] >= x.nbytes for row in report.rows)
+
+
+def test_a_recurrent_layer_stays_exact_and_is_reported():
+    layer = nn.LSTM(32, 32)
+    report = check(lambda x: layer(x)[0], activation(20, 8, 32), bits=1)
+    assert report.bytes_after == report.bytes_before > 20 * 8 * 32 * 4
+
+
+@pytest.mark.parametrize("need_weights", [False, True])
+def test_multi_head_attention(need_weights):
+    layer = nn.MultiheadAttention(64, 4, dropout=0.1, batch_first=True)
+    padding = torch.arange(128) >= torch.tensor([[128], [100], [60], [128]])
+
+    def function(x, *_):
+        return layer(x, x, x, key_padding_mask=padding, need_weights=need_weights)[0]
+
+    inputs = activation(4, 128, 64), layer.in_proj_weight, layer.out_proj.weight
+    check(function, *inputs, floor=32, saves=3.5)
+
+
+def test_cross_entropy_lowers_the_peak(device, tiny_slices):
+    x, w, target = activation(512, 32), weight(4000, 32), torch.arange(512)
+
+    def peak(scope):
+        def forward():
+            with scope:
+                return F.cross_entropy(F.linear(x, w), target)
+
+        return step_memory(forward, device).peak
+
+    assert peak(actnn.Compressor()) < 1.4 * 512 * 4000 * 4 < peak(nullcontext()) / 2
+
+
+def test_cross_entropy_with_every_target_ignored():
+    check(lambda x: F.cross_entropy(x, torch.full((200,), -100)), activation(200, 300))
+
+
+@pytest.mark.parametrize("batch", [0, 1])
+def test_tiny_batches(batch):
+    model = nn.Sequential(nn.Conv2d(4, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.MaxPool2d(2))
+    check(model, activation(batch, 4, 32, 32), floor=34)
+
+
+def test_pytorchs_own_errors_come_through(x):
+    with actnn.Compressor():
+        with pytest.raises(RuntimeError, match="leaf Variable"):
+            x.relu_()
+        with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
+            F.linear(x.clone(), weight(3, 5))
+        with pytest.raises(RuntimeError, match="view"):
+            x.clone().chunk(2)[0].relu_()
