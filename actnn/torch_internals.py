@@ -39,6 +39,7 @@ _feature("autograd.forward_ad._current_level")
 _feature("_C._autograd.SavedTensor.data")
 
 DATA_GETTER = _feature("_C.TensorBase.data.__get__")
+GROUPED_MM = _feature("_grouped_mm")  # what F.grouped_mm calls, and a mode sees
 SYNC_BATCH_NORM = _feature("nn.modules._functions.SyncBatchNorm")
 SCOPED_FORWARD = "_scoped_forward"  # the code name of the forward that `compress` swaps in
 

@@ -26,7 +26,7 @@ def decibels(found, expected):
 
 def random_state():
     state = [torch.get_rng_state()]
-    return state + [torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else state
+    return [*state, torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else state
 
 
 class Outcome(NamedTuple):

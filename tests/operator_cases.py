@@ -423,6 +423,17 @@ alone(
     10,
     nodes,
 )
+alone("index_copy", lambda x: x.index_copy(0, edges(400), x[:400] * 2), EXACT, 20, nodes)
+for label, turn in (("", lambda w: w), (", transposed", lambda w: w.mT)):
+    case(
+        f"experts{label}",
+        lambda x, w, turn=turn: F.grouped_mm(
+            x, turn(w), offs=torch.tensor([96, 96, 512], dtype=torch.int32)
+        ),
+        lambda: [A(512, 64), W(3, 64, 64)],
+        LINEAR,
+        3.4,
+    )
 case(
     "messages",
     lambda x, a: a * x.index_select(0, edges()),

@@ -95,11 +95,10 @@ def activation(call: Call, input: Tensor, *args: Any, **options: Any) -> Tensor 
     if call.name != "square" and call.values.sentinels(input) != Sentinels.NO:
         return None
     kernel = partial(_KERNELS[call.name], **options) if call.name in _KERNELS else None
-    function, in_place = _FUNCTIONS[call.name], getattr(torch.ops.aten, f"{call.name}_", None)
-    bound = partial(bind_options, **options)
-    return _elementwise(
-        call, input, bound(function, *args), in_place and bound(in_place, *args), kernel
-    )
+    function = bind_options(_FUNCTIONS[call.name], *args, **options)
+    overwriting = getattr(torch.ops.aten, f"{call.name}_", None)
+    in_place = overwriting and bind_options(overwriting, *args, **options)
+    return _elementwise(call, input, function, in_place, kernel)
 
 
 def _power_backward(exponent: float, grad: Tensor, x: Tensor, grad_input: Tensor) -> Tensor:

@@ -65,20 +65,29 @@ def gather(call: Call, input: Tensor, dim: int, index: Tensor) -> Tensor | None:
     return call.finish(out, backward, input)
 
 
-def _index_add_backward(dim: int, index: Kept, grad: Tensor, saved: Saved) -> Gradients:
-    return grad if saved.needs[0] else None, grad.index_select(dim, saved.load(index))
+def _scatter_backward(
+    overwrites: bool, dim: int, kept: Kept, grad: Tensor, saved: Saved
+) -> Gradients:
+    index, grad_input = saved.load(kept), None
+    if saved.needs[0]:
+        grad_input = grad.index_fill(dim, index, 0) if overwrites else grad
+    return grad_input, grad.index_select(dim, index)
 
 
-@rule("index_add", "index_add_")
-def index_add(call: Call, input: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor | None:
+@rule("index_add", "index_add_", "index_copy", "index_copy_")
+def scatter_rows(
+    call: Call, input: Tensor, dim: int, index: Tensor, source: Tensor
+) -> Tensor | None:
     if not (source.requires_grad and is_packable(source) and index.dim() == 1):
         return None
     if call.in_place and input.requires_grad and not call.may_overwrite(input):
         return None
     out = call.run_in_place(input, plain_keeps_it=False) if call.in_place else call.run_to_replace()
     call.plain_keeps(source)
-    backward = partial(_index_add_backward, dim, call.keep.exact(index, "indices or flags"))
-    return call.finish(out, backward, input, source)
+    kept = call.keep.exact(index, "indices or flags")
+    return call.finish(
+        out, partial(_scatter_backward, call.name == "index_copy", dim, kept), input, source
+    )
 
 
 def _sparse_product(

@@ -17,6 +17,7 @@ from actnn.store.saved import Kept, Saved
 from actnn.store.saver import is_packable
 from actnn.store.sources import Recipe
 from actnn.store.weights import is_weight
+from actnn.torch_internals import GROUPED_MM
 
 # Attention scores are rebuilt from queries and keys, which is cheap only for narrow heads.
 _WIDEST_REBUILT = 256
@@ -133,6 +134,40 @@ def baddbmm(
     call: Call, input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: float = 1, alpha: float = 1
 ) -> Tensor | None:
     return _product(call, batch1, batch2, input, alpha, beta)
+
+
+def _grouped_backward(x: Kept, weights: Kept, ends: Kept, grad: Tensor, saved: Saved) -> Gradients:
+    product = partial(GROUPED_MM, offs=saved.load(ends))
+    grad, matrices = grad.contiguous(), saved.load(weights)
+    if matrices.stride(-1) == 1:  # in the layout of the weights, or it would be copied into that
+        grad_weights = product(saved.load(x).T, grad)
+    else:
+        grad_weights = product(grad.T, saved.load(x)).mT
+    return product(grad, matrices.mT) if saved.needs[0] else None, grad_weights
+
+
+@rule(GROUPED_MM)
+def grouped(
+    call: Call,
+    input: Tensor,
+    mat2: Tensor,
+    offs: Tensor | None = None,
+    bias: None = None,
+    out_dtype: None = None,
+) -> Tensor | None:
+    """The experts of a mixture: each stretch of rows has a weight matrix of its own."""
+    is_usual = bias is None and out_dtype is None and input.is_contiguous()
+    if offs is None or not (
+        is_usual and (input.dim(), mat2.dim()) == (2, 3) and mat2.requires_grad
+    ):
+        return None
+    out = call.run_to_replace()
+    kept = (
+        call.keep.lossy(input, styles.features),
+        call.keep.exact(mat2),
+        call.keep.exact(offs, "indices or flags"),
+    )
+    return call.finish(out, partial(_grouped_backward, *kept), input, mat2)
 
 
 def _einsum_scores(equation: str, a: Tensor, b: Tensor) -> Tensor:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TypeGuard
 
 import torch
 from torch import Tensor
@@ -52,19 +51,18 @@ def adopt(value: Value, source: Source) -> None:
     value.source = source if source.cost <= MOST_COST else None
 
 
-def _is_aligned(value: Value, operand: Window | Slot) -> TypeGuard[Window]:
-    """Whether element i in the operand's memory is element i in the value's."""
-    return (
-        isinstance(operand, Window)
-        and not isinstance(operand.source, Constant)
-        and operand.geometry.is_like(value.layout)
-        and (operand.source.layout.numel, operand.source.dtype) == (value.layout.numel, value.dtype)
-    )
+def _aligned(value: Value, operand: Window | Slot) -> Source | None:
+    """The operand's source, if element i in its memory is element i in the value's."""
+    if not isinstance(operand, Window) or isinstance(operand.source, Constant):
+        return None
+    source = operand.source
+    is_whole = (source.layout.numel, source.dtype) == (value.layout.numel, value.dtype)
+    return source if is_whole and operand.geometry.is_like(value.layout) else None
 
 
 def _fusable(value: Value, operand: Window | Slot) -> Fused | None:
     """The operand as an unpacking that has not come to its last step, the mask."""
-    source = operand.source if _is_aligned(value, operand) else None
+    source = _aligned(value, operand)
     if isinstance(source, PackedSource) and source.zeros is None:
         return Fused(source)
     return source if isinstance(source, Fused) and source.mask is None else None
@@ -77,8 +75,8 @@ def _fuse(value: Value, recipe: Recipe, operands: Sequence[Window | Slot]) -> Fu
     if recipe is SUM:
         for one, other in (operands, operands[::-1]):
             term = _fusable(value, one)
-            if term and term.addend is None and _is_aligned(value, other):
-                return Fused(term.root, term.rescaling, other.source)
+            if term and term.addend is None and (addend := _aligned(value, other)):
+                return Fused(term.root, term.rescaling, addend)
     return None
 
 

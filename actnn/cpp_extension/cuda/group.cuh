@@ -27,14 +27,18 @@ ACTNN_DEVICE void for_each_group(int64_t groups, Body body) {
   }
 }
 
+ACTNN_DEVICE uint32_t high_product(uint32_t a, uint32_t b) { return __umulhi(a, b); }
+ACTNN_DEVICE uint64_t high_product(uint64_t a, uint64_t b) { return __umul64hi(a, b); }
+
 // A GPU has no divider, so divide by a multiplication that is at most one short.
+template <class Number>
 struct Divisor {
-  uint64_t value, reciprocal;
+  Number value, reciprocal;
 
-  explicit Divisor(int64_t by) : value(by), reciprocal(UINT64_MAX / by) {}
+  explicit Divisor(Number by) : value(by), reciprocal(Number(-1) / by) {}
 
-  ACTNN_DEVICE uint64_t divide(uint64_t number, uint64_t& remainder) const {
-    const uint64_t quotient = __umul64hi(number, reciprocal);
+  ACTNN_DEVICE Number divide(Number number, Number& remainder) const {
+    const Number quotient = high_product(number, reciprocal);
     remainder = number - quotient * value;
     const bool short_by_one = remainder >= value;
     remainder -= short_by_one ? value : 0;
@@ -47,13 +51,18 @@ struct DeviceAxis {
   enum Kind { kUnused, kOneChannel, kEightChannels, kAnyhow };
 
   const float* table;
-  Divisor inner, channels;
+  Divisor<uint64_t> inner, channels;
+  Divisor<uint32_t> short_inner, short_channels;  // a fifth of the instructions, where they fit
   Kind kind;
   uint32_t block_within, block_channels;  // the step from one block to the next
 
-  explicit DeviceAxis(const actnn_axis& axis)
-      : table(axis.table), inner(table ? axis.inner : 1), channels(table ? axis.channels : 1) {
-    const bool small = inner.value < 1u << 31 && channels.value < 1u << 31;
+  DeviceAxis(const actnn_axis& axis, int64_t count)
+      : table(axis.table),
+        inner(table ? axis.inner : 1),
+        channels(table ? axis.channels : 1),
+        short_inner(uint32_t(least(inner.value, UINT32_MAX))),
+        short_channels(uint32_t(least(channels.value, UINT32_MAX))) {
+    const bool small = count <= UINT32_MAX && inner.value < 1u << 31 && channels.value < 1u << 31;
     const bool wide = inner.value == 1 && channels.value % 8 == 0 && is_aligned(table, 16);
     kind = !table                          ? kUnused
            : small && inner.value % 8 == 0 ? kOneChannel
@@ -88,9 +97,10 @@ struct DeviceAxis {
       }
       return;
     }
-    const Cursor at = locate(first);
-    const uint32_t run = uint32_t(inner.value), count = uint32_t(channels.value);
-    uint32_t channel = uint32_t(at.channel), within = uint32_t(at.within);
+    const uint32_t run = short_inner.value, count = short_channels.value;
+    uint32_t channel, within = 0;
+    const uint32_t index = uint32_t(first);
+    short_channels.divide(kind == kOneChannel ? short_inner.divide(index, within) : index, channel);
     ACTNN_UNROLL
     for (int block = 0; block < 4; ++block) {
       if (kind == kOneChannel) {
@@ -123,8 +133,8 @@ struct DeviceFormat {
   explicit DeviceFormat(const actnn_format& format)
       : count(format.count),
         at(sections_of(format.count, format.bits)),
-        outer(format.axes[0]),
-        inner(format.axes[1]),
+        outer(format.axes[0], format.count),
+        inner(format.axes[1], format.count),
         bits(format.bits),
         dither(format.dither),
         rotate(format.rotate) {}

@@ -1,0 +1,33 @@
+"""A quick part of experiments/sweep.py: unchanged models from other libraries."""
+
+import pytest
+import sweep
+
+pytestmark = [pytest.mark.cpu, pytest.mark.filterwarnings("ignore")]
+
+QUICK = {
+    "ResNet-18": "torchvision",
+    "ConvNeXt": "timm",
+    "BERT, eager attention": "transformers",
+    "Llama, LoRA with dropout": "peft",
+    "Mixtral": "transformers",
+    "T5": "transformers",
+    "nn.Transformer": "torch",
+    "3D U-Net": "torch",
+    "GCN, sparse matrix": "torch_geometric",
+    "GAT": "torch_geometric",
+}
+CASES = [(name, "float32") for name in QUICK]
+CASES += [
+    (name, each) for name in ("Llama, LoRA with dropout", "T5") for each in ("bfloat16", "autocast")
+]
+
+
+@pytest.mark.parametrize(("name", "precision"), CASES)
+def test_same_bits_close_gradient_and_less_memory(name, precision):
+    pytest.importorskip(QUICK[name])
+    result = sweep.measure(name, precision)
+    assert result["same_bits"]
+    assert 0.999 <= result["cosine"] < 1
+    if precision == "float32":
+        assert result["held"] >= 6

@@ -1,0 +1,48 @@
+"""What nvcc makes of the kernels. Needs no GPU."""
+
+import re
+
+import cuda_instructions
+import pytest
+
+from actnn.cpp_extension import build
+
+has_tools = build.find_nvcc() and cuda_instructions.find_disassembler()
+pytestmark = [
+    pytest.mark.toolchain,
+    pytest.mark.skipif(not has_tools, reason="needs nvcc and nvdisasm"),
+]
+
+# For each file: how many kernels, and the 16-byte accesses that every one of them must have.
+EXPECTED = {
+    "pack": (3, ["LDG"]),
+    "unpack": (3, ["STG"]),
+    "masks": (6, ["LDG", "STG"]),
+    "positions": (2, ["(LDG|STG)"]),
+}
+
+
+@pytest.mark.parametrize("architecture", ["80", "90"])
+@pytest.mark.parametrize("file", EXPECTED)
+def test_no_spills_no_local_memory_no_atomics_and_wide_accesses(file, architecture):
+    log, kernels = cuda_instructions.compile_and_list(
+        build.SOURCES / "cuda" / f"{file}.cu", architecture
+    )
+    count, wide = EXPECTED[file]
+    usage = re.findall(
+        r"(\d+) bytes stack frame, (\d+) bytes spill stores, (\d+) bytes spill loads", log
+    )
+    assert usage == [("0", "0", "0")] * count
+    assert "warning" not in log
+    assert len(kernels) == count
+    for listing in map("\n".join, kernels.values()):
+        assert not re.search(r"^(LDL|STL|ATOM|RED\b)", listing, re.MULTILINE)
+        assert all(re.search(rf"{access}\.E\.128", listing) for access in wide)
+
+
+@pytest.mark.parametrize("architecture", ["80", "90"])
+def test_the_plain_format_is_within_the_instruction_budget(architecture):
+    counts = cuda_instructions.per_element(architecture)
+    for step in ("pack", "unpack"):
+        assert 5 < counts[f"{step}_plain"] <= cuda_instructions.BUDGET
+        assert counts[f"{step}_plain"] < counts[f"{step}_rotated"]
