@@ -95,7 +95,7 @@ def norm_statistics(output: Tensor) -> tuple[Tensor, Tensor] | None:
     if node is not None and "View" in node.name():
         node = node.next_functions[0][0]
     try:
-        return node._saved_result1, node._saved_result2
+        return node._saved_result1.detach(), node._saved_result2.detach()
     except AttributeError:
         return None
 

@@ -27,6 +27,11 @@ FORMATS = {
     "rotated": ("true", "kUnused", "kUnused"),
     "rows_columns_rotated": ("true", "kOneChannel", "kEightChannels"),
 }
+_PREAMBLE = """
+#define ACTNN_USUALLY(condition) true
+#include "cuda/pack.cu"
+#include "cuda/unpack.cu"
+"""
 _KERNEL = """
 extern "C" __global__ void __launch_bounds__(kThreads) {step}_{name}({job} job) {{
   job.format.bits = 4, job.format.dither = true, job.format.rotate = {0};
@@ -77,7 +82,7 @@ def compile_and_list(
 
 
 def per_element(architecture: str) -> dict[str, float]:
-    text = '#define ACTNN_USUALLY(condition) true\n#include "cuda/pack.cu"\n#include "cuda/unpack.cu"\n'
+    text = _PREAMBLE
     for step, fixed in (("pack", ""), ("unpack", "job.add = false, job.mask = nullptr;")):
         for name, choices in FORMATS.items():
             text += _KERNEL.format(

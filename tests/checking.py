@@ -78,7 +78,7 @@ def check(function, *inputs, floor=math.inf, saves=None, bits=8, order=1):
     assert ours.output.stride() == plain.output.stride()
     assert all(map(torch.equal, ours.random_state, plain.random_state))
     for index, (found, expected) in enumerate(zip(ours.gradients, plain.gradients, strict=True)):
-        assert decibels(found, expected) >= floor, f"gradient {index}"
+        assert decibels(found, expected) >= floor, f"gradient {index}: {decibels(found, expected):.1f} dB"
     if saves is not None:
         before, after = (held_bytes(function, inputs, each) for each in (nullcontext(), compressor))
         assert after * saves <= before + 60, f"{before} -> {after}\n{compressor.report()}"

@@ -62,7 +62,8 @@ def backend(request, device, monkeypatch):
     elif request.param == "emulated":
         chosen = Native(loader.load("cuda", request.getfixturevalue("emulated_folder")), device)
     else:
-        library = loader.load(device.type, request.config.getoption("libraries") or build.SOURCES)
+        prebuilt = device.type == "cpu" and request.config.getoption("libraries")
+        library = loader.load(device.type, prebuilt or build.SOURCES)
         chosen = Native(library, device, portable=request.param == "portable")
     monkeypatch.setitem(backends._chosen, device, chosen)
     return chosen

@@ -299,14 +299,14 @@ alone("elu_", lambda x: F.elu_(x, 1.0), SMOOTH, 3.5)
 alone("softplus, options", lambda x: F.softplus(x, 2, 10), SMOOTH, 3.5)
 case("prelu", F.prelu, lambda: [image(), W(16)], SMOOTH, 3.1)
 case("prelu, one slope", F.prelu, lambda: [tokens(), W(1)], 20, 3.1)
-alone("square", lambda x: x**2, LINEAR, 3.5)
+alone("square", lambda x: (x**2).mean(-1), LINEAR, 3.5, tokens)
 alone("cube", lambda x: torch.pow(x, 3.0), SMOOTH, 3.5)
 alone("root", lambda x: x.abs() ** 0.5, EXACT, 1)
 case("mul", torch.mul, lambda: [tokens(), tokens()], LINEAR, 3.5)
 case("mul_", torch.Tensor.mul_, lambda: [tokens(), tokens()], LINEAR, 3.5)
 case("mul, gate", lambda g, x: g * x, lambda: [A(8, 16, 1, 1), image()], LINEAR, 3.5)
 case("mul, weight", lambda x, w: x * w, lambda: [tokens(), W(96)], SMOOTH, 3.5)
-alone("mul, by itself", lambda x: x * x, LINEAR, 3.5)
+alone("mul, by itself", lambda x: (x * x).sum(), LINEAR, 3.5)
 case(
     "div, by a statistic",
     lambda x, s: x / (s.abs() + 1),
@@ -319,8 +319,15 @@ case("div, elementwise", lambda x, y: x / (y.abs() + 0.1), lambda: [tokens(), to
 
 # ---- Softmax, attention and the loss
 
-alone("softmax", lambda x: x.softmax(-1), SMOOTH, 3.5, tokens)
-alone("softmax, channels", lambda x: F.softmax(x, 1), SMOOTH, 3.5)
+case("softmax", lambda x, w: F.linear(x.softmax(-1), w), lambda: [tokens(), W(8, 96)], SMOOTH, 3.5)
+case(
+    "softmax, channels",
+    lambda x, w: F.conv2d(F.softmax(x, 1), w),
+    lambda: [image(), W(8, 16, 1, 1)],
+    SMOOTH,
+    3.5,
+)
+alone("softmax, alone", lambda x: x.softmax(-1), 120, 1, tokens)
 
 
 def heads(groups=4):
@@ -427,8 +434,8 @@ alone("index_copy", lambda x: x.index_copy(0, edges(400), x[:400] * 2), EXACT, 2
 for label, turn in (("", lambda w: w), (", transposed", lambda w: w.mT)):
     case(
         f"experts{label}",
-        lambda x, w, turn=turn: F.grouped_mm(
-            x, turn(w), offs=torch.tensor([96, 96, 512], dtype=torch.int32)
+        lambda x, w, turn=turn: (
+            F.grouped_mm(x, turn(w), offs=torch.tensor([96, 96, 512], dtype=torch.int32)) * 2
         ),
         lambda: [A(512, 64), W(3, 64, 64)],
         LINEAR,
@@ -482,6 +489,7 @@ then_linear("derived: layer norm", lambda x, _, w: F.layer_norm(x, [96], w, w), 
 then_linear("derived: rms norm", lambda x, _, w: F.rms_norm(x, [96], w), 6.5)
 then_linear("derived: rms norm by hand", rms_by_hand, 9.5)
 then_linear("derived: layer norm by hand", layer_norm_by_hand, 12)
+then_linear("derived: squared relu", lambda x, *_: x.relu().square(), 6)
 then_linear("derived: gelu", lambda x, *_: F.gelu(x), 7)
 then_linear("derived: gelu by hand", gelu_by_hand, 17)
 then_linear("derived: gelu by erf", lambda x, *_: x * 0.5 * (1 + torch.erf(x / 2**0.5)), 14)

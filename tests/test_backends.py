@@ -92,7 +92,8 @@ def test_the_diagnostics_name_versions_and_back_ends():
 @pytest.mark.parametrize(
     ("wanted", "expected"),
     [
-        ("", ["sm_75", "sm_80", "sm_90", "compute_90"]),
+        ("", ["sm_75", "sm_80", "sm_90", "compute_80"]),
+        ("Pascal;7.0;8.6", ["sm_86", "compute_86"]),
         ("8.6", ["sm_86", "compute_86"]),
         ("8.0+PTX;9.0a", ["sm_80", "sm_90a", "compute_80"]),
         ("7.5 Hopper", ["sm_75", "sm_90", "compute_90"]),

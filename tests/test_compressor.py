@@ -63,7 +63,8 @@ def packed_modules(model):
 
 
 def is_plain_pytorch():
-    return "Relu" in torch.randn(4096, requires_grad=True).clone().relu().grad_fn.name()
+    y = torch.randn(4096, requires_grad=True).clone().relu()
+    return "Relu" in y.grad_fn.name()
 
 
 def test_the_model_and_its_forward_pass_are_untouched(model, batch):

@@ -30,11 +30,12 @@ def test_backward_in_slices(name):
     "name", [n for n in CASES if "by hand" in n or not any(word in n for word in NO_SECOND_ORDER)]
 )
 def test_second_order_gradients(name):
-    function, inputs, floor, _ = CASES[name]
-    if name in ("elu", "elu_", "celu"):  # their second derivative jumps at 0, and noise crosses it
-        floor -= 10
+    function, make_inputs, floor, _ = CASES[name]
+    inputs = make_inputs()
+    if name in ("elu", "elu_", "celu"):  # they have no second derivative at 0
+        inputs[0].data += 0.05 * inputs[0].data.sign()
     # The sine makes the incoming gradient depend on the inputs, as a later layer's would.
-    check(lambda *xs: function(*xs).sin(), *inputs(), floor=min(floor - 8, 100), order=2)
+    check(lambda *xs: function(*xs).sin(), *inputs, floor=min(floor - 8, 100), order=2)
 
 
 def skip_if_pytorch_cannot(function, inputs):
@@ -56,8 +57,9 @@ def test_half_precision(name, dtype):
 
 
 @every_case
-def test_autocast(name, device):
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_autocast(name, dtype, device):
     function, inputs, floor, _ = CASES[name]
-    mixed = torch.autocast(device.type, torch.bfloat16)(function)
+    mixed = torch.autocast(device.type, dtype)(function)
     skip_if_pytorch_cannot(mixed, inputs())
     check(mixed, *inputs(), floor=min(floor - 4, 26))

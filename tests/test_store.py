@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from checking import activation, check, decibels, run, weight
 from measuring import step_memory
-from operator_cases import CASES, rms_by_hand
+from operator_cases import CASES
 from torch import nn
 
 import actnn
@@ -153,43 +153,84 @@ def test_a_chain_of_recipes_is_bounded(x, w):
     assert 60 / recipes.MOST_COST < kinds(report).count("packed") < 60
 
 
-def test_rms_norm_survives_tokens_that_are_thousands_of_times_larger():
-    x = torch.randn(8, 64, 96)
-    x[:, 0, 5] = 2e4
-    inputs = x.requires_grad_(), torch.zeros(1), weight(96)
-    check(rms_by_hand, *inputs, floor=16, bits=4)
-    check(lambda x, _, w: F.rms_norm(x, [96], w), *inputs, floor=16, bits=4)
+@pytest.mark.parametrize("order", [1, 2])
+@pytest.mark.parametrize("function", [torch.relu, torch.sigmoid, torch.tanh])
+def test_an_output_that_is_kept_anyway_replaces_what_its_operator_packed(x, function, order):
+    check(lambda x: function(x).sin(), x, floor=110, saves=1, bits=1, order=order)
 
 
-@pytest.mark.parametrize("fill", [-1e9, -math.inf])
-@pytest.mark.parametrize("added", [False, True])
-def test_the_large_values_of_a_mask_do_not_swamp_their_neighbours(x, fill, added):
-    mask = torch.rand(256, 256) < 0.1
-    bias = torch.zeros(256, 256).masked_fill(mask, fill)
-    check(
-        lambda x: ((x + bias if added else x.masked_fill(mask, fill)) * 0.5).sigmoid(), x, floor=34
-    )
+@pytest.mark.parametrize(
+    "change",
+    [lambda x: x.data.sign_(), lambda x: setattr(x, "data", x.data.sign()), torch.Tensor.neg_],
+)
+def test_a_result_is_not_derived_from_an_operand_that_has_changed(x, w, change):
+    def function(x, w):
+        half = x * 0.5
+        change(x)
+        return F.linear(half, w)
+
+    check(function, x, w, floor=40)
 
 
-def test_a_row_that_is_masked_out_does_not_spread_nan():
-    mask = torch.arange(64)[:, None] == 3
-    check(
-        lambda x: x.masked_fill(mask, -math.inf).softmax(-1).nan_to_num(),
-        activation(64, 100),
-        floor=34,
-    )
+def unsafely_overwritten(x, w):
+    first, _ = x.unsafe_chunk(2)
+    before = F.linear(x, w.detach()).sum()
+    with torch.no_grad():
+        first.zero_()
+    return F.linear(x, w) + before
 
 
-@pytest.mark.parametrize("inside", [False, True])
-def test_probabilities_under_a_logarithm_stay_exact(inside):
-    x, gradients = activation(256, 64, scale=5), []
-    for scope in (nullcontext(), actnn.Compressor(bits=4)):
-        with scope:
-            p = x.clone().softmax(-1)
-            if inside:
-                loss, p = (p + 1e-9).log()[:, 0].sum(), None
-        gradients += torch.autograd.grad(loss if inside else (p + 1e-9).log()[:, 0].sum(), x)
-    assert decibels(*gradients) > 100
+def statistics_that_move(x, w):
+    running, h = (torch.zeros(256), torch.ones(256)), x.detach()
+    F.batch_norm(x, *running, w[0])
+    F.batch_norm(h + 5, *running, w[0], training=True, momentum=0.5)
+    return F.batch_norm(x, *running, w[0])
+
+
+def list_that_is_reused(x, w):
+    padding = [0, 0, 1, 1]
+    padded = F.pad(x, padding)
+    padding[2:] = 2, 0
+    return F.linear(padded, w)
+
+
+def discarded_metric(x, w):
+    y = x.tanh()
+    x.norm()
+    return F.linear(x.add_(y), w)
+
+
+def mask_that_is_reused(x, w):
+    q, mask = F.linear(x, w).view(1, 2, 256, 32), torch.ones(256, 256, dtype=torch.bool).tril()
+    out = F.scaled_dot_product_attention(q, q / 4, q, mask)
+    mask.fill_(True)
+    return out
+
+
+def one_channel_last(x, w):
+    images = (x.view(4, 128, 128, 1) * torch.arange(1.0, 5).view(4, 1, 1, 1)).permute(0, 3, 1, 2)
+    return F.conv2d(F.group_norm(images, 1), w[:4, :9].reshape(4, 1, 3, 3))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        unsafely_overwritten,
+        statistics_that_move,
+        list_that_is_reused,
+        discarded_metric,
+        mask_that_is_reused,
+        one_channel_last,
+        lambda x, w: F.linear(F.gelu(x).clamp(max=math.inf), w),
+        lambda x, w: x.tanh() + x[0, 0].expand(256, 256) * w[0],
+        lambda x, w: F.linear((x * torch.einsum("ij,ij->", x, x.T) * 1e-3).softmax(-1), w),
+        lambda x, w: (F.linear(x, w) / torch.tensor(1 + 2j)).real,
+        lambda x, w: torch.where(x > 0, x * w[0], 1j).real,
+        lambda x, w: F.linear(F.elu_(x, scale=2.0), w),
+    ],
+)
+def test_unusual_programs(x, w, function):
+    check(function, x, w, floor=30)
 
 
 @pytest.mark.parametrize("bad", [math.nan, math.inf])
@@ -214,16 +255,20 @@ def test_backward_can_run_twice_and_in_any_order(x, w):
         first.backward()
 
 
-@pytest.mark.parametrize("name", [name for name in CASES if "conv" not in name][::3])
+def gathered_and_added(x):
+    return (x.expand(4, 2, 64, 64) + x[torch.arange(128) % 64].view(2, 64, 64)).tanh()
+
+
+LIFETIMES = {name: CASES[name][:2] for name in list(CASES)[::2]}
+LIFETIMES["gathered and added"] = gathered_and_added, lambda: [activation(64, 64)]
+
+
+@pytest.mark.parametrize("name", LIFETIMES)
 @pytest.mark.parametrize("backward", [False, True])
 @pytest.mark.filterwarnings("ignore:Sparse CSR")
 def test_the_graph_owns_all_and_needs_no_collector(name, backward, device):
-    function, inputs, compressor, alive = (
-        CASES[name].function,
-        CASES[name].inputs(),
-        actnn.Compressor(),
-        [],
-    )
+    function, inputs = LIFETIMES[name][0], LIFETIMES[name][1]()
+    compressor, alive = actnn.Compressor(), []
     leaves = [x for x in inputs if x.requires_grad]
 
     def forward():

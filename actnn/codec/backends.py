@@ -63,9 +63,9 @@ def open_native(device: torch.device) -> Native:
     native = Native(loader.load(device.type), device)
     try:
         results = _sample_results(native, device)
-    except torch.OutOfMemoryError:
-        raise
     except RuntimeError as error:
+        if "out of memory" in str(error):  # that may pass, so it must not decide for good
+            raise
         raise loader.UnavailableError(f"they do not run here ({error})") from None
     if not all(map(torch.equal, results, _sample_results(reference, torch.device("cpu")))):
         raise loader.UnavailableError("their self-check disagrees with the reference")

@@ -23,7 +23,10 @@ def scramble(*numbers: int) -> int:
 
 
 def is_capturing(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+    if device.type != "cuda":
+        return False
+    with torch.cuda.device(device):
+        return torch.cuda.is_current_stream_capturing()
 
 
 def replay_salt(device: torch.device) -> Tensor | None:
@@ -36,7 +39,7 @@ def replay_salt(device: torch.device) -> Tensor | None:
         return None
     if counter is None:  # made during the capture, it would be reset by every replay
         raise RuntimeError("actnn needs one warm-up step before a CUDA graph is captured")
-    return counter.add_(_REPLAY_STRIDE)
+    return counter.add_(_REPLAY_STRIDE).clone()  # another stream may add while the kernel reads
 
 
 def _shifted(x: Tensor, bits: int) -> Tensor:

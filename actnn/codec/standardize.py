@@ -14,14 +14,17 @@ from actnn.codec.layout import Axis
 
 _SAMPLED_ROWS = 128
 _ROWS_WORTH_A_TABLE = 32  # from here on, a column's statistics cost at most a bit an element
-_WIDTH_WORTH_A_TABLE = 32
 _NARROW_ELEMENTS_WORTH_THE_TIME = 2**16
 _TINY = 2.0**-100  # keeps the reciprocal of a scale finite
 
 
-def axis_of(dense: Tensor, dim: int, centre: Tensor, scale: Tensor) -> Axis:
-    table = torch.stack([centre.flatten(), scale.flatten().clamp_min(_TINY)])
-    return Axis(table.nan_to_num_(1.0, 1.0, 1.0), max(1, dense.stride(dim)))
+def _axis(centre: Tensor, scale: Tensor, inner: int, dtype: torch.dtype = torch.float32) -> Axis:
+    table = torch.stack([centre.flatten().float(), scale.flatten().float().clamp_min(_TINY)])
+    return Axis(table.to(dtype).nan_to_num_(1.0, 1.0, 1.0), max(1, inner))
+
+
+def from_moments(mean: Tensor, inverse_deviation: Tensor, inner: int) -> Axis:
+    return _axis(mean, inverse_deviation.float().reciprocal(), inner)
 
 
 def along_dimension(dense: Tensor, dim: int) -> Axis:
@@ -30,49 +33,54 @@ def along_dimension(dense: Tensor, dim: int) -> Axis:
     others = [each for each in range(dense.dim() + 1) if each != dim]
     scale, centre = torch.std_mean(dense.unsqueeze(-1), others, correction=0)
     # A constant slice can miss its own mean by round-off, which must not be blown up.
-    scale = torch.maximum(scale.float(), centre.float().abs() * torch.finfo(dense.dtype).eps)
-    return axis_of(dense, dim, centre.float(), scale)
+    floor = centre.float().abs() * torch.finfo(dense.dtype).eps
+    return _axis(centre, torch.maximum(scale.float(), floor), dense.stride(dim))
 
 
-def rows_and_columns(matrix: Tensor) -> list[Axis]:
+def channel_ranges(dense: Tensor) -> Axis:
+    """The middle and the reach of each channel: quicker to find than its moments."""
+    others = [0, *range(2, dense.dim())]
+    low, high = dense.amin(others).float(), dense.amax(others).float()
+    return _axis(low.lerp(high, 0.5), high - low, dense.stride(1))
+
+
+def _sample_stride(matrix: Tensor) -> int:
+    return max(1, len(matrix) // _SAMPLED_ROWS) | 1  # odd, so that it walks through all positions
+
+
+def rows_and_columns(matrix: Tensor, rows: Axis | None = None) -> list[Axis]:
     """Scales each row of a contiguous matrix to one size, then standardises the columns.
 
     A few tokens of a language model are thousands of times larger than the rest. Without the
-    rows' scales their neighbours in a group drown, and a norm's backward multiplies that error.
+    rows' scales their neighbours in a group drown. `rows` may give them a deviation of 1.
     """
-    rows, width = matrix.shape
-    wants_columns = rows >= _ROWS_WORTH_A_TABLE
-    stride = max(1, rows // _SAMPLED_ROWS) | 1  # odd, so that it walks through all positions
-    if width < _WIDTH_WORTH_A_TABLE:
-        worth_it = wants_columns and matrix.numel() >= _NARROW_ELEMENTS_WORTH_THE_TIME
-        return [_from_sample(matrix, 1, matrix[::stride].float(), [0])] if worth_it else []
-    wide = torch.float32 if matrix.dtype == torch.float16 else None  # or the norm overflows
-    sizes = torch.linalg.vector_norm(matrix, dim=1, dtype=wide).clamp_min_(_TINY)
-    table = matrix.new_zeros(2, rows, dtype=torch.bfloat16)
-    table[1] = sizes.nan_to_num_(1.0, 1.0)
-    if not wants_columns:
-        return [Axis(table, width)]
-    sample = matrix[::stride] / sizes[::stride, None]
-    centre = sample.mean(0)
+    width, stride, entry = matrix.shape[1], _sample_stride(matrix), 1.0
+    if rows is None:
+        wide = torch.float32 if matrix.dtype == torch.float16 else None  # or the norm overflows
+        sizes = torch.linalg.vector_norm(matrix, dim=1, dtype=wide).clamp_min_(_TINY)
+        rows, entry = (
+            Axis(matrix.new_zeros(2, len(matrix), dtype=torch.bfloat16), width),
+            width**-0.5,
+        )
+        rows.table[1] = sizes.nan_to_num_(1.0, 1.0)
+    if len(matrix) < _ROWS_WORTH_A_TABLE:
+        return [rows]
+    centres, scales = rows.table[:, ::stride, None].float()
+    sample = (matrix[::stride] - centres).div_(scales)
     # The floor covers columns that are quiet in the sample but not elsewhere.
-    floor = math.sqrt(len(sample) / width) / 3
-    scale = sample.sub_(centre).square_().sum(0).sqrt_().clamp_min_(floor)
-    columns = torch.stack([centre, scale]).bfloat16().nan_to_num_(1.0, 1.0, 1.0)
-    return [Axis(table, width), Axis(columns, 1)]
+    return [rows, _columns(sample, floor=entry * math.sqrt(len(sample)) / 3)]
 
 
-def sampled_channels(dense: Tensor) -> list[Axis]:
-    """Standardises dimension 1, judging by a few items of the batch."""
-    per_channel = dense.numel() // dense.shape[1]
-    if per_channel < _ROWS_WORTH_A_TABLE:
+def narrow_columns(matrix: Tensor) -> list[Axis]:
+    """For rows too short to pay for a scale each."""
+    if matrix.numel() < _NARROW_ELEMENTS_WORTH_THE_TIME:
         return []
-    sample = dense[:: max(1, per_channel // _SAMPLED_ROWS)].float()
-    return [_from_sample(dense, 1, sample, [0, *range(2, dense.dim())])]
+    sample = matrix[:: _sample_stride(matrix)].to(torch.float32, copy=True)
+    size = torch.linalg.vector_norm(sample) / math.sqrt(matrix.shape[1])
+    return [_columns(sample, floor=(size / 3).where(size > 0, 1.0))]
 
 
-def _from_sample(dense: Tensor, dim: int, sample: Tensor, others: list[int]) -> Axis:
-    centre = sample.mean(others, keepdim=True).bfloat16()
-    variance = (sample - centre).square_().mean(others)
-    # The floor covers channels that are quiet in the sample but not elsewhere.
-    floor = variance.mean() / 4 + centre.square().mean() / 1024
-    return axis_of(dense, dim, centre, (variance + floor).sqrt_().bfloat16().where(floor > 0, 1.0))
+def _columns(sample: Tensor, floor: Tensor | float) -> Axis:
+    centre = sample.mean(0)
+    scale = sample.sub_(centre).square_().sum(0).sqrt_().clamp_min_(floor)
+    return Axis(torch.stack([centre, scale]).bfloat16().nan_to_num_(1.0, 1.0, 1.0), 1)

@@ -21,6 +21,8 @@ NVCC_FLAGS = ["-std=c++17", "-O3", "--fmad=false", "-Xcompiler=-fPIC,-fvisibilit
 # Machine code for 8.0 also runs on 8.6 and 8.9, and likewise within every major version.
 COMMON_ARCHITECTURES = ["70", "75", "80", "90", "100", "120"]
 NAMED_ARCHITECTURES = {
+    "Maxwell": "5.0 5.2+PTX",
+    "Pascal": "6.0 6.1+PTX",
     "Volta": "7.0+PTX",
     "Turing": "7.5+PTX",
     "Ampere": "8.0 8.6+PTX",
@@ -103,22 +105,28 @@ def architecture_flags(wanted: str, known: Sequence[str]) -> list[str]:
         wanted = wanted.replace(name, numbers)
     machine_code, ptx = [], []
     for entry in re.findall(r"[^;,\s]+", wanted):
-        match = re.fullmatch(r"(\d+)\.(\d[af]?)(\+PTX)*", entry)
+        match = re.fullmatch(r"(\d+)\.(\d)([af]?)(\+PTX)*", entry)
         if not match:
             raise BuildError(f"TORCH_CUDA_ARCH_LIST holds {entry!r}; write it like '8.0;9.0+PTX'")
-        machine_code.append(match[1] + match[2])
-        if match[3]:
+        if match[1] + match[2] not in known:
+            print(f"actnn: this nvcc cannot build for {entry}; leaving it out", file=sys.stderr)
+            continue
+        machine_code.append(match[1] + match[2] + match[3])
+        if match[4]:
             ptx.append(machine_code[-1])
-    machine_code = machine_code or [each for each in COMMON_ARCHITECTURES if each in known]
+    if not machine_code:
+        machine_code = [each for each in COMMON_ARCHITECTURES if each in known]
+        ptx = ["80"]  # the driver compiles it for any later GPU; the kernels use nothing newer
     ptx = ptx or [max((each.rstrip("af") for each in machine_code), key=int)]
     targets = [(each, "sm") for each in machine_code] + [(each, "compute") for each in ptx]
     return [f"-gencode=arch=compute_{n},code={kind}_{n}" for n, kind in dict.fromkeys(targets)]
 
 
-def build_cuda(nvcc: str, target: Path) -> None:
+def build_cuda(nvcc: str, compiler: Sequence[str], target: Path) -> None:
     known = re.findall(r"compute_(\d+)", run([nvcc, "--list-gpu-arch"]))
     wanted = os.environ.get("TORCH_CUDA_ARCH_LIST", "")
-    base = [nvcc, *NVCC_FLAGS, *architecture_flags(wanted, known)]
+    host = ["-ccbin", compiler[0]] if os.environ.get("CXX") and len(compiler) == 1 else []
+    base = [nvcc, *host, *NVCC_FLAGS, *architecture_flags(wanted, known)]
     with tempfile.TemporaryDirectory() as scratch:
         commands = [[*base, str(source)] for source in sorted(SOURCES.glob("cuda/*.cu"))]
         run([*base, "-shared", *compile_all(commands, Path(scratch)), "-o", target])
@@ -148,7 +156,7 @@ def build(folder: Path) -> None:
         skip("cuda", "nvcc was not found when actnn was installed")
     else:
         try:
-            build_cuda(nvcc, folder / library_name("cuda"))
+            build_cuda(nvcc, compiler, folder / library_name("cuda"))
         except BuildError as error:
             hint = "Set ACTNN_SKIP_CUDA=1 to install without the CUDA kernels."
             raise BuildError(f"{error}\n{hint}") from None

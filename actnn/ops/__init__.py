@@ -14,4 +14,5 @@ from actnn.ops import (  # noqa: F401
     products,
     resampling,
     softmax,
+    squares,
 )

@@ -20,11 +20,12 @@ from actnn.ops.call import Call, Gradients, is_number
 from actnn.ops.registry import rule
 from actnn.ops.rerun import bind_options, finish_by_rerun, gradients_of
 from actnn.ops.slices import map_slices
+from actnn.ops.squares import square
 from actnn.ops.watcher import tensors_in
 from actnn.store import styles
+from actnn.store.originals import read_output
 from actnn.store.saved import Kept, Saved
 from actnn.store.sources import Mask, Recipe, Slot
-from actnn.store.values import Sentinels
 
 _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "gelu": F.gelu,
@@ -38,16 +39,26 @@ _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "tanh": torch.tanh,
     "sigmoid": torch.sigmoid,
     "erf": torch.erf,
-    "square": torch.square,
 }
 # These spare the commonest two a second forward.
 _KERNELS = {"gelu": torch.ops.aten.gelu_backward, "silu": torch.ops.aten.silu_backward}
+
+# PyTorch's backward from the output y = f(x), and f(x + t) from y, which gives y a history.
+_FROM_OUTPUT: dict[str, tuple[Callable[..., Tensor], Callable[[Tensor, Tensor], Tensor]]] = {
+    "sigmoid": (torch.ops.aten.sigmoid_backward, lambda y, t: y * t.exp() / (1 + y * t.expm1())),
+    "tanh": (torch.ops.aten.tanh_backward, lambda y, t: (y + t.tanh()) / (1 + y * t.tanh())),
+}
 
 Kernel = Callable[..., Tensor]  # (grad, x, grad_input=...) writes the gradient to grad_input
 
 
 def _backward(
-    function: Callable[[Tensor], Tensor], kernel: Kernel | None, x: Kept, grad: Tensor, saved: Saved
+    name: str,
+    function: Callable[[Tensor], Tensor],
+    kernel: Kernel | None,
+    x: Kept,
+    grad: Tensor,
+    saved: Saved,
 ) -> Gradients:
     def one_slice(grad: Tensor, x: Tensor) -> Any:
         x = x.to(grad.dtype)
@@ -55,15 +66,13 @@ def _backward(
             return kernel(grad, x, grad_input=torch.empty_like(x))
         return gradients_of(function, [x], [True], grad)[0]
 
+    if name in _FROM_OUTPUT and (y := read_output(saved.tensors)) is not None:
+        from_output, shifted = _FROM_OUTPUT[name]
+        return [from_output(grad, y if saved.simple or x.token is None else shifted(y, x.token))]
     if kernel is not None and saved.is_scratch(x):
         scratch = saved.load(x).to(grad.dtype)
         return [kernel(grad, scratch, grad_input=scratch)]
     return [map_slices(one_slice, grad, x, saved)]
-
-
-def _suits(call: Call, x: Tensor) -> bool:
-    is_statistic = x.dim() > 1 and x.shape[-1] == 1 and not call.recipes.is_stored(x)
-    return not (is_statistic or call.keep.reason_to_keep_exact(x))
 
 
 def _elementwise(
@@ -73,15 +82,18 @@ def _elementwise(
     in_place: Callable[[Tensor], Tensor] | None,
     kernel: Kernel | None,
 ) -> Tensor | None:
-    if not _suits(call, x) or (call.in_place and not call.may_overwrite(x)):
+    if not call.may_be_lossy(x) or (call.in_place and not call.may_overwrite(x)):
         return None
     if not call.in_place:
         call.run_to_replace()
     kept, old = call.keep.lossy(x), call.recipes.before_change(x)
     out = call.run_in_place(x) if call.in_place else call.output
-    out = call.finish(out, partial(_backward, function, kernel, kept), x)
+    out = call.finish(out, partial(_backward, call.name, function, kernel, kept), x)
     recipe = Recipe(in_place or function, overwrites=in_place is not None, cost=2)
-    call.recipes.derive(call.recipes.result(out), recipe, old)
+    value = call.recipes.result(out, old)
+    call.recipes.derive(value, recipe, old)
+    if call.name in _FROM_OUTPUT:
+        call.keep.offer_output(value)
     return out
 
 
@@ -90,9 +102,9 @@ def activation(call: Call, input: Tensor, *args: Any, **options: Any) -> Tensor 
     call.in_place |= bool(options.pop("inplace", False))
     if any(True for _ in tensors_in([args, options])):
         return None
-    if call.name == "elu" and len(args) + len(options) > 1:  # elu_ has scales that elu lacks
-        return None
-    if call.name != "square" and call.values.sentinels(input) != Sentinels.NO:
+    if call.name == "elu" and (
+        len(args) > 1 or set(options) - {"alpha"}
+    ):  # elu_ has scales that elu lacks
         return None
     kernel = partial(_KERNELS[call.name], **options) if call.name in _KERNELS else None
     function = bind_options(_FUNCTIONS[call.name], *args, **options)
@@ -102,8 +114,7 @@ def activation(call: Call, input: Tensor, *args: Any, **options: Any) -> Tensor 
 
 
 def _power_backward(exponent: float, grad: Tensor, x: Tensor, grad_input: Tensor) -> Tensor:
-    x = x if exponent == 2 else torch.pow(x, exponent - 1, out=grad_input)
-    return torch.mul(grad, x, out=grad_input).mul_(exponent)
+    return torch.pow(x, exponent - 1, out=grad_input).mul_(grad).mul_(exponent)
 
 
 @rule("pow", "pow_", "__pow__", "__ipow__")
@@ -113,6 +124,8 @@ def power(call: Call, input: Tensor, exponent: float) -> Tensor | None:
         isinstance(input, Tensor) and is_number(exponent) and exponent >= 2 and exponent % 1 == 0
     ):
         return None
+    if exponent == 2:
+        return square(call, input)
     function, in_place = (bind_options(each, exponent) for each in (Tensor.pow, Tensor.pow_))
     return _elementwise(call, input, function, in_place, partial(_power_backward, exponent))
 
@@ -144,7 +157,7 @@ _GLU = Recipe(lambda x, gate: x.mul_(gate.sigmoid()), cost=2)
 
 @rule("prelu")
 def prelu(call: Call, input: Tensor, weight: Tensor) -> Tensor | None:
-    if input.dim() < 2 or not _suits(call, input):
+    if input.dim() < 2 or not call.may_be_lossy(input):
         return None
     call.run_to_replace()
     # Noise in the input would flip its sign near 0, so the sign is kept apart, exactly.
@@ -161,7 +174,7 @@ def prelu(call: Call, input: Tensor, weight: Tensor) -> Tensor | None:
 
 @rule("glu")
 def glu(call: Call, input: Tensor, dim: int = -1) -> Tensor | None:
-    if not _suits(call, input) or call.values.sentinels(input) != Sentinels.NO:
+    if not call.may_be_lossy(input):
         return None
     call.run_to_replace()
     out = finish_by_rerun(call, bind_options(F.glu, dim), (input, call.keep.lossy(input)))

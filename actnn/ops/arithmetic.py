@@ -11,12 +11,12 @@ from torch import Tensor
 from actnn.ops.call import Call, Gradients, is_number
 from actnn.ops.registry import rule
 from actnn.ops.rerun import bind_options
-from actnn.ops.slices import map_slices
+from actnn.ops.slices import times
+from actnn.ops.squares import square
 from actnn.store.saved import Kept, Saved
 from actnn.store.saver import is_packable
-from actnn.store.sources import SUM, Recipe, Window
-from actnn.store.values import Sentinels, View
-from actnn.store.weights import is_parameter
+from actnn.store.sources import SUM, Recipe
+from actnn.store.values import View
 
 _MULTIPLY, _DIVIDE = Recipe(Tensor.mul_), Recipe(Tensor.div_)
 
@@ -49,15 +49,14 @@ def _add(sign: float, call: Call, a: Tensor, b: Tensor | float, alpha: float) ->
     out: Tensor = call.run()
     if not is_packable(out):
         return out
-    is_mask = any(not x.requires_grad and not is_parameter(x) for x in (a, b))
-    value = call.recipes.result(out, old, other, sentinels=Sentinels(is_mask))
+    value = call.recipes.result(out, old, other)
     if sign * alpha < 0 and call.recipes.is_stored(other):
         return out  # the difference of two lossy values may be all noise
     if sign * alpha == 1 and a.numel() < b.numel():
         old, other = other, old
     recipe = SUM if sign * alpha == 1 else Recipe(partial(Tensor.add_, alpha=sign * alpha))
     call.recipes.derive(value, recipe, old, other)
-    if value.source is None and not call.in_place and b.numel() < a.numel():
+    if sign < 0 and not call.in_place and b.numel() < a.numel():
         call.recipes.note_repeat(value, f"add {sign * alpha}", a, b)  # as in x - mean, twice
     return out
 
@@ -79,29 +78,30 @@ def negate(call: Call, input: Tensor) -> Tensor | None:
     return _with_number(call, input, Tensor.neg_, scales=True)
 
 
-def _times(grad: Tensor, kept: Kept, saved: Saved) -> Tensor:
-    if isinstance(kept.place, Window) and kept.place.geometry.shape == grad.shape:
-        if saved.is_scratch(kept):
-            return saved.load(kept).to(grad.dtype).mul_(grad)
-        return map_slices(torch.mul, grad, kept, saved)
-    return grad * saved.load(kept)
-
-
 def _multiply_backward(
     shapes: list[torch.Size], factors: list[Kept | None], grad: Tensor, saved: Saved
 ) -> Gradients:
     return [
-        None if kept is None else _times(grad, kept, saved).sum_to_size(shape)
+        None if kept is None else times(grad, kept, saved).sum_to_size(shape)
         for shape, kept in zip(shapes, factors, strict=True)
     ]
 
 
 def _is_lossy_factor(call: Call, x: Tensor, beside: Tensor) -> bool:
     """A factor that is broadcast is a statistic or a gate, and is kept as it is."""
-    wide = x.numel() >= beside.numel() and (x.shape[-1:] != (1,) or call.recipes.is_stored(x))
-    if not (wide and beside.requires_grad and (x.requires_grad or call.recipes.is_stored(x))):
-        return False
-    return not call.keep.reason_to_keep_exact(x)
+    is_activation = x.requires_grad or call.recipes.is_stored(x)
+    return (
+        beside.requires_grad
+        and x.numel() >= beside.numel()
+        and is_activation
+        and call.may_be_lossy(x)
+    )
+
+
+def _keep_factor(call: Call, x: Tensor, beside: Tensor, is_lossy: bool) -> Kept | None:
+    if not beside.requires_grad:
+        return None
+    return call.keep.lossy(x) if is_lossy else call.keep.exact(x, "a broadcast or constant factor")
 
 
 @rule("mul", "mul_", "multiply", "__mul__", "__rmul__", "__imul__")
@@ -111,6 +111,8 @@ def multiply(call: Call, input: Tensor, other: Tensor | float) -> Tensor | None:
     if not isinstance(other, Tensor):
         function = bind_options(Tensor.mul_, other)
         return _with_number(call, input, function, scales=True) if is_number(other) else None
+    if other is input:
+        return square(call, input)
     old, pairs = _before(call, input), ((other, input), (input, other))
     lossy = [_is_lossy_factor(call, *pair) for pair in pairs]
     can_replace = not call.in_place or (
@@ -119,23 +121,14 @@ def multiply(call: Call, input: Tensor, other: Tensor | float) -> Tensor | None:
     if any(lossy) and can_replace:
         if not call.in_place:
             call.run_to_replace()
-        factors = [
-            call.keep.lossy(x)
-            if is_lossy
-            else call.keep.exact(x, "a broadcast or constant factor")
-            if beside.requires_grad
-            else None
-            for is_lossy, (x, beside) in zip(lossy, pairs, strict=True)
-        ]
+        factors = [_keep_factor(call, *pair, each) for pair, each in zip(pairs, lossy, strict=True)]
         out = call.run_in_place(input) if call.in_place else call.output
         backward = partial(_multiply_backward, [input.shape, other.shape], factors)
         out = call.finish(out, backward, input, other)
     else:
         out = call.run()
     if is_packable(out):
-        operands = (old, old if other is input else other)[
-            :: -1 if input.numel() < other.numel() else 1
-        ]
+        operands = (other, old) if input.numel() < other.numel() else (old, other)
         call.recipes.derive(call.recipes.result(out, *operands), _MULTIPLY, *operands)
     return out
 
@@ -143,9 +136,8 @@ def multiply(call: Call, input: Tensor, other: Tensor | float) -> Tensor | None:
 def _divide_backward(a: Kept, b: Kept, shape: torch.Size, grad: Tensor, saved: Saved) -> Gradients:
     divisor = saved.load(b)
     grad_a = grad / divisor
-    return grad_a if saved.needs[0] else None, -_times(grad_a, a, saved).sum_to_size(
-        shape
-    ) / divisor
+    grad_b = -times(grad_a, a, saved).sum_to_size(shape) / divisor
+    return grad_a if saved.needs[0] else None, grad_b
 
 
 @rule("div", "div_", "divide", "true_divide", "__truediv__", "__itruediv__")
@@ -165,7 +157,7 @@ def divide(
         call.run_to_replace()
         kept = call.keep.exact(other, "a divisor")
         out = call.finish(call.output, partial(_quotient_backward, kept), input)
-    elif by_statistic and input.requires_grad and not call.keep.reason_to_keep_exact(input):
+    elif by_statistic and input.requires_grad and call.may_be_lossy(input):
         call.run_to_replace()
         numerator, divisor = call.keep.lossy(input), call.keep.exact(other, "a divisor")
         backward = partial(_divide_backward, numerator, divisor, other.shape)
@@ -173,7 +165,7 @@ def divide(
     else:
         return None
     if by_statistic and not call.recipes.is_stored(other):
-        call.recipes.derive(call.recipes.result(out, input), _DIVIDE, input, other)
+        call.recipes.derive(call.recipes.result(out), _DIVIDE, input, other)
     return out
 
 

@@ -6,8 +6,7 @@ ones the probabilities that backward forms from them are wrong by orders of magn
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -21,6 +20,7 @@ from actnn.ops.call import Call
 from actnn.ops.registry import COMPOSITES, rule
 from actnn.ops.rerun import Setting, finish_by_rerun
 from actnn.store import styles
+from actnn.store.saved import Kept
 from actnn.store.saver import is_packable
 
 COMPOSITES.add(F.multi_head_attention_forward)
@@ -37,13 +37,12 @@ def _generator(device: torch.device) -> torch.Generator:
     return torch.cuda.default_generators[device.index] if is_cuda else torch.default_generator
 
 
-@contextmanager
-def _replaying(device: torch.device, state: Tensor) -> Iterator[None]:
-    generator = _generator(device)
+def _with_same_dropout(attend: Callable[..., Tensor], state: Tensor, *tensors: Tensor) -> Tensor:
+    generator = _generator(tensors[0].device)
     present = generator.get_state()
     try:
-        generator.set_state(state)
-        yield
+        generator.set_state(state.cpu())
+        return attend(*tensors)
     finally:
         generator.set_state(present)
 
@@ -53,6 +52,10 @@ def _same_backend(call: Call) -> Setting:
     names = " ".join(node.name() for node in call.native_nodes)
     backend = next((each for key, each in _BACKENDS.items() if key in names), SDPBackend.MATH)
     return partial(sdpa_kernel, backend)
+
+
+def _style(x: Tensor) -> styles.Style:
+    return styles.heads(len(x) if x.dim() > 3 else 1, x.shape[-2])
 
 
 @rule(F.scaled_dot_product_attention)
@@ -66,22 +69,21 @@ def attention(
     is_causal: bool = False,
     **options: Any,
 ) -> Tensor | None:
-    device, settings = query.device, []
+    device = query.device
     is_known = device.type in ("cpu", "cuda")
     if not (is_packable(query) or is_packable(key)):
         return None
-    if dropout_p:
-        if not is_known or is_capturing(device):
-            return None
-        settings.append(partial(_replaying, device, _generator(device).get_state()))
+    if dropout_p and (not is_known or is_capturing(device)):
+        return None
+    state = _generator(device).get_state() if dropout_p else None
     call.run_to_replace()
-    pairs = [
-        (x, call.keep.lossy(x, styles.heads(len(x) if x.dim() > 3 else 1, x.shape[-2])))
-        for x in (query, key, value)
-    ]
+    pairs = [(x, call.keep.lossy(x, _style(x))) for x in (query, key, value)]
     if attn_mask is not None:
         pairs.append((attn_mask, call.keep.exact(attn_mask, "an attention mask")))
     function = partial(call.function, dropout_p=dropout_p, is_causal=is_causal, **options)
+    if state is not None:
+        function = partial(_with_same_dropout, function)
+        pairs.insert(0, (state, Kept(call.keep.own(state), None)))
     return finish_by_rerun(
-        call, function, *pairs, settings=[*settings, *([_same_backend(call)] if is_known else [])]
+        call, function, *pairs, settings=[_same_backend(call)] if is_known else []
     )

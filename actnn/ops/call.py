@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from typing import Any, TypeGuard
 
 import torch
@@ -13,19 +13,14 @@ from torch.autograd.graph import Node, saved_tensors_hooks
 from actnn.control.step import Step
 from actnn.ops.watcher import Watcher
 from actnn.store.recipes import Recipes
-from actnn.store.saved import Saved
+from actnn.store.saved import Saved, autocast_off
 from actnn.store.saver import Saver
-from actnn.store.values import Values
+from actnn.store.values import Sentinels, Values
 from actnn.torch_internals import base_of, has_saved_tensor_hooks, is_ordinary, saved_by
 
 Gradients = Sequence[Tensor | None]
 # It must hold no tensor of the forward pass: bind Kept objects to a module-level function.
 Backward = Callable[[Tensor, Saved], Gradients]
-
-
-def autocast_off(device: torch.device) -> AbstractContextManager[Any]:
-    is_on = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
-    return torch.autocast(device.type, enabled=False) if is_on else nullcontext()
 
 
 class Compressed(torch.autograd.Function):
@@ -93,15 +88,29 @@ class Call:
         with hooks or nullcontext():
             self.run()
         self.native_nodes = self._watcher.new_nodes([self.output])
-        for node in self.native_nodes:
-            for x in saved_by(node):
-                self._plain_bytes += self._watcher.plain_bytes(x)
+        saved = [x for node in self.native_nodes for x in saved_by(node)]
+        self._plain_bytes += sum(map(self._watcher.plain_bytes, saved))
+        if hooks is None:
+            self.keep.plain_storages = {x.untyped_storage() for x in saved if is_ordinary(x)}
         return self.output
 
     @staticmethod
     def may_overwrite(x: Tensor) -> bool:
         """False where PyTorch may refuse an in-place operator, so that it is left to say so."""
         return base_of(x).grad_fn is not None
+
+    def may_be_lossy(self, x: Tensor) -> bool:
+        """For an elementwise operator, where one extreme value must not spoil its neighbours."""
+        if self.keep.reason_to_keep_exact(x):
+            return False
+        is_statistic = x.dim() > 1 and x.shape[-1] == 1
+        is_doubtful = is_statistic or self.values.sentinels(x) != Sentinels.NO
+        return not is_doubtful or self.recipes.is_stored(x)
+
+    def release(self, x: Tensor) -> None:
+        """For an operator whose backward does not divide by `x`."""
+        for deferred in self.values.deferred_behind(x) if self.values.deferred else ():
+            self.keep.release(deferred)
 
     def run_in_place(self, x: Tensor, plain_keeps_it: bool = True) -> Tensor:
         """Runs an in-place operator on `x` without a graph, for a rule that will call `finish`."""

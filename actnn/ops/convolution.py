@@ -91,6 +91,7 @@ def _backward(
 def _finish(
     call: Call, x: Tensor, weight: Tensor, bias: Tensor | None, options: _Options
 ) -> Tensor:
+    call.release(x)
     kept = call.keep.lossy(x, styles.channels) if weight.requires_grad else Blank.like(x)
     backward = partial(_backward, options, kept, call.keep.exact(weight))
     return call.finish(call.output, backward, x, weight, bias)

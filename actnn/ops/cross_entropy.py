@@ -114,7 +114,7 @@ def cross_entropy(
             p = F.softmax(part.of(rows), 1, dtype=torch.float32)
             at_target.append(p.gather(1, part.of(classes)))
             p.scatter_(1, part.of(classes), 0.0)
-            source = call.keep.packed(styles.probabilities(p), entry)
+            source = call.keep.packed(styles.probabilities.prepare(p), entry)
             chunks.append((part, Kept(Window(source, source.layout), None)))
             del p
         class_weight = (

@@ -14,10 +14,11 @@ from actnn.codec import masks
 from actnn.codec.layout import is_dense, with_strides
 from actnn.ops.call import Call, Gradients, is_number
 from actnn.ops.registry import rule
+from actnn.store.originals import read_output
 from actnn.store.saved import Saved
 from actnn.store.saver import is_packable
 from actnn.store.sources import MASKED, Mask, Recipe, Slot
-from actnn.store.values import Sentinels, View
+from actnn.store.values import View
 from actnn.store.weights import is_weight
 
 Factors = tuple[float, float]  # where the bit is set, and where it is clear
@@ -26,6 +27,8 @@ Factors = tuple[float, float]  # where the bit is set, and where it is clear
 def _backward(
     mask: Slot, strides: tuple[int, ...], factors: list[Factors], grad: Tensor, saved: Saved
 ) -> Gradients:
+    if (out := read_output(saved.tensors)) is not None:  # of a ReLU
+        return [torch.ops.aten.threshold_backward(grad, out, 0)]
     bits = saved.tensors[mask]
 
     def times(on: float, off: float) -> Tensor:
@@ -58,6 +61,8 @@ def _finish_linear(
     """For an output that is `x` times the factors: given the mask, it is linear in `x`."""
     out, mask = _finish(call, out, bits, (x, factors))
     value = call.recipes.result(out, old)
+    if call.name == "relu":
+        call.keep.offer_output(value)
     value.zeros = mask if factors[1] == 0 else None
     recipe = MASKED if factors == (1, 0) else Recipe(partial(_masked, *factors))
     call.recipes.derive(value, recipe, old, mask)
@@ -125,7 +130,7 @@ def _clipped(low: float, high: float, x: Tensor, mask: Mask) -> Tensor:
 def _clip(
     call: Call, x: Tensor, low: float, high: float, mask_of: Callable[[Tensor], Tensor]
 ) -> Tensor | None:
-    if not _suits(call, x) or low >= high:
+    if not _suits(call, x) or low >= high or (low, high) == (-math.inf, math.inf):
         return None
     old = call.recipes.before_change(x)
     out, bits = _run_with_mask(call, x, mask_of)
@@ -204,6 +209,7 @@ def dropout(
         training and is_number(p) and 0 < p < 1 and kind in ("cpu", "cuda") and _suits(call, input)
     ):
         return None
+    call.release(input)  # what has dropout is no input of a loss
     old, x = call.recipes.before_change(input), input.detach()
     # Each branch draws and rounds as PyTorch does on that path.
     if kind == "cuda" and not call.in_place:
@@ -226,7 +232,7 @@ def positional_dropout(call: Call, input: Tensor, p: float, train: bool) -> Tens
 
 def _is_worth_a_mask(condition: Tensor, size: int) -> bool:
     """A condition that is broadcast far is smaller as it is."""
-    return condition.dtype == torch.bool and 4 * condition.untyped_storage().nbytes() > size
+    return 4 * condition.untyped_storage().nbytes() > size
 
 
 def _filled(mask_is_kept: bool, fill: float, x: Tensor, condition: Tensor) -> Tensor:
@@ -237,8 +243,12 @@ def _filled_by_mask(fill: float, x: Tensor, mask: Mask) -> Tensor:
     return x.masked_fill_(mask.apply_(torch.ones_like(x)) == 0, fill)
 
 
-def _choose(call: Call, x: Tensor, condition: Tensor, fill: Tensor | float, keeps: bool) -> Tensor:
+def _choose(
+    call: Call, x: Tensor, condition: Tensor, fill: Tensor | float, keeps: bool
+) -> Tensor | None:
     """`x` where `condition` equals `keeps`, `fill` elsewhere."""
+    if condition.dtype != torch.bool or not (is_number(fill) or isinstance(fill, Tensor)):
+        return None
     old = call.recipes.before_change(x)
     operand: Tensor | Slot
     if _suits(call, x) and _is_worth_a_mask(condition, x.numel()):
@@ -252,7 +262,7 @@ def _choose(call: Call, x: Tensor, condition: Tensor, fill: Tensor | float, keep
         function: Callable[..., Tensor] = _filled_by_mask
     else:
         out, operand, function = call.run(), condition, partial(_filled, keeps)
-    value = call.recipes.result(out, old, sentinels=Sentinels.of(fill))
+    value = call.recipes.result(out, old)
     if not isinstance(fill, Tensor):
         call.recipes.derive(value, Recipe(partial(function, fill), cost=2), old, operand)
     return out

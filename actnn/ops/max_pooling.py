@@ -16,7 +16,7 @@ from actnn.ops.call import Call, Gradients
 from actnn.ops.convolution import Sizes, per_dimension
 from actnn.ops.registry import rule
 from actnn.ops.rerun import Blank
-from actnn.store.saved import Saved
+from actnn.store.saved import Saved, has_autocast
 from actnn.store.saver import is_packable
 from actnn.store.sources import Slot
 
@@ -81,9 +81,7 @@ def max_pool(
         for each in (kernel_size, stride or kernel_size, padding, dilation)
     ]
     window = math.prod(sizes[0])
-    casts = (
-        count == 3 and input.dtype != torch.float32 and torch.is_autocast_enabled(input.device.type)
-    )
+    casts = count == 3 and input.dtype != torch.float32 and has_autocast(input.device)
     if (
         not is_packable(input)
         or window > _LARGEST_WINDOW

@@ -15,11 +15,11 @@ from torch.overrides import TorchFunctionMode
 from actnn import torch_internals as internals
 from actnn.codec.layout import DTYPES
 from actnn.control.step import Step
+from actnn.ops import sentinels
 from actnn.ops.call import Call
-from actnn.ops.registry import COMPOSITES, NODE_RULES, REPLACEMENTS, RULES
+from actnn.ops.registry import COMPOSITES, NODE_RULES, REPLACEMENTS, RULES, spellings
 from actnn.ops.watcher import Watcher, tensors_in
-from actnn.store import originals
-from actnn.store.saver import LEAST_ELEMENTS, Saver
+from actnn.store.saver import LEAST_ELEMENTS, Saver, settle_deferred
 from actnn.store.weights import is_weight
 
 _BACKWARD_CALLS = {Tensor.backward, torch.autograd.backward, torch.autograd.grad}
@@ -27,6 +27,7 @@ _BACKWARD_CALLS = {Tensor.backward, torch.autograd.backward, torch.autograd.grad
 _LENDS_MEMORY = {Tensor.data_ptr}
 _SHARES_MEMORY = {internals.DATA_GETTER, Tensor.numpy, Tensor.__array__}
 _SHARES_MEMORY |= {Tensor.untyped_storage, Tensor.__dlpack__}
+_SHARES_MEMORY |= set(spellings("unsafe_chunk", "unsafe_split", "unsafe_split_with_sizes"))
 _SPECIAL = _BACKWARD_CALLS | _LENDS_MEMORY | _SHARES_MEMORY
 
 _thread = threading.local()
@@ -70,10 +71,14 @@ class Mode(TorchFunctionMode):
             with self:
                 return internals.body_of(func)(*args, **kwargs)
         if func in RULES or func in REPLACEMENTS:
-            return self._apply_rule(func, args, kwargs)
-        result = func(*args, **kwargs)
-        if isinstance(result, (Tensor, tuple, list)) and not isinstance(result, torch.Size):
-            self.account([result], "no rule")
+            result = self._apply_rule(func, args, kwargs)
+        else:
+            result = func(*args, **kwargs)
+            if isinstance(result, (Tensor, tuple, list)) and not isinstance(result, torch.Size):
+                self.account([result], "no rule")
+            elif func is not Tensor.__setitem__:
+                return result
+        sentinels.follow(self.watcher.values, func, args, kwargs, result)
         return result
 
     def call(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Call, bool]:
@@ -96,9 +101,8 @@ class Mode(TorchFunctionMode):
             reason = "not covered by the rule"
             try:
                 result = RULES[func].function(call, *args, **kwargs)
-            except (
-                TypeError
-            ) as error:  # from the call itself, if the rule lacks one of the arguments
+            except TypeError as error:
+                # The call itself fails if the rule lacks one of the arguments, such as `out`.
                 if error.__traceback__ is None or error.__traceback__.tb_next is not None:
                     raise
         if result is None:
@@ -120,9 +124,8 @@ class Mode(TorchFunctionMode):
                 keep.rows[0].bytes_before = self.watcher.plain_bytes(saved.pop(0))
             for x in saved:
                 size = self.watcher.plain_bytes(x)
-                if row := keep.note_exact(
-                    x, "excluded" if excluded else _kind_of(x) or reason, size
-                ):
+                why = "excluded" if excluded else _kind_of(x) or reason
+                if row := keep.note_exact(x, why, size):
                     row.bytes_before = size
 
     def account_outside(self, things: Iterable[object]) -> None:
@@ -133,6 +136,7 @@ class Mode(TorchFunctionMode):
     def _special(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if func in _BACKWARD_CALLS:  # a scope around a whole loop must not grow with it
             self.account(args, "no rule")
+            settle_deferred(self.watcher.values)
             result = func(*args, **kwargs)
             self.watcher = Watcher()
             for scope in self.scopes:
@@ -162,7 +166,7 @@ def _why_no_rule_applies(tensors: list[Tensor], takes_sparse: bool) -> str:
                 return f"beside a tensor that is {_kind_of(x)}"
         elif x.is_inference():
             return "beside an inference tensor"
-        elif x.dtype not in DTYPES and (x.is_floating_point() or x.is_complex()) and x.dim():
+        elif x.is_complex() or (x.dtype not in DTYPES and x.is_floating_point() and x.dim()):
             return f"beside {_kind_of(x)}"
         elif x.numel() == 0:
             return "small"
@@ -192,7 +196,7 @@ def opened(scope: Scope) -> Iterator[Mode]:
         with nullcontext() if outer else mode:
             yield mode
         if outer is None:
-            originals.keep_escaping(mode.watcher.values)
+            settle_deferred(mode.watcher.values)
     finally:
         _thread.mode = outer
         if scope in mode.scopes:

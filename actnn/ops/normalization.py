@@ -65,11 +65,10 @@ def _batch_backward(
     grad: Tensor,
     saved: Saved,
 ) -> Gradients:
-    mean, inverse, *variance = map(saved.load, statistics)
-    running = (None, None) if training else (mean, *variance)
+    mean, inverse, *running = map(saved.load, statistics)
     inputs = grad, saved.load(x).to(grad.dtype), _load(saved, weight)
     found = aten.native_batch_norm_backward(
-        *inputs, *running, mean, inverse, training, eps, list(saved.needs)
+        *inputs, *(running or (None, None)), mean, inverse, training, eps, list(saved.needs)
     )
     return _only_needed(found, saved)
 
@@ -98,13 +97,17 @@ def batch_norm(
     if training or running_mean is None or running_var is None:
         statistics = internals.norm_statistics(out)
     else:
-        statistics = running_mean, (running_var + eps).rsqrt(), running_var
+        # Copies: a training call changes these with no new version. CUDA's backward wants the
+        # mean and the inverse deviation in float32, and the running pair as they are.
+        wide = running_mean.dtype if input.is_cpu else torch.float32
+        running = running_mean.clone(), running_var.clone()
+        statistics = running[0].to(wide), (running[1].to(wide) + eps).rsqrt(), *running
     if statistics is None:
         return out
     mean, inverse = statistics[:2]
     if training or (weight is not None and weight.requires_grad):
         # Running statistics may be far from this batch's, and then would even out nothing.
-        style = styles.standardized(input.shape, mean, inverse) if training else styles.channels
+        style = styles.normalized_channels(input, (mean, inverse)) if training else styles.channels
         kept = call.keep.lossy(input, style), _keep_weight(call, weight)
         backward = partial(
             _batch_backward, *kept, list(map(call.keep.constant, statistics)), training, eps
@@ -148,7 +151,7 @@ def _sync_batch_norm(keep: Saver, node: Any, x: Tensor, *others: Tensor) -> bool
     ):
         return False
     mean, inverse = others[-3:-1]
-    kept = keep.lossy(x.detach(), styles.standardized(x.shape, mean, inverse))
+    kept = keep.lossy(x.detach(), styles.normalized_channels(x, (mean, inverse)))
     internals.replace_first_saved(node, (kept, keep.tensors), _rebuild)
     return True
 
@@ -195,7 +198,8 @@ def _grouped(call: Call, x: Tensor, weight: Optional, bias: Optional, eps: float
     if (found := internals.norm_statistics(out)) is None:
         return out
     statistics = [each.view(len(x), -1) for each in found]
-    kept = call.keep.lossy(x, styles.channels), _keep_weight(call, weight)
+    style = styles.normalized_groups(x, (statistics[0], statistics[1]))
+    kept = call.keep.lossy(x, style), _keep_weight(call, weight)
     backward = partial(_group_backward, *kept, list(map(call.keep.constant, statistics)), eps)
     out = call.finish(out, backward, x, weight, bias)
     mean, inverse = (each.repeat_interleave(x.shape[1] // each.shape[1], 1) for each in statistics)
@@ -282,7 +286,8 @@ def layer_norm(
     out: Tensor = call.run_to_replace()
     if (statistics := internals.norm_statistics(out)) is None:
         return out
-    kept = call.keep.lossy(input, styles.features), _keep_weight(call, weight)
+    style = styles.normalized_rows(input, range(-len(normalized_shape), 0), statistics)
+    kept = call.keep.lossy(input, style), _keep_weight(call, weight)
     backward = partial(
         _layer_backward, *kept, list(map(call.keep.constant, statistics)), tuple(normalized_shape)
     )
@@ -320,7 +325,8 @@ def rms_norm(
     norm = torch.linalg.vector_norm(input.detach(), dim=dims, keepdim=True, dtype=torch.float32)
     eps = torch.finfo(torch.float32).eps if eps is None else eps
     inverse = norm.square_().div_(math.prod(normalized_shape)).add_(eps).rsqrt_()
-    kept = call.keep.lossy(input, styles.features), _keep_weight(call, weight)
+    style = styles.normalized_rows(input, dims, (torch.zeros_like(inverse), inverse))
+    kept = call.keep.lossy(input, style), _keep_weight(call, weight)
     out = call.finish(
         out, partial(_rms_backward, *kept, call.keep.constant(inverse), dims), input, weight
     )

@@ -13,7 +13,7 @@ from actnn.ops.registry import rule
 from actnn.ops.rerun import Blank, finish_by_rerun
 from actnn.ops.slices import cut
 from actnn.store import styles
-from actnn.store.saved import Kept, Saved
+from actnn.store.saved import Kept, Saved, has_autocast
 from actnn.store.saver import is_packable
 from actnn.store.sources import Recipe
 from actnn.store.weights import is_weight
@@ -48,8 +48,9 @@ def _linear_backward(
 def _linear(
     call: Call, x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool
 ) -> Tensor | None:
+    call.release(x)
     # A frozen layer keeps no input, but under autocast it would keep a copy of its weight.
-    keeps_copy = torch.is_autocast_enabled(x.device.type) and x.requires_grad
+    keeps_copy = has_autocast(x.device) and x.requires_grad
     if weight.dim() != 2 or x.dim() < 2 or not is_packable(x):
         return None
     if not (weight.requires_grad or keeps_copy):
@@ -88,7 +89,7 @@ def _scores(alpha: float, beta: float, a: Tensor, b: Tensor, bias: Tensor | None
 
 
 def _derive_scores(call: Call, out: Tensor, recipe: Recipe, *operands: Tensor) -> None:
-    if all(map(call.recipes.is_stored, operands[:2])):
+    if is_packable(out) and all(map(call.recipes.is_stored, operands[:2])):
         value = call.recipes.result(out)
         call.recipes.derive(value, recipe, *operands)
         if value.source is not None:
@@ -102,6 +103,8 @@ def _product(
         return None
     if b.dim() == 2 and alpha == beta == 1 and a.requires_grad and is_weight(b):
         return _linear(call, a, b, bias, transposed=False)
+    call.release(a)
+    call.release(b)
     out = call.run_to_replace()
     kept_a = call.keep.operand(a, _style(a)) if b.requires_grad else None
     kept_b = call.keep.operand(b, _style(b)) if a.requires_grad else None
@@ -180,6 +183,8 @@ def einsum(call: Call, equation: str, *operands: Tensor) -> Tensor | None:
         operands = tuple(operands[0])
     if not isinstance(equation, str) or len(operands) < 2:
         return None
+    for x in operands:
+        call.release(x)
     call.run_to_replace()
     wanting = sum(x.requires_grad for x in operands)
     # An operand is read only for the gradients of the others.

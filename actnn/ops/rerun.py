@@ -5,8 +5,10 @@ All that its backward then reads comes from the same values, so whatever must ca
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
+from copy import deepcopy
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,9 +17,11 @@ from torch import Tensor
 
 from actnn.ops.call import Call, Gradients
 from actnn.store.geometry import Geometry, geometry_of
-from actnn.store.saved import Kept, Saved
+from actnn.store.saved import Kept, Saved, has_autocast
 
 Setting = Callable[[], AbstractContextManager[Any]]
+# Settings such as attention's back end are process-wide, and autograd runs a thread a device.
+_settings_lock = threading.Lock()
 
 
 class Blank(NamedTuple):
@@ -41,7 +45,7 @@ class Blank(NamedTuple):
 
 def current_autocast(device: torch.device) -> Setting:
     kind = device.type
-    if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
+    if has_autocast(device):
         return partial(torch.autocast, kind, torch.get_autocast_dtype(kind), cache_enabled=False)
     return nullcontext
 
@@ -70,7 +74,7 @@ def _backward(
     saved: Saved,
 ) -> Gradients:
     def forward(*inputs: Tensor) -> Tensor:
-        with ExitStack() as stack:
+        with _settings_lock, ExitStack() as stack:
             for setting in settings:
                 stack.enter_context(setting())
             return function(*inputs)
@@ -99,4 +103,4 @@ def bind_options(
     function: Callable[..., Tensor], *args: Any, **kwargs: Any
 ) -> Callable[..., Tensor]:
     """`function` of its first argument alone."""
-    return partial(_call_with, function, args, kwargs)
+    return partial(_call_with, function, *deepcopy((args, kwargs)))  # the caller may reuse a list

@@ -14,7 +14,6 @@ from actnn.ops.rerun import Blank, bind_options, finish_by_rerun
 from actnn.ops.watcher import tensors_in
 from actnn.store.saver import is_packable
 from actnn.store.sources import Recipe
-from actnn.store.values import Sentinels
 
 
 def _suits(call: Call, x: Tensor) -> bool:
@@ -68,8 +67,4 @@ def pad(
 ) -> Tensor | None:
     if not _suits(call, input):
         return None
-    if value:
-        out: Tensor = call.run()
-        call.recipes.result(out, input, sentinels=Sentinels.of(value))
-        return out
     return _resample(call, input, mode in ("reflect", "replicate"), range(-(len(pad) // 2), 0))

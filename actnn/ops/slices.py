@@ -34,6 +34,15 @@ def accumulate(total: Tensor | None, term: Tensor | None) -> Tensor | None:
     return total.float().add_(term)
 
 
+def times(grad: Tensor, kept: Kept, saved: Saved) -> Tensor:
+    """`grad * x`, in new memory."""
+    if isinstance(kept.place, Window) and kept.place.geometry.shape == grad.shape:
+        if saved.is_scratch(kept):
+            return saved.load(kept).to(grad.dtype).mul_(grad)
+        return map_slices(Tensor.mul, grad, kept, saved)
+    return grad * saved.load(kept)
+
+
 def map_slices(
     function: Callable[[Tensor, Tensor], Tensor],
     grad: Tensor,

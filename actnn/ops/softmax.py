@@ -18,6 +18,7 @@ from actnn.store.saver import is_packable
 from actnn.store.sources import Recipe
 from actnn.store.values import Sentinels, Unchanged
 from actnn.store.weights import is_held_anyway, is_weight
+from actnn.torch_internals import has_saved_tensor_hooks
 
 _TINY = torch.finfo(torch.float32).tiny
 
@@ -40,12 +41,12 @@ def _backward(kept: Kept, token: Tensor | None, dim: int, grad: Tensor, saved: S
         add = Tensor.addcmul_ if saved.simple else Tensor.addcmul
         return add(weighted, p, mean, value=-1).to(grad.dtype)
 
-    return [map_slices(one_slice, grad, kept, saved, but=[dim])]
+    return [map_slices(one_slice, grad, saved.resolve(kept), saved, but=[dim])]
 
 
 def _without_nan(dense: Tensor) -> styles.Prepared:
     """A row that is masked out entirely is NaN, which must not spread to its neighbours."""
-    return styles.probabilities(dense.nan_to_num(0.0))
+    return styles.probabilities.prepare(dense.nan_to_num(0.0))
 
 
 @rule("softmax")
@@ -56,17 +57,19 @@ def softmax(call: Call, input: Tensor, dim: int, *args: Any, **options: Any) -> 
         return None
     if any(each == torch.float64 for each in (*args, *options.values())):
         return None
+    if has_saved_tensor_hooks():  # they would hold a copy that `release` cannot reach
+        return None
     out = call.run_to_replace()
-    probabilities = out.detach()
-    value = call.recipes.result(probabilities)
-    recipe = Recipe(
-        partial(F.softmax, dim=dim, dtype=torch.float32), False, whole_dims=(dim,), cost=2
-    )
-    call.recipes.derive(value, recipe, input)
-    if value.source is not None:
+    probabilities, value = out.detach(), call.recipes.result(out)
+    function = partial(F.softmax, dim=dim, dtype=torch.float32)
+    call.recipes.derive(value, Recipe(function, False, whole_dims=(dim,), cost=2), input)
+    if value.source is not None:  # its error is relative, so even a logarithm may follow
         value.source.speculative = False
+        kept = call.keep.lossy(probabilities)
+        return call.finish(out, partial(_backward, kept, token_for(input), dim), input)
     is_masked = call.values.sentinels(input) != Sentinels.NO
-    kept = call.keep.lossy(probabilities, _without_nan if is_masked else styles.probabilities)
+    style = styles.Style(_without_nan) if is_masked else styles.probabilities
+    kept, deferred = call.keep.deferred(probabilities, style, None)
     out = call.finish(out, partial(_backward, kept, token_for(input), dim), input)
-    value.fragile = Unchanged(out)
+    value.deferred, deferred.original, deferred.is_output = (deferred,), Unchanged(out), True
     return out

@@ -46,6 +46,11 @@ class Geometry(NamedTuple):
         for dim in reversed(self.moving_dims()):
             strides[dim] = step
             step *= self.shape[dim]
+        for dim in reversed(range(len(strides))):  # kernels look even at strides that mean nothing
+            if self.shape[dim] == 1:
+                strides[dim] = max(
+                    [1, *(strides[d] * self.shape[d] for d in range(dim + 1, len(strides)))]
+                )
         return Geometry(self.shape, tuple(strides))
 
     def without_repeats(self) -> Geometry:

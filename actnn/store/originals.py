@@ -1,16 +1,19 @@
-"""Lets an original that some operator keeps anyway stand in for its packed copy."""
+"""Lets a tensor that some operator keeps anyway stand in for what was packed in its place."""
 
 from __future__ import annotations
+
+from collections.abc import Iterable
 
 from torch import Tensor
 
 from actnn.codec.layout import with_strides
+from actnn.control.ledger import Row
 from actnn.store.sources import PackedSource, Slot, Tensors, Window
 from actnn.store.values import Value, Values
 from actnn.torch_internals import version_of
 
-# It rides on the payload, so that it is freed when the payload would have been.
-_ATTRIBUTE = "actnn_original"
+# They ride on a payload, so that they are freed when the payload would have been.
+_ORIGINAL, _OUTPUT = "actnn_original", "actnn_output"
 
 
 def note_kept(values: Values, x: Tensor, reason: str) -> None:
@@ -19,67 +22,72 @@ def note_kept(values: Values, x: Tensor, reason: str) -> None:
     if block.kept is None or block.kept.tensor() is None:
         block.kept = Slot(x)
     for value in block.values:
-        _replace(value, x, reason)
-        # log(p + eps) divides by what it keeps, and p's own backward must multiply that out.
-        while value.origin is not None:
-            value = value.origin.view.value
-            _keep_if_fragile(value, "a later operator may divide by it")
+        for deferred in value.deferred:  # it may be the logarithm or the root that was feared
+            deferred.restore()
+        if value.dtype == x.dtype:
+            _replace_packed(value, x, reason)
+            _replace_by_output(value, x, reason)
 
 
-def keep_escaping(values: Values) -> None:
-    """Fragile values that outlive the scope stay exact: what is done to them cannot be seen."""
-    for block in values.live_blocks():
-        for value in block.values:
-            _keep_if_fragile(value, "probabilities that leave the scope")
+def _attach(slot: Slot, name: str, value: Value, x: Tensor) -> None:
+    if (carrier := slot.tensor()) is not None:
+        original = value.placement.of(x.detach())
+        setattr(carrier, name, (original, version_of(original)))
 
 
-def _keep_if_fragile(value: Value, reason: str) -> None:
-    x = value.fragile() if value.fragile else None
-    if x is not None and value.packed is not None:
-        row = value.packed[1]
-        _replace(value, x, reason)
-        row.kept, row.bits, row.reason = "exact", 8 * x.element_size(), reason
-        row.bytes_after += x.nbytes
+def _drop(slots: Iterable[Slot], row: Row, reason: str) -> None:
+    for slot in slots:
+        if (tensor := slot.tensor()) is not None:
+            row.bytes_after -= tensor.nbytes
+            tensor.data = tensor.new_empty(0)
+        slot.retire()
+    row.kept, row.bits, row.reason = "shared", 0, reason
 
 
-def _replace(value: Value, x: Tensor, reason: str) -> None:
-    if value.packed is None or x.dtype != value.dtype:
-        return
-    (source, row), value.packed = value.packed, None
-    payload = source.payload.tensor()
-    if payload is None:
-        return
-    original = value.placement.of(x.detach())
-    setattr(payload, _ATTRIBUTE, (original, version_of(original)))
-    if not source.pinned:
-        for slot in (source.payload, *(slot for slot, _ in source.tables)):
-            if (tensor := slot.tensor()) is not None:
-                row.bytes_after -= tensor.nbytes
-                tensor.data = tensor.new_empty(0)
-        source.payload.retire()
-        row.kept, row.bits, row.reason = "shared", 0, reason
+def _replace_packed(value: Value, x: Tensor, reason: str) -> None:
+    if value.packed is not None:
+        (source, row), value.packed = value.packed, None
+        _attach(source.payload, _ORIGINAL, value, x)
+        if not source.pinned:
+            _drop((source.payload, *(slot for slot, _ in source.tables)), row, reason)
+
+
+def _replace_by_output(value: Value, x: Tensor, reason: str) -> None:
+    if value.can_replace is not None:
+        (slots, row), value.can_replace = value.can_replace, None
+        if all(slot.holders == 1 for slot in slots):
+            _attach(slots[0], _OUTPUT, value, x)
+            _drop(slots, row, reason)
+
+
+def _attached(carrier: Tensor, name: str) -> Tensor | None:
+    original, version = getattr(carrier, name, (None, 0))
+    if original is None or version_of(original) == version:
+        return original
+    if carrier.numel():
+        return None
+    raise RuntimeError(
+        "one of the variables needed for gradient computation has been modified by an inplace "
+        f"operation: a tensor of shape {tuple(original.shape)} is at version "
+        f"{version_of(original)}; expected version {version} instead"
+    )
 
 
 def has_original(source: PackedSource, tensors: Tensors) -> bool:
-    return hasattr(tensors[source.payload], _ATTRIBUTE)
+    return hasattr(tensors[source.payload], _ORIGINAL)
 
 
 def read_original(window: Window, tensors: Tensors) -> Tensor | None:
     source = window.source
     if not isinstance(source, PackedSource):
         return None
-    payload = tensors[source.payload]
-    original, version = getattr(payload, _ATTRIBUTE, (None, 0))
-    if original is None:
+    if (original := _attached(tensors[source.payload], _ORIGINAL)) is None:
         return None
-    if version_of(original) != version:
-        if payload.numel():
-            return None
-        raise RuntimeError(
-            "one of the variables needed for gradient computation has been modified by an inplace "
-            f"operation: a tensor of shape {tuple(original.shape)} is at version "
-            f"{version_of(original)}; expected version {version} instead"
-        )
     dense = with_strides(original, source.layout.strides)
     shape, strides, offset = window.geometry
     return dense.as_strided(shape, strides, dense.storage_offset() + offset)
+
+
+def read_output(tensors: Tensors) -> Tensor | None:
+    """An operator's own output, if that has replaced all that it kept."""
+    return _attached(next(iter(tensors.values())), _OUTPUT)

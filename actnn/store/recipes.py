@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from actnn.store.deferred import Deferred
 from actnn.store.geometry import geometry_of
 from actnn.store.sources import (
     MASKED,
@@ -20,7 +21,7 @@ from actnn.store.sources import (
     Source,
     Window,
 )
-from actnn.store.values import Origin, Parts, Sentinels, Unchanged, Value, Values, View
+from actnn.store.values import Origin, Parts, Unchanged, Value, Values, View
 
 # A value that would take more passes to rebuild is packed, and starts a new chain.
 MOST_COST = 24.0
@@ -41,7 +42,7 @@ def source_of(value: Value) -> Source | None:
     elif value.origin is not None:
         recipe, (operand, geometry), constants = value.origin[:3]
         if (source := source_of(operand)) is not None:
-            value.anchors += operand.anchors
+            value.anchors = value.anchors[: len(constants)] + operand.anchors
             operands = [Window(source, geometry), *constants]
             adopt(value, Derived(recipe, operands, value.layout, value.dtype))
     return value.source
@@ -86,23 +87,19 @@ class Recipes:
 
     def before_change(self, x: Tensor) -> View:
         """The present value of a tensor that an operator is about to overwrite."""
-        view = self._values.view(x)
-        view.value.sentinels = self._values.sentinels(x)
-        return view
+        return self._values.view(x)
 
     def is_stored(self, x: Tensor | View) -> bool:
         view = self._find(x)
         return view is not None and source_of(view.value) is not None
 
-    def result(self, out: Tensor, *operands: Operand, sentinels: Sentinels = Sentinels.NO) -> Value:
-        """A new value for all of `out`, which holds whatever stand-ins its operands hold."""
-        for operand in operands:
-            if isinstance(operand, Tensor):
-                sentinels = max(sentinels, self._values.sentinels(operand))
-            elif isinstance(operand, View):
-                sentinels = max(sentinels, operand.value.sentinels)
+    def result(self, out: Tensor, *operands: Tensor | View) -> Value:
+        """A new value for all of `out`, whose consumers may release what `operands` defer."""
+        behind: list[Deferred] = []
+        for x in operands if self._values.deferred else ():
+            behind += x.value.deferred if isinstance(x, View) else self._values.deferred_behind(x)
         value = self._values.add(out).value
-        value.sentinels = sentinels
+        value.deferred = tuple(dict.fromkeys(behind))[-_MOST_WAITING:]
         return value
 
     def derive(self, value: Value, recipe: Recipe, first: Tensor | View, *others: Operand) -> None:
@@ -167,7 +164,8 @@ class Recipes:
         if fusable and by_channel and root is fusable.root and len(fusable.root.tables) < 2:
             table = torch.stack([shift.flatten(), factor.flatten()]).float()
             value.anchors = (table,)
-            return adopt(value, Fused(fusable.root, (Slot(table), max(1, x.stride(1)))))
+            inner = max(1, x.stride(1)) if shift.dim() == 1 else x.shape[2:].numel()
+            return adopt(value, Fused(fusable.root, (Slot(table), inner)))
         shape = (-1, x.shape[1]) + (1,) * (x.dim() - 2)
         self.derive(value, _AFFINE, x, factor.view(shape), shift.view(shape))
 
@@ -176,11 +174,11 @@ class Recipes:
 
     def note_repeat(self, value: Value, name: str, x: Tensor, other: Tensor) -> None:
         """Lets a second `name(x, other)` share what is stored of the first."""
-        view = self._values.view(x)
-        key = name, view.geometry, self._values.view(other), value.layout, value.dtype
+        view, beside = self._values.view(x), self._values.view(other)
+        key = name, view.geometry, beside.value.number, beside.geometry, value.layout, value.dtype
         if key in view.value.results:
-            value.twin = view.value.results[key]
-        elif key[2].value is not view.value:
+            value.twin, value.source = view.value.results[key], None
+        else:
             view.value.results[key] = value
 
     def constant(self, x: Tensor) -> tuple[Window, Tensor]:

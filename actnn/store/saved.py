@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from actnn.codec.layout import ceil_div
+from actnn.store.deferred import released
 from actnn.store.originals import has_original, read_original
 from actnn.store.sources import PackedSource, Slot, Tensors, Window
 
@@ -17,6 +19,14 @@ from actnn.store.sources import PackedSource, Slot, Tensors, Window
 CPU_SLICE_BYTES = 8 << 20
 ACCELERATOR_SLICE_BYTES = 64 << 20
 _MOST_SLICES = 16
+
+
+def autocast_off(device: torch.device) -> AbstractContextManager[Any]:
+    return torch.autocast(device.type, enabled=False) if has_autocast(device) else nullcontext()
+
+
+def has_autocast(device: torch.device) -> bool:
+    return torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
 
 
 @functools.cache
@@ -75,15 +85,23 @@ class Saved:
         self.needs = needs  # for each input, whether it wants a gradient
         self.simple = simple  # no graph is built and no vmap runs: kernels may work in place
 
+    def resolve(self, kept: Kept) -> Kept:
+        """What has become of a tensor that `Saver.deferred` kept."""
+        lossy = released(self.tensors[kept.place]) if isinstance(kept.place, Slot) else None
+        if lossy is None:
+            return kept
+        self.tensors = {**self.tensors, **lossy[1]}
+        return Kept(lossy[0], kept.token)
+
     def load(self, kept: Kept, part: Part | None = None) -> Tensor:
         """Rebuilds the tensor, or a part of it. Nothing is cached, so it is freed after use."""
         if isinstance(kept.place, Slot):
-            x = self.tensors[kept.place]
-            return part.of(x) if part else x
-        window = kept.place.narrowed(*part) if part else kept.place
-        with torch.no_grad():
-            original = read_original(window, self.tensors)
-            x = window.read(self.tensors) if original is None else original
+            x = part.of(self.tensors[kept.place]) if part else self.tensors[kept.place]
+        else:
+            window = kept.place.narrowed(*part) if part else kept.place
+            with torch.no_grad():
+                original = read_original(window, self.tensors)
+                x = window.read(self.tensors) if original is None else original
         if kept.token is not None and torch.is_grad_enabled():
             x = x + (part.of(kept.token) if part else kept.token)
         return x
@@ -106,8 +124,8 @@ class Saved:
         parts: list[Part | None] = []
         if self.simple and isinstance(kept.place, Window) and kept.place.source.sliceable:
             source, geometry = kept.place
-            dim = geometry.moving_dims()[0]
-            if all((dim - other) % len(geometry.shape) for other in but):
+            dim = next(iter(geometry.moving_dims()), -1)
+            if dim >= 0 and all((dim - other) % len(geometry.shape) for other in but):
                 nbytes = max(beside, geometry.numel * source.dtype.itemsize)
                 parts += split(
                     dim, geometry.shape[dim], nbytes, self.tensors[source.slots[0]].device

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
+
+import torch
 from torch import Tensor
 
 from actnn.codec.layout import DTYPES, with_strides
@@ -9,12 +12,13 @@ from actnn.codec.packed import encode
 from actnn.control.ledger import Row
 from actnn.control.step import Step
 from actnn.store import originals, styles, weights
+from actnn.store.deferred import Deferred
 from actnn.store.geometry import geometry_of
 from actnn.store.recipes import Recipes, adopt, source_of
-from actnn.store.saved import Kept, token_for
+from actnn.store.saved import Kept, autocast_off, token_for
 from actnn.store.sources import COPY, Concatenated, Derived, PackedSource, Slot, Source, Window
 from actnn.store.styles import Prepared, Style
-from actnn.store.values import Sentinels, Value, Values
+from actnn.store.values import Origin, Sentinels, Value, Values
 from actnn.torch_internals import has_saved_tensor_hooks, is_ordinary
 
 # Below this many elements, packing saves too little to pay for its time.
@@ -25,28 +29,43 @@ def is_packable(x: Tensor) -> bool:
     return x.dtype in DTYPES and x.numel() >= LEAST_ELEMENTS
 
 
+def _stored(value: Value, must_isolate: Hashable = None) -> Source | None:
+    source = source_of(value)
+    if source is None or source.speculative:
+        return None
+    roots = [source] if isinstance(source, PackedSource) else source.roots
+    return (
+        source if must_isolate is None or all(r.isolates == must_isolate for r in roots) else None
+    )
+
+
 class Saver:
     def __init__(self, values: Values, step: Step, module: str, operator: str) -> None:
         self._values, self._step, self._place = values, step, (module, operator)
         self.tensors: dict[Slot, Tensor] = {}
         self.rows: list[Row] = []
+        # What PyTorch's own operator would keep, if known. The program may overwrite all else.
+        self.plain_storages: set[torch.UntypedStorage] | None = None
+
+    def reason_to_keep_exact(self, x: Tensor) -> str:
+        if weights.is_held_anyway(x):
+            return "a leaf"
+        if not is_packable(x):
+            return "small" if x.dtype in DTYPES else str(x.dtype).removeprefix("torch.")
+        kept = self._values.block(x).kept
+        if kept is not None and kept.tensor() is not None:
+            return "another operator keeps it"
+        if self._values.sentinels(x) == Sentinels.YES:
+            return "holds a mask's large values"
+        if geometry_of(x).without_repeats().numel < LEAST_ELEMENTS:
+            return "a broadcast"
+        return "a computed weight" if weights.is_computed_weight(x) else ""
 
     def lossy(self, x: Tensor, style: Style = styles.by_rank) -> Kept:
         """Keeps an activation: by sharing or deriving it if possible, else packed."""
         if reason := self.reason_to_keep_exact(x):
             return self.exact(x, reason)
-        value, geometry = self._values.view(x)
-        row = self.row(x, "shared", 0)
-        source = self._stored(value) or self._store(value, x.detach(), style, row)
-        if row.kept == "shared" and source.roots:
-            row.kept = "derived"
-        for root in source.roots:
-            root.pinned = True
-        if isinstance(source, PackedSource) and has_saved_tensor_hooks():
-            source.pinned = True
-        for slot in source.slots:
-            self._hold(slot, row)
-        return Kept(Window(source, geometry), token_for(x))
+        return Kept(self._window(x, style, self.row(x, "shared", 0)), token_for(x))
 
     def operand(self, x: Tensor, style: Style = styles.by_rank) -> Kept:
         """Keeps a factor of a product. One that needs no gradient is a mask, a table or a graph."""
@@ -55,7 +74,14 @@ class Saver:
         return self.exact(x, "a constant")
 
     def exact(self, x: Tensor, reason: str = "") -> Kept:
-        """Keeps `x` itself, as PyTorch would. Weights need no reason."""
+        """Keeps `x` as it is. Weights need no reason."""
+        if (
+            reason
+            and self._may_be_overwritten(x)
+            and not (x.requires_grad or weights.is_parameter(x))
+        ):
+            self.row(x, "exact", 8 * x.element_size(), reason)
+            return self.constant(x)
         slot = Slot(x)
         self.tensors[slot] = x
         self.note_exact(x, reason or "a computed weight")
@@ -65,14 +91,30 @@ class Saver:
         """Accounts for a tensor that a node holds as it is. `size` is for one with no storage."""
         if weights.is_held_anyway(x):
             return None
-        if is_ordinary(x):
-            originals.note_kept(self._values, x, f"kept exact elsewhere: {reason}")
-            block = self._values.block(x)
-            size = 0 if block.counted_after else x.untyped_storage().nbytes()
-            block.counted_after = True
         row = self.row(x, "exact", 8 * x.element_size(), reason)
-        row.bytes_after = size
+        row.bytes_after = _count_exact(self._values, x, reason) if is_ordinary(x) else size
         return row
+
+    def deferred(self, x: Tensor, style: Style, token: Tensor | None) -> tuple[Kept, Deferred]:
+        """Keeps `x` exact until `release`. Backward reads it through `Saved.resolve`."""
+        row = self.row(x, "exact", 8 * x.element_size(), "a later operator may divide by it")
+        deferred = Deferred(holder := x.detach(), style, row)
+        self.tensors[deferred.slot] = holder
+        self._values.deferred.append(deferred)
+        return Kept(deferred.slot, token), deferred
+
+    def release(self, deferred: Deferred, style: Style | None = None) -> None:
+        x = deferred.exact()
+        if x is not None and not self.reason_to_keep_exact(x):
+            saver, row = Saver(self._values, self._step, *self._place), deferred.row
+            saver.plain_storages = set()
+            row.kept, row.bits, row.reason = "shared", 0, ""
+            deferred.release((saver._window(x, style or deferred.style, row), saver.tensors))
+
+    def offer_output(self, value: Value) -> None:
+        """If another operator keeps the output exact, that can replace all that this one keeps."""
+        if not has_saved_tensor_hooks() and self.rows[0].kept in ("mask", "packed"):
+            value.can_replace = tuple(self.tensors), self.rows[0]
 
     def constant(self, x: Tensor) -> Kept:
         """Keeps a copy of a small tensor that needs no history, which recipes will share."""
@@ -87,57 +129,71 @@ class Saver:
         return slot
 
     def packed(self, prepared: Prepared, row: Row, zeros: Slot | None = None) -> PackedSource:
-        dense, axes, rotate, rounding = prepared
+        dense, axes, isolates, rotate, rounding = prepared
         packed = encode(dense, self._step.bits, self._step.next_seed(), rounding, rotate, axes)
-        source = PackedSource(packed, zeros)
+        source = PackedSource(packed, zeros, isolates)
         for slot in source.slots:
             self._hold(slot, row)
         row.kept, row.bits = "packed", packed.bits
         return source
 
     def row(self, x: Tensor, kept: str, bits: int, reason: str = "") -> Row:
-        self.rows.append(
-            Row(*self._place, () if x.is_nested else tuple(x.shape), kept, bits, 0, 0, reason)
-        )
+        shape = () if x.is_nested else tuple(x.shape)
+        self.rows.append(Row(*self._place, shape, kept, bits, 0, 0, reason))
         self._step.ledger.rows.append(self.rows[-1])
         return self.rows[-1]
+
+    def _may_be_overwritten(self, x: Tensor) -> bool:
+        known = self.plain_storages
+        return known is not None and is_ordinary(x) and x.untyped_storage() not in known
 
     def _hold(self, slot: Slot, row: Row) -> None:
         tensor = slot.tensor()
         assert tensor is not None
+        if slot in self.tensors:
+            return
         self.tensors[slot] = tensor
-        if not slot.counted:
-            slot.counted = True
+        slot.holders += 1
+        if slot.holders == 1:
             row.bytes_after += tensor.nbytes
+        elif tensor.is_cuda:  # this operator may run on another stream than the one that packed
+            tensor.record_stream(torch.cuda.current_stream(tensor.device))
 
-    def reason_to_keep_exact(self, x: Tensor) -> str:
-        if weights.is_held_anyway(x):
-            return "a leaf"
-        if not is_packable(x):
-            return "small" if x.dtype in DTYPES else str(x.dtype).removeprefix("torch.")
-        kept = self._values.block(x).kept
-        if kept is not None and kept.tensor() is not None:
-            return "another operator keeps it"
-        if self._values.sentinels(x) == Sentinels.YES:
-            return "holds a mask's large values"
-        if self._values.view(x).value.layout.numel < LEAST_ELEMENTS:
-            return "a broadcast"
-        return "a computed weight" if weights.is_computed_weight(x) else ""
-
-    @staticmethod
-    def _stored(value: Value) -> Source | None:
-        source = source_of(value)
-        return None if source is None or source.speculative else source
+    def _window(self, x: Tensor, style: Style, row: Row) -> Window:
+        value, geometry = self._values.view(x)
+        source = _stored(value, style.must_isolate)
+        if source is None:
+            if style.must_isolate and not geometry.is_like(value.layout):
+                value, geometry = self._values.add(x)
+            source = self._store(value, x.detach(), style, row)
+        if row.kept == "shared" and source.roots:
+            row.kept = "derived"
+        for root in source.roots:
+            root.pinned = True
+        if isinstance(source, PackedSource):
+            source.pinned |= self._may_be_overwritten(x) or has_saved_tensor_hooks()
+        for slot in source.slots:
+            self._hold(slot, row)
+        return Window(source, geometry)
 
     def _store(self, value: Value, x: Tensor, style: Style, row: Row) -> Source:
         """Packs the value, or what it is made of. `x` is any view of its storage."""
-        operand = value.origin.tensor() if value.origin and value.origin.tensor else None
-        if value.origin and operand is not None and source_of(value.origin.view.value) is None:
-            if not self.reason_to_keep_exact(operand):
-                self._store(value.origin.view.value, operand.detach(), style, row)
-        elif value.parts is not None:
+        if value.origin is not None and not style.must_isolate:
+            root = value.origin.view.value
+            if source_of(root) is None and (operand := self._intact(value.origin)) is not None:
+                self._store(root, operand.detach(), style, row)
+        elif value.parts is not None and style.must_isolate in (None, styles.BY_CHANNEL):
             self._store_parts(value, value.placement.of(x), style, row)
-        return self._stored(value) or self._pack(value, value.placement.of(x), style, row)
+        stored = _stored(value, style.must_isolate)
+        return stored or self._pack(value, value.placement.of(x), style, row)
+
+    def _intact(self, origin: Origin) -> Tensor | None:
+        """The operand of a recipe, if it may be packed and still holds what it held then."""
+        x = origin.tensor() if origin.tensor else None
+        view = None if x is None else self._values.find(x)
+        if x is None or view is None or view.value is not origin.view.value:
+            return None
+        return None if self.reason_to_keep_exact(x) else x
 
     def _store_parts(self, value: Value, whole: Tensor, style: Style, row: Row) -> None:
         """Stores a concatenation by its parts, which other operators may share."""
@@ -146,8 +202,8 @@ class Saver:
         pieces = whole.split([view.geometry.shape[dim] for view in views], dim)
         windows = []
         for (part, geometry), piece in zip(views, pieces, strict=True):
-            if (source := self._stored(part)) is None:
-                if not geometry.is_like(part.layout) or part.dtype != value.dtype:
+            if (source := _stored(part, style.must_isolate)) is None:
+                if not geometry.is_like(part.layout):
                     part = Value(geometry_of(piece).compacted(), value.dtype)
                     geometry = part.layout
                 source = self._pack(part, piece, style, row)
@@ -157,8 +213,9 @@ class Saver:
 
     def _pack(self, value: Value, elements: Tensor, style: Style, row: Row) -> Source:
         dense = with_strides(elements, value.layout.strides)
-        prepared = style(dense)
-        reordered = prepared.dense.stride() != dense.stride()
+        with autocast_off(dense.device):
+            prepared = style.prepare(dense)
+        reordered = not geometry_of(prepared.dense)._replace(offset=0).is_like(value.layout)
         has_zeros = value.zeros is not None and value.zeros.tensor() is not None and not reordered
         packed = self.packed(prepared, row, value.zeros if has_zeros else None)
         if reordered:
@@ -166,3 +223,21 @@ class Saver:
         else:
             value.source, value.packed = packed, (packed, row)
         return value.source
+
+
+def _count_exact(values: Values, x: Tensor, reason: str) -> int:
+    """The bytes that a node adds by holding `x` as it is."""
+    originals.note_kept(values, x, f"kept exact elsewhere: {reason}")
+    block = values.block(x)
+    is_new, block.counted_after = not block.counted_after, True
+    return x.untyped_storage().nbytes() if is_new else 0
+
+
+def settle_deferred(values: Values) -> None:
+    """At the end of a scope, what no operator has released stays exact."""
+    for deferred in values.deferred:
+        if deferred.is_output:  # what is done to it outside cannot be seen
+            deferred.restore()
+        if (x := deferred.exact()) is not None:
+            deferred.row.bytes_after += _count_exact(values, x, deferred.row.reason)
+    values.deferred.clear()

@@ -8,7 +8,7 @@ and any stretch of it on its own, which lets a large backward run in slices.
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -24,11 +24,11 @@ from actnn.store.geometry import Geometry, geometry_of
 class Slot:
     """Names a tensor without keeping it alive."""
 
-    __slots__ = ("counted", "tensor")
+    __slots__ = ("holders", "tensor")
 
     def __init__(self, tensor: Tensor) -> None:
         self.tensor: Callable[[], Tensor | None] = weakref.ref(tensor)
-        self.counted = False  # whether the ledger has its bytes
+        self.holders = 0  # how many operators have kept it
 
     def retire(self) -> None:
         self.tensor = lambda: None
@@ -100,13 +100,14 @@ class Constant(Source):
 
 
 class PackedSource(Source):
-    def __init__(self, packed: Packed, zeros: Slot | None) -> None:
+    def __init__(self, packed: Packed, zeros: Slot | None, isolates: Hashable) -> None:
         """`zeros` is a mask that is clear where the value is exactly 0."""
         self.layout, self.dtype = Geometry(tuple(packed.shape), packed.strides), packed.dtype
         self.payload, self.zeros = Slot(packed.payload), zeros
         self.tables = tuple((Slot(axis.table), axis.inner) for axis in packed.axes)
         self._format = packed.bits, packed.rounding, packed.rotated
         self.slots = (self.payload, *(s for s, _ in self.tables), *filter(None, [zeros]))
+        self.isolates = isolates
         self.pinned = False  # something reads the codes that could not read the original instead
 
     def packed(self, tensors: Tensors) -> Packed:

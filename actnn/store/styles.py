@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from torch import Tensor
@@ -12,71 +14,124 @@ from actnn.codec.layout import GROUP, Axis, flat
 from actnn.codec.packed import Rounding
 from actnn.store.geometry import geometry_of
 
+BY_CHANNEL = "channels"
+_WIDTH_WORTH_A_TABLE = 32  # from here on, a row's scale costs at most a bit an element
+
+Moments = tuple[Tensor, Tensor]  # a mean and an inverse deviation
+
 
 class Prepared(NamedTuple):
     dense: Tensor  # the same values and shape, perhaps in another memory order
     axes: list[Axis]
+    isolates: Hashable = None  # names the slices whose noise follows their own size
     rotate: bool = False
     rounding: Rounding = "dither"
 
 
-Style = Callable[[Tensor], Prepared]
+class Style(NamedTuple):
+    prepare: Callable[[Tensor], Prepared]
+    # A norm divides each slice by its size, so a quiet slice must not get a loud neighbour's
+    # noise. It shares only what was packed with these slices isolated.
+    must_isolate: Hashable = None
 
 
-def _as_matrix(dense: Tensor, width: int) -> Prepared:
-    return Prepared(dense, standardize.rows_and_columns(flat(dense).view(-1, width)), rotate=True)
+def _reordered(dense: Tensor, order: Sequence[int]) -> Tensor:
+    """With the dimensions of `order` outermost to innermost in memory."""
+    order = [*(dim for dim in range(dense.dim()) if dim not in order), *order]
+    return dense.permute(order).contiguous().permute([order.index(d) for d in range(dense.dim())])
 
 
-def features(dense: Tensor) -> Prepared:
-    """Rows of features, which lie innermost in memory."""
+def _as_matrix(dense: Tensor, width: int, scale_rows: bool = False) -> Prepared:
+    matrix = flat(dense).view(-1, width)
+    if width < _WIDTH_WORTH_A_TABLE and not scale_rows:
+        return Prepared(dense, standardize.narrow_columns(matrix), rotate=True)
+    return Prepared(dense, standardize.rows_and_columns(matrix), width, rotate=True)
+
+
+def _features(dense: Tensor) -> Prepared:
     return _as_matrix(dense, dense.shape[geometry_of(dense).moving_dims()[-1]])
 
 
-def channels(dense: Tensor) -> Prepared:
-    """A batch of images or signals, with channels in dimension 1."""
-    if dense.dim() < 3 or dense.stride(1) == 1:
-        return features(dense)
-    if dense.stride(1) >= GROUP:  # a group has a range of its own, and seldom spans two channels
-        return Prepared(dense, [])
-    return Prepared(dense, standardize.sampled_channels(dense))
+def _by_channel(dense: Tensor) -> Prepared:
+    is_aligned = dense.stride(1) % GROUP == 0  # then a channel has groups of its own
+    axes = [] if is_aligned else [standardize.channel_ranges(dense)]
+    return Prepared(dense, axes, BY_CHANNEL, rotate=dense.stride(1) == 1)
 
 
-def by_rank(dense: Tensor) -> Prepared:
-    """For operators that do not say what the dimensions mean."""
-    return channels(dense) if dense.dim() >= 4 else features(dense)
+def _channels(dense: Tensor) -> Prepared:
+    is_spatial = dense.dim() >= 3 and dense.stride(1) > 1
+    has_room = is_spatial and dense.numel() >= 64 * dense.shape[1]  # for 64 bits a channel
+    return _by_channel(dense) if has_room else _features(dense)
 
 
-def probabilities(dense: Tensor) -> Prepared:
-    """Most values lie next to 0, where stochastic rounding adds almost no noise."""
-    return Prepared(dense, [], rounding="stochastic")
+features = Style(_features)  # rows of features, which lie innermost in memory
+channels = Style(_channels)  # a batch of images or signals, with channels in dimension 1
+by_rank = Style(lambda dense: (_channels if dense.dim() >= 4 else _features)(dense))
+# Most lie next to 0, where stochastic rounding adds almost no noise.
+probabilities = Style(lambda dense: Prepared(dense, [], rounding="stochastic"))
 
 
-def standardized(shape: tuple[int, ...], mean: Tensor, inverse_deviation: Tensor) -> Style:
-    """Channels of a tensor of `shape`, with the statistics that a norm has computed anyway."""
+def _normalized_channels(shape: tuple[int, ...], moments: Moments, dense: Tensor) -> Prepared:
+    if dense.shape != shape:  # a part of a concatenation
+        return _by_channel(dense)
+    axis = standardize.from_moments(*moments, max(1, dense.stride(1)))
+    return Prepared(dense, [axis], BY_CHANNEL, rotate=dense.stride(1) == 1)
+
+
+def normalized_channels(x: Tensor, moments: Moments) -> Style:
+    """For BatchNorm, with the statistics that it has computed anyway."""
+    return Style(partial(_normalized_channels, x.shape, moments), BY_CHANNEL)
+
+
+def normalized_groups(x: Tensor, moments: Moments) -> Style:
+    """For GroupNorm, whose statistics have a row for each item of the batch."""
+    shape, name = x.shape, ("groups", *moments[0].shape)
 
     def prepare(dense: Tensor) -> Prepared:
-        if dense.shape != shape:
-            return by_rank(dense)
-        axis = standardize.axis_of(dense, 1, mean.float(), inverse_deviation.float().reciprocal())
-        return Prepared(dense, [axis], rotate=dense.stride(1) == 1)
+        if dense.shape != shape:  # a broadcast
+            return _channels(dense)
+        axis = standardize.from_moments(*moments, dense.numel() // moments[0].numel())
+        return Prepared(dense.contiguous(), [axis], name)
 
-    return prepare
+    return Style(prepare, name)
+
+
+def normalized_rows(x: Tensor, dims: Sequence[int], moments: Moments | None = None) -> Style:
+    """For a norm over `dims`. Its statistics broadcast against `x`."""
+    shape, geometry, reduced = x.shape, geometry_of(x), {dim % x.dim() for dim in dims}
+    width = math.prod(shape[dim] for dim in reduced)
+    order = sorted(geometry.moving_dims(), key=reduced.__contains__)
+    name = width if order == geometry.moving_dims() else ("rows", geometry, *sorted(reduced))
+
+    def prepare(dense: Tensor) -> Prepared:
+        if dense.shape != shape or width == 1:  # a broadcast, or nothing to reduce
+            return _features(dense)
+        dense = _reordered(dense, order)
+        if moments is None:
+            return _as_matrix(dense, width, scale_rows=True)._replace(isolates=name)
+        mean, inverse = (_in_memory_order(each, order) for each in moments)
+        rows = standardize.from_moments(mean, inverse, width)
+        axes = standardize.rows_and_columns(flat(dense).view(-1, width), rows)
+        return Prepared(dense, axes, name, rotate=True)
+
+    return Style(prepare, name)
+
+
+def _in_memory_order(statistic: Tensor, order: Sequence[int]) -> Tensor:
+    return flat(_reordered(statistic, order))
+
+
+def _heads(batch: int, length: int, dense: Tensor) -> Prepared:
+    moving = geometry_of(dense).moving_dims()
+    dims = [dim for dim in moving[:-1] if dense.shape[dim] == length]
+    width, ragged = divmod(dense.numel(), batch * length)
+    if ragged or not dims:
+        return _features(dense)
+    if dense.stride(dims[-1]) % width:
+        dense = _reordered(dense, [dims[-1], *(dim for dim in moving if dim != dims[-1])])
+    return _as_matrix(dense, width)
 
 
 def heads(batch: int, length: int) -> Style:
     """Attention heads: a token is one row, and each feature of each head a column."""
-
-    def prepare(dense: Tensor) -> Prepared:
-        dims = [dim for dim in geometry_of(dense).moving_dims()[:-1] if dense.shape[dim] == length]
-        width, ragged = divmod(dense.numel(), batch * length)
-        if ragged or not dims:
-            return features(dense)
-        token = dims[-1]
-        if dense.stride(token) % width:
-            order = [token, *(dim for dim in geometry_of(dense).moving_dims() if dim != token)]
-            order += [dim for dim in range(dense.dim()) if dim not in order]
-            back = [order.index(dim) for dim in range(dense.dim())]
-            dense = dense.permute(order).contiguous().permute(back)
-        return _as_matrix(dense, width)
-
-    return prepare
+    return Style(partial(_heads, batch, length))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import itertools
 import weakref
 from collections.abc import Hashable
 from dataclasses import dataclass, field
@@ -12,12 +13,13 @@ import torch
 from torch import Tensor
 
 from actnn.control.ledger import Row
+from actnn.store.deferred import Deferred
 from actnn.store.geometry import Geometry, geometry_of
 from actnn.store.sources import Constant, PackedSource, Recipe, Slot, Source, Window
 from actnn.torch_internals import version_of
 
-_LEAST_SENTINEL = 1000
 _MOST_VALUES_IN_A_BLOCK = 32  # a loop over a thousand time steps must not search them all
+_numbers = itertools.count()
 
 
 class Sentinels(enum.IntEnum):
@@ -26,13 +28,6 @@ class Sentinels(enum.IntEnum):
     NO = 0
     PERHAPS = 1
     YES = 2
-
-    @classmethod
-    def of(cls, fill: Tensor | float) -> Sentinels:
-        """For a tensor that is filled in places with `fill`, which is not read from its device."""
-        if isinstance(fill, Tensor):
-            return cls.NO if fill.requires_grad else cls.YES
-        return cls.NO if abs(fill) < _LEAST_SENTINEL else cls.YES
 
 
 class View(NamedTuple):
@@ -72,7 +67,7 @@ class Value:
     """Some elements of a storage, as they were at one version."""
 
     def __init__(self, placement: Geometry, dtype: torch.dtype) -> None:
-        self.placement, self.dtype = placement, dtype
+        self.placement, self.dtype, self.number = placement, dtype, next(_numbers)
         self.layout = placement.compacted()
         self.runs = placement.runs()
         self.is_dense = self.runs in ((), ((placement.numel, 1),))
@@ -83,8 +78,8 @@ class Value:
         self.results: dict[Hashable, Value] = {}
         self.anchors: tuple[Tensor, ...] = ()  # the source's constants, until a graph holds them
         self.zeros: Slot | None = None
-        self.sentinels = Sentinels.NO
-        self.fragile: Unchanged | None = None  # set if a later operator may divide by it
+        self.deferred: tuple[Deferred, ...] = ()  # of the operators that it has come through
+        self.can_replace: tuple[tuple[Slot, ...], Row] | None = None  # what its operator keeps
         self.packed: tuple[PackedSource, Row] | None = None
 
 
@@ -108,6 +103,9 @@ class Values:
     def __init__(self) -> None:
         self._blocks: weakref.WeakKeyDictionary[torch.UntypedStorage, Block]
         self._blocks = weakref.WeakKeyDictionary()
+        self._sentinels: weakref.WeakKeyDictionary[torch.UntypedStorage, Sentinels]
+        self._sentinels = weakref.WeakKeyDictionary()
+        self.deferred: list[Deferred] = []
 
     def block(self, x: Tensor) -> Block:
         storage, version = x.untyped_storage(), version_of(x)
@@ -118,9 +116,6 @@ class Values:
             block.forget()
             block.version = version
         return block
-
-    def live_blocks(self) -> list[Block]:
-        return list(self._blocks.values())
 
     def find(self, x: Tensor) -> View | None:
         """A part of a stored value is found in it. A part of any other is a value of its own."""
@@ -143,15 +138,24 @@ class Values:
         geometry = geometry_of(x)
         value = Value(geometry.without_repeats(), x.dtype)
         values = self.block(x).values
-        values.append(value)
-        del values[:-_MOST_VALUES_IN_A_BLOCK]
+        values.insert(0, value)
+        del values[_MOST_VALUES_IN_A_BLOCK:]
         return View(value, geometry.within_copy())
 
     def view(self, x: Tensor) -> View:
         return self.find(x) or self.add(x)
 
     def sentinels(self, x: Tensor) -> Sentinels:
-        return max((value.sentinels for value in self.block(x).values), default=Sentinels.NO)
+        return self._sentinels.get(x.untyped_storage(), Sentinels.NO)
+
+    def has_sentinels(self) -> bool:
+        return bool(self._sentinels)
+
+    def mark_sentinels(self, x: Tensor, level: Sentinels) -> None:
+        self._sentinels[x.untyped_storage()] = max(level, self.sentinels(x))
+
+    def deferred_behind(self, x: Tensor) -> list[Deferred]:
+        return [each for value in self.block(x).values for each in value.deferred]
 
 
 def _is_known(value: Value) -> bool:
