@@ -101,7 +101,7 @@ def test_the_diagnostics_name_versions_and_back_ends():
 )
 def test_architectures(wanted, expected):
     flags = build.architecture_flags(wanted, ["75", "80", "86", "90"])
-    assert [flag.split("code=")[1] for flag in flags] == expected
+    assert [flag.split(",code=")[1] for flag in flags] == expected
 
 
 def test_a_misspelt_architecture_is_named():

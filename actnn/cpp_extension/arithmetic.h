@@ -254,6 +254,26 @@ ACTNN_INLINE uint32_t position_of(const actnn_windows& windows, int64_t offset) 
   return uint32_t(first);
 }
 
+// Two indices, which are 16 bytes. `first` is even; beyond `count`, the last one repeats.
+struct alignas(16) IndexPair {
+  int64_t each[2];
+};
+
+ACTNN_INLINE IndexPair load_pair(const int64_t* indices, int64_t first, int64_t count) {
+  if (first + 2 <= count && uintptr_t(indices) % 16 == 0)
+    return *reinterpret_cast<const IndexPair*>(indices + first);
+  return {{indices[first], indices[least(first + 1, count - 1)]}};
+}
+
+ACTNN_INLINE void store_pair(int64_t* indices, int64_t first, int64_t count, IndexPair pair) {
+  if (first + 2 <= count && uintptr_t(indices) % 16 == 0) {
+    *reinterpret_cast<IndexPair*>(indices + first) = pair;
+  } else {
+    indices[first] = pair.each[0];
+    if (first + 1 < count) indices[first + 1] = pair.each[1];
+  }
+}
+
 // `first` is the index of the lane's first output.
 ACTNN_INLINE void find_positions(const actnn_windows& windows, const int64_t* indices,
                                  int64_t first, uint32_t (&quads)[8]) {
@@ -261,10 +281,13 @@ ACTNN_INLINE void find_positions(const actnn_windows& windows, const int64_t* in
   for (int block = 0; block < 4; ++block, first += kBlock) {
     Cursor at(first, windows.inner, windows.places);
     uint64_t eight = 0;
-    for (int i = 0; i < 8 && first + i < windows.count; ++i) {
-      const int64_t offset = indices[first + i] - windows.origins[at.channel];
-      eight |= uint64_t(position_of(windows, offset)) << 8 * i;
-      at.next(windows.inner, windows.places);
+    for (int i = 0; i < 8 && first + i < windows.count; i += 2) {
+      const IndexPair pair = load_pair(indices, first + i, windows.count);
+      ACTNN_UNROLL
+      for (int k = 0; k < 2; ++k, at.next(windows.inner, windows.places)) {
+        const uint64_t position = position_of(windows, pair.each[k] - windows.origins[at.channel]);
+        eight |= first + i + k < windows.count ? position << 8 * (i + k) : 0;
+      }
     }
     quads[2 * block] = uint32_t(eight);
     quads[2 * block + 1] = uint32_t(eight >> 32);
@@ -277,10 +300,14 @@ ACTNN_INLINE void restore_indices(const actnn_windows& windows, const uint32_t (
   for (int block = 0; block < 4; ++block, first += kBlock) {
     Cursor at(first, windows.inner, windows.places);
     const uint64_t eight = quads[2 * block] | uint64_t(quads[2 * block + 1]) << 32;
-    for (int i = 0; i < 8 && first + i < windows.count; ++i) {
-      const int64_t position = least((eight >> 8 * i) & 0xFF, windows.size - 1);
-      indices[first + i] = windows.origins[at.channel] + windows.offsets[position];
-      at.next(windows.inner, windows.places);
+    for (int i = 0; i < 8 && first + i < windows.count; i += 2) {
+      IndexPair pair;
+      ACTNN_UNROLL
+      for (int k = 0; k < 2; ++k, at.next(windows.inner, windows.places)) {
+        const int64_t position = least((eight >> 8 * (i + k)) & 0xFF, windows.size - 1);
+        pair.each[k] = windows.origins[at.channel] + windows.offsets[position];
+      }
+      store_pair(indices, first + i, windows.count, pair);
     }
   }
 }

@@ -13,7 +13,7 @@ struct PositionsJob {
 typedef PositionsJob<uint32_t, const int64_t> PackPositionsJob;
 typedef PositionsJob<const uint32_t, int64_t> UnpackPositionsJob;
 
-__global__ void __launch_bounds__(kThreads) pack_positions_kernel(const PackPositionsJob job) {
+__global__ void __launch_bounds__(kThreads, 2) pack_positions_kernel(const PackPositionsJob job) {
   for_each_group(ceil_div(job.windows.count, kGroup), [&](int64_t group, int lane, bool stores) {
     if (!stores) return;
     uint32_t quads[8];
@@ -24,7 +24,8 @@ __global__ void __launch_bounds__(kThreads) pack_positions_kernel(const PackPosi
   });
 }
 
-__global__ void __launch_bounds__(kThreads) unpack_positions_kernel(const UnpackPositionsJob job) {
+__global__ void __launch_bounds__(kThreads, 2)
+    unpack_positions_kernel(const UnpackPositionsJob job) {
   for_each_group(ceil_div(job.windows.count, kGroup), [&](int64_t group, int lane, bool stores) {
     if (!stores) return;
     uint32_t quads[8];
