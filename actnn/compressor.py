@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import difflib
 import threading
-from collections.abc import Iterable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any, TypeVar
@@ -14,17 +15,17 @@ import torch
 from torch import nn
 
 from actnn import scoped_class, torch_internals
-from actnn.control.ledger import Ledger
+from actnn.control.controller import Controller
+from actnn.control.planning import Goal
+from actnn.control.state import VERSION, controller_from, state_of
 from actnn.control.step import Step
 from actnn.ops import mode
 from actnn.ops.watcher import tensors_in
-from actnn.options import Exclusion, Options, checked_options
+from actnn.options import Exclusions, Options, checked_exclusions, checked_goal
 from actnn.reporting import Report
 from actnn.scoped_class import MEMBER
 
-STATE_VERSION = 1
 _Module = TypeVar("_Module", bound=nn.Module)
-_step_numbers = threading.Lock()
 _thread = threading.local()
 
 
@@ -38,21 +39,27 @@ class Compressor:
     def __init__(
         self,
         *,
-        bits: int = 4,
-        adaptive: bool = False,
-        exclude: Exclusion | Iterable[Exclusion] | None = None,
+        bits: float | None = None,
+        adaptive: bool = True,
+        max_noise: float | None = None,
+        activation_budget: int | str | None = None,
+        exclude: Exclusions = None,
     ) -> None:
-        self._options = checked_options(bits, adaptive, exclude)
-        if names := [each for each in self._options.exclude if isinstance(each, str)]:
+        goal = checked_goal(bits, adaptive, max_noise, activation_budget)
+        options = Options(goal, checked_exclusions(exclude))
+        if names := [each for each in options.exclude if isinstance(each, str)]:
             raise ValueError(
                 f"a Compressor has no model in which to find {names[0]!r}; "
                 "exclude a type, or use actnn.compress"
             )
-        self._steps = 0
-        self._ledger = Ledger()
+        self._set_up(options, Controller(goal))
+
+    def _set_up(self, options: Options, controller: Controller) -> None:
+        self._options, self._controller = options, controller
+        self._is_paused = self._has_checked_use = False
 
     def __enter__(self) -> Compressor:
-        scope = self._scope(opener=self)
+        scope = self._scope(opener=self, is_whole=True)
         scope.__enter__()
         vars(_thread).setdefault("blocks", []).append(scope)
         return self
@@ -62,61 +69,68 @@ class Compressor:
 
     def report(self) -> Report:
         """What the latest step kept for backward."""
-        return Report(self._ledger.rows)
+        return Report(self._controller)
 
     def state_dict(self) -> dict[str, Any]:
-        """What a resumed run needs in order to go on with the same rounding noise."""
-        return {"version": STATE_VERSION, "steps": self._steps}
+        """What a resumed run needs in order to go on bit for bit, as plain data."""
+        return state_of(self._controller)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        version = state.get("version") if isinstance(state, Mapping) else None
-        if version != STATE_VERSION:
-            raise ValueError(
-                f"this actnn reads Compressor states of version {STATE_VERSION}, not {version!r}"
-            )
-        if not isinstance(state.get("steps"), int):
-            raise ValueError("this Compressor state is damaged: it has no count of steps")
-        self._steps = state["steps"]
+        self._controller = controller_from(state, self._options.goal)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.state_dict(), "options": vars(self._options)}
+        return {**self.state_dict(), "exclude": self._options.exclude}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.load_state_dict(state)
-        self._options, self._ledger = Options(**state["options"]), Ledger()
+        goal = Goal(**state["goal"]) if state.get("version") == VERSION else Goal()
+        controller = controller_from(state, goal)
+        self._set_up(Options(goal, state["exclude"]), controller)
 
-    def _take_step_number(self) -> int:
-        with _step_numbers:
-            self._steps += 1
-            return self._steps
+    @contextmanager
+    def _rehearsal(self, is_exact: bool) -> Iterator[None]:
+        """Steps at the present widths, or plain ones, that the controller does not remember."""
+        real = self._controller
+        try:
+            self._controller = controller_from(state_of(real), real.goal)
+            self._controller.is_learning, self._is_paused = False, is_exact
+            yield
+        finally:
+            self._controller, self._is_paused = real, False
 
-    def _scope(self, opener: object) -> AbstractContextManager[mode.Mode | None]:
-        if not torch.is_grad_enabled() or torch_internals.must_stand_down():
+    def _scope(self, opener: object, is_whole: bool) -> AbstractContextManager[mode.Mode | None]:
+        if not torch.is_grad_enabled() or self._is_paused or torch_internals.must_stand_down():
             return nullcontext()
         current = mode.current_mode()
         if current is not None and getattr(current.scopes[-1], "compressor", None) is self:
             return nullcontext(current)
-        return mode.opened(_Scope(self, id(opener)))
+        return mode.opened(_Scope(self, id(opener), is_whole))
+
+    def _check_use(self) -> None:
+        """Once, after the first whole forward pass."""
+        self._has_checked_use = True
+        if not self._controller.ledger.entries and (
+            reason := self.report()._why_nothing_is_compressed()
+        ):
+            warnings.warn(f"actnn has compressed nothing: {reason}.", stacklevel=2)
 
 
 class _Scope:
-    def __init__(self, compressor: Compressor, opener: int) -> None:
-        self.compressor, self._opener = compressor, opener
+    def __init__(self, compressor: Compressor, opener: int, is_whole: bool) -> None:
+        self.compressor, self._opener, self._is_whole = compressor, opener, is_whole
         self._step: Step | None = None
 
     @property
     def step(self) -> Step:
         if self._step is None:
-            owner = self.compressor
-            # An encoder and a decoder that are called one after the other make one step.
-            if owner._ledger.backward_has_run or self._opener in owner._ledger.openers:
-                owner._ledger = Ledger()
-            owner._ledger.openers.add(self._opener)
-            self._step = Step(owner._options.bits, owner._ledger, owner._take_step_number)
+            self._step = Step(self.compressor._controller, self._opener)
         return self._step
 
-    def after_backward(self) -> None:
-        self._step = None
+    def end_step(self, has_failed: bool = False) -> None:
+        step, self._step = self._step, None
+        if step is not None:
+            step.close(has_failed)
+        if self._is_whole and not (has_failed or self.compressor._has_checked_use):
+            self.compressor._check_use()
 
     def locate(self) -> tuple[str, bool]:
         unnamed, excluded = "", False
@@ -141,7 +155,7 @@ class _Member:
         if not torch.is_grad_enabled() or _is_inference(module, args, kwargs):
             with mode.suspended():
                 return forward(module, *args, **kwargs)
-        with self.compressor._scope(opener=module) as current:
+        with self.compressor._scope(opener=module, is_whole=not self.name) as current:
             output = forward(module, *args, **kwargs)
             if current is not None:
                 current.account_outside([output])
@@ -158,21 +172,27 @@ def _is_inference(module: nn.Module, args: Any, kwargs: Any) -> bool:
 def compress(
     model: _Module,
     *,
-    bits: int = 4,
-    adaptive: bool = False,
-    exclude: Exclusion | Iterable[Exclusion] | None = None,
+    bits: float | None = None,
+    adaptive: bool = True,
+    max_noise: float | None = None,
+    activation_budget: int | str | None = None,
+    exclude: Exclusions = None,
 ) -> _Module:
     """Makes `model` keep its activations in a few bits for backward. Returns the same object.
 
     Args:
-        bits: the width of the codes, 1 to 8.
-        adaptive: must be False: every packed tensor has `bits` bits.
+        max_noise: use the fewest bytes at which compression adds at most this share to the
+            gradient's own variance. It is 0.1 if neither `bits` nor a budget is given.
+        bits: the average width of the codes, 1 to 8, spread so as to minimise the noise.
+        adaptive: if False, every packed tensor has `bits` bits.
+        activation_budget: a cap on what is held for backward, in bytes or such as "6GiB".
         exclude: module names, with globs, or module types. These modules and all inside them
             keep what PyTorch keeps.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"compress takes a torch.nn.Module, not {type(model).__name__}")
-    options = checked_options(bits, adaptive, exclude)
+    goal = checked_goal(bits, adaptive, max_noise, activation_budget)
+    options = Options(goal, checked_exclusions(exclude))
     excluded: set[nn.Module] = set()
     unmatched = list(options.exclude)
     for name, module in model.named_modules(remove_duplicate=False):
@@ -186,10 +206,12 @@ def compress(
     if isinstance(model, torch.jit.ScriptModule):
         raise TypeError("a TorchScript module runs outside Python, where actnn cannot see it")
 
-    compressor = Compressor()
-    compressor._options = options
+    compressor, controller = Compressor(), Controller(goal)
+    compressor._set_up(options, controller)
     if (earlier := vars(model).get(MEMBER)) is not None:
-        compressor._steps = earlier.compressor._steps  # no two steps may share their noise
+        controller.steps = (
+            earlier.compressor._controller.steps
+        )  # no two steps may share their noise
     for name, module in model.named_modules():
         vars(module)[MEMBER] = _Member(compressor, name, module in excluded)
         if module is model or not scoped_class.is_stock_leaf(module):

@@ -2,20 +2,29 @@
 
 from __future__ import annotations
 
+import math
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from numbers import Real
 
 from torch import nn
 
-from actnn.codec.packed import whole_number
+from actnn.control.planning import Goal
 
 Exclusion = str | type[nn.Module]
+Exclusions = Exclusion | Iterable[Exclusion] | None
+
+DEFAULT_NOISE = 0.1
+_SIZE = re.compile(
+    r"(\d{1,3}(?:[,_]\d{3})+(?=\s*(?:b|bytes)?$)|\d+\.?\d*(?:e\+?\d+)?|\.\d+)\s*(?:([kmgt])(i?))?(?:b|bytes)?"
+)
 
 
 @dataclass(frozen=True)
 class Options:
-    bits: int
+    goal: Goal
     exclude: tuple[Exclusion, ...]
 
     def matching(self, name: str | None, module: nn.Module) -> list[Exclusion]:
@@ -31,18 +40,51 @@ class Options:
         ]
 
 
-def checked_options(
-    bits: object, adaptive: object, exclude: Exclusion | Iterable[Exclusion] | None
-) -> Options:
-    width = whole_number("bits", bits)
-    if not 1 <= width <= 8:
-        raise ValueError(f"bits must be from 1 to 8, not {bits}")
+def _number(name: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError(f"{name} must be a number, not {value!r}")
+    return float(value)
+
+
+def bytes_in(budget: object) -> int:
+    """kB, MB and GB, also written k, M and G, are powers of 1000; KiB, MiB and GiB of 1024."""
+    if isinstance(budget, str):
+        if not (match := _SIZE.fullmatch(budget.strip().lower())):
+            raise ValueError(
+                f'activation_budget={budget!r} is no size; write it like "6GiB" or "1.5 GB"'
+            )
+        power = "kmgt".index(match[2]) + 1 if match[2] else 0
+        size = float(match[1].replace(",", "")) * (1024 if match[3] else 1000) ** power
+    else:
+        size = _number("activation_budget", budget)
+    if not 1 <= size < math.inf:
+        raise ValueError(f"activation_budget must be a positive number of bytes, not {budget!r}")
+    return int(size)
+
+
+def checked_goal(bits: object, adaptive: object, max_noise: object, budget: object) -> Goal:
     if not isinstance(adaptive, bool):
         raise TypeError(f"adaptive must be True or False, not {adaptive!r}")
-    if adaptive:
-        raise ValueError("adaptive=True is not available: every packed tensor has `bits` bits")
+    width = None if bits is None else _number("bits", bits)
+    if width is not None and not 1 <= width <= 8:
+        raise ValueError(f"bits must be from 1 to 8, not {bits}")
+    noise = None if max_noise is None else _number("max_noise", max_noise)
+    if noise is not None and not 0 < noise < math.inf:
+        raise ValueError(f"max_noise must be above 0 and finite, not {max_noise}")
+    limit = None if budget is None else bytes_in(budget)
+    other = "max_noise" if noise else "activation_budget" if limit else None
+    if other and not adaptive:
+        raise ValueError(f"adaptive=False fixes every width, but {other} needs to choose them")
+    if other and width:
+        raise ValueError(f"bits and {other} each decide the widths; give one of them")
+    if not adaptive and (width is None or width % 1):
+        raise ValueError(f"adaptive=False needs a whole number of bits, not {bits}")
+    return Goal(width, adaptive, noise if width or other else DEFAULT_NOISE, limit)
+
+
+def checked_exclusions(exclude: Exclusions) -> tuple[Exclusion, ...]:
     if exclude is None:
-        exclude = ()
+        return ()
     entries = (
         (exclude,)
         if isinstance(exclude, (str, type, nn.Module)) or not isinstance(exclude, Iterable)
@@ -51,4 +93,4 @@ def checked_options(
     for each in entries:
         if not (isinstance(each, str) or (isinstance(each, type) and issubclass(each, nn.Module))):
             raise TypeError(f"exclude takes module names and module types, not {each!r}")
-    return Options(width, entries)
+    return entries

@@ -5,9 +5,9 @@ from __future__ import annotations
 import functools
 import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -27,7 +27,11 @@ def _feature(path: str) -> Any:
 
 next_node_number: Callable[[], int] = _feature("_C._autograd._get_sequence_nr")
 _top_hooks = _feature("_C._autograd._top_saved_tensors_default_hooks")
-_graph_task = _feature("_C._current_graph_task_id")
+backward_pass_id: Callable[[], int] = _feature("_C._current_graph_task_id")
+after_backward_pass: Callable[[Callable[[], None]], None] = _feature(
+    "autograd.Variable._execution_engine.queue_callback"
+)
+running_node: Callable[[], Node] = _feature("_C._current_autograd_node")
 _transforms_active = _feature("_C._are_functorch_transforms_active")
 _is_tracing = _feature("_C._is_tracing")
 _is_batched = _feature("_C._functorch.is_legacy_batchedtensor")
@@ -57,6 +61,17 @@ def base_of(x: Tensor) -> Tensor:
 def node_number(node: Node) -> int:
     """Counts up within a thread, in the order in which nodes were made."""
     return node._sequence_nr()
+
+
+def notes_on(node: Node) -> dict[Any, Any]:
+    """A dictionary that lives as long as the node does."""
+    return cast(dict[Any, Any], node.metadata)
+
+
+def gradient_shapes(node: Node) -> list[Sequence[int] | None]:
+    """For each input of a node, the shape to which autograd sums its gradient."""
+    edges = node.next_functions
+    return [None if each is None else each._input_metadata[at].shape for each, at in edges]
 
 
 def saved_by(node: Node) -> list[Tensor]:
@@ -109,7 +124,7 @@ def must_stand_down() -> bool:
     hooks = _top_hooks(False)
     return bool(
         (hooks and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint")
-        or _graph_task() != -1  # a checkpoint's recomputation
+        or backward_pass_id() != -1  # a checkpoint's recomputation
         or _transforms_active()
         or _FORWARD_AD._current_level >= 0
         or _is_tracing()

@@ -69,7 +69,7 @@ def main() -> None:
         torch.manual_seed(1)
         model = make_model()
         if name != "plain":
-            actnn.compress(model, bits=args.bits)
+            actnn.compress(model, bits=args.bits, adaptive=False)
         memory = kept_bytes(model, images) / 2**20
         seconds = train(
             model, images[:TRAINING_IMAGES], labels[:TRAINING_IMAGES], args.epochs, name

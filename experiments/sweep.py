@@ -82,14 +82,14 @@ def measure(name: str, precision: str) -> dict[str, Any]:
             raise
         return {"plain_pytorch_fails": str(error).splitlines()[0]}
     before = trial.held() if precision == "float32" else None
-    actnn.compress(trial.model, bits=8)
+    actnn.compress(trial.model, bits=8, adaptive=False)
     output, lossy = trial.gradient()
     result = {
         "same_bits": torch.equal(output, expected),
         "cosine": F.cosine_similarity(exact, lossy, 0, 0).item(),
     }
     if before is not None:
-        actnn.compress(trial.model, bits=4)
+        actnn.compress(trial.model, bits=4, adaptive=False)
         result["held"] = before / trial.held()
     return result
 

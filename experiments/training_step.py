@@ -39,7 +39,7 @@ def measure(
     for block in workloads["checkpoint"].blocks:
         block.forward = partial(checkpoint, block.forward, use_reentrant=False)
     for bits in widths:
-        actnn.compress(workloads[f"{bits} bits"].model, bits=bits)
+        actnn.compress(workloads[f"{bits} bits"].model, bits=bits, adaptive=False)
     times = interleaved_seconds(
         {key: partial(_step, each) for key, each in workloads.items()}, device, rounds
     )

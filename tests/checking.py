@@ -72,13 +72,15 @@ def check(function, *inputs, floor=math.inf, saves=None, bits=8, order=1):
 
     `saves` is the least factor by which the allocator's count of held bytes must fall.
     """
-    compressor = actnn.Compressor(bits=bits)
+    compressor = actnn.Compressor(bits=bits, adaptive=False)
     plain, ours = (run(function, inputs, scope, order) for scope in (nullcontext(), compressor))
     assert same_bits(ours.output, plain.output)
     assert ours.output.stride() == plain.output.stride()
     assert all(map(torch.equal, ours.random_state, plain.random_state))
     for index, (found, expected) in enumerate(zip(ours.gradients, plain.gradients, strict=True)):
-        assert decibels(found, expected) >= floor, f"gradient {index}: {decibels(found, expected):.1f} dB"
+        assert decibels(found, expected) >= floor, (
+            f"gradient {index}: {decibels(found, expected):.1f} dB"
+        )
     if saves is not None:
         before, after = (held_bytes(function, inputs, each) for each in (nullcontext(), compressor))
         assert after * saves <= before + 60, f"{before} -> {after}\n{compressor.report()}"

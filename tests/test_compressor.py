@@ -84,7 +84,10 @@ def test_the_model_and_its_forward_pass_are_untouched(model, batch):
 
 def test_each_bit_halves_the_error(model, batch):
     exact = gradient(model, batch)
-    quality = [decibels(gradient(actnn.compress(model, bits=b), batch), exact) for b in (4, 6, 8)]
+    quality = [
+        decibels(gradient(actnn.compress(model, bits=b, adaptive=False), batch), exact)
+        for b in (4, 6, 8)
+    ]
     assert quality[0] > 15
     assert [quality[1] - quality[0], quality[2] - quality[1]] == pytest.approx([12, 12], abs=2)
 
@@ -95,7 +98,7 @@ def test_the_report_agrees_with_the_allocator(model, batch, device):
 
     gradient(model, batch)
     before = held()
-    actnn.compress(model, bits=2)
+    actnn.compress(model, bits=2, adaptive=False)
     gradient(model, batch)
     after, report = held(), actnn.report(model)
     assert before > 10 * after
@@ -103,7 +106,9 @@ def test_the_report_agrees_with_the_allocator(model, batch, device):
 
 
 def test_the_report_is_a_table_and_plain_data(model, batch):
-    assert "Nothing has been kept" in str(actnn.report(actnn.compress(model, bits=3)))
+    assert "Nothing has been kept" in str(
+        actnn.report(actnn.compress(model, bits=3, adaptive=False))
+    )
     model.head.append(nn.LogSoftmax(1))
     model(batch)
     report = actnn.report(model)
@@ -155,7 +160,9 @@ def test_exclude(model, batch, exclude, gone):
 
 def test_excluding_everything_gives_the_exact_gradient(model, batch):
     exact = gradient(model, batch)
-    assert torch.equal(gradient(actnn.compress(model, bits=1, exclude=[Net]), batch), exact)
+    assert torch.equal(
+        gradient(actnn.compress(model, bits=1, adaptive=False, exclude=[Net]), batch), exact
+    )
 
 
 @pytest.mark.parametrize(
@@ -248,7 +255,7 @@ def saved_and_loaded(model):
     "clone", [copy.deepcopy, saved_and_loaded, lambda m: pickle.loads(pickle.dumps(m))]
 )
 def test_a_copy_is_compressed_and_independent(model, batch, clone):
-    gradient(actnn.compress(model, bits=3, exclude="stem"), batch)
+    gradient(actnn.compress(model, bits=3, adaptive=False, exclude="stem"), batch)
     twin = clone(model)
     assert actnn.compressor_of(twin) is not actnn.compressor_of(model)
     assert torch.equal(gradient(twin, batch), gradient(model, batch))
@@ -267,12 +274,13 @@ def test_a_compressed_model_can_be_moved(model, batch, options):
 
 
 def test_steps_have_fresh_noise_and_a_state_resumes_them(model, batch):
-    compressor = actnn.compressor_of(actnn.compress(model, bits=2))
+    compressor = actnn.compressor_of(actnn.compress(model, bits=2, adaptive=False))
+    start = compressor.state_dict()
     first, state, second = gradient(model, batch), compressor.state_dict(), gradient(model, batch)
     assert not torch.equal(first, second)
     compressor.load_state_dict(state)
     assert torch.equal(gradient(model, batch), second)
-    compressor.load_state_dict({"version": 1, "steps": 0})
+    compressor.load_state_dict(start)
     assert torch.equal(gradient(model, batch), first)
     with pytest.raises(ValueError, match="version 1, not 2"):
         compressor.load_state_dict({"version": 2})
@@ -294,8 +302,8 @@ def test_a_block_around_a_whole_loop_reports_one_step(model, batch):
 
 
 def test_the_inner_of_two_compressors_decides(model, batch):
-    with actnn.Compressor(bits=8) as outer:
-        F.gelu(actnn.compress(model, bits=2)(batch).repeat(64, 1))
+    with actnn.Compressor(bits=8, adaptive=False) as outer:
+        F.gelu(actnn.compress(model, bits=2, adaptive=False)(batch).repeat(64, 1))
     widths = [
         {row["bits"] for row in actnn.report(each).rows if row["kept"] == "packed"}
         for each in (model, outer)
@@ -320,14 +328,16 @@ def test_a_checkpointed_region_is_left_to_pytorch(model, batch, reentrant):
         return model.head(checkpoint(model.blocks, model.stem(x), use_reentrant=reentrant))
 
     exact = gradient(model, batch, forward)
-    with actnn.compressor_of(actnn.compress(model, bits=8)):
+    with actnn.compressor_of(actnn.compress(model, bits=8, adaptive=False)):
         assert decibels(gradient(model, batch, forward), exact) > 38
     assert "blocks.0.conv" not in packed_modules(model)
 
 
 def test_compiled_code_is_left_to_pytorch(model, batch):
     exact = gradient(model, batch)
-    compiled = torch.compile(actnn.compress(model, bits=1), backend="eager", fullgraph=True)
+    compiled = torch.compile(
+        actnn.compress(model, bits=1, adaptive=False), backend="eager", fullgraph=True
+    )
     assert torch.equal(gradient(model, batch, compiled), exact)
     assert "torch.compile" in str(actnn.report(model))
 
@@ -336,5 +346,5 @@ def test_function_transforms_are_left_to_pytorch(model, batch):
     model.eval()
     of_input = torch.func.grad(lambda x: model(x).square().mean())
     exact = of_input(batch)
-    actnn.compress(model, bits=1)
+    actnn.compress(model, bits=1, adaptive=False)
     assert torch.equal(of_input(batch), exact)

@@ -46,7 +46,7 @@ def test_a_logarithm_or_a_quotient_of_probabilities(function):
 
 def test_probabilities_that_leave_the_scope():
     x, gradients = activation(64, 64, scale=5), []
-    for scope in (nullcontext(), actnn.Compressor(bits=2)):
+    for scope in (nullcontext(), actnn.Compressor(bits=2, adaptive=False)):
         with scope:
             p = x.clone().softmax(-1)
             _mixed = p @ x

@@ -125,19 +125,43 @@ def test_a_non_finite_value_makes_its_group_and_no_other_non_finite(bad, dtype, 
         assert torch.equal(~finite, torch.arange(700) // GROUP == 1)
 
 
-def check_against_reference(x, bits, dither, rotate, axes, seed):
+def check_against_reference(x, bits, dither, rotate, axes, seed, starts=None):
     lists = [axis.table for axis in axes], [axis.inner for axis in axes]
-    payload = operators.pack(x, bits, rotate, *lists, seed, None)
-    expected, on_cpu = torch.empty_like(payload.cpu()), [Axis(t.cpu(), n) for t, n in axes]
+    payload = operators.pack(x, bits, rotate, *lists, seed, None, starts)
+    expected, on_cpu = torch.zeros_like(payload.cpu()), [Axis(t.cpu(), n) for t, n in axes]
     out, expected_out = torch.empty_like(x), torch.empty_like(x.cpu())
-    operators.unpack(payload, len(x), bits, dither, rotate, *lists, 0, False, None, out)
+    operators.unpack(payload, len(x), bits, dither, rotate, *lists, 0, False, None, out, starts)
+    starts = None if starts is None else starts.cpu()
     if len(x):
-        reference.pack(x.cpu(), bits, rotate, on_cpu, seed, None, expected)
+        reference.pack(x.cpu(), bits, rotate, on_cpu, seed, None, expected, starts)
         reference.unpack(
-            expected, len(x), bits, dither, rotate, on_cpu, 0, False, None, expected_out
+            expected, len(x), bits, dither, rotate, on_cpu, 0, False, None, expected_out, starts
         )
     assert torch.equal(payload.cpu(), expected)
     torch.testing.assert_close(out.cpu(), expected_out, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("rotate", [False, True])
+def test_groups_of_unequal_widths_have_the_same_codes(dtype, rotate):
+    starts = torch.tensor([0, *range(1, 9), 8, 3, 1, 5]).cumsum(0)
+    check_against_reference(normal(11 * GROUP + 7, dtype), 5, True, rotate, [], 3, starts)
+
+
+@pytest.mark.parametrize("bits", range(1, 9))
+def test_widths_by_range_keep_the_average_and_lessen_the_error(bits):
+    x = torch.randn(40, GROUP) * torch.logspace(-1.5, 1.5, 40)[:, None]
+    even, spread = (actnn.quantize(x, bits, per_group=each) for each in (False, True))
+    assert spread.nbytes == even.nbytes + 40
+    assert bits - 0.25 <= spread.payload[-40:].float().mean() <= bits
+    errors = [(each.dequantize() - x).square().sum() for each in (even, spread)]
+    assert errors[1] < errors[0] * (0.5 if 1 < bits < 8 else 1.1)
+
+
+def test_damaged_widths_stay_inside_the_payload():
+    packed = actnn.quantize(normal(5 * GROUP), 2, per_group=True)
+    packed.payload[-5:] = torch.tensor([255, 0, 200, 8, 9], dtype=torch.uint8)
+    assert packed.dequantize().isfinite().all()
 
 
 shapes_of_axes = st.lists(

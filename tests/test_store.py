@@ -106,7 +106,7 @@ def test_a_reused_address_is_not_mistaken_for_its_last_tenant(x, w):
 
 def test_a_recipe_does_not_read_a_weight_that_has_changed(x, w):
     gradients = []
-    for scope in (nullcontext(), actnn.Compressor(bits=8)):
+    for scope in (nullcontext(), actnn.Compressor(bits=8, adaptive=False)):
         shift = nn.Parameter(torch.ones(256))
         with scope:
             y = F.linear(F.gelu(x.clone()) + shift, w)
@@ -133,7 +133,7 @@ def test_weights_are_never_lossy(x, made):
     w = weight(256, 256)
     plain, ours = (
         run(lambda x, w: x @ made(w), [x, w], scope)
-        for scope in (nullcontext(), actnn.Compressor(bits=1))
+        for scope in (nullcontext(), actnn.Compressor(bits=1, adaptive=False))
     )
     assert decibels(ours.gradients[0], plain.gradients[0]) > 120
     assert decibels(ours.gradients[1], plain.gradients[1]) < 20  # while the activation is
@@ -243,7 +243,7 @@ def test_non_finite_activations_give_non_finite_gradients(x, w, bad):
 
 
 def test_backward_can_run_twice_and_in_any_order(x, w):
-    with actnn.Compressor(bits=2):
+    with actnn.Compressor(bits=2, adaptive=False):
         h = F.gelu(x.clone())
         first, second = F.linear(h, w).sum(), F.linear(h, w).sum()
     results = [
@@ -302,7 +302,7 @@ def test_the_users_own_hooks_see_the_payloads(x, w):
 
 def test_batched_gradients(x, w):
     found = []
-    for scope in (nullcontext(), actnn.Compressor(bits=8)):
+    for scope in (nullcontext(), actnn.Compressor(bits=8, adaptive=False)):
         with scope:
             y = F.linear(F.layer_norm(x.clone(), [256]).relu(), w)[0, :3]
         found += torch.autograd.grad(y, x, torch.eye(3), is_grads_batched=True)

@@ -42,12 +42,13 @@ def _sample_results(backend: Backend, device: torch.device) -> list[Tensor]:
     for dtype, bits, rotate in zip(DTYPES, (3, 4, 8), (True, False, True), strict=True):
         x = (ramp * 37 % 101 - 50).to(device, dtype)
         payload, mask = buffer(sections_of(count, bits).end), buffer(ceil_div(count, 8))
-        backend.pack(x, bits, rotate, axes, 1, None, payload)
+        starts = None if rotate else torch.tensor([0, 1, 9, 12, 17, 19, 24], device=device)
+        backend.pack(x, bits, rotate, axes, 1, None, payload, starts)
         backend.pack_mask(x, 0.0, 30.0, buffer(count, dtype), mask)
         out = buffer(count, dtype)
         for add in (False, True):
             backend.unpack(
-                payload, count, bits, True, rotate, axes, 0, add, None if add else mask, out
+                payload, count, bits, True, rotate, axes, 0, add, None if add else mask, out, starts
             )
         backend.apply_mask(x, mask, 0, 2.0, 0.5, buffer(count, dtype))
     table, codes = torch.arange(4, device=device), buffer(code_bytes(count, 2))

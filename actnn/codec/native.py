@@ -24,10 +24,16 @@ def _elements(x: Tensor) -> tuple[int, int, int]:
 
 
 def _format(
-    count: int, dtype: torch.dtype, bits: int, dither: bool, rotate: bool, axes: Sequence[Axis]
+    count: int,
+    dtype: torch.dtype,
+    bits: int,
+    dither: bool,
+    rotate: bool,
+    axes: Sequence[Axis],
+    starts: Tensor | None,
 ) -> Format:
     described = tuple((table.data_ptr(), table.shape[1], inner) for table, inner in axes)
-    return Format(count, DTYPES.index(dtype), bits, dither, rotate, described)
+    return Format(count, DTYPES.index(dtype), bits, dither, rotate, described, _address(starts))
 
 
 def _windows(count: int, origins: Tensor, offsets: Tensor, inner: int) -> Windows:
@@ -58,8 +64,9 @@ class Native:
         seed: int,
         salt: Tensor | None,
         payload: Tensor,
+        starts: Tensor | None = None,
     ) -> None:
-        described = _format(values.numel(), values.dtype, bits, False, rotate, axes)
+        described = _format(values.numel(), values.dtype, bits, False, rotate, axes, starts)
         self._call("pack", described, values.data_ptr(), seed, _address(salt), *_buffer(payload))
 
     def unpack(
@@ -74,8 +81,9 @@ class Native:
         add: bool,
         mask: Tensor | None,
         out: Tensor,
+        starts: Tensor | None = None,
     ) -> None:
-        described = _format(count, out.dtype, bits, dither, rotate, axes)
+        described = _format(count, out.dtype, bits, dither, rotate, axes, starts)
         stretch, masking = (
             (first, first + out.numel()),
             (None, 0) if mask is None else _buffer(mask),

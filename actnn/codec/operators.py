@@ -79,8 +79,8 @@ def _nothing(*_: object) -> None:
 
 
 @_operator(
-    "(Tensor values, int bits, bool rotate, Tensor[] tables, int[] inners, int seed, Tensor? salt)"
-    " -> Tensor",
+    "(Tensor values, int bits, bool rotate, Tensor[] tables, int[] inners, int seed, Tensor? salt,"
+    " Tensor? starts=None) -> Tensor",
     _new_payload,
 )
 def pack(
@@ -91,20 +91,25 @@ def pack(
     inners: list[int],
     seed: int,
     salt: Tensor | None,
+    starts: Tensor | None = None,
 ) -> Tensor:
     _check("values", values, DTYPES, values)
     if salt is not None:
         _check("salt", salt, _INDICES, values, 1)
     axes = _checked_axes(bits, tables, inners, values)
     payload = _new_payload(values, bits)
+    if starts is not None:
+        _check("starts", starts, _INDICES, values, ceil_div(len(values), GROUP) + 1)
+        payload.zero_()  # the widths need not fill it
     if values.numel():
-        backend_for(values.device).pack(values, bits, rotate, axes, seed, salt, payload)
+        backend_for(values.device).pack(values, bits, rotate, axes, seed, salt, payload, starts)
     return payload
 
 
 @_operator(
     "(Tensor payload, SymInt count, int bits, bool dither, bool rotate, Tensor[] tables,"
-    " int[] inners, SymInt first, bool add, Tensor? mask, Tensor(a!) out) -> ()",
+    " int[] inners, SymInt first, bool add, Tensor? mask, Tensor(a!) out,"
+    " Tensor? starts=None) -> ()",
     _nothing,
 )
 def unpack(
@@ -119,6 +124,7 @@ def unpack(
     add: bool,
     mask: Tensor | None,
     out: Tensor,
+    starts: Tensor | None = None,
 ) -> None:
     axes = _checked_axes(bits, tables, inners, out)
     _check("out", out, DTYPES, out)
@@ -127,11 +133,13 @@ def unpack(
         raise ValueError(f"cannot unpack {out.numel()} of {count} elements from {first}")
     if mask is not None:
         _check("the mask", mask, _BYTES, out, ceil_div(count, 8))
+    if starts is not None:
+        _check("starts", starts, _INDICES, out, ceil_div(count, GROUP) + 1)
     if payload.data_ptr() % 8:
         payload = payload.clone()
     if out.numel():
         backend_for(out.device).unpack(
-            payload, count, bits, dither, rotate, axes, first, add, mask, out
+            payload, count, bits, dither, rotate, axes, first, add, mask, out, starts
         )
 
 

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from actnn.codec import noise, operators
-from actnn.codec.layout import DTYPES, Axis, densified, flat, is_dense
+from actnn.codec.group_widths import starts_of, widths_by_range
+from actnn.codec.layout import DTYPES, Axis, densified, flat, is_dense, sections_of
 from actnn.codec.standardize import along_dimension
 
 FORMAT_VERSION = 1
@@ -33,6 +34,7 @@ class Packed:
     rounding: Rounding
     rotated: bool
     axes: tuple[Axis, ...]
+    per_group: bool = False  # the payload ends with a width for each group
 
     @property
     def nbytes(self) -> int:
@@ -60,7 +62,7 @@ class Packed:
                 f"this Packed has format version {state.get('version')!r}, and this actnn reads "
                 f"version {FORMAT_VERSION}; upgrade actnn"
             )
-        self.__dict__.update({field.name: state[field.name] for field in fields(self)})
+        self.__dict__.update({f.name: state[f.name] for f in fields(self) if f.name in state})
         self.__dict__["axes"] = tuple(Axis(*axis) for axis in state["axes"])
 
 
@@ -69,16 +71,27 @@ torch.serialization.add_safe_globals([Packed])
 
 
 def encode(
-    dense: Tensor, bits: int, seed: int, rounding: Rounding, rotate: bool, axes: Sequence[Axis]
+    dense: Tensor,
+    bits: int,
+    seed: int,
+    rounding: Rounding,
+    rotate: bool,
+    axes: Sequence[Axis],
+    per_group: bool = False,
 ) -> Packed:
     """Packs a dense tensor. Each axis holds a centre and a scale, in any float type."""
     tables = [axis.table.to(torch.float32, copy=True) for axis in axes]
     for table in tables:
         table[1].reciprocal_()
     inners, salt = [axis.inner for axis in axes], noise.replay_salt(dense.device)
-    payload = operators.pack(flat(dense), bits, rotate, tables, inners, seed, salt)
+    values, how = flat(dense), (rotate, tables, inners, seed, salt)
+    if per_group and len(values):
+        widths = widths_by_range(operators.pack(values, 1, *how), len(values), 1, bits)
+        payload = torch.cat([operators.pack(values, bits, *how, starts_of(widths)), widths])
+    else:
+        payload = operators.pack(values, bits, *how)
     described = dense.shape, dense.stride(), dense.dtype
-    return Packed(payload, *described, bits, rounding, rotate, tuple(axes))
+    return Packed(payload, *described, bits, rounding, rotate, tuple(axes), per_group)
 
 
 def unpack_into(
@@ -91,7 +104,11 @@ def unpack_into(
     tables = [axis.table.float() for axis in packed.axes]
     inners = [axis.inner for axis in packed.axes]
     style = packed.bits, packed.rounding == "dither", packed.rotated, tables, inners
-    operators.unpack(packed.payload, packed.shape.numel(), *style, first, add, mask, out)
+    payload, count, starts = packed.payload, packed.shape.numel(), None
+    if packed.per_group:
+        end = sections_of(count, packed.bits).end
+        payload, starts = payload[:end], starts_of(payload[end:])
+    operators.unpack(payload, count, *style, first, add, mask, out, starts)
 
 
 def whole_number(name: str, value: object) -> int:
@@ -108,6 +125,7 @@ def quantize(
     rounding: Rounding = "dither",
     channel_dim: int | None = None,
     rotate: bool = False,
+    per_group: bool = False,
 ) -> Packed:
     """Packs `x` into codes of `bits` bits, without bias.
 
@@ -120,6 +138,7 @@ def quantize(
             value of each group exact, which suits zeros and probabilities.
         channel_dim: centre and scale each slice along this dimension first.
         rotate: spread outliers over blocks of 64 with a random Hadamard rotation first.
+        per_group: give groups with a wide range more bits and others fewer, `bits` on average.
     """
     if not isinstance(x, Tensor):
         raise TypeError(f"x must be a tensor, not {type(x).__name__}")
@@ -131,8 +150,9 @@ def quantize(
         raise ValueError(f"bits must be from 1 to 8, not {bits}")
     if rounding not in ("dither", "stochastic"):
         raise ValueError(f'rounding must be "dither" or "stochastic", not {rounding!r}')
-    if not isinstance(rotate, bool):
-        raise TypeError(f"rotate must be True or False, not {rotate!r}")
+    for name, flag in (("rotate", rotate), ("per_group", per_group)):
+        if not isinstance(flag, bool):
+            raise TypeError(f"{name} must be True or False, not {flag!r}")
     if (
         channel_dim is not None
         and not -x.dim() <= whole_number("channel_dim", channel_dim) < x.dim()
@@ -144,4 +164,4 @@ def quantize(
         seed = noise.scramble(whole_number("seed", seed))
     dense = densified(x.detach())
     axes = [along_dimension(dense, channel_dim)] if channel_dim is not None and x.numel() else []
-    return encode(dense, int(bits), seed, rounding, rotate, axes)
+    return encode(dense, int(bits), seed, rounding, rotate, axes, per_group)

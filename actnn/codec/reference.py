@@ -7,6 +7,7 @@ temporaries stay small. Every function takes flat tensors and fills its last arg
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -44,27 +45,43 @@ def _hadamard(x: Tensor) -> Tensor:
     return x.view(-1, BLOCK)
 
 
-def _squeeze(codes: Tensor, bits: int) -> Tensor:
-    """Bytes from codes. A group is [block, lane, half, byte] before, [word, lane, byte] after."""
+def _squeeze(codes: Tensor, bits: int | Tensor, count: int) -> Tensor:
+    """The first `count` rows of words of each group, which is [block, lane, half, byte] before."""
     quads = codes.view(-1, 4, 8, 2, 4).transpose(2, 3).reshape(-1, 8, 32).long()
     places = torch.arange(8, device=codes.device)[:, None]
     streams = (quads << places * bits).sum(1, keepdim=True)
-    words: Tensor = (streams >> places[:bits] * 8).to(torch.uint8)
-    return words.flatten(1)
+    words: Tensor = (streams >> _last_repeated(places[:count], bits) * 8).to(torch.uint8)
+    return words
 
 
-def _spread(words: Tensor, bits: int) -> Tensor:
+def _spread(words: Tensor, bits: int | Tensor) -> Tensor:
     places = torch.arange(8, device=words.device)[:, None]
-    streams = (words.view(-1, bits, 32).long() << places[:bits] * 8).sum(1, keepdim=True)
+    streams = (words.long() << places[: words.shape[1]] * 8).sum(1, keepdim=True)
     quads: Tensor = ((streams >> places * bits) & (2**bits - 1)).int()
     return quads.view(-1, 4, 2, 8, 4).transpose(2, 3).reshape(-1, GROUP)
 
 
+def _last_repeated(places: Tensor, bits: int | Tensor) -> Tensor:
+    """Groups of unequal widths all get 8 rows: selecting fewer would wait for the device."""
+    return places if isinstance(bits, int) else torch.minimum(places, bits - 1)
+
+
+def _places(starts: Tensor | None, bits: int, groups: slice, words: Tensor) -> tuple[Any, Tensor]:
+    """The width of each group, and the rows of `words` that hold its codes."""
+    places = torch.arange(bits if starts is None else 8, device=words.device)
+    if starts is None:
+        first = torch.arange(groups.start, groups.stop, device=words.device)[:, None] * bits
+        return bits, first + places
+    widths = starts[groups.start : groups.stop + 1].diff().clamp(1, min(8, len(words)))[:, None]
+    first = torch.minimum(starts[groups, None].clamp_min(0), len(words) - widths)
+    return widths[:, None], first + _last_repeated(places, widths)
+
+
 def _parts(payload: Tensor, count: int, bits: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Views of the codes, offsets and spans, a row for each group, and of the seed."""
+    """Views of the words, of the offsets and spans with a row for each group, and of the seed."""
     at = sections_of(count, bits)
     return (
-        payload[: at.offsets].view(-1, 32 * bits),
+        payload[: at.offsets].view(-1, 32),
         payload[at.offsets : at.spans].view(torch.float32)[:, None],
         payload[at.spans : at.seed].view(torch.int16)[:, None],
         payload[at.seed :].view(torch.int64),
@@ -79,13 +96,14 @@ def _range_of(x: Tensor) -> tuple[Tensor, Tensor]:
     return (low + 0.0).where(finite, torch.nan), span.short()
 
 
-def _grid(span: Tensor, bits: int) -> tuple[Tensor, Tensor, Tensor]:
+def _grid(span: Tensor, bits: int | Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Half the range after its boost, the boost, and the 256ths of a step in half the range."""
     half = ((span.int() & 0xFFFF) << 15).view(torch.float32)
     boost = torch.ones_like(half).masked_fill(half > 2.0**100, 2.0**-32)
     boost = boost.masked_fill((half > 0) & (half < 2.0**-64), 2.0**64)
     # A tensor, because torch divides by a number through its reciprocal, which rounds twice.
-    return half * boost, boost, torch.full_like(half, 128 * (2**bits - 1))
+    levels = 128 * (2 ** (bits if isinstance(bits, int) else bits[:, 0]) - 1)
+    return half * boost, boost, torch.ones_like(half) * levels
 
 
 def _mask_bits(mask: Tensor, start: int, stop: int) -> Tensor:
@@ -102,6 +120,7 @@ def pack(
     seed: int,
     salt: Tensor | None,
     payload: Tensor,
+    starts: Tensor | None = None,
 ) -> None:
     words, offsets, spans, stored_seed = _parts(payload, values.numel(), bits)
     spans.zero_()
@@ -119,11 +138,12 @@ def pack(
             x = _hadamard(x.view(-1, BLOCK) * (noise.rotation_signs(stored_seed) / BLOCK))
         x = x.view(-1, GROUP)
         offsets[groups], spans[groups] = offset, span = _range_of(x)
-        half, boost, levels = _grid(span, bits)
+        widths, rows = _places(starts, bits, groups, words)
+        half, boost, levels = _grid(span, widths)
         keys = noise.group_keys(stored_seed, groups.start, groups.stop)
         level = (x * boost - offset * boost) * (levels / half) + noise.fine_noise(keys)
         codes = (level.where(span != 0, 0.0).round().int() + noise.noise_bytes(keys)) >> 8
-        words[groups] = _squeeze(codes, bits)
+        words[rows] = _squeeze(codes, widths, rows.shape[1])
 
 
 def unpack(
@@ -137,14 +157,16 @@ def unpack(
     add: bool,
     mask: Tensor | None,
     out: Tensor,
+    starts: Tensor | None = None,
 ) -> None:
     words, offsets, spans, seed = _parts(payload, count, bits)
     largest = torch.finfo(out.dtype).max
     for start, stop in _chunks(first, first + out.numel(), out.device):
         groups = _groups(start, stop)
-        half, boost, levels = _grid(spans[groups], bits)
+        widths, rows = _places(starts, bits, groups, words)
+        half, boost, levels = _grid(spans[groups], widths)
         level, unit, base = (
-            _spread(words[groups], bits) * 256,
+            _spread(words[rows], widths) * 256,
             half / levels,
             offsets[groups] * boost,
         )
@@ -196,7 +218,7 @@ def pack_positions(
         origin = origins[_channels(start, stop, inner, len(origins), origins.device)]
         found = torch.searchsorted(offsets, indices[start:stop] - origin)
         positions = F.pad(found.clamp_max(len(offsets) - 1), (0, -stop % GROUP))
-        codes.view(-1, 32 * bits)[_groups(start, stop)] = _squeeze(positions, bits)
+        codes.view(-1, bits, 32)[_groups(start, stop)] = _squeeze(positions, bits, bits)
 
 
 def unpack_positions(
@@ -205,7 +227,7 @@ def unpack_positions(
     bits = position_bits(len(offsets))
     for start, stop in _chunks(0, indices.numel(), indices.device):
         origin = origins[_channels(start, stop, inner, len(origins), origins.device)]
-        positions = _spread(codes.view(-1, 32 * bits)[_groups(start, stop)], bits).view(-1)
+        positions = _spread(codes.view(-1, bits, 32)[_groups(start, stop)], bits).view(-1)
         indices[start:stop] = (
             origin + offsets[positions[: stop - start].clamp_max(len(offsets) - 1)]
         )

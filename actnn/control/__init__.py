@@ -1,1 +1,1 @@
-"""Accounts for what a step keeps. Knows no operator."""
+"""Accounts for what a step keeps, measures its noise and chooses its widths. Knows no operator."""

@@ -1,27 +1,94 @@
-"""The width and the seed for each tensor that a step packs."""
+"""One open scope: names the tensors that it packs, and gives each its width and its seed."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Sequence
 
 import torch
+from torch import Tensor
+from torch.autograd.graph import Node
 
-from actnn.codec.noise import scramble
-from actnn.control.ledger import Ledger
+from actnn.codec.noise import is_capturing, scramble
+from actnn.control.controller import Controller
+from actnn.control.entry import Entry, Size
+from actnn.control.ledger import Row
+from actnn.control.probe import Probe
+from actnn.torch_internals import backward_pass_id, running_node
+
+_MOST_OCCURRENCES = 256  # in one module; later ones, as of a long loop, share a name
 
 
 class Step:
-    def __init__(self, bits: int, ledger: Ledger, take_number: Callable[[], int]) -> None:
-        self.bits = bits
-        self.ledger = ledger
-        self._take_number = take_number
-        self._stream: tuple[int, int, int] | None = None
-        self._tensors = itertools.count()
+    def __init__(self, controller: Controller, opener: int) -> None:
+        self.ledger = controller.ledger_for(opener)
+        self.ledger.open_scopes += 1
+        self._controller = controller
+        self._entries: list[Entry] = []
+        self._occurrences: Counter[tuple[str, str]] = Counter()
+        self._stream: tuple[int, int] | None = None
+        self._seeds = itertools.count()
+        self._latest_pass: tuple[int, Probe | None] = (-1, None)
+        self._largest = 0
+        self._expects_probe = controller.observer.schedule.is_sketch_next(controller.goal.adaptive)
+
+    def entry(self, row: Row, size: Size) -> Entry:
+        """Its name depends on no shape, and on nothing that other modules do."""
+        controller, place = self._controller, (row.module, row.operator)
+        self._occurrences[place] += 1
+        row.key = f"{row.module}:{row.operator}:{min(self._occurrences[place], _MOST_OCCURRENCES)}"
+        entry = Entry(row, size, controller.width_for(row.key, size))
+        self._entries.append(entry)
+        self.ledger.entries.append(entry)
+        self._largest = max(self._largest, size.elements * size.itemsize)
+        if controller.budget is not None:
+            with controller.lock:
+                controller.budget.admit(entry, self.next_seed)
+        return entry
+
+    def keep_within_budget(self) -> None:
+        if (budget := self._controller.budget) is not None:
+            with self._controller.lock:
+                budget.enforce(self.next_seed)
+        self.ledger.note_peak()
 
     def next_seed(self) -> int:
         if self._stream is None:  # late, so that a pass which packs nothing changes no later noise
-            distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-            rank = torch.distributed.get_rank() if distributed else 0
-            self._stream = torch.initial_seed(), rank, self._take_number()
-        return scramble(*self._stream, next(self._tensors))
+            self._stream = self._controller.take_stream()
+        seed, number = self._stream
+        distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+        rank = torch.distributed.get_rank() if distributed else 0
+        return scramble(seed, rank, number, next(self._seeds))
+
+    def close(self, has_failed: bool) -> None:
+        self.ledger.open_scopes -= 1
+        if not has_failed:
+            self._controller.close_scope(self._entries, self.next_seed)
+
+    def notice(self, node: Node) -> None:
+        """A node of PyTorch's, such as a small head's, may run before the first of ours."""
+        if self._expects_probe:
+            node.register_prehook(self._before_node)
+
+    def _before_node(self, gradients: Sequence[Tensor | None]) -> None:
+        device = next((x.device for x in gradients if x is not None), None)
+        if device and not torch.is_grad_enabled() and (probe := self.probe(device)):
+            probe.watch(running_node())
+
+    def probe(self, device: torch.device) -> Probe | None:
+        """The probe of the running backward pass, if it has one."""
+        task, controller = backward_pass_id(), self._controller
+        if task != self._latest_pass[0]:
+            probe = None
+            if controller.is_learning and self._stream and not is_capturing(device):
+                number, adaptive = self._stream[1], controller.goal.adaptive
+                probe = controller.observer.probe_for(number, self._entries, adaptive)
+            self._latest_pass = task, probe
+        probe = self._latest_pass[1]
+        return probe if probe is not None and probe.is_open else None
+
+    def room_for_trials(self) -> float:
+        """What backward has freed so far, and a fifth of what the step's peak is at least."""
+        freed = self.ledger.peak - self.ledger.total.live
+        return freed + (self.ledger.peak + 3 * self._largest) / 5

@@ -39,6 +39,8 @@ typedef struct {
   int32_t dither;
   int32_t rotate;
   actnn_axis axes[2]; /* applied in order by pack, in reverse by unpack */
+  /* Null, or group g has starts[g + 1] - starts[g] bits; `bits` is then at least their average. */
+  const int64_t* starts;
 } actnn_format;
 
 /* Output i of a pooling may come from the input indices origins[i / inner % places] + offsets[k].

@@ -37,6 +37,9 @@ ACTNN_INLINE To bit_cast(From from) {
 
 ACTNN_INLINE int64_t ceil_div(int64_t count, int64_t size) { return (count + size - 1) / size; }
 ACTNN_INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
+ACTNN_INLINE int64_t clamped(int64_t x, int64_t low, int64_t high) {
+  return x < low ? low : least(x, high);
+}
 
 // ---- Element types
 
@@ -68,6 +71,21 @@ ACTNN_INLINE Sections sections_of(int64_t count, int bits) {
   const int64_t groups = ceil_div(count, kGroup), offsets = code_bytes(count, bits);
   const int64_t spans = offsets + 4 * groups, seed = ceil_div(spans + 2 * groups, 8) * 8;
   return {offsets, spans, seed, count ? seed + kSeedBytes : 0};
+}
+
+// A group's width, and where its codes begin, in rows of kLanes words.
+struct Place {
+  int64_t row;
+  int bits;
+};
+
+// Stays inside the codes whatever `starts` holds.
+ACTNN_INLINE Place place_of(const int64_t* starts, int64_t count, int bits, int64_t group) {
+  if (__builtin_expect(!starts, 1)) return {group * bits, bits};
+  const int64_t rows = ceil_div(count, kGroup) * bits;
+  const int64_t width =
+      clamped(int64_t(uint64_t(starts[group + 1]) - uint64_t(starts[group])), 1, least(8, rows));
+  return {clamped(starts[group], 0, rows - width), int(width)};
 }
 
 // ---- Noise
@@ -171,16 +189,16 @@ ACTNN_INLINE void spread(const Word (&words)[Bits], Word (&quads)[8]) {
 }
 
 template <int Bits>
-ACTNN_INLINE void store_lane(const uint32_t (&quads)[8], uint32_t* codes, int64_t group, int lane) {
-  uint32_t words[Bits], *out = codes + group * (Bits * kLanes) + lane;
+ACTNN_INLINE void store_lane(const uint32_t (&quads)[8], uint32_t* codes, int64_t row, int lane) {
+  uint32_t words[Bits], *out = codes + row * kLanes + lane;
   squeeze<Bits>(quads, words);
   ACTNN_UNROLL
   for (int w = 0; w < Bits; ++w) out[w * kLanes] = words[w];
 }
 
 template <int Bits>
-ACTNN_INLINE void load_lane(const uint32_t* codes, int64_t group, int lane, uint32_t (&quads)[8]) {
-  const uint32_t* in = codes + group * (Bits * kLanes) + lane;
+ACTNN_INLINE void load_lane(const uint32_t* codes, int64_t row, int lane, uint32_t (&quads)[8]) {
+  const uint32_t* in = codes + row * kLanes + lane;
   uint32_t words[Bits];
   ACTNN_UNROLL
   for (int w = 0; w < Bits; ++w) words[w] = in[w * kLanes];

@@ -37,6 +37,7 @@ class Format(ctypes.Structure):
         ("dither", c_int32),
         ("rotate", c_int32),
         ("axes", Axis * 2),
+        ("starts", c_void_p),
     )
 
 

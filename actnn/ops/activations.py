@@ -25,7 +25,8 @@ from actnn.ops.watcher import tensors_in
 from actnn.store import styles
 from actnn.store.originals import read_output
 from actnn.store.saved import Kept, Saved
-from actnn.store.sources import Mask, Recipe, Slot
+from actnn.store.slots import Slot
+from actnn.store.sources import Mask, Recipe
 
 _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "gelu": F.gelu,

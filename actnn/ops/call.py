@@ -10,7 +10,10 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node, saved_tensors_hooks
 
+from actnn.control.entry import Entry
+from actnn.control.probe import Probe
 from actnn.control.step import Step
+from actnn.control.trials import Trials
 from actnn.ops.watcher import Watcher
 from actnn.store.recipes import Recipes
 from actnn.store.saved import Saved, autocast_off
@@ -32,7 +35,8 @@ class Compressed(torch.autograd.Function):
     def forward(ctx: Any, job: tuple[Tensor, Backward, Call], *inputs: Tensor | None) -> Tensor:
         output, ctx.compute, call = job
         ctx.keeps_own_account = True
-        ctx.slots, ctx.ledger = tuple(call.keep.tensors), call.step.ledger
+        ctx.slots, ctx.step = tuple(call.keep.tensors), call.step
+        ctx.is_tensor = [x is not None for x in inputs]
         ctx.save_for_backward(*call.keep.tensors.values())
         if output is inputs[0]:
             ctx.mark_dirty(output)
@@ -41,11 +45,37 @@ class Compressed(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        ctx.ledger.backward_has_run = True
         tensors = dict(zip(ctx.slots, ctx.saved_tensors, strict=True))
         simple = not torch.is_grad_enabled() and is_ordinary(grad)
+        saved = Saved(tensors, ctx.needs_input_grad[1:], simple)
+        probe = ctx.step.probe(grad.device) if simple else None
+        ctx.step.ledger.backward_has_run = True
         with autocast_off(grad.device):
-            return None, *ctx.compute(grad, Saved(tensors, ctx.needs_input_grad[1:], simple))
+            return None, *(_probed(probe, ctx, grad, saved) if probe else ctx.compute(grad, saved))
+
+
+def _probed(probe: Probe, node: Any, grad: Tensor, saved: Saved) -> Gradients:
+    def backward(
+        grad: Tensor, disturbed: Entry | None = None, needs: tuple[bool, ...] | None = None
+    ) -> Gradients:
+        view = saved.disturbed(disturbed) if disturbed else saved
+        if needs is not None:  # the node has no edge for an input that is None
+            edges = iter(needs)
+            needs = tuple(is_tensor and next(edges) for is_tensor in node.is_tensor)
+            view = Saved(view.tensors, needs, view.simple)
+        results = node.compute(grad, view)
+        return [each for each, is_tensor in zip(results, node.is_tensor, strict=True) if is_tensor]
+
+    probe.watch(node)
+    if probe.measures_noise:
+        try:
+            trials = Trials(probe, node, backward, node.step.room_for_trials())
+            found = iter(trials.run(grad, saved.entries()))
+            return [next(found) if is_tensor else None for is_tensor in node.is_tensor]
+        except torch.OutOfMemoryError:
+            probe.is_open = False  # the step itself may still fit
+    gradients: Gradients = node.compute(grad, saved)
+    return gradients
 
 
 def is_number(x: object) -> TypeGuard[float]:

@@ -108,7 +108,9 @@ def cross_entropy(
             loss = call.run()
         rows, counted = _rows_of(input.detach()), (target != ignore_index).reshape(-1, 1)
         classes = target.reshape(-1, 1) * counted
-        entry = call.keep.row(input, "packed", 0)
+        entry = call.keep.entry(
+            call.keep.row(input, "packed", 0), input.numel(), torch.float32, is_uneven=True
+        )
         chunks, at_target = [], []
         for part in _chunks_of(rows):
             p = F.softmax(part.of(rows), 1, dtype=torch.float32)

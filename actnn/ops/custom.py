@@ -61,6 +61,7 @@ def save_for_backward(ctx: Any, *tensors: Tensor | None, lossy: Iterable[Tensor]
             )
             for row in call.keep.rows[first_row:]:
                 row.bytes_before = current.watcher.plain_bytes(x)
+    call.keep.forbid_trials()
     ctx.keeps_own_account, ctx.actnn_kept = True, (kept, tuple(call.keep.tensors))
     ctx.save_for_backward(*call.keep.tensors.values())
 

@@ -17,7 +17,8 @@ from actnn.ops.registry import rule
 from actnn.store.originals import read_output
 from actnn.store.saved import Saved
 from actnn.store.saver import is_packable
-from actnn.store.sources import MASKED, Mask, Recipe, Slot
+from actnn.store.slots import Slot
+from actnn.store.sources import MASKED, Mask, Recipe
 from actnn.store.values import View
 from actnn.store.weights import is_weight
 

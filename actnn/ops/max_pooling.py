@@ -18,7 +18,7 @@ from actnn.ops.registry import rule
 from actnn.ops.rerun import Blank
 from actnn.store.saved import Saved, has_autocast
 from actnn.store.saver import is_packable
-from actnn.store.sources import Slot
+from actnn.store.slots import Slot
 
 _POOLS = {1: F.max_pool1d_with_indices, 2: F.max_pool2d_with_indices, 3: F.max_pool3d_with_indices}
 _LARGEST_WINDOW = 256

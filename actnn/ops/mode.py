@@ -42,7 +42,7 @@ class Scope(Protocol):
     def locate(self) -> tuple[str, bool]:
         """The name of the running module, and whether it is excluded."""
 
-    def after_backward(self) -> None: ...
+    def end_step(self, has_failed: bool = False) -> None: ...
 
 
 class Mode(TorchFunctionMode):
@@ -119,6 +119,7 @@ class Mode(TorchFunctionMode):
             module, excluded = self.scopes[-1].locate()
             name = re.sub(r"Backward\d*$", "", node.name())
             keep = Saver(self.watcher.values, self.scopes[-1].step, module, name)
+            self.scopes[-1].step.notice(node)
             node_rule = NODE_RULES.get(internals.function_of(node))
             if node_rule is not None and not excluded and node_rule(keep, node, *saved):
                 keep.rows[0].bytes_before = self.watcher.plain_bytes(saved.pop(0))
@@ -137,10 +138,10 @@ class Mode(TorchFunctionMode):
         if func in _BACKWARD_CALLS:  # a scope around a whole loop must not grow with it
             self.account(args, "no rule")
             settle_deferred(self.watcher.values)
+            for scope in self.scopes:
+                scope.end_step()
             result = func(*args, **kwargs)
             self.watcher = Watcher()
-            for scope in self.scopes:
-                scope.after_backward()
             return result
         if internals.is_ordinary(args[0]) and not args[0].is_inference():
             block = self.watcher.values.block(args[0])
@@ -197,7 +198,10 @@ def opened(scope: Scope) -> Iterator[Mode]:
             yield mode
         if outer is None:
             settle_deferred(mode.watcher.values)
+        with internals.without_mode(Mode):
+            scope.end_step()
     finally:
+        scope.end_step(has_failed=True)  # nothing is left to end after a success
         _thread.mode = outer
         if scope in mode.scopes:
             mode.scopes.remove(scope)

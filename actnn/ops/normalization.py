@@ -152,6 +152,7 @@ def _sync_batch_norm(keep: Saver, node: Any, x: Tensor, *others: Tensor) -> bool
         return False
     mean, inverse = others[-3:-1]
     kept = keep.lossy(x.detach(), styles.normalized_channels(x, (mean, inverse)))
+    keep.forbid_trials()
     internals.replace_first_saved(node, (kept, keep.tensors), _rebuild)
     return True
 

@@ -39,7 +39,7 @@ def _linear_backward(
                 left.T @ right if grad_weight is None else grad_weight.addmm_(left.T, right)
             )
             del pair, left, right
-    if weight is not None:
+    if weight is not None and saved.needs[0]:
         matrix = saved.load(weight).to(grad.dtype)
         grad_x = (_rows(grad) @ (matrix if transposed else matrix.T)).view(*grad.shape[:-1], -1)
     return grad_x, grad_weight, grad if saved.needs[2] else None  # autograd sums a broadcast

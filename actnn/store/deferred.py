@@ -12,7 +12,9 @@ from collections.abc import Callable
 from torch import Tensor
 
 from actnn.control.ledger import Row
-from actnn.store.sources import Slot, Tensors, Window
+from actnn.control.step import Step
+from actnn.store.slots import Slot, Tensors
+from actnn.store.sources import Window
 from actnn.store.styles import Style
 from actnn.torch_internals import version_of
 
@@ -22,9 +24,9 @@ Lossy = tuple[Window, Tensors]
 
 
 class Deferred:
-    def __init__(self, holder: Tensor, style: Style, row: Row) -> None:
+    def __init__(self, holder: Tensor, style: Style, row: Row, step: Step) -> None:
         """`holder` is an alias of the tensor, which a node keeps."""
-        self.slot, self.style, self.row = Slot(holder), style, row
+        self.slot, self.style, self.row, self.step = Slot(holder), style, row, step
         self.original: Callable[[], Tensor | None] = lambda: None
         self.is_output = False  # the tensor is its operator's result, not its input
         self._version, self._exact_row = version_of(holder), (row.kept, row.bits, row.reason)
@@ -48,6 +50,7 @@ class Deferred:
             delattr(holder, _LOSSY)
             holder.data = original.detach()
             self.row.kept, self.row.bits, self.row.reason = self._exact_row
+            self.row.key = ""
 
 
 def released(holder: Tensor) -> Lossy | None:

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from actnn.codec.layout import with_strides
 from actnn.control.ledger import Row
-from actnn.store.sources import PackedSource, Slot, Tensors, Window
+from actnn.store.slots import Slot, Tensors
+from actnn.store.sources import PackedSource, Window
 from actnn.store.values import Value, Values
 from actnn.torch_internals import version_of
 
@@ -37,11 +38,8 @@ def _attach(slot: Slot, name: str, value: Value, x: Tensor) -> None:
 
 def _drop(slots: Iterable[Slot], row: Row, reason: str) -> None:
     for slot in slots:
-        if (tensor := slot.tensor()) is not None:
-            row.bytes_after -= tensor.nbytes
-            tensor.data = tensor.new_empty(0)
         slot.retire()
-    row.kept, row.bits, row.reason = "shared", 0, reason
+    row.kept, row.bits, row.reason, row.key = "shared", 0, reason, ""
 
 
 def _replace_packed(value: Value, x: Tensor, reason: str) -> None:

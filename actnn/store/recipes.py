@@ -9,6 +9,7 @@ from torch import Tensor
 
 from actnn.store.deferred import Deferred
 from actnn.store.geometry import geometry_of
+from actnn.store.slots import Slot
 from actnn.store.sources import (
     MASKED,
     SUM,
@@ -17,7 +18,6 @@ from actnn.store.sources import (
     Fused,
     PackedSource,
     Recipe,
-    Slot,
     Source,
     Window,
 )

@@ -11,9 +11,11 @@ import torch
 from torch import Tensor
 
 from actnn.codec.layout import ceil_div
+from actnn.control.entry import Entry
 from actnn.store.deferred import released
 from actnn.store.originals import has_original, read_original
-from actnn.store.sources import PackedSource, Slot, Tensors, Window
+from actnn.store.slots import Slot, Tensors
+from actnn.store.sources import PackedSource, Window
 
 # A slice should fit the last-level cache of a CPU, and be worth a launch on anything else.
 CPU_SLICE_BYTES = 8 << 20
@@ -90,8 +92,26 @@ class Saved:
         lossy = released(self.tensors[kept.place]) if isinstance(kept.place, Slot) else None
         if lossy is None:
             return kept
-        self.tensors = {**self.tensors, **lossy[1]}
+        self.tensors = {**lossy[1], **self.tensors}
         return Kept(lossy[0], kept.token)
+
+    def entries(self) -> list[Entry]:
+        """The quantized tensors that backward may read, and that may be measured."""
+        found = (slot.entry() for slot in self._with_released())
+        return [each for each in dict.fromkeys(found) if each and each.is_measurable]
+
+    def disturbed(self, entry: Entry) -> Saved:
+        """The same, with more noise in one entry."""
+        tensors = self._with_released()
+        for piece in entry.pieces:
+            tensors.update(piece.disturbed(tensors))
+        return Saved(tensors, self.needs, self.simple)
+
+    def _with_released(self) -> dict[Slot, Tensor]:
+        tensors = dict(self.tensors)
+        for lossy in filter(None, map(released, self.tensors.values())):
+            tensors.update(lossy[1])
+        return tensors
 
     def load(self, kept: Kept, part: Part | None = None) -> Tensor:
         """Rebuilds the tensor, or a part of it. Nothing is cached, so it is freed after use."""

@@ -8,15 +8,16 @@ import torch
 from torch import Tensor
 
 from actnn.codec.layout import DTYPES, with_strides
-from actnn.codec.packed import encode
+from actnn.control.entry import Entry, Size
 from actnn.control.ledger import Row
 from actnn.control.step import Step
-from actnn.store import originals, styles, weights
+from actnn.store import originals, payloads, styles, weights
 from actnn.store.deferred import Deferred
 from actnn.store.geometry import geometry_of
 from actnn.store.recipes import Recipes, adopt, source_of
-from actnn.store.saved import Kept, autocast_off, token_for
-from actnn.store.sources import COPY, Concatenated, Derived, PackedSource, Slot, Source, Window
+from actnn.store.saved import Kept, Saved, autocast_off, token_for
+from actnn.store.slots import Slot
+from actnn.store.sources import COPY, Concatenated, Derived, PackedSource, Source, Window
 from actnn.store.styles import Prepared, Style
 from actnn.store.values import Origin, Sentinels, Value, Values
 from actnn.torch_internals import has_saved_tensor_hooks, is_ordinary
@@ -92,13 +93,17 @@ class Saver:
         if weights.is_held_anyway(x):
             return None
         row = self.row(x, "exact", 8 * x.element_size(), reason)
-        row.bytes_after = _count_exact(self._values, x, reason) if is_ordinary(x) else size
+        if is_ordinary(x):
+            _count_exact(self._values, self._step, row, x)
+        else:
+            self._step.ledger.charge(row, self._step.ledger, size, is_own=False)
+            self._step.keep_within_budget()
         return row
 
     def deferred(self, x: Tensor, style: Style, token: Tensor | None) -> tuple[Kept, Deferred]:
         """Keeps `x` exact until `release`. Backward reads it through `Saved.resolve`."""
         row = self.row(x, "exact", 8 * x.element_size(), "a later operator may divide by it")
-        deferred = Deferred(holder := x.detach(), style, row)
+        deferred = Deferred(holder := x.detach(), style, row, self._step)
         self.tensors[deferred.slot] = holder
         self._values.deferred.append(deferred)
         return Kept(deferred.slot, token), deferred
@@ -128,18 +133,24 @@ class Saver:
         self._hold(slot, row or self.rows[-1])
         return slot
 
-    def packed(self, prepared: Prepared, row: Row, zeros: Slot | None = None) -> PackedSource:
-        dense, axes, isolates, rotate, rounding = prepared
-        packed = encode(dense, self._step.bits, self._step.next_seed(), rounding, rotate, axes)
-        source = PackedSource(packed, zeros, isolates)
+    def entry(self, row: Row, elements: int, dtype: torch.dtype, is_uneven: bool = False) -> Entry:
+        return self._step.entry(row, Size(elements, dtype.itemsize, is_uneven))
+
+    def packed(self, prepared: Prepared, entry: Entry, zeros: Slot | None = None) -> PackedSource:
+        packed = payloads.pack(prepared, entry.bits, self._step.next_seed(), entry.size.is_uneven)
+        source = PackedSource(packed, zeros, prepared.isolates, entry)
         for slot in source.slots:
-            self._hold(slot, row)
-        row.kept, row.bits = "packed", packed.bits
+            self._hold(slot, entry.row)
         return source
+
+    def forbid_trials(self) -> None:
+        """For a backward that is not ours: it may have side effects, so it must run only once."""
+        for entry in Saved(self.tensors).entries():
+            entry.is_measurable = False
 
     def row(self, x: Tensor, kept: str, bits: int, reason: str = "") -> Row:
         shape = () if x.is_nested else tuple(x.shape)
-        self.rows.append(Row(*self._place, shape, kept, bits, 0, 0, reason))
+        self.rows.append(Row(*self._place, shape, kept, bits, reason=reason))
         self._step.ledger.rows.append(self.rows[-1])
         return self.rows[-1]
 
@@ -155,7 +166,8 @@ class Saver:
         self.tensors[slot] = tensor
         slot.holders += 1
         if slot.holders == 1:
-            row.bytes_after += tensor.nbytes
+            slot.charge = self._step.ledger.charge(row, tensor, tensor.nbytes, is_own=True)
+            self._step.keep_within_budget()
         elif tensor.is_cuda:  # this operator may run on another stream than the one that packed
             tensor.record_stream(torch.cuda.current_stream(tensor.device))
 
@@ -217,7 +229,8 @@ class Saver:
             prepared = style.prepare(dense)
         reordered = not geometry_of(prepared.dense)._replace(offset=0).is_like(value.layout)
         has_zeros = value.zeros is not None and value.zeros.tensor() is not None and not reordered
-        packed = self.packed(prepared, row, value.zeros if has_zeros else None)
+        entry = self.entry(row, dense.numel(), dense.dtype)
+        packed = self.packed(prepared, entry, value.zeros if has_zeros else None)
         if reordered:
             value.source = Derived(COPY, [Window(packed, packed.layout)], value.layout, value.dtype)
         else:
@@ -225,12 +238,14 @@ class Saver:
         return value.source
 
 
-def _count_exact(values: Values, x: Tensor, reason: str) -> int:
-    """The bytes that a node adds by holding `x` as it is."""
-    originals.note_kept(values, x, f"kept exact elsewhere: {reason}")
-    block = values.block(x)
-    is_new, block.counted_after = not block.counted_after, True
-    return x.untyped_storage().nbytes() if is_new else 0
+def _count_exact(values: Values, step: Step, row: Row, x: Tensor) -> None:
+    """Accounts for a node that holds `x` as it is."""
+    originals.note_kept(values, x, f"kept exact elsewhere: {row.reason}")
+    block, storage = values.block(x), x.untyped_storage()
+    if not block.counted_after:
+        block.counted_after = True
+        step.ledger.charge(row, storage, storage.nbytes(), is_own=False)
+        step.keep_within_budget()
 
 
 def settle_deferred(values: Values) -> None:
@@ -239,5 +254,5 @@ def settle_deferred(values: Values) -> None:
         if deferred.is_output:  # what is done to it outside cannot be seen
             deferred.restore()
         if (x := deferred.exact()) is not None:
-            deferred.row.bytes_after += _count_exact(values, x, deferred.row.reason)
+            _count_exact(values, deferred.step, deferred.row, x)
     values.deferred.clear()

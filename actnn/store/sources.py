@@ -8,8 +8,8 @@ and any stretch of it on its own, which lets a large backward run in slices.
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -17,24 +17,12 @@ from torch import Tensor
 
 from actnn.codec import masks
 from actnn.codec.layout import GROUP, Axis, ceil_div, flat, with_strides
-from actnn.codec.packed import Packed, unpack_into
+from actnn.codec.packed import Packed
+from actnn.control.entry import Entry
+from actnn.store import payloads
 from actnn.store.geometry import Geometry, geometry_of
-
-
-class Slot:
-    """Names a tensor without keeping it alive."""
-
-    __slots__ = ("holders", "tensor")
-
-    def __init__(self, tensor: Tensor) -> None:
-        self.tensor: Callable[[], Tensor | None] = weakref.ref(tensor)
-        self.holders = 0  # how many operators have kept it
-
-    def retire(self) -> None:
-        self.tensor = lambda: None
-
-
-Tensors = Mapping[Slot, Tensor]
+from actnn.store.payloads import Codes
+from actnn.store.slots import Slot, Tensors
 
 
 class Source:
@@ -100,40 +88,40 @@ class Constant(Source):
 
 
 class PackedSource(Source):
-    def __init__(self, packed: Packed, zeros: Slot | None, isolates: Hashable) -> None:
+    def __init__(
+        self, packed: Packed, zeros: Slot | None, isolates: Hashable, entry: Entry
+    ) -> None:
         """`zeros` is a mask that is clear where the value is exactly 0."""
         self.layout, self.dtype = Geometry(tuple(packed.shape), packed.strides), packed.dtype
         self.payload, self.zeros = Slot(packed.payload), zeros
         self.tables = tuple((Slot(axis.table), axis.inner) for axis in packed.axes)
-        self._format = packed.bits, packed.rounding, packed.rotated
+        self.codes = Codes(self.payload, self.tables, packed)
+        self.payload.entry = weakref.ref(entry)
         self.slots = (self.payload, *(s for s, _ in self.tables), *filter(None, [zeros]))
-        self.isolates = isolates
+        self.isolates, self.entry = isolates, entry
         self.pinned = False  # something reads the codes that could not read the original instead
-
-    def packed(self, tensors: Tensors) -> Packed:
-        axes = tuple(Axis(tensors[slot], inner) for slot, inner in self.tables)
-        described = torch.Size(self.layout.shape), self.layout.strides, self.dtype, *self._format
-        return Packed(tensors[self.payload], *described, axes)
+        entry.pieces.append(self.codes)
 
     def build(self, tensors: Tensors, start: int, stop: int) -> Tensor:
-        return _unpack(self.packed(tensors), None, self.zeros, tensors, start, stop)
+        return self.unpack(tensors, start, stop, self.zeros)
 
-
-def _unpack(
-    packed: Packed,
-    addend: Source | None,
-    mask: Slot | None,
-    tensors: Tensors,
-    start: int,
-    stop: int,
-) -> Tensor:
-    first = start - start % GROUP
-    if addend is None:
-        out = packed.payload.new_empty(stop - first, dtype=packed.dtype)
-    else:
-        out = addend.build(tensors, first, stop)
-    unpack_into(packed, first, out, addend is not None, tensors[mask] if mask else None)
-    return out[start - first :] if start > first else out
+    def unpack(
+        self,
+        tensors: Tensors,
+        start: int,
+        stop: int,
+        mask: Slot | None,
+        rescaling: Axis | None = None,
+        addend: Source | None = None,
+    ) -> Tensor:
+        packed, first = self.codes.packed(tensors), start - start % GROUP
+        if addend is None:
+            out = packed.payload.new_empty(stop - first, dtype=packed.dtype)
+        else:
+            out = addend.build(tensors, first, stop)
+        bits = tensors[mask] if mask else None
+        payloads.read_into(packed, rescaling, first, out, addend is not None, bits)
+        return out[start - first :] if start > first else out
 
 
 class Fused(Source):
@@ -156,11 +144,8 @@ class Fused(Source):
         self.cost += 2 * (addend is not None)  # as much as the unfused steps: the noise adds up too
 
     def build(self, tensors: Tensors, start: int, stop: int) -> Tensor:
-        packed = self.root.packed(tensors)
-        if self.rescaling:
-            table, inner = self.rescaling
-            packed = replace(packed, axes=(Axis(tensors[table], inner), *packed.axes))
-        return _unpack(packed, self.addend, self.mask, tensors, start, stop)
+        axis = Axis(tensors[self.rescaling[0]], self.rescaling[1]) if self.rescaling else None
+        return self.root.unpack(tensors, start, stop, self.mask, axis, self.addend)
 
 
 @dataclass(frozen=True)

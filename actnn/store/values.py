@@ -15,7 +15,8 @@ from torch import Tensor
 from actnn.control.ledger import Row
 from actnn.store.deferred import Deferred
 from actnn.store.geometry import Geometry, geometry_of
-from actnn.store.sources import Constant, PackedSource, Recipe, Slot, Source, Window
+from actnn.store.slots import Slot
+from actnn.store.sources import Constant, PackedSource, Recipe, Source, Window
 from actnn.torch_internals import version_of
 
 _MOST_VALUES_IN_A_BLOCK = 32  # a loop over a thousand time steps must not search them all

@@ -139,6 +139,7 @@ __attribute__((flatten)) void pack_groups(const PackJob job, int64_t first, int6
     const float* x;
     float low, high;
     uint32_t key;
+    Place place;
     Encoder encoder;
   } stages[4];
   const auto measure = [&](int64_t group, Stage& stage) {
@@ -159,15 +160,16 @@ __attribute__((flatten)) void pack_groups(const PackJob job, int64_t first, int6
     reinterpret_cast<float*>(job.payload + at.offsets)[group] = range.offset;
     reinterpret_cast<uint16_t*>(job.payload + at.spans)[group] = range.span;
     stage.key = group_key(job.seed, group);
-    stage.encoder = encoder_of(range, format.bits, stage.key);
+    stage.place = place_of(format.starts, format.count, format.bits, group);
+    stage.encoder = encoder_of(range, stage.place.bits, stage.key);
   };
   const auto encode = [&](int64_t group, Stage& stage) {
-    uint32_t* words = reinterpret_cast<uint32_t*>(job.payload) + group * format.bits * kLanes;
-    if (stage.encoder.gain == 0) return void(memset(words, 0, format.bits * kGroup / 8));
+    uint32_t* words = reinterpret_cast<uint32_t*>(job.payload) + stage.place.row * kLanes;
+    if (stage.encoder.gain == 0) return void(memset(words, 0, stage.place.bits * kGroup / 8));
     if (stage.encoder.boost != 1) stage.x = multiply(stage.x, stage.encoder.boost, stage.buffer);
     // The hardware prefetcher idles during this step, so it asks for a later group itself.
     const uintptr_t upcoming = uintptr_t(values) + (group + 6) * kGroup * sizeof(T);
-    Isa::template encode<T>(stage.x, stage.encoder, stage.key, format.bits, words, upcoming);
+    Isa::template encode<T>(stage.x, stage.encoder, stage.key, stage.place.bits, words, upcoming);
   };
   for (int64_t group = first; group < end + 2; ++group) {
     if (group < end) measure(group, stages[group & 3]);
@@ -199,27 +201,29 @@ __attribute__((flatten)) void unpack_groups(const UnpackJob job, int64_t first, 
     const int batch = int(least(kBatch, end - first));
     uint32_t keys[kBatch];
     Decoder decoders[kBatch];
+    Place places[kBatch];
     for (int g = 0; g < batch; ++g) {
       const Range range = {reinterpret_cast<const float*>(job.payload + at.offsets)[first + g],
                            reinterpret_cast<const uint16_t*>(job.payload + at.spans)[first + g]};
       keys[g] = group_key(seed, first + g);
-      decoders[g] = decoder_of(range, format.bits, format.dither, keys[g]);
+      places[g] = place_of(format.starts, format.count, format.bits, first + g);
+      decoders[g] = decoder_of(range, places[g].bits, format.dither, keys[g]);
     }
     for (int g = 0; g < batch; ++g) {
       const int64_t group = first + g;
       const int count = int(least(kGroup, job.stop - group * kGroup));
       const Decoder& d = decoders[g];
-      const auto* words =
-          reinterpret_cast<const uint32_t*>(job.payload) + group * format.bits * kLanes;
+      const int width = places[g].bits;
+      const auto* words = reinterpret_cast<const uint32_t*>(job.payload) + places[g].row * kLanes;
       T* out = static_cast<T*>(job.out) + (group - skipped) * kGroup;
       const bool ends_early = !has_steps_after && count == kGroup;
-      const float reach = fabsf(d.base) + d.unit * float(256 << format.bits);
+      const float reach = fabsf(d.base) + d.unit * float(256 << width);
       if (ends_early && !format.rotate && d.boost == 1 && reach < kLargest<T>) {
-        streams ? Isa::decode(words, format.bits, d, format.dither, keys[g], Isa::streamed_to(out))
-                : Isa::decode(words, format.bits, d, format.dither, keys[g], Isa::to(out));
+        streams ? Isa::decode(words, width, d, format.dither, keys[g], Isa::streamed_to(out))
+                : Isa::decode(words, width, d, format.dither, keys[g], Isa::to(out));
         continue;
       }
-      Isa::decode(words, format.bits, d, format.dither, keys[g], Isa::to(x));
+      Isa::decode(words, width, d, format.dither, keys[g], Isa::to(x));
       if (d.boost != 1) multiply(x, 1 / d.boost, x);
       if (format.rotate && !ends_early) Isa::template rotate<false>(x, signs.factors, Isa::to(x));
       const Terms outer_terms = outer.next(), inner_terms = inner.next();

@@ -124,7 +124,7 @@ int actnn_pack_positions(const actnn_launch* launch, const actnn_windows* window
   return for_each_lane(launch, *windows, [&](auto width, int64_t group, int lane) {
     uint32_t quads[8];
     find_positions(*windows, indices, group * kGroup + lane * 8, quads);
-    store_lane<width>(quads, reinterpret_cast<uint32_t*>(codes), group, lane);
+    store_lane<width>(quads, reinterpret_cast<uint32_t*>(codes), group * width, lane);
   });
 }
 
@@ -133,7 +133,7 @@ int actnn_unpack_positions(const actnn_launch* launch, const actnn_windows* wind
   if (int status = check_positions(*windows, codes, bytes)) return status;
   return for_each_lane(launch, *windows, [&](auto width, int64_t group, int lane) {
     uint32_t quads[8];
-    load_lane<width>(reinterpret_cast<const uint32_t*>(codes), group, lane, quads);
+    load_lane<width>(reinterpret_cast<const uint32_t*>(codes), group * width, lane, quads);
     restore_indices(*windows, quads, group * kGroup + lane * 8, indices);
   });
 }

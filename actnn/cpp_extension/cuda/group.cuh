@@ -127,6 +127,7 @@ struct DeviceFormat {
   int64_t count;
   Sections at;
   DeviceAxis outer, inner;
+  const int64_t* starts;
   int bits;
   bool dither, rotate;
 
@@ -135,9 +136,15 @@ struct DeviceFormat {
         at(sections_of(format.count, format.bits)),
         outer(format.axes[0], format.count),
         inner(format.axes[1], format.count),
+        starts(format.starts),
         bits(format.bits),
         dither(format.dither),
         rotate(format.rotate) {}
+
+  ACTNN_DEVICE Place place(int64_t group) const {
+    if (ACTNN_USUALLY(!starts)) return {group * bits, bits};
+    return place_of(starts, count, bits, group);
+  }
 };
 
 ACTNN_DEVICE void flip_signs(Share& x, uint64_t seed, int lane, float magnitude) {

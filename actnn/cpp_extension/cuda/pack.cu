@@ -67,7 +67,8 @@ ACTNN_DEVICE void pack(const PackJob& job) {
       spans[group] = range.span;
     }
     const uint32_t key = group_key(seed, group);
-    const Encoder encoder = encoder_of(range, format.bits, key);
+    const Place place = format.place(group);
+    const Encoder encoder = encoder_of(range, place.bits, key);
     if (!ACTNN_USUALLY(encoder.boost == 1)) ACTNN_EACH(block, i) x[block][i] *= encoder.boost;
     uint32_t quads[8] = {};
     if (ACTNN_USUALLY(range.span != 0)) {
@@ -75,8 +76,8 @@ ACTNN_DEVICE void pack(const PackJob& job) {
       for (int q = 0; q < 8; ++q)
         quads[q] = encode_quad(x[q / 2] + q % 2 * 4, encoder, quad_noise(key, quad_index(lane, q)));
     }
-    with_bits(format.bits, [&](auto width) {
-      store_lane<decltype(width)::value>(quads, reinterpret_cast<uint32_t*>(job.payload), group,
+    with_bits(place.bits, [&](auto width) {
+      store_lane<decltype(width)::value>(quads, reinterpret_cast<uint32_t*>(job.payload), place.row,
                                          lane);
     });
   });

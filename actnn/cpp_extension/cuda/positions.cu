@@ -19,7 +19,7 @@ __global__ void __launch_bounds__(kThreads, 2) pack_positions_kernel(const PackP
     uint32_t quads[8];
     find_positions(job.windows, job.indices, group * kGroup + lane * 8, quads);
     with_bits(job.windows.bits, [&](auto width) {
-      store_lane<decltype(width)::value>(quads, job.codes, group, lane);
+      store_lane<decltype(width)::value>(quads, job.codes, group * width.value, lane);
     });
   });
 }
@@ -30,7 +30,7 @@ __global__ void __launch_bounds__(kThreads, 2)
     if (!stores) return;
     uint32_t quads[8];
     with_bits(job.windows.bits, [&](auto width) {
-      load_lane<decltype(width)::value>(job.codes, group, lane, quads);
+      load_lane<decltype(width)::value>(job.codes, group * width.value, lane, quads);
     });
     restore_indices(job.windows, quads, group * kGroup + lane * 8, job.indices);
   });

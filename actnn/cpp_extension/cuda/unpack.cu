@@ -35,10 +35,12 @@ ACTNN_DEVICE void unpack(const UnpackJob& job) {
                          reinterpret_cast<const uint16_t*>(job.payload + format.at.spans)[group]};
     const uint32_t* codes = reinterpret_cast<const uint32_t*>(job.payload);
     uint32_t quads[8];
-    with_bits(format.bits,
-              [&](auto width) { load_lane<decltype(width)::value>(codes, group, lane, quads); });
+    const Place place = format.place(group);
+    with_bits(place.bits, [&](auto width) {
+      load_lane<decltype(width)::value>(codes, place.row, lane, quads);
+    });
     const uint32_t key = group_key(seed, group), dithered = format.dither ? ~0u : 0u;
-    const Decoder decoder = decoder_of(range, format.bits, format.dither, key);
+    const Decoder decoder = decoder_of(range, place.bits, format.dither, key);
     Share x;
     ACTNN_UNROLL
     for (int q = 0; q < 8; ++q)

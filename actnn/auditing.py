@@ -1,0 +1,119 @@
+"""`audit`: the true error of a compressed model's gradient, by parameter."""
+
+from __future__ import annotations
+
+import inspect
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from actnn.compressor import compressor_of
+from actnn.reporting import aligned, printable
+
+
+class Audit:
+    """`print` it, or read `rows` and the totals.
+
+    An error is the length of the difference from the exact gradient, over that gradient's length.
+    """
+
+    def __init__(self, sums: dict[str, list[float]]) -> None:
+        """By parameter, the squared lengths of the exact and lossy gradients and their gap."""
+        self.rows: list[dict[str, Any]] = [
+            {"parameter": name, **_compared(*each)} for name, each in sums.items()
+        ]
+        whole = _compared(*map(sum, zip(*sums.values(), strict=True)))
+        self.error: float = whole["error"]
+        self.cosine: float = whole["cosine"]
+
+    def __repr__(self) -> str:
+        table = [("parameter", "gradient", "error", "cosine")] + [
+            (
+                printable(r["parameter"]),
+                f"{r['gradient']:.3g}",
+                f"{r['error']:.3g}",
+                f"{r['cosine']:.5f}",
+            )
+            for r in self.rows
+        ]
+        total = f"Whole gradient: error {self.error:.3g}, cosine {self.cosine:.5f}"
+        return "\n".join([*aligned(table, right=table[0][1:]), "", total])
+
+
+def _compared(exact: float, lossy: float, gap: float) -> dict[str, float]:
+    if gap == 0:
+        return {"gradient": math.sqrt(exact), "error": 0.0, "cosine": 1.0}
+    return {
+        "gradient": math.sqrt(exact),
+        "error": math.sqrt(gap / exact) if exact else math.inf,
+        "cosine": (exact + lossy - gap) / (2 * math.sqrt(exact * lossy)) if exact * lossy else 0.0,
+    }
+
+
+@contextmanager
+def _without_a_trace(model: nn.Module) -> Iterator[None]:
+    buffers = [
+        (module, name, x, x.detach().clone())
+        for module in model.modules()
+        for name, x in module.named_buffers(recurse=False)
+    ]
+    devices = {p.device for p in model.parameters() if p.device.type != "cpu"}
+    kind = next((each.type for each in devices), "cuda")
+    try:
+        with torch.random.fork_rng(list(devices), device_type=kind), torch.enable_grad():
+            yield
+    finally:
+        for module, name, x, before in buffers:
+            x.data.copy_(before)  # with no new version: a graph may be waiting for its backward
+            setattr(module, name, x)
+
+
+def _takes_the_model(loss_fn: Callable[..., Tensor]) -> bool:
+    try:
+        inspect.signature(loss_fn).bind()
+    except TypeError:
+        return True
+    return False
+
+
+def audit(model: nn.Module, loss_fn: Callable[..., Tensor]) -> Audit:
+    """Compares the gradient at the present widths with the exact one.
+
+    `loss_fn()`, or `loss_fn(model)`, returns the loss of one batch, the same each time, and small
+    enough to run uncompressed. Gradients, buffers, torch's random streams and the controller are
+    left as they were.
+    """
+    compressor = compressor_of(model)
+    if not callable(loss_fn):
+        raise TypeError(f"loss_fn must be a function that returns the loss, not {loss_fn!r}")
+    named = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    if not named:
+        raise ValueError("no parameter of this model requires a gradient")
+    arguments = [model] if _takes_the_model(loss_fn) else []
+
+    def run(is_exact: bool) -> tuple[Tensor, Sequence[Tensor]]:
+        with _without_a_trace(model), compressor._rehearsal(is_exact):
+            loss = loss_fn(*arguments)
+            if not (isinstance(loss, Tensor) and loss.numel() == 1 and loss.requires_grad):
+                raise TypeError("loss_fn must return one number, as a tensor that has a gradient")
+            found = torch.autograd.grad(loss, list(named.values()), materialize_grads=True)
+        return loss.detach(), found
+
+    (loss, exact), (same_loss, lossy) = run(is_exact=True), run(is_exact=False)
+    # Not bit for bit, because kernels that use atomics differ from run to run.
+    if not torch.allclose(
+        loss, same_loss, rtol=8 * torch.finfo(loss.dtype).eps + 1e-5, equal_nan=True
+    ):
+        raise ValueError(
+            f"loss_fn gave {loss.item()} and then {same_loss.item()}; "
+            "it must use the same batch each time"
+        )
+    sums = {}
+    for name, a, b in zip(named, exact, lossy, strict=True):
+        a, b = a.to_dense().cpu().double(), b.to_dense().cpu().double()
+        sums[name] = [x.square().sum().item() for x in (a, b, a - b)]
+    return Audit(sums)

@@ -1,0 +1,41 @@
+"""Shares a tensor's bits among its groups by their ranges, without a look from the host."""
+
+from __future__ import annotations
+
+import functools
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from actnn.codec.layout import GROUP, ceil_div, sections_of
+
+_LEVELS, _PER_OCTAVE = 1024, 4  # of a range, from the top bits of its span
+
+
+def _gain(bits: int) -> float:
+    return (2.0**bits - 1) ** -2 - (2.0 ** (bits + 1) - 1) ** -2
+
+
+@functools.cache
+def _thresholds(device: torch.device) -> Tensor:
+    """At each price, the level of range from which a group is worth its 2nd to its 8th bit."""
+    steps = [round(_PER_OCTAVE * math.log2(_gain(1) / _gain(bits)) / 2) for bits in range(1, 8)]
+    prices = torch.arange(-steps[-1], _LEVELS + 1, device=device)
+    return torch.stack([prices + step for step in steps], 1).clamp_(0, _LEVELS)
+
+
+def widths_by_range(payload: Tensor, count: int, payload_bits: int, bits: int) -> Tensor:
+    """The widths with the least squared error and a mean of at most `bits`, as bytes."""
+    groups, start = ceil_div(count, GROUP), sections_of(count, payload_bits).spans
+    levels = (payload[start : start + 2 * groups].view(torch.int16).long() & 0xFFFF) >> 6
+    tally = levels.new_zeros(_LEVELS + 1).scatter_add_(0, levels, torch.ones_like(levels))
+    at_least, thresholds = tally.flip(0).cumsum(0).flip(0), _thresholds(payload.device)
+    too_cheap = (at_least[thresholds].sum(1) > (bits - 1) * groups).sum(0, keepdim=True)
+    edges = thresholds.index_select(0, too_cheap)[0]
+    return torch.bucketize(levels, edges, right=True).add_(1).to(torch.uint8)
+
+
+def starts_of(widths: Tensor) -> Tensor:
+    return F.pad(widths.cumsum(0), (1, 0))

@@ -1,0 +1,95 @@
+"""A quantized tensor of a step, as the controller sees it."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable
+from typing import Any, NamedTuple, Protocol
+
+from actnn.codec.noise import scramble
+from actnn.control.ledger import Row
+
+EXACT = 32  # the width of a tensor that is kept as it is, whatever its type
+WIDTHS = (1, 2, 3, 4, 5, 6, 7, 8, EXACT)
+TRIAL_BITS = 8  # at which the sensitivity of an exact tensor is measured
+
+
+# One bit leaves nothing to share out among the groups of an uneven tensor.
+_UNEVEN_AT_ONE_BIT = 100.0
+
+
+class Size(NamedTuple):
+    elements: int
+    itemsize: int
+    is_uneven: bool = False  # its groups' ranges differ so much that each gets a width of its own
+
+    def variance_at(self, bits: int) -> float:
+        """Of the rounding noise, relative to that of one bit."""
+        if bits == 1 and self.is_uneven:
+            return _UNEVEN_AT_ONE_BIT
+        return 0.0 if bits == EXACT else (2.0**bits - 1) ** -2
+
+    def bytes_at(self, bits: int) -> float:
+        """With the ranges of its groups."""
+        return self.elements * (self.itemsize if bits == EXACT else bits / 8 + 6 / 256)
+
+    def bits_at(self, bits: int) -> float:
+        return self.elements * bits
+
+    def scaled(self, factor: float) -> Size:
+        return Size(max(1, round(self.elements * factor)), *self[1:])
+
+
+class Piece(Protocol):
+    def is_alive(self) -> bool: ...
+
+    def repack(self, bits: int, seed: int, per_group: bool) -> None: ...
+
+    def disturbed(self, tensors: Any) -> Any: ...
+
+
+class Entry:
+    """It holds no tensor. A large one may be packed in several pieces."""
+
+    def __init__(self, row: Row, size: Size, bits: int) -> None:
+        self.row, self.key, self.size = row, row.key, size
+        self.pieces: list[Piece] = []
+        self.variance = 0.0
+        self.is_measurable = True  # no backward that must not be repeated reads it
+        self._set_bits(bits)
+
+    @property
+    def trial_variance(self) -> float:
+        """Of the noise that a measurement adds."""
+        return self.size.variance_at(min(self.bits, TRIAL_BITS))
+
+    def is_alive(self) -> bool:
+        return any(piece.is_alive() for piece in self.pieces)
+
+    def repack(self, bits: int, seed: int) -> None:
+        for index, piece in enumerate(self.pieces):
+            piece.repack(bits, scramble(seed, index), self.size.is_uneven)
+        if not self.pieces:
+            self.variance = 0.0
+        self._set_bits(bits)
+
+    def _set_bits(self, bits: int) -> None:
+        self.bits = bits
+        self.variance += self.size.variance_at(bits)  # each rounding adds its own
+        self.row.kept, self.row.bits, self.row.reason = (
+            ("exact", 8 * self.size.itemsize, "the controller's choice")
+            if bits == EXACT
+            else ("packed", bits, "")
+        )
+
+
+def sizes_of(entries: Iterable[Entry]) -> dict[str, Size]:
+    sizes: dict[str, Size] = {}
+    for entry in entries:
+        earlier = sizes[entry.key].elements if entry.key in sizes else 0
+        sizes[entry.key] = Size(earlier + entry.size.elements, *entry.size[1:])
+    return sizes
+
+
+def average_bits(entries: Collection[Entry]) -> float:
+    total = sum(entry.size.bits_at(entry.bits) for entry in entries)
+    return total / max(1, sum(entry.size.elements for entry in entries))

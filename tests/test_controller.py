@@ -1,0 +1,328 @@
+"""The choice of widths, held against the true noise."""
+
+import copy
+import gc
+import io
+import pickle
+import warnings
+from itertools import pairwise
+from pathlib import Path
+
+import pytest
+import torch
+from measuring import step_memory
+from small_models import ConvNet, Transformer, gradients, settled, true_noise, widths
+from torch import nn
+
+import actnn
+
+pytestmark = pytest.mark.filterwarnings("error")
+GOALS = [{}, {"bits": 2.5}, {"activation_budget": "1MB"}, {"bits": 4, "adaptive": False}]
+
+
+@pytest.fixture(params=[Transformer, ConvNet])
+def plain(request):
+    return request.param()
+
+
+@pytest.mark.parametrize("size", [1, 8])
+@pytest.mark.parametrize("max_noise", [None, 0.002])
+def test_max_noise_is_met_without_waste(plain, max_noise, size):
+    model = settled(copy.deepcopy(plain), size=size, max_noise=max_noise)
+    noise, by_parameter = true_noise(model, plain, size)
+    limit = max_noise or 0.1
+    assert noise < 1.25 * limit
+    assert noise > limit / 5 or by_parameter.max() > limit  # one of the two bounds is near
+    assert by_parameter.quantile(0.95) < 5 * limit
+
+
+def test_tensors_stay_exact_if_they_must(plain):
+    model = settled(copy.deepcopy(plain), max_noise=1e-9)
+    assert "the controller's choice" in str(actnn.report(model))
+    assert true_noise(model, plain)[0] < 1e-9
+
+
+@pytest.mark.parametrize("options", [{"bits": 3}, {"bits": 6, "adaptive": False}])
+def test_the_report_knows_the_noise(plain, options):
+    model = settled(copy.deepcopy(plain), **options)
+    report = actnn.report(model)
+    assert 0.5 < report.noise / true_noise(model, plain)[0] < 2
+    assert sum(row["noise_share"] or 0 for row in report.rows) == pytest.approx(1)
+    assert f"about {report.noise:.2g}" in str(report)
+
+
+def test_an_average_is_spread_to_lessen_the_noise():
+    plain = Transformer()
+    adaptive, fixed = (
+        settled(copy.deepcopy(plain), bits=3, adaptive=each) for each in (True, False)
+    )
+    assert 2.85 < actnn.report(adaptive).average_bits <= 3
+    assert true_noise(adaptive, plain)[0] < 0.8 * true_noise(fixed, plain)[0]
+
+
+def test_an_average_is_never_exceeded_whatever_the_step_looks_like():
+    model = actnn.compress(Transformer(), bits=2.5)
+    for number in range(30):
+        gradients(model, model.batch(number, 1 + number % 7, 16 + number), skip=[number % 4])
+        assert 2 <= actnn.report(model).average_bits <= 2.5
+    assert actnn.report(model).average_bits > 2.3
+
+
+class Unequal(nn.Module):
+    """Two branches, whose gradients are `gain` apart."""
+
+    def __init__(self, gain):
+        super().__init__()
+        self.large, self.small = nn.Linear(256, 256, bias=False), nn.Linear(256, 4, bias=False)
+        self.gain = gain
+
+    def forward(self, x):
+        signs = x[:, :1].sign()
+        return (self.large(x.tanh()) * signs).sum() + self.gain * self.small(
+            x * x[:, :1]
+        ).sin().sum()
+
+    @staticmethod
+    def batch(number, size):
+        torch.manual_seed(number)
+        return torch.randn(32 * size, 256)
+
+
+def test_a_small_parameter_is_not_sacrificed_to_the_total():
+    plain = Unequal(gain=1e-3)
+    assert true_noise(settled(copy.deepcopy(plain), max_noise=0.01), plain)[1].max() < 0.03
+
+
+def test_it_settles_and_does_not_flap(plain):
+    model, history = settled(plain, 20), []
+    for number in range(70):
+        gradients(model, model.batch(number))
+        history.append(widths(model))
+    assert sum(a != b for a, b in pairwise(history)) <= 1
+
+
+def test_it_follows_a_drift():
+    plain = Transformer(depth=1)
+    model = settled(copy.deepcopy(plain))
+
+    def mostly_the_same(number, size):
+        return torch.cat([plain.batch(0, size - 1), plain.batch(number + 1, 1)])
+
+    model.batch = mostly_the_same  # which leaves less variance to hide in
+    assert true_noise(model, plain)[0] > 0.3
+    for number in range(180):
+        gradients(model, model.batch(100 + number, 8))
+    assert true_noise(model, plain)[0] < 0.125
+
+
+def test_full_batch_training_bounds_the_error_by_the_gradient(plain):
+    model, batch = actnn.compress(plain), plain.batch(0)
+    for _ in range(20):
+        gradients(model, batch)
+    assert 0.01 < actnn.audit(model, lambda: model(batch)).error < 0.05
+
+
+def test_from_an_adapter_that_starts_at_zero():
+    plain = Transformer().requires_grad_(False)
+    for block in plain.blocks:
+        block.mlp = nn.Sequential(nn.Linear(64, 16, bias=False), nn.Linear(16, 64, bias=False))
+        nn.init.zeros_(block.mlp[1].weight)
+    model = actnn.compress(copy.deepcopy(plain))
+    optimizer = torch.optim.Adam(model.parameters(), 1e-4)
+    for number in range(20):
+        gradients(model, model.batch(100 + number))
+        optimizer.step()
+    plain.load_state_dict(model.state_dict())
+    noise, by_parameter = true_noise(model, plain)
+    assert 0.01 < noise < 0.125
+    assert by_parameter.max() < 0.5
+
+
+def test_loss_scales_and_accumulation_change_no_choice(plain):
+    ordinary, scaled = settled(copy.deepcopy(plain)), actnn.compress(plain)
+    for number in range(20):  # and no zero_grad
+        (scaled(scaled.batch(100 + number)) * 2.0 ** (number % 5 * 4)).backward()
+    assert widths(scaled) == widths(ordinary)
+    assert actnn.report(scaled).noise == pytest.approx(actnn.report(ordinary).noise, rel=1e-3)
+
+
+def test_overflows_and_unused_forward_passes_are_passed_over(plain):
+    model = actnn.compress(copy.deepcopy(plain))
+    for number in range(30):
+        model(model.batch(number))
+        gradients(model, model.batch(100 + number), float("inf") if number < 8 else 1.0)
+    assert 0.5 < actnn.report(model).noise / true_noise(model, plain)[0] < 2
+    assert actnn.report(model).average_bits != 4
+
+
+def test_a_tensor_keeps_its_width_when_others_come_and_go():
+    model = settled(Transformer())
+
+    def of_last_block():
+        return [row["bits"] for row in actnn.report(model).rows if "blocks.2" in row["module"]]
+
+    before = of_last_block()
+    gradients(model, model.batch(0, 3, 80), skip=[0])
+    assert of_last_block() == before
+    assert len(set(before)) > 2
+
+
+def test_a_layer_that_joins_later_is_measured_soon():
+    model = actnn.compress(Transformer())
+    for number in range(40):
+        gradients(model, model.batch(number), skip=[1] if number < 20 else [])
+    assert all(r["noise_share"] for r in actnn.report(model).rows if r["kept"] == "packed")
+
+
+def test_measuring_leaves_no_trace(plain):
+    calls = []
+    measured, unmeasured = (actnn.compress(copy.deepcopy(plain)) for _ in range(2))
+    actnn.compressor_of(unmeasured)._controller.is_learning = False
+    next(measured.parameters()).register_hook(calls.append)
+    state = torch.get_rng_state()
+    assert all(map(torch.equal, *(gradients(m, m.batch(0)) for m in (measured, unmeasured))))
+    assert all(map(torch.equal, measured.buffers(), unmeasured.buffers()))
+    assert torch.equal(state, torch.get_rng_state())
+    assert len(calls) == 1
+    assert actnn.compressor_of(measured).state_dict()["waiting"][0]["sensitivities"]
+
+
+def test_measuring_raises_the_peak_by_a_fifth_at_most(plain, device):
+    model, batch = actnn.compress(plain, bits=4, adaptive=False), plain.batch(0, 16, 64)
+    for parameter in model.parameters():
+        parameter.grad = torch.zeros_like(parameter)
+    measuring, _, ordinary = (step_memory(lambda: model(batch), device).peak for _ in range(3))
+    assert measuring <= 1.2 * ordinary
+
+
+@pytest.mark.parametrize("options", GOALS)
+@pytest.mark.parametrize("stop", [1, 5, 17])
+def test_a_resumed_run_continues_bit_for_bit(options, stop):
+    def run(model, numbers):
+        return [gradients(model, model.batch(n, 8, 16 + 8 * (n % 3))) for n in numbers]
+
+    model, file = actnn.compress(Transformer(depth=2), **options), io.BytesIO()
+    run(model, range(stop))
+    torch.save([model.state_dict(), actnn.compressor_of(model).state_dict()], file)
+    expected = run(model, range(stop, stop + 5))
+    torch.manual_seed(5)
+    resumed = actnn.compress(Transformer(depth=2), **options)
+    weights, state = torch.load(io.BytesIO(file.getvalue()))
+    resumed.load_state_dict(weights)
+    actnn.compressor_of(resumed).load_state_dict(state)
+    for a, b in zip(run(resumed, range(stop, stop + 5)), expected, strict=True):
+        assert all(map(torch.equal, a, b))
+
+
+def test_a_saved_state_of_version_1_opens_under_any_goal():
+    state = torch.load(Path(__file__).parent / "data/compressor_v1.pt")
+    model = actnn.compress(Transformer(), max_noise=0.1, activation_budget="1MB")
+    actnn.compressor_of(model).load_state_dict(state)
+    assert actnn.compressor_of(model).state_dict() == state
+    actnn.compressor_of(actnn.compress(model, bits=2.5)).load_state_dict(state)
+    gradients(model, model.batch(0))
+    assert 2.4 < actnn.report(model).average_bits <= 2.5
+
+
+def test_a_damaged_state_is_refused_and_changes_nothing():
+    compressor = actnn.compressor_of(settled(Transformer(), 5))
+    state = compressor.state_dict()
+    for damage in ({"tensors": None}, {"widths": {"a": 9}}, {"schedule": {"nonsense": 1}}):
+        with pytest.raises(ValueError, match="damaged"):
+            compressor.load_state_dict(state | damage)
+    assert compressor.state_dict() == state
+
+
+def test_the_controller_does_not_grow():
+    cell, compressor, sizes = nn.Linear(64, 64), actnn.Compressor(), []
+    for length in (260, 260, 260, 260, 600, 600):
+        x = torch.randn(16, 64)
+        with compressor:
+            for _ in range(length):
+                x = cell(x)
+        x.square().sum().backward()
+        sizes.append(len(pickle.dumps(compressor)))
+    assert sizes[-1] < 1.5 * max(sizes[:4])
+
+
+def test_it_is_freed_without_the_collector():
+    gc.collect()
+    gc.disable()
+    try:
+        model = actnn.compress(Transformer(), activation_budget="1MB")
+        counts = []
+        for number in range(48):
+            gradients(model, model.batch(number))
+            if number in (24, 47):
+                counts.append(sum("actnn." in repr(type(x)) for x in gc.get_objects()))
+        assert counts[1] <= counts[0]
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize("options", [{"bits": 1}, {"bits": 1, "adaptive": False}])
+def test_one_warning_when_the_noise_exceeds_the_gradients_own(options):
+    with pytest.warns(UserWarning, match="at bits=1, compression adds about .* Raise bits") as seen:
+        settled(Transformer(), **options)
+    assert len(seen) == 1
+
+
+@pytest.mark.parametrize(
+    ("model", "cause"),
+    [
+        (lambda: nn.Linear(4, 4), "small"),
+        (lambda: nn.Linear(4, 4).requires_grad_(False), "gradient"),
+    ],
+)
+def test_one_warning_when_nothing_is_compressed(model, cause):
+    model = actnn.compress(model())
+    with pytest.warns(UserWarning, match=f"compressed nothing.*{cause}"):
+        model(torch.randn(2, 4))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        model(torch.randn(2, 4))
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"bits": 4, "max_noise": 0.1}, "bits and max_noise"),
+        ({"bits": 4, "activation_budget": 10**9}, "bits and activation_budget"),
+        ({"adaptive": False}, "whole number of bits"),
+        ({"adaptive": False, "bits": 2.5}, "whole number of bits"),
+        ({"adaptive": False, "max_noise": 0.1}, "max_noise needs to choose"),
+        ({"max_noise": 0}, "max_noise must be above 0"),
+        ({"max_noise": float("nan")}, "max_noise must be above 0"),
+        ({"max_noise": "low"}, "'low'"),
+        ({"bits": True}, "bits must be a number"),
+    ],
+)
+def test_contradictions_are_refused(options, cause):
+    with pytest.raises((TypeError, ValueError), match=cause):
+        actnn.Compressor(**options)
+
+
+def test_an_audit_gives_the_true_error_and_leaves_no_trace(plain):
+    model, batch = settled(copy.deepcopy(plain), 5), plain.batch(0)
+    model.register_forward_pre_hook(lambda *_: torch.rand(()).ndim or None)
+    compressor = actnn.compressor_of(model)
+
+    def everything():
+        grads = [p.grad for p in model.parameters()]
+        tensors = [*model.state_dict().values(), *grads, torch.get_rng_state()]
+        return [x.tolist() for x in tensors], compressor.state_dict(), compressor.report().rows
+
+    before, audit = everything(), actnn.audit(model, lambda model: model(batch))
+    assert everything() == before
+    exact, lossy = gradients(plain, batch), gradients(model, batch)
+    assert [row["parameter"] for row in audit.rows] == [n for n, _ in model.named_parameters()]
+    assert audit.rows[0]["error"] == pytest.approx(
+        float((exact[0] - lossy[0]).norm() / exact[0].norm()), rel=1e-3
+    )
+    assert f"error {audit.error:.3g}" in str(audit)
+
+
+def test_an_audit_refuses_a_batch_that_changes():
+    model, numbers = actnn.compress(Transformer()), iter(range(2))
+    with pytest.raises(ValueError, match="same batch"):
+        actnn.audit(model, lambda: model(model.batch(next(numbers))))
