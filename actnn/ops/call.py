@@ -106,7 +106,8 @@ class Call:
 
     def run(self) -> Any:
         """PyTorch's own call, gradient mode included, so that it picks its usual kernel."""
-        self.output = self.function(*self.args, **self.kwargs)
+        if self.output is None:
+            self.output = self.function(*self.args, **self.kwargs)
         return self.output
 
     def run_to_replace(self) -> Any:

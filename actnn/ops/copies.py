@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from actnn.ops.call import Call
-from actnn.ops.registry import rule
+from actnn.ops.registry import MOSTLY_VIEWS, rule, spellings
 from actnn.store.geometry import geometry_of
 from actnn.store.saver import is_packable
 from actnn.store.sources import COPY
@@ -17,6 +17,9 @@ from actnn.store.weights import is_weight
 from actnn.torch_internals import is_ordinary
 
 _MOST_PARTS = 64
+_CASTS = Tensor.to, Tensor.type, Tensor.type_as, Tensor.float, Tensor.half, Tensor.bfloat16
+_RESHAPES = "reshape", "reshape_as", "flatten"
+MOSTLY_VIEWS.update(_CASTS, spellings("contiguous", *_RESHAPES))
 
 
 def _note_copy(call: Call, out: Tensor, x: Tensor) -> None:
@@ -27,8 +30,7 @@ def _note_copy(call: Call, out: Tensor, x: Tensor) -> None:
         call.recipes.derive_later(call.recipes.result(out, x), COPY, x, pack_operand=repeats)
 
 
-@rule(Tensor.to, Tensor.type, Tensor.type_as, Tensor.float, Tensor.half, Tensor.bfloat16)
-@rule("clone", "contiguous")
+@rule(*_CASTS, "clone", "contiguous")
 def copy(call: Call, input: Tensor, *args: Any, **options: Any) -> Any:
     out = call.run()
     if isinstance(out, Tensor) and out is not input and is_ordinary(out):
@@ -36,7 +38,7 @@ def copy(call: Call, input: Tensor, *args: Any, **options: Any) -> Any:
     return out
 
 
-@rule("reshape", "reshape_as", "flatten")
+@rule(*_RESHAPES)
 def reshape(call: Call, input: Tensor, *args: Any, **options: Any) -> Tensor:
     out: Tensor = call.run()
     if out.untyped_storage() is not input.untyped_storage():

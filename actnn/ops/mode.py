@@ -17,7 +17,7 @@ from actnn.codec.layout import DTYPES
 from actnn.control.step import Step
 from actnn.ops import sentinels
 from actnn.ops.call import Call
-from actnn.ops.registry import COMPOSITES, NODE_RULES, REPLACEMENTS, RULES, spellings
+from actnn.ops.registry import COMPOSITES, MOSTLY_VIEWS, NODE_RULES, REPLACEMENTS, RULES, spellings
 from actnn.ops.watcher import Watcher, tensors_in
 from actnn.store.saver import LEAST_ELEMENTS, Saver, settle_deferred
 from actnn.store.weights import is_weight
@@ -70,7 +70,14 @@ class Mode(TorchFunctionMode):
         if func in COMPOSITES and all(map(internals.is_ordinary, tensors_in(args))):
             with self:
                 return internals.body_of(func)(*args, **kwargs)
-        if func in RULES or func in REPLACEMENTS:
+        if func in MOSTLY_VIEWS and args and func not in REPLACEMENTS:
+            result = func(*args, **kwargs)
+            if not isinstance(result, Tensor) or internals.base_of(result) is internals.base_of(
+                args[0]
+            ):
+                return result
+            self._apply_rule(func, args, kwargs, result)
+        elif func in RULES or func in REPLACEMENTS:
             result = self._apply_rule(func, args, kwargs)
         else:
             result = func(*args, **kwargs)
@@ -86,12 +93,15 @@ class Mode(TorchFunctionMode):
         module, excluded = self.scopes[-1].locate()
         return Call(func, args, kwargs, self.watcher, self.scopes[-1].step, module), excluded
 
-    def _apply_rule(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def _apply_rule(
+        self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], output: Tensor | None = None
+    ) -> Any:
         tensors = list(tensors_in([*args, *kwargs.values()]))
         if not any(x.requires_grad for x in tensors) or internals.must_stand_down():
-            return func(*args, **kwargs)
+            return func(*args, **kwargs) if output is None else output
         self.account(tensors, "no rule")
         call, excluded = self.call(func, args, kwargs)
+        call.output = output
         result = None
         if excluded:
             reason = "excluded"

@@ -21,6 +21,8 @@ class Rule(NamedTuple):
 RULES: dict[Any, Rule] = {}
 # For torch's own autograd.Functions, which a mode never sees: function(call, node).
 NODE_RULES: dict[type | None, Callable[..., bool]] = {}
+# Often they return their input or a view, and then need no rule. The mode runs them first.
+MOSTLY_VIEWS: set[Any] = set()
 # Written in Python, and worth running with the mode on, for the operators inside.
 COMPOSITES: set[Any] = set()
 # Users' own rules, which come first.

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import NamedTuple
 
 from torch import Tensor
+
+# The same few come up in every layer and every step.
+_remembered = functools.lru_cache(maxsize=1024)
 
 
 class Geometry(NamedTuple):
@@ -18,6 +22,7 @@ class Geometry(NamedTuple):
         return math.prod(self.shape)
 
     @property
+    @_remembered
     def end(self) -> int:
         """One past the last element that is touched."""
         reach = sum(
@@ -30,6 +35,7 @@ class Geometry(NamedTuple):
         dims = [d for d, size in enumerate(self.shape) if size > 1 and self.strides[d]]
         return sorted(dims, key=self.strides.__getitem__, reverse=True)
 
+    @_remembered
     def runs(self) -> tuple[tuple[int, int], ...]:
         """Sizes and strides with neighbours merged: the same for all views of the same elements."""
         runs: list[tuple[int, int]] = []
@@ -40,6 +46,7 @@ class Geometry(NamedTuple):
             runs.append((size, stride))
         return tuple(runs)
 
+    @_remembered
     def compacted(self) -> Geometry:
         """The same view of a copy without gaps. A broadcast stays a broadcast."""
         strides, step = [0] * len(self.shape), 1
@@ -53,6 +60,7 @@ class Geometry(NamedTuple):
                 )
         return Geometry(self.shape, tuple(strides))
 
+    @_remembered
     def without_repeats(self) -> Geometry:
         """Each element once: broadcasts collapsed, and overlapping windows laid end to end."""
         shape = tuple(
@@ -62,6 +70,7 @@ class Geometry(NamedTuple):
             return Geometry((self.end - self.offset,), (1,), self.offset)
         return Geometry(shape, self.strides, self.offset)
 
+    @_remembered
     def within_copy(self) -> Geometry:
         """The same view of a copy of `without_repeats()`."""
         is_dense = self.without_repeats().numel == self.end - self.offset

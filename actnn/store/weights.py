@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 
@@ -11,6 +13,11 @@ _MOST_NODES = 24
 # What comes out of these depends on the batch, even if no input but the weight needs a gradient.
 _READS_DATA = ("Embedding", "Convolution", "Addmm", "Index", "Gather")
 _PRODUCTS = ("Mm", "Bmm")
+
+
+@functools.cache
+def _reads_data(name: str) -> bool:
+    return any(part in name for part in _READS_DATA)
 
 
 def is_parameter(x: Tensor) -> bool:
@@ -40,10 +47,10 @@ def is_computed_weight(x: Tensor) -> bool:
                 return False
             elements += leaf.numel()
             continue
-        name, inputs = node.name(), [each for each, _ in node.next_functions]
         if getattr(function_of(node), "makes_activations", False):
             return False
-        if any(part in name for part in _READS_DATA):
+        name, inputs = node.name(), [each for each, _ in node.next_functions]
+        if _reads_data(name):
             return False
         if name.startswith(_PRODUCTS):
             if None in inputs:
