@@ -13,7 +13,7 @@ demo: $(VENV)/installed
 	$(BIN)/python examples/digits.py
 
 test: $(VENV)/installed $(VENV)/test-tools
-	$(BIN)/python -m pytest -q
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n logical --maxprocesses 4 --dist worksteal
 
 lint: $(VENV)/installed $(VENV)/test-tools
 	$(BIN)/ruff check .

@@ -1,7 +1,11 @@
 """Activation-compressed training for PyTorch."""
 
+from actnn import compat, dataloader, layers
 from actnn.auditing import Audit, audit
-from actnn.codec.packed import Packed, quantize
+from actnn.codec.calibration import choose_qparams
+from actnn.codec.packed import Packed
+from actnn.codec.quantizing import quantize
+from actnn.compat import *  # noqa: F403
 from actnn.compressor import Compressor, compress, compressor_of, remove, report
 from actnn.ops.custom import register_rule, save_for_backward, saved_tensors
 from actnn.reporting import Report
@@ -13,8 +17,12 @@ __all__ = [
     "Packed",
     "Report",
     "audit",
+    "choose_qparams",
+    "compat",
     "compress",
     "compressor_of",
+    "dataloader",
+    "layers",
     "quantize",
     "register_rule",
     "remove",
@@ -22,3 +30,4 @@ __all__ = [
     "save_for_backward",
     "saved_tensors",
 ]
+__all__ += compat.__all__  # where old scripts import them

@@ -15,13 +15,14 @@ import torch
 from torch import nn
 
 from actnn import scoped_class, torch_internals
+from actnn.codec.layout import GroupSize, Rounding
 from actnn.control.controller import Controller
 from actnn.control.planning import Goal
 from actnn.control.state import VERSION, controller_from, state_of
-from actnn.control.step import Step
+from actnn.control.step import Form, Step
 from actnn.ops import mode
 from actnn.ops.watcher import tensors_in
-from actnn.options import Exclusions, Options, checked_exclusions, checked_goal
+from actnn.options import Exclusions, Options, checked_options
 from actnn.reporting import Report
 from actnn.scoped_class import MEMBER
 
@@ -44,15 +45,18 @@ class Compressor:
         max_noise: float | None = None,
         activation_budget: int | str | None = None,
         exclude: Exclusions = None,
+        group_size: GroupSize | None = None,
+        rounding: Rounding | None = None,
+        project: float | None = None,
     ) -> None:
-        goal = checked_goal(bits, adaptive, max_noise, activation_budget)
-        options = Options(goal, checked_exclusions(exclude))
+        form = Form(group_size, rounding, project)
+        options = checked_options(bits, adaptive, max_noise, activation_budget, form, exclude)
         if names := [each for each in options.exclude if isinstance(each, str)]:
             raise ValueError(
                 f"a Compressor has no model in which to find {names[0]!r}; "
                 "exclude a type, or use actnn.compress"
             )
-        self._set_up(options, Controller(goal))
+        self._set_up(options, Controller(options.goal))
 
     def _set_up(self, options: Options, controller: Controller) -> None:
         self._options, self._controller = options, controller
@@ -69,7 +73,7 @@ class Compressor:
 
     def report(self) -> Report:
         """What the latest step kept for backward."""
-        return Report(self._controller)
+        return Report(self._controller, is_projected=self._options.form.project is not None)
 
     def state_dict(self) -> dict[str, Any]:
         """What a resumed run needs in order to go on bit for bit, as plain data."""
@@ -79,12 +83,16 @@ class Compressor:
         self._controller = controller_from(state, self._options.goal)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.state_dict(), "exclude": self._options.exclude}
+        return {
+            **self.state_dict(),
+            "form": self._options.form._asdict(),
+            "exclude": self._options.exclude,
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         goal = Goal(**state["goal"]) if state.get("version") == VERSION else Goal()
         controller = controller_from(state, goal)
-        self._set_up(Options(goal, state["exclude"]), controller)
+        self._set_up(Options(goal, Form(**state["form"]), state["exclude"]), controller)
 
     @contextmanager
     def _rehearsal(self, is_exact: bool) -> Iterator[None]:
@@ -122,7 +130,9 @@ class _Scope:
     @property
     def step(self) -> Step:
         if self._step is None:
-            self._step = Step(self.compressor._controller, self._opener)
+            self._step = Step(
+                self.compressor._controller, self._opener, self.compressor._options.form
+            )
         return self._step
 
     def end_step(self, has_failed: bool = False) -> None:
@@ -177,6 +187,9 @@ def compress(
     max_noise: float | None = None,
     activation_budget: int | str | None = None,
     exclude: Exclusions = None,
+    group_size: GroupSize | None = None,
+    rounding: Rounding | None = None,
+    project: float | None = None,
 ) -> _Module:
     """Makes `model` keep its activations in a few bits for backward. Returns the same object.
 
@@ -188,11 +201,13 @@ def compress(
         activation_budget: a cap on what is held for backward, in bytes or such as "6GiB".
         exclude: module names, with globs, or module types. These modules and all inside them
             keep what PyTorch keeps.
+        group_size, rounding: as in `quantize`.
+        project: keep this share of each Linear input's features, by a random projection.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"compress takes a torch.nn.Module, not {type(model).__name__}")
-    goal = checked_goal(bits, adaptive, max_noise, activation_budget)
-    options = Options(goal, checked_exclusions(exclude))
+    form = Form(group_size, rounding, project)
+    options = checked_options(bits, adaptive, max_noise, activation_budget, form, exclude)
     excluded: set[nn.Module] = set()
     unmatched = list(options.exclude)
     for name, module in model.named_modules(remove_duplicate=False):
@@ -206,7 +221,7 @@ def compress(
     if isinstance(model, torch.jit.ScriptModule):
         raise TypeError("a TorchScript module runs outside Python, where actnn cannot see it")
 
-    compressor, controller = Compressor(), Controller(goal)
+    compressor, controller = Compressor(), Controller(options.goal)
     compressor._set_up(options, controller)
     if (earlier := vars(model).get(MEMBER)) is not None:
         controller.steps = (

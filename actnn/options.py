@@ -7,11 +7,13 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from numbers import Real
 
 from torch import nn
 
+from actnn.codec import arguments
+from actnn.codec.layout import ROUNDINGS
 from actnn.control.planning import Goal
+from actnn.control.step import Form
 
 Exclusion = str | type[nn.Module]
 Exclusions = Exclusion | Iterable[Exclusion] | None
@@ -25,6 +27,7 @@ _SIZE = re.compile(
 @dataclass(frozen=True)
 class Options:
     goal: Goal
+    form: Form
     exclude: tuple[Exclusion, ...]
 
     def matching(self, name: str | None, module: nn.Module) -> list[Exclusion]:
@@ -40,12 +43,6 @@ class Options:
         ]
 
 
-def _number(name: str, value: object) -> float:
-    if isinstance(value, bool) or not isinstance(value, Real):
-        raise TypeError(f"{name} must be a number, not {value!r}")
-    return float(value)
-
-
 def bytes_in(budget: object) -> int:
     """kB, MB and GB, also written k, M and G, are powers of 1000; KiB, MiB and GiB of 1024."""
     if isinstance(budget, str):
@@ -56,19 +53,18 @@ def bytes_in(budget: object) -> int:
         power = "kmgt".index(match[2]) + 1 if match[2] else 0
         size = float(match[1].replace(",", "")) * (1024 if match[3] else 1000) ** power
     else:
-        size = _number("activation_budget", budget)
+        size = arguments.number("activation_budget", budget)
     if not 1 <= size < math.inf:
         raise ValueError(f"activation_budget must be a positive number of bytes, not {budget!r}")
     return int(size)
 
 
-def checked_goal(bits: object, adaptive: object, max_noise: object, budget: object) -> Goal:
-    if not isinstance(adaptive, bool):
-        raise TypeError(f"adaptive must be True or False, not {adaptive!r}")
-    width = None if bits is None else _number("bits", bits)
+def _checked_goal(bits: object, adaptive: bool, max_noise: object, budget: object) -> Goal:
+    arguments.check_flag("adaptive", adaptive)
+    width = None if bits is None else arguments.number("bits", bits)
     if width is not None and not 1 <= width <= 8:
         raise ValueError(f"bits must be from 1 to 8, not {bits}")
-    noise = None if max_noise is None else _number("max_noise", max_noise)
+    noise = None if max_noise is None else arguments.number("max_noise", max_noise)
     if noise is not None and not 0 < noise < math.inf:
         raise ValueError(f"max_noise must be above 0 and finite, not {max_noise}")
     limit = None if budget is None else bytes_in(budget)
@@ -82,7 +78,19 @@ def checked_goal(bits: object, adaptive: object, max_noise: object, budget: obje
     return Goal(width, adaptive, noise if width or other else DEFAULT_NOISE, limit)
 
 
-def checked_exclusions(exclude: Exclusions) -> tuple[Exclusion, ...]:
+def checked_options(
+    bits: object, adaptive: bool, max_noise: object, budget: object, form: Form, exclude: Exclusions
+) -> Options:
+    goal = _checked_goal(bits, adaptive, max_noise, budget)
+    arguments.check_group_size(form.group_size)
+    arguments.check_choice("rounding", form.rounding, [None, *ROUNDINGS])
+    arguments.check_projection(form.project)
+    if form.project is not None and goal.bits is None:
+        raise ValueError("project needs bits: no choice of widths can bound the projection's noise")
+    return Options(goal, form, _checked_exclusions(exclude))
+
+
+def _checked_exclusions(exclude: Exclusions) -> tuple[Exclusion, ...]:
     if exclude is None:
         return ()
     entries = (

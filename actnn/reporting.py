@@ -54,7 +54,8 @@ def aligned(table: Sequence[Sequence[str]], right: Collection[str]) -> list[str]
 class Report:
     """What one step kept for backward. `print` it, or read `rows` and the totals."""
 
-    def __init__(self, controller: Controller) -> None:
+    def __init__(self, controller: Controller, is_projected: bool) -> None:
+        self._is_projected = is_projected
         ledger, estimates = controller.ledger, controller.estimates
         stored = [entry for entry in ledger.entries if entry.row.key]
         repeats = Counter(entry.key for entry in stored)
@@ -112,6 +113,7 @@ class Report:
             "Noise: not known before a few training steps"
             if self.noise is None
             else f"Noise: about {self.noise:.2g} of the gradient's own variance"
+            + ", without the projection's" * self._is_projected
         )
         exact = [f"Exact: {_size(size)} in {what}" for what, size in self._exact().most_common(8)]
         return [total, noise, *exact]

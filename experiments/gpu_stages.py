@@ -116,6 +116,9 @@ def sanitizer(device: torch.device, small: bool) -> Result:
         x = torch.randn(size + skip, dtype=dtype, device=device)[skip:]
         packed = actnn.quantize(x, bits, rotate=bits == 3, channel_dim=0 if bits == 8 else None)
         assert math.isfinite(packed.dequantize().sum())
+        assert actnn.quantize(x, bits, per_group=True).dequantize().isfinite().all()
+        general = actnn.quantize(x, bits + 5, group_size=100, keep_zero=True)
+        assert general.relu().dequantize().min() >= 0
         masks.apply(x, masks.relu(x, x), 1.0, 0.5, in_place=True)
     for name in ("resnet50", "llama"):
         workload = models.load(name, "tiny", device, torch.float32)

@@ -6,7 +6,7 @@ import torch
 from emulation import build_emulated
 from hypothesis import HealthCheck, settings
 
-from actnn.codec import backends, reference
+from actnn.codec import backends, layout, reference
 from actnn.codec.native import Native
 from actnn.cpp_extension import build, loader
 from actnn.store import saved
@@ -57,8 +57,8 @@ def backend(request, device, monkeypatch):
     """Makes one back end serve the device, behind the real operators."""
     if request.param == "reference":
         chosen = reference
-        monkeypatch.setattr(reference, "CPU_CHUNK", 2048)
-        monkeypatch.setattr(reference, "ACCELERATOR_CHUNK", 2048)
+        monkeypatch.setattr(layout, "CPU_CHUNK", 2048)
+        monkeypatch.setattr(layout, "ACCELERATOR_CHUNK", 2048)
     elif request.param == "emulated":
         chosen = Native(loader.load("cuda", request.getfixturevalue("emulated_folder")), device)
     else:

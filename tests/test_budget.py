@@ -147,3 +147,10 @@ def test_later_it_is_one_warning_and_training_goes_on(plain):
     assert flattened(found[1]).isfinite().all()
     gradients(model, model.batch(0))
     assert actnn.report(model).average_bits > 3
+
+
+def test_hooks_that_take_the_payloads_away_get_a_warning(plain):
+    actnn.compress(plain, activation_budget="1MB")
+    hooks = torch.autograd.graph.saved_tensors_hooks(torch.clone, torch.clone)
+    with pytest.warns(UserWarning, match="saved-tensor hooks"), hooks:
+        gradients(plain, plain.batch(0))

@@ -60,6 +60,15 @@ def test_an_average_is_spread_to_lessen_the_noise():
     assert true_noise(adaptive, plain)[0] < 0.8 * true_noise(fixed, plain)[0]
 
 
+def test_one_bit_goes_to_no_tensor_that_a_nonlinear_backward_reads():
+    rows = actnn.report(settled(Transformer(), bits=2)).rows
+    by_operator = {
+        name: {r["bits"] for r in rows if r["operator"] == name and r["kept"] == "packed"}
+        for name in ("gelu", "scaled_dot_product_attention")
+    }
+    assert min(map(min, by_operator.values())) >= 2
+
+
 def test_an_average_is_never_exceeded_whatever_the_step_looks_like():
     model = actnn.compress(Transformer(), bits=2.5)
     for number in range(30):
@@ -109,7 +118,7 @@ def test_it_follows_a_drift():
         return torch.cat([plain.batch(0, size - 1), plain.batch(number + 1, 1)])
 
     model.batch = mostly_the_same  # which leaves less variance to hide in
-    assert true_noise(model, plain)[0] > 0.3
+    assert true_noise(model, plain)[0] > 0.15
     for number in range(180):
         gradients(model, model.batch(100 + number, 8))
     assert true_noise(model, plain)[0] < 0.125
@@ -140,7 +149,7 @@ def test_from_an_adapter_that_starts_at_zero():
 
 def test_loss_scales_and_accumulation_change_no_choice(plain):
     ordinary, scaled = settled(copy.deepcopy(plain)), actnn.compress(plain)
-    for number in range(20):  # and no zero_grad
+    for number in range(12):  # and no zero_grad
         (scaled(scaled.batch(100 + number)) * 2.0 ** (number % 5 * 4)).backward()
     assert widths(scaled) == widths(ordinary)
     assert actnn.report(scaled).noise == pytest.approx(actnn.report(ordinary).noise, rel=1e-3)

@@ -19,6 +19,7 @@ EXPECTED = {
     "unpack": (3, ["STG"]),
     "masks": (6, ["LDG", "STG"]),
     "positions": (2, ["(LDG|STG)"]),
+    "grids": (9, []),
 }
 
 

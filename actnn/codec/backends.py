@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from actnn.codec import noise, reference
-from actnn.codec.layout import DTYPES, GROUP, Axis, ceil_div, code_bytes, sections_of
+from actnn.codec.layout import DTYPES, GROUP, Axis, Grids, ceil_div, code_bytes, sections_of
 from actnn.codec.native import Native
 from actnn.cpp_extension import loader
 
@@ -51,6 +51,15 @@ def _sample_results(backend: Backend, device: torch.device) -> list[Tensor]:
                 payload, count, bits, True, rotate, axes, 0, add, None if add else mask, out, starts
             )
         backend.apply_mask(x, mask, 0, 2.0, 0.5, buffer(count, dtype))
+        grid, seed = (
+            (ramp[:6].view(2, 3) + 1).to(device),
+            torch.ones(1, dtype=torch.int64, device=device),
+        )
+        grids = Grids(count, 500, count, bits + 3, "dither", rotate, grid, None, seed)
+        codes = buffer(ceil_div(count, 8) * grids.bits)
+        backend.encode(grids, x, 0, codes)
+        backend.rectify(grids, codes)
+        backend.decode(grids, codes, 0, buffer(count, dtype))
     table, codes = torch.arange(4, device=device), buffer(code_bytes(count, 2))
     backend.pack_positions((ramp.long() % 4 + 3).to(device), table, table, 5, codes)
     backend.unpack_positions(codes, table, table, 5, buffer(count, torch.int64))

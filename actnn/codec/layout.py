@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,6 +11,11 @@ from torch import Tensor
 GROUP = 256
 BLOCK = 64
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)  # in the order of the C enum
+Rounding = Literal["dither", "stochastic", "nearest"]
+ROUNDINGS = ("dither", "stochastic", "nearest")  # likewise
+GroupSize = int | Literal["row", "tensor"]
+# The reference works in chunks. On an accelerator the launches cost more than the passes.
+CPU_CHUNK, ACCELERATOR_CHUNK = 2**17, 2**21
 
 
 class Sections(NamedTuple):
@@ -26,6 +32,25 @@ class Axis(NamedTuple):
 
     table: Tensor
     inner: int
+
+
+class Grids(NamedTuple):
+    """A tensor in the general format, as `actnn_grids` in actnn.h describes it."""
+
+    elements: int
+    group: int
+    row: int
+    bits: int
+    rounding: str
+    zero_point: bool
+    table: Tensor
+    starts: Tensor | None
+    seed: Tensor
+
+
+def chunks(start: int, stop: int, device: torch.device) -> Iterator[tuple[int, int]]:
+    size = CPU_CHUNK if device.type == "cpu" else ACCELERATOR_CHUNK
+    return ((first, min(first + size, stop)) for first in range(start, stop, size))
 
 
 def ceil_div(count: int, size: int) -> int:

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from actnn.codec.layout import DTYPES, Axis, position_bits
+from actnn.codec.layout import DTYPES, ROUNDINGS, Axis, Grids, position_bits
+from actnn.cpp_extension import loader
 from actnn.cpp_extension.loader import Format, Launch, Library, Windows
 
 
@@ -39,6 +40,11 @@ def _format(
 def _windows(count: int, origins: Tensor, offsets: Tensor, inner: int) -> Windows:
     tables = origins.data_ptr(), offsets.data_ptr()
     return Windows(count, inner, len(origins), *tables, len(offsets), position_bits(len(offsets)))
+
+
+def _grids(grids: Grids, dtype: torch.dtype = torch.float32) -> loader.Grids:
+    kinds = DTYPES.index(dtype), grids.bits, ROUNDINGS.index(grids.rounding), grids.zero_point
+    return loader.Grids(*grids[:3], *kinds, *map(_address, (grids.table, grids.starts, grids.seed)))
 
 
 class Native:
@@ -89,6 +95,17 @@ class Native:
             (None, 0) if mask is None else _buffer(mask),
         )
         self._call("unpack", described, *_buffer(payload), *stretch, add, *masking, out.data_ptr())
+
+    def encode(self, grids: Grids, values: Tensor, first: int, codes: Tensor) -> None:
+        stretch = values.data_ptr(), first, first + len(values)
+        self._call("encode", _grids(grids, values.dtype), *_buffer(codes), *stretch)
+
+    def decode(self, grids: Grids, codes: Tensor, first: int, out: Tensor) -> None:
+        stretch = out.data_ptr(), first, first + len(out)
+        self._call("decode", _grids(grids, out.dtype), *_buffer(codes), *stretch)
+
+    def rectify(self, grids: Grids, codes: Tensor) -> None:
+        self._call("rectify", _grids(grids), *_buffer(codes))
 
     def pack_mask(
         self, values: Tensor, low: float, high: float, relu: Tensor | None, mask: Tensor

@@ -3,23 +3,35 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 
 import torch
 from torch import Tensor
 
-from actnn.codec.layout import BLOCK, GROUP
+from actnn.codec.layout import BLOCK, GROUP, ceil_div
 
 # As signed numbers: torch has no unsigned 32-bit arithmetic, and the bits come out the same.
 _GOLDEN, _MIX_FIRST, _MIX_SECOND = (c - 2**32 for c in (0x9E3779B9, 0x85EBCA6B, 0xC2B2AE35))
 _REPLAY_STRIDE = 0x2545F4914F6CDD1D  # odd, so that 2^64 replays give 2^64 seeds
 
 _replay_counters: dict[torch.device, Tensor] = {}
+_unseeded_calls = itertools.count()
 
 
 def scramble(*numbers: int) -> int:
     """A signed 64-bit seed. Neighbouring inputs give unrelated noise."""
     digest = hashlib.blake2b(repr(numbers).encode(), digest_size=8).digest()
     return int.from_bytes(digest, "little", signed=True)
+
+
+def fresh_seed() -> int:
+    """It follows from `torch.manual_seed`, but draws from no random stream."""
+    return scramble(torch.initial_seed(), next(_unseeded_calls))
+
+
+def seed_from_group(seed: int, group: int) -> int:
+    """The seed whose group 0 has the noise that `group` has under `seed`."""
+    return (seed >> 32 << 32) | ((seed + group) & 0xFFFFFFFF)
 
 
 def is_capturing(device: torch.device) -> bool:
@@ -62,6 +74,14 @@ def group_keys(seed: Tensor, first: int, end: int) -> Tensor:
 def noise_bytes(keys: Tensor) -> Tensor:
     quads = torch.arange(GROUP // 4, dtype=torch.int32, device=keys.device)
     return _mix(keys + quads * _GOLDEN).view(torch.uint8)
+
+
+def fractions(seed: Tensor, start: int, stop: int) -> Tensor:
+    """The general format's noise: 16 bits for each element, between 0 and 1."""
+    keys = group_keys(seed, start // GROUP, ceil_div(stop, GROUP))
+    places = torch.arange(GROUP, dtype=torch.int32, device=seed.device)
+    hashed = _mix(keys + places * _GOLDEN).view(-1)[start % GROUP :][: stop - start]
+    return (_shifted(hashed, 16).float() + 0.5) * 2.0**-16
 
 
 def fine_noise(keys: Tensor) -> Tensor:

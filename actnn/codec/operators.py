@@ -13,7 +13,17 @@ import torch
 from torch import Tensor
 
 from actnn.codec.backends import backend_for
-from actnn.codec.layout import DTYPES, GROUP, Axis, ceil_div, code_bytes, position_bits, sections_of
+from actnn.codec.layout import (
+    DTYPES,
+    GROUP,
+    ROUNDINGS,
+    Axis,
+    Grids,
+    ceil_div,
+    code_bytes,
+    position_bits,
+    sections_of,
+)
 
 _Kernel = TypeVar("_Kernel", bound=Callable[..., Any])
 _LIBRARY = torch.library.Library("actnn", "DEF")
@@ -141,6 +151,55 @@ def unpack(
         backend_for(out.device).unpack(
             payload, count, bits, dither, rotate, axes, first, add, mask, out, starts
         )
+
+
+_GRIDS = (
+    "SymInt elements, SymInt group, SymInt row, int bits, str rounding, bool zero_point,"
+    " Tensor table, Tensor? starts, Tensor seed"
+)
+
+
+def _checked_grids(
+    described: Sequence[Any], codes: Tensor, first: int = 0, count: int = 0
+) -> Grids:
+    grids = Grids(*described)
+    is_possible = min(grids.group, grids.row, grids.bits) > 0 and grids.elements % grids.row == 0
+    if not (is_possible and grids.bits <= 16 and grids.rounding in ROUNDINGS):
+        raise ValueError(f"no such format: {grids[:6]}")
+    rows, groups = grids.elements // grids.row, ceil_div(grids.elements, grids.group)
+    if grids.table.shape != (2, groups) or not grids.table.is_contiguous():
+        raise ValueError(f"the table must be contiguous, with two rows of {groups}")
+    _check("the table", grids.table.view(-1), (torch.float32,), codes)
+    _check("the seed", grids.seed, _INDICES, codes, 1)
+    size = rows * ceil_div(grids.row, 8) * grids.bits
+    _check("the codes", codes, _BYTES, codes, size if grids.starts is None else None)
+    if grids.starts is not None:
+        _check("starts", grids.starts, _INDICES, codes, rows + 1)
+    if not 0 <= first <= grids.elements - count:
+        raise ValueError(f"there are no {count} of {grids.elements} elements from {first}")
+    return grids
+
+
+@_operator(f"({_GRIDS}, Tensor values, SymInt first, Tensor(a!) codes) -> ()", _nothing)
+def encode(*arguments: Any) -> None:
+    *described, values, first, codes = arguments
+    _check("values", values, DTYPES, codes)
+    grids = _checked_grids(described, codes, first, len(values))
+    backend_for(codes.device).encode(grids, values, first, codes)
+
+
+@_operator(f"({_GRIDS}, Tensor codes, SymInt first, Tensor(a!) out) -> ()", _nothing)
+def decode(*arguments: Any) -> None:
+    *described, codes, first, out = arguments
+    _check("out", out, DTYPES, codes)
+    grids = _checked_grids(described, codes, first, len(out))
+    backend_for(codes.device).decode(grids, codes, first, out)
+
+
+@_operator(f"({_GRIDS}, Tensor(a!) codes) -> ()", _nothing)
+def rectify(*arguments: Any) -> None:
+    *described, codes = arguments
+    backend_for(codes.device).rectify(_checked_grids(described, codes), codes)
 
 
 @_operator("(Tensor values, float low, float high, Tensor(a!)? relu) -> Tensor", _new_mask)

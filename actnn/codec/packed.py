@@ -1,25 +1,22 @@
-"""`Packed`, a tensor in a few bits, and `quantize`, which makes one."""
+"""`Packed`: a tensor in a few bits, and how to read it."""
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Sequence
-from dataclasses import dataclass, fields
-from numbers import Integral
-from typing import Any, Literal
+from dataclasses import dataclass, fields, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from actnn.codec import noise, operators
-from actnn.codec.group_widths import starts_of, widths_by_range
-from actnn.codec.layout import DTYPES, Axis, densified, flat, is_dense, sections_of
-from actnn.codec.standardize import along_dimension
+from actnn.codec import operators
+from actnn.codec.axes import finish_into
+from actnn.codec.general import Layout
+from actnn.codec.group_widths import starts_of
+from actnn.codec.layout import GROUP, Axis, Rounding, flat, is_dense, sections_of, with_strides
+from actnn.codec.projection import Projection
 
 FORMAT_VERSION = 1
-Rounding = Literal["dither", "stochastic"]
-
-_unseeded_calls = itertools.count()
+_RECORDS: dict[str, Any] = {"general": Layout, "projection": Projection}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -30,31 +27,77 @@ class Packed:
     shape: torch.Size
     strides: tuple[int, ...]
     dtype: torch.dtype
-    bits: int
+    bits: int  # of the widest row, if each has its own
     rounding: Rounding
     rotated: bool
     axes: tuple[Axis, ...]
     per_group: bool = False  # the payload ends with a width for each group
+    general: Layout | None = None  # else it has the fast format
+    projection: Projection | None = None
+    exponent: int | None = None  # with scale="pow2", a value is its code times 2 ** -exponent
 
     @property
     def nbytes(self) -> int:
         """All the bytes that it holds: codes, ranges, seed and channel statistics."""
         return self.payload.nbytes + sum(axis.table.nbytes for axis in self.axes)
 
-    def dequantize(self) -> Tensor:
-        """The values, with the shape, strides, dtype and device of the original."""
+    def dequantize(self, rows: slice | None = None) -> Tensor:
+        """The values, with the shape, strides, dtype and device of the original.
+
+        `rows` unpacks only that slice of the first dimension.
+        """
+        if self.projection is not None:
+            values = self.projection.up(self._projected().dequantize(rows))
+            return with_strides(values, self.strides) if rows is None else values
+        if self.general is not None:
+            self._check_size(self.general)
+        if rows is not None:
+            return self._rows(rows)
         out = self.payload.new_empty_strided(self.shape, self.strides, dtype=self.dtype)
         if not is_dense(out):
             raise ValueError(f"damaged Packed: strides {self.strides} do not fit {self.shape}")
+        if self.general is not None and self.general.by_row and not has_rows_apart(out):
+            return out.copy_(replace(self, strides=_contiguous(self.shape)).dequantize())
         unpack_into(self, 0, flat(out))
         return out
+
+    def qparams(self) -> tuple[float, int]:
+        """The scale and the zero point of a format that has one pair for the whole tensor."""
+        table = self._zero_point_layout("qparams").parts(self.payload, self.shape.numel())[1]
+        if table.shape[1] != 1:
+            raise ValueError(
+                f"this Packed has {table.shape[1]} grids, not one for the whole tensor"
+            )
+        return float(table[1]), int(table[0]) if self.exponent is None else 0
+
+    def codes(self) -> Tensor:
+        """The codes of a zero-point format, as int32; they are signed with scale="pow2"."""
+        layout, payload = self._zero_point_layout("codes"), self.payload.clone()
+        table = layout.parts(payload, self.shape.numel())[1]
+        table[0] *= self.exponent is not None
+        table[1] = 1
+        return (
+            replace(self, payload=payload, dtype=torch.float32, rounding="nearest")
+            .dequantize()
+            .int()
+        )
+
+    def relu(self) -> Packed:
+        """The ReLU, taken on the codes of a zero-point format."""
+        layout, payload = self._zero_point_layout("relu"), self.payload.clone()
+        if self.rounding == "dither":
+            raise ValueError('relu needs exact zeros, which rounding="dither" does not keep')
+        grids, codes = layout.grids(payload, self.shape.numel(), self.bits, self.rounding)
+        operators.rectify(*grids, codes)
+        return replace(self, payload=payload)
 
     def __repr__(self) -> str:
         return f"Packed({tuple(self.shape)}, {self.dtype}, bits={self.bits}, nbytes={self.nbytes})"
 
     def __getstate__(self) -> dict[str, Any]:
         state = {field.name: getattr(self, field.name) for field in fields(self)}
-        return state | {"version": FORMAT_VERSION, "axes": [tuple(axis) for axis in self.axes]}
+        records = {name: state[name] and tuple(state[name]) for name in _RECORDS}
+        return state | records | {"version": FORMAT_VERSION, "axes": list(map(tuple, self.axes))}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if state.get("version") != FORMAT_VERSION:
@@ -62,36 +105,66 @@ class Packed:
                 f"this Packed has format version {state.get('version')!r}, and this actnn reads "
                 f"version {FORMAT_VERSION}; upgrade actnn"
             )
-        self.__dict__.update({f.name: state[f.name] for f in fields(self) if f.name in state})
-        self.__dict__["axes"] = tuple(Axis(*axis) for axis in state["axes"])
+        vars(self).update({f.name: state[f.name] for f in fields(self) if f.name in state})
+        vars(self).update({k: kind(*state[k]) for k, kind in _RECORDS.items() if state.get(k)})
+        vars(self)["axes"] = tuple(Axis(*axis) for axis in state["axes"])
+
+    def _projected(self) -> Packed:
+        assert self.projection is not None
+        shape = torch.Size([*self.shape[:-1], self.projection.kept])
+        return replace(self, shape=shape, strides=_contiguous(shape), projection=None)
+
+    def _zero_point_layout(self, method: str) -> Layout:
+        if self.general is None or not self.general.zero_point or self.projection:
+            raise ValueError(
+                f"{method} needs a zero-point format: quantize with keep_zero=True, clip, qparams "
+                'or scale="pow2"'
+            )
+        self._check_size(self.general)
+        return self.general
+
+    def _check_size(self, layout: Layout) -> None:
+        count = self.shape.numel()
+        *_, widths, codes = layout.parts(self.payload, count)
+        size = layout.code_bytes(count, int(widths.sum()) if layout.rows else self.bits)
+        if len(codes) != size:
+            raise ValueError(
+                f"the payload is truncated or damaged: {len(codes)} bytes of codes, not {size}"
+            )
+
+    def _rows(self, rows: slice) -> Tensor:
+        if not isinstance(rows, slice) or not self.shape:
+            raise TypeError(f"rows must be a slice of the first dimension, not {rows!r}")
+        start, stop, step = rows.indices(self.shape[0])
+        like = torch.empty_strided(self.shape, self.strides, device="meta")
+        if not has_rows_apart(like):
+            if self.general is None or not self.general.by_row:  # its rows are interleaved
+                return self.dequantize()[rows].clone()
+            like = like.contiguous()
+        width, count = self.shape[1:].numel(), max(0, stop - start)
+        lead = start * width % GROUP if self.general is None and count else 0
+        out = self.payload.new_empty(lead + count * width, dtype=self.dtype)
+        if len(out):
+            unpack_into(self, start * width - lead, out)
+        return out[lead:].as_strided((count, *self.shape[1:]), (width, *like.stride()[1:]))[::step]
 
 
 Packed.__module__ = "actnn"  # saved files name the class, and must outlive any move of this file
 torch.serialization.add_safe_globals([Packed])
 
 
-def encode(
-    dense: Tensor,
-    bits: int,
-    seed: int,
-    rounding: Rounding,
-    rotate: bool,
-    axes: Sequence[Axis],
-    per_group: bool = False,
-) -> Packed:
-    """Packs a dense tensor. Each axis holds a centre and a scale, in any float type."""
-    tables = [axis.table.to(torch.float32, copy=True) for axis in axes]
-    for table in tables:
-        table[1].reciprocal_()
-    inners, salt = [axis.inner for axis in axes], noise.replay_salt(dense.device)
-    values, how = flat(dense), (rotate, tables, inners, seed, salt)
-    if per_group and len(values):
-        widths = widths_by_range(operators.pack(values, 1, *how), len(values), 1, bits)
-        payload = torch.cat([operators.pack(values, bits, *how, starts_of(widths)), widths])
-    else:
-        payload = operators.pack(values, bits, *how)
-    described = dense.shape, dense.stride(), dense.dtype
-    return Packed(payload, *described, bits, rounding, rotate, tuple(axes), per_group)
+def _contiguous(shape: torch.Size) -> tuple[int, ...]:
+    return torch.empty(shape, device="meta").stride()
+
+
+def has_rows_apart(dense: Tensor) -> bool:
+    """Whether each index of the first dimension has one stretch of memory to itself."""
+    return (
+        dense.dim() < 2
+        or len(dense) < 2
+        or dense.stride(0) * len(dense) == dense.numel()
+        or dense.is_contiguous()
+    )
 
 
 def unpack_into(
@@ -101,67 +174,17 @@ def unpack_into(
 
     `mask` covers the whole tensor, and zeroes the result where it is clear.
     """
+    payload, count, starts = packed.payload, packed.shape.numel(), None
+    if packed.general is not None:
+        grids, codes = packed.general.grids(payload, count, packed.bits, packed.rounding)
+        is_plain = not (packed.axes or add or mask is not None)
+        values = out if is_plain else torch.empty_like(out, dtype=torch.float32)
+        operators.decode(*grids, codes, first, values)
+        return None if is_plain else finish_into(values, packed.axes, first, out, add, mask)
     tables = [axis.table.float() for axis in packed.axes]
     inners = [axis.inner for axis in packed.axes]
     style = packed.bits, packed.rounding == "dither", packed.rotated, tables, inners
-    payload, count, starts = packed.payload, packed.shape.numel(), None
     if packed.per_group:
         end = sections_of(count, packed.bits).end
         payload, starts = payload[:end], starts_of(payload[end:])
     operators.unpack(payload, count, *style, first, add, mask, out, starts)
-
-
-def whole_number(name: str, value: object) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral):
-        raise TypeError(f"{name} must be a whole number, not {value!r}")
-    return int(value)
-
-
-def quantize(
-    x: Tensor,
-    bits: int,
-    *,
-    seed: int | None = None,
-    rounding: Rounding = "dither",
-    channel_dim: int | None = None,
-    rotate: bool = False,
-    per_group: bool = False,
-) -> Packed:
-    """Packs `x` into codes of `bits` bits, without bias.
-
-    Args:
-        x: float32, bfloat16 or float16, of any shape and strides.
-        bits: 1 to 8.
-        seed: fixes the rounding noise. By default every call has new noise, which follows from
-            `torch.manual_seed` but draws nothing from torch's random streams.
-        rounding: "dither" has half the variance on dense values; "stochastic" keeps the least
-            value of each group exact, which suits zeros and probabilities.
-        channel_dim: centre and scale each slice along this dimension first.
-        rotate: spread outliers over blocks of 64 with a random Hadamard rotation first.
-        per_group: give groups with a wide range more bits and others fewer, `bits` on average.
-    """
-    if not isinstance(x, Tensor):
-        raise TypeError(f"x must be a tensor, not {type(x).__name__}")
-    if x.dtype not in DTYPES:
-        raise TypeError(f"x must be float32, bfloat16 or float16, not {x.dtype}")
-    if x.layout != torch.strided or x.is_nested:
-        raise TypeError("x must be a dense tensor, not a sparse or nested one")
-    if not 1 <= whole_number("bits", bits) <= 8:
-        raise ValueError(f"bits must be from 1 to 8, not {bits}")
-    if rounding not in ("dither", "stochastic"):
-        raise ValueError(f'rounding must be "dither" or "stochastic", not {rounding!r}')
-    for name, flag in (("rotate", rotate), ("per_group", per_group)):
-        if not isinstance(flag, bool):
-            raise TypeError(f"{name} must be True or False, not {flag!r}")
-    if (
-        channel_dim is not None
-        and not -x.dim() <= whole_number("channel_dim", channel_dim) < x.dim()
-    ):
-        raise ValueError(f"channel_dim {channel_dim} is no dimension of shape {tuple(x.shape)}")
-    if seed is None:
-        seed = noise.scramble(torch.initial_seed(), next(_unseeded_calls))
-    else:
-        seed = noise.scramble(whole_number("seed", seed))
-    dense = densified(x.detach())
-    axes = [along_dimension(dense, channel_dim)] if channel_dim is not None and x.numel() else []
-    return encode(dense, int(bits), seed, rounding, rotate, axes, per_group)

@@ -6,7 +6,7 @@ temporaries stay small. Every function takes flat tensors and fills its last arg
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,15 +14,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from actnn.codec import noise
-from actnn.codec.layout import BLOCK, GROUP, Axis, ceil_div, position_bits, sections_of
-
-CPU_CHUNK = 2**17
-ACCELERATOR_CHUNK = 2**21  # larger, because there the launches cost more than the passes
-
-
-def _chunks(start: int, stop: int, device: torch.device) -> Iterator[tuple[int, int]]:
-    size = CPU_CHUNK if device.type == "cpu" else ACCELERATOR_CHUNK
-    return ((first, min(first + size, stop)) for first in range(start, stop, size))
+from actnn.codec.grid_reference import decode, encode, rectify  # noqa: F401
+from actnn.codec.layout import BLOCK, GROUP, Axis, ceil_div, chunks, position_bits, sections_of
 
 
 def _groups(start: int, stop: int) -> slice:
@@ -127,7 +120,7 @@ def pack(
     stored_seed.fill_(seed)
     if salt is not None:
         stored_seed.add_(salt)
-    for start, stop in _chunks(0, values.numel(), values.device):
+    for start, stop in chunks(0, values.numel(), values.device):
         groups = _groups(start, stop)
         x = values[start:stop].float()
         for axis in axes:
@@ -161,7 +154,7 @@ def unpack(
 ) -> None:
     words, offsets, spans, seed = _parts(payload, count, bits)
     largest = torch.finfo(out.dtype).max
-    for start, stop in _chunks(first, first + out.numel(), out.device):
+    for start, stop in chunks(first, first + out.numel(), out.device):
         groups = _groups(start, stop)
         widths, rows = _places(starts, bits, groups, words)
         half, boost, levels = _grid(spans[groups], widths)
@@ -190,7 +183,7 @@ def unpack(
 
 def pack_mask(values: Tensor, low: float, high: float, relu: Tensor | None, mask: Tensor) -> None:
     places = torch.arange(8, dtype=torch.uint8, device=values.device)
-    for start, stop in _chunks(0, values.numel(), values.device):
+    for start, stop in chunks(0, values.numel(), values.device):
         x = values[start:stop].float()
         bits = F.pad(~((x <= low) | (x >= high)), (0, -stop % 8)).to(torch.uint8)
         mask[start // 8 : ceil_div(stop, 8)] = (bits.view(-1, 8) << places).sum(
@@ -203,7 +196,7 @@ def pack_mask(values: Tensor, low: float, high: float, relu: Tensor | None, mask
 def apply_mask(
     values: Tensor, mask: Tensor, first: int, on: float, off: float, out: Tensor
 ) -> None:
-    for start, stop in _chunks(0, values.numel(), values.device):
+    for start, stop in chunks(0, values.numel(), values.device):
         is_set = _mask_bits(mask, first + start, first + stop)
         x = values[start:stop].float()
         factor = torch.full_like(x, off).masked_fill_(is_set, on)
@@ -214,7 +207,7 @@ def pack_positions(
     indices: Tensor, origins: Tensor, offsets: Tensor, inner: int, codes: Tensor
 ) -> None:
     bits = position_bits(len(offsets))
-    for start, stop in _chunks(0, indices.numel(), indices.device):
+    for start, stop in chunks(0, indices.numel(), indices.device):
         origin = origins[_channels(start, stop, inner, len(origins), origins.device)]
         found = torch.searchsorted(offsets, indices[start:stop] - origin)
         positions = F.pad(found.clamp_max(len(offsets) - 1), (0, -stop % GROUP))
@@ -225,7 +218,7 @@ def unpack_positions(
     codes: Tensor, origins: Tensor, offsets: Tensor, inner: int, indices: Tensor
 ) -> None:
     bits = position_bits(len(offsets))
-    for start, stop in _chunks(0, indices.numel(), indices.device):
+    for start, stop in chunks(0, indices.numel(), indices.device):
         origin = origins[_channels(start, stop, inner, len(origins), origins.device)]
         positions = _spread(codes.view(-1, bits, 32)[_groups(start, stop)], bits).view(-1)
         indices[start:stop] = (

@@ -12,6 +12,7 @@ from actnn.control.entry import EXACT, Entry, Size, sizes_of
 from actnn.control.estimates import Estimates
 from actnn.control.ledger import Total
 from actnn.control.squeezing import cheapest_cuts, narrower, price_of_narrowing
+from actnn.torch_internals import has_saved_tensor_hooks
 
 # The rest is for what the ledger cannot see, such as the allocator's rounding.
 _USABLE = 0.97
@@ -64,6 +65,11 @@ class Budget:
 
     def admit(self, entry: Entry, next_seed: Callable[[], int]) -> None:
         """Makes room for a tensor that is about to be packed, perhaps by narrowing it."""
+        if has_saved_tensor_hooks():
+            self._warn(
+                "saved-tensor hooks take the packed tensors away, so activation_budget can neither "
+                "count nor repack them. Give bits or max_noise instead."
+            )
         self._live.append(entry)
         self._round.append(entry)
         self.enforce(next_seed, entry)
@@ -96,9 +102,12 @@ class Budget:
         )
         if is_first_step:
             raise RuntimeError(problem)
+        self._warn(f"{problem}. Training goes on at 1 bit, with very noisy gradients.")
+
+    def _warn(self, text: str) -> None:
         if not self._has_warned:
             self._has_warned = True
-            warnings.warn(f"{problem}. Training goes on, as small as it can.", stacklevel=2)
+            warnings.warn(text, stacklevel=2)
 
     def _harm(self, key: str) -> float:
         return self._harms.get(key, self._guess)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple, Protocol
 
@@ -13,20 +14,34 @@ WIDTHS = (1, 2, 3, 4, 5, 6, 7, 8, EXACT)
 TRIAL_BITS = 8  # at which the sensitivity of an exact tensor is measured
 
 
-# One bit leaves nothing to share out among the groups of an uneven tensor.
-_UNEVEN_AT_ONE_BIT = 100.0
+class Kind(enum.IntEnum):
+    """How a tensor's harm grows at the lowest widths, where trials do not show it."""
+
+    PLAIN = 0
+    UNEVEN = 1  # each group has a width of its own, but one bit leaves nothing to share out
+    CURVED = 2  # a smooth activation reads it, and the errors of its layers compound
+    EXPONENTIAL = 3  # attention's scores are made of it
+
+
+# True errors over the linear forecast, at one and two bits. Measured on pretrained transformers.
+_EXCESS = {
+    Kind.PLAIN: (1.0, 1.0),
+    Kind.UNEVEN: (30.0, 1.0),
+    Kind.CURVED: (500.0, 1.5),
+    Kind.EXPONENTIAL: (1e5, 4.0),
+}
 
 
 class Size(NamedTuple):
     elements: int
     itemsize: int
-    is_uneven: bool = False  # its groups' ranges differ so much that each gets a width of its own
+    kind: Kind = Kind.PLAIN
 
     def variance_at(self, bits: int) -> float:
-        """Of the rounding noise, relative to that of one bit."""
-        if bits == 1 and self.is_uneven:
-            return _UNEVEN_AT_ONE_BIT
-        return 0.0 if bits == EXACT else (2.0**bits - 1) ** -2
+        """Of the rounding noise, in effect, relative to that of one bit."""
+        if bits == EXACT:
+            return 0.0
+        return (2.0**bits - 1) ** -2 * (_EXCESS[self.kind][bits - 1] if bits <= 2 else 1.0)
 
     def bytes_at(self, bits: int) -> float:
         """With the ranges of its groups."""
@@ -53,28 +68,36 @@ class Entry:
     def __init__(self, row: Row, size: Size, bits: int) -> None:
         self.row, self.key, self.size = row, row.key, size
         self.pieces: list[Piece] = []
-        self.variance = 0.0
         self.is_measurable = True  # no backward that must not be repeated reads it
+        self._earlier: list[int] = []  # each rounding adds its own noise
         self._set_bits(bits)
+
+    @property
+    def variance(self) -> float:
+        return sum(map(self.size.variance_at, [*self._earlier, self.bits]))
 
     @property
     def trial_variance(self) -> float:
         """Of the noise that a measurement adds."""
-        return self.size.variance_at(min(self.bits, TRIAL_BITS))
+        size = self.size if self.size.kind == Kind.UNEVEN else Size(*self.size[:2])
+        return size.variance_at(min(self.bits, TRIAL_BITS))
+
+    def note_reader(self, kind: Kind) -> None:
+        if kind > self.size.kind:
+            self.size = Size(*self.size[:2], kind)
 
     def is_alive(self) -> bool:
         return any(piece.is_alive() for piece in self.pieces)
 
     def repack(self, bits: int, seed: int) -> None:
         for index, piece in enumerate(self.pieces):
-            piece.repack(bits, scramble(seed, index), self.size.is_uneven)
-        if not self.pieces:
-            self.variance = 0.0
+            piece.repack(bits, scramble(seed, index), self.size.kind == Kind.UNEVEN)
+        if self.pieces:
+            self._earlier.append(self.bits)
         self._set_bits(bits)
 
     def _set_bits(self, bits: int) -> None:
         self.bits = bits
-        self.variance += self.size.variance_at(bits)  # each rounding adds its own
         self.row.kept, self.row.bits, self.row.reason = (
             ("exact", 8 * self.size.itemsize, "the controller's choice")
             if bits == EXACT

@@ -9,7 +9,7 @@ from typing import Any
 
 from actnn.control.budget import Forecast
 from actnn.control.controller import Controller
-from actnn.control.entry import WIDTHS, Size
+from actnn.control.entry import WIDTHS, Kind, Size
 from actnn.control.estimates import Estimates, Known, Measurement
 from actnn.control.planning import Goal
 from actnn.control.schedule import Schedule
@@ -19,11 +19,11 @@ VERSION = 1
 
 
 def _plain(sizes: dict[str, Size]) -> dict[str, list[int]]:
-    return {key: list(size) for key, size in sizes.items()}
+    return {key: list(map(int, size)) for key, size in sizes.items()}
 
 
 def _sizes(plain: dict[str, list[int]]) -> dict[str, Size]:
-    return {key: Size(int(n), int(each), bool(uneven)) for key, (n, each, uneven) in plain.items()}
+    return {key: Size(int(n), int(each), Kind(kind)) for key, (n, each, kind) in plain.items()}
 
 
 def state_of(controller: Controller) -> dict[str, Any]:

@@ -5,11 +5,13 @@ from __future__ import annotations
 import itertools
 from collections import Counter
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
+from actnn.codec.layout import GroupSize, Rounding
 from actnn.codec.noise import is_capturing, scramble
 from actnn.control.controller import Controller
 from actnn.control.entry import Entry, Size
@@ -20,8 +22,17 @@ from actnn.torch_internals import backward_pass_id, running_node
 _MOST_OCCURRENCES = 256  # in one module; later ones, as of a long loop, share a name
 
 
+class Form(NamedTuple):
+    """The user's choice of format, for every tensor."""
+
+    group_size: GroupSize | None = None
+    rounding: Rounding | None = None
+    project: float | None = None
+
+
 class Step:
-    def __init__(self, controller: Controller, opener: int) -> None:
+    def __init__(self, controller: Controller, opener: int, form: Form) -> None:
+        self.form = form
         self.ledger = controller.ledger_for(opener)
         self.ledger.open_scopes += 1
         self._controller = controller

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
+from actnn.codec.encoding import encode
 from actnn.codec.layout import DTYPES, flat, is_dense
-from actnn.codec.packed import encode
 from actnn.control.entry import Entry
 from actnn.control.probe import Gradients, Probe, is_readable
 from actnn.control.recording import Edge

@@ -55,6 +55,23 @@ typedef struct {
   int32_t bits;
 } actnn_windows;
 
+enum { ACTNN_DITHER = 0, ACTNN_STOCHASTIC = 1, ACTNN_NEAREST = 2 };
+
+/* The general format. Element i has the grid g = i / group, of n in all. table[g] is its offset or
+ * its zero point; table[n + g] is its step when decoding, and the reciprocal when encoding. */
+typedef struct {
+  int64_t count;
+  int64_t group;
+  int64_t row; /* elements after which the codes begin a new octet; it divides `count` */
+  int32_t dtype;
+  int32_t bits;
+  int32_t rounding;
+  int32_t zero_point;
+  const float* table;
+  const int64_t* starts; /* null, or row r has starts[r + 1] - starts[r] bits */
+  const uint64_t* seed;
+} actnn_grids;
+
 ACTNN_API int actnn_abi_version(void);
 ACTNN_API const char* actnn_target(void);
 ACTNN_API const char* actnn_error_text(int status);
@@ -87,6 +104,18 @@ ACTNN_API int actnn_pack_positions(const actnn_launch* launch, const actnn_windo
 
 ACTNN_API int actnn_unpack_positions(const actnn_launch* launch, const actnn_windows* windows,
                                      const uint8_t* codes, int64_t bytes, int64_t* indices);
+
+/* `values` and `out` hold elements [start, stop). To encode, both ends lie between octets. */
+ACTNN_API int actnn_encode(const actnn_launch* launch, const actnn_grids* grids, uint8_t* codes,
+                           int64_t bytes, const void* values, int64_t start, int64_t stop);
+
+ACTNN_API int actnn_decode(const actnn_launch* launch, const actnn_grids* grids,
+                           const uint8_t* codes, int64_t bytes, void* out, int64_t start,
+                           int64_t stop);
+
+/* Raises every code to at least its zero point. */
+ACTNN_API int actnn_rectify(const actnn_launch* launch, const actnn_grids* grids, uint8_t* codes,
+                            int64_t bytes);
 
 #ifdef __cplusplus
 }

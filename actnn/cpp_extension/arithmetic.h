@@ -10,9 +10,11 @@
 
 #ifdef __CUDACC__
 #define ACTNN_INLINE __host__ __device__ __forceinline__
+#define ACTNN_KERNEL_STEP __device__ __forceinline__
 #define ACTNN_UNROLL _Pragma("unroll")
 #else
 #define ACTNN_INLINE inline __attribute__((always_inline))
+#define ACTNN_KERNEL_STEP ACTNN_INLINE
 #define ACTNN_UNROLL _Pragma("GCC unroll 8")
 #endif
 

@@ -53,11 +53,22 @@ class Windows(ctypes.Structure):
     )
 
 
+class Grids(ctypes.Structure):
+    _fields_ = (
+        *((name, c_int64) for name in ("count", "group", "row")),
+        *((name, c_int32) for name in ("dtype", "bits", "rounding", "zero_point")),
+        *((name, c_void_p) for name in ("table", "starts", "seed")),
+    )
+
+
 _BUFFER = (c_void_p, c_int64)
 _ELEMENTS = (c_int32, c_int64, c_void_p)
 _KERNELS: dict[str, tuple[Any, ...]] = {
     "pack": (POINTER(Format), c_void_p, c_uint64, c_void_p, *_BUFFER),
     "unpack": (POINTER(Format), *_BUFFER, c_int64, c_int64, c_int32, *_BUFFER, c_void_p),
+    "encode": (POINTER(Grids), *_BUFFER, c_void_p, c_int64, c_int64),
+    "decode": (POINTER(Grids), *_BUFFER, c_void_p, c_int64, c_int64),
+    "rectify": (POINTER(Grids), *_BUFFER),
     "pack_mask": (*_ELEMENTS, c_float, c_float, c_void_p, c_int32, *_BUFFER),
     "apply_mask": (*_ELEMENTS, *_BUFFER, c_int64, c_float, c_float, c_void_p),
     "pack_positions": (POINTER(Windows), c_void_p, *_BUFFER),

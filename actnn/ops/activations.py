@@ -16,6 +16,7 @@ from torch import Tensor
 
 from actnn.codec import masks
 from actnn.codec.layout import with_strides
+from actnn.control.entry import Kind
 from actnn.ops.call import Call, Gradients, is_number
 from actnn.ops.registry import rule
 from actnn.ops.rerun import bind_options, finish_by_rerun, gradients_of
@@ -87,6 +88,7 @@ def _elementwise(
         return None
     if not call.in_place:
         call.run_to_replace()
+    call.keep.kind = Kind.CURVED
     kept, old = call.keep.lossy(x), call.recipes.before_change(x)
     out = call.run_in_place(x) if call.in_place else call.output
     out = call.finish(out, partial(_backward, call.name, function, kernel, kept), x)
@@ -178,6 +180,7 @@ def glu(call: Call, input: Tensor, dim: int = -1) -> Tensor | None:
     if not call.may_be_lossy(input):
         return None
     call.run_to_replace()
+    call.keep.kind = Kind.CURVED
     out = finish_by_rerun(call, bind_options(F.glu, dim), (input, call.keep.lossy(input)))
     call.recipes.derive(call.recipes.result(out), _GLU, *input.detach().chunk(2, dim))
     return out

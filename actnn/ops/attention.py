@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from actnn.codec.noise import is_capturing
+from actnn.control.entry import Kind
 from actnn.ops.call import Call
 from actnn.ops.registry import COMPOSITES, rule
 from actnn.ops.rerun import Setting, finish_by_rerun
@@ -77,6 +78,7 @@ def attention(
         return None
     state = _generator(device).get_state() if dropout_p else None
     call.run_to_replace()
+    call.keep.kind = Kind.EXPONENTIAL
     pairs = [(x, call.keep.lossy(x, _style(x))) for x in (query, key, value)]
     if attn_mask is not None:
         pairs.append((attn_mask, call.keep.exact(attn_mask, "an attention mask")))

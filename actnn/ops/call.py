@@ -10,13 +10,14 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node, saved_tensors_hooks
 
+from actnn.codec.autocast import autocast_off
 from actnn.control.entry import Entry
 from actnn.control.probe import Probe
 from actnn.control.step import Step
 from actnn.control.trials import Trials
 from actnn.ops.watcher import Watcher
 from actnn.store.recipes import Recipes
-from actnn.store.saved import Saved, autocast_off
+from actnn.store.saved import Saved
 from actnn.store.saver import Saver
 from actnn.store.values import Sentinels, Values
 from actnn.torch_internals import base_of, has_saved_tensor_hooks, is_ordinary, saved_by

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from actnn.codec.layout import ceil_div
+from actnn.control.entry import Kind
 from actnn.ops.call import Call, Gradients
 from actnn.ops.registry import rule
 from actnn.ops.softmax import with_history
@@ -108,9 +109,8 @@ def cross_entropy(
             loss = call.run()
         rows, counted = _rows_of(input.detach()), (target != ignore_index).reshape(-1, 1)
         classes = target.reshape(-1, 1) * counted
-        entry = call.keep.entry(
-            call.keep.row(input, "packed", 0), input.numel(), torch.float32, is_uneven=True
-        )
+        call.keep.kind = Kind.UNEVEN
+        entry = call.keep.entry(call.keep.row(input, "packed", 0), input.numel(), torch.float32)
         chunks, at_target = [], []
         for part in _chunks_of(rows):
             p = F.softmax(part.of(rows), 1, dtype=torch.float32)

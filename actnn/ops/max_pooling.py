@@ -11,12 +11,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from actnn.codec import operators
+from actnn.codec.autocast import has_autocast
 from actnn.codec.layout import flat, position_bits
 from actnn.ops.call import Call, Gradients
 from actnn.ops.convolution import Sizes, per_dimension
 from actnn.ops.registry import rule
 from actnn.ops.rerun import Blank
-from actnn.store.saved import Saved, has_autocast
+from actnn.store.saved import Saved
 from actnn.store.saver import is_packable
 from actnn.store.slots import Slot
 

@@ -8,12 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from actnn.codec.autocast import has_autocast
 from actnn.ops.call import Call, Gradients
 from actnn.ops.registry import rule
 from actnn.ops.rerun import Blank, finish_by_rerun
 from actnn.ops.slices import cut
 from actnn.store import styles
-from actnn.store.saved import Kept, Saved, has_autocast
+from actnn.store.saved import Kept, Saved
 from actnn.store.saver import is_packable
 from actnn.store.sources import Recipe
 from actnn.store.weights import is_weight
@@ -56,7 +57,7 @@ def _linear(
     if not (weight.requires_grad or keeps_copy):
         return None
     out = call.run_to_replace()
-    kept_x = call.keep.lossy(x, styles.features) if weight.requires_grad else None
+    kept_x = call.keep.linear_input(x) if weight.requires_grad else None
     kept_weight = call.keep.exact(weight) if x.requires_grad else None
     backward = partial(_linear_backward, kept_x, kept_weight, transposed)
     return call.finish(out, backward, x, weight, bias)

@@ -15,9 +15,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from actnn.codec.autocast import has_autocast
 from actnn.ops.call import Call, Gradients
 from actnn.store.geometry import Geometry, geometry_of
-from actnn.store.saved import Kept, Saved, has_autocast
+from actnn.store.saved import Kept, Saved
 
 Setting = Callable[[], AbstractContextManager[Any]]
 # Settings such as attention's back end are process-wide, and autograd runs a thread a device.

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from actnn.control.entry import Kind
 from actnn.ops.call import Call, Gradients
 from actnn.ops.registry import rule
 from actnn.ops.slices import map_slices
@@ -65,6 +66,7 @@ def softmax(call: Call, input: Tensor, dim: int, *args: Any, **options: Any) -> 
     call.recipes.derive(value, Recipe(function, False, whole_dims=(dim,), cost=2), input)
     if value.source is not None:  # its error is relative, so even a logarithm may follow
         value.source.speculative = False
+        call.keep.kind = Kind.EXPONENTIAL
         kept = call.keep.lossy(probabilities)
         return call.finish(out, partial(_backward, kept, token_for(input), dim), input)
     is_masked = call.values.sentinels(input) != Sentinels.NO

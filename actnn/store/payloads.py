@@ -13,43 +13,70 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from actnn.codec import masks
-from actnn.codec.layout import Axis, ceil_div, code_bytes, flat, sections_of
-from actnn.codec.packed import Packed, encode, unpack_into
+from actnn.codec.axes import finish_into
+from actnn.codec.encoding import encode, encode_general
+from actnn.codec.general import Layout
+from actnn.codec.layout import GROUP, Axis, code_bytes, flat, sections_of
+from actnn.codec.packed import Packed, unpack_into
 from actnn.control.entry import EXACT, TRIAL_BITS
+from actnn.control.step import Form
+from actnn.store.geometry import geometry_of
 from actnn.store.slots import Slot, Tensors
 from actnn.store.styles import Prepared
 
 _TRIAL = "actnn_trial"
 
 
-def _format_of(payload: Tensor, count: int) -> tuple[int, bool]:
+def _format_of(payload: Tensor, count: int, general: Layout | None) -> tuple[int, bool]:
     """The width, and whether each group has its own."""
     if payload.dtype != torch.uint8:
         return EXACT, False
-    bits, rest = divmod(payload.numel() - sections_of(count, 0).end, code_bytes(count, 1))
+    if general is not None:
+        return (len(payload) - general.head_bytes(count)) // general.code_bytes(count, 1), False
+    bits, rest = divmod(len(payload) - sections_of(count, 0).end, code_bytes(count, 1))
     return bits, rest > 0
 
 
-def pack(prepared: Prepared, bits: int, seed: int, per_group: bool) -> Packed:
+def _layout_for(dense: Tensor, form: Form) -> Layout | None:
+    if form.group_size in (None, GROUP) and form.rounding != "nearest":
+        return None
+    if form.group_size == "row":  # a token or a node; of images, a sample
+        dims = geometry_of(dense).moving_dims()
+        return Layout(dense.shape[dims[-1]] if dense.dim() <= 3 else dense.stride(dims[0]))
+    return Layout(dense.numel() if form.group_size == "tensor" else int(form.group_size or GROUP))
+
+
+def pack(prepared: Prepared, form: Form, bits: int, seed: int, per_group: bool) -> Packed:
     dense, axes, _, rotate, rounding = prepared
-    if bits != EXACT:
-        return encode(dense, bits, seed, rounding, rotate, axes, per_group and 1 < bits < 8)
-    described = dense.shape, dense.stride(), dense.dtype
-    return Packed(flat(dense).clone(), *described, EXACT, rounding, rotate, tuple(axes))
+    if rounding == "dither":  # else the values pile up at one end, and need what was chosen
+        rounding = form.rounding or rounding
+    else:
+        form = Form()
+    general, described = _layout_for(dense, form), (dense.shape, dense.stride(), dense.dtype)
+    exact = Packed(
+        flat(dense),
+        *described,
+        EXACT,
+        rounding,
+        rotate and not general,
+        tuple(axes),
+        general=general,
+    )
+    if bits == EXACT:
+        return replace(exact, payload=exact.payload.clone())
+    return _encoded(dense, exact, bits, seed, per_group)
+
+
+def _encoded(dense: Tensor, like: Packed, bits: int, seed: int, per_group: bool) -> Packed:
+    if like.general is not None:
+        return encode_general(dense, bits, seed, like.rounding, like.general, like.axes)
+    per_group = per_group and 1 < bits < 8
+    return encode(dense, bits, seed, like.rounding, like.rotated, like.axes, per_group)
 
 
 def _repacked(packed: Packed, bits: int, seed: int, per_group: bool = False) -> Packed:
     values = packed.payload if packed.bits == EXACT else flat(packed.dequantize())
-    return encode(
-        values,
-        bits,
-        seed,
-        packed.rounding,
-        packed.rotated,
-        packed.axes,
-        per_group and 1 < bits < 8,
-    )
+    return _encoded(values, packed, bits, seed, per_group)
 
 
 class Codes:
@@ -58,15 +85,17 @@ class Codes:
     def __init__(self, payload: Slot, tables: Sequence[tuple[Slot, int]], like: Packed) -> None:
         self._payload, self._tables, self._count = payload, tables, like.shape.numel()
         self._described = like.shape, like.strides, like.dtype
-        self._format = like.rounding, like.rotated
+        self._format, self._general = (like.rounding, like.rotated), like.general
 
     def packed(self, tensors: Tensors) -> Packed:
         payload = tensors[self._payload]
         if (trial := getattr(payload, _TRIAL, None)) is not None:
             return cast(Packed, trial)
         axes = tuple(Axis(tensors[slot], inner) for slot, inner in self._tables)
-        bits, per_group = _format_of(payload, self._count)
-        return Packed(payload, *self._described, bits, *self._format, axes, per_group)
+        bits, per_group = _format_of(payload, self._count, self._general)
+        return Packed(
+            payload, *self._described, bits, *self._format, axes, per_group, self._general
+        )
 
     def is_alive(self) -> bool:
         return self._payload.tensor() is not None
@@ -91,30 +120,13 @@ def read_into(
     packed: Packed, rescaling: Axis | None, first: int, out: Tensor, add: bool, mask: Tensor | None
 ) -> None:
     """As `unpack_into`, with a last shift and factor before the sum and the mask."""
-    if packed.bits != EXACT:
-        if rescaling is not None:
-            packed = replace(packed, axes=(rescaling, *packed.axes))
-        return unpack_into(packed, first, out, add, mask)
-    values = packed.payload[first : first + len(out)]
-    if rescaling is not None:
-        values = _rescaled(values, rescaling, first)
-    (Tensor.add_ if add else Tensor.copy_)(out, values)
-    if mask is not None:
-        masks.apply(out, mask, 1.0, 0.0, first, in_place=True)
-
-
-def _rescaled(values: Tensor, axis: Axis, first: int) -> Tensor:
-    table, inner = axis
-    period = inner * table.shape[1]
-    lead = first % period
-    periods = ceil_div(lead + len(values), period)
-    if periods == 1:  # less than one item of the batch: only its own channels
-        low, high = lead // inner, ceil_div(lead + len(values), inner)
-        table, lead = table[:, low:high], lead % inner
-    padded = values.new_empty(periods, table.shape[1], inner, dtype=torch.float32)
-    result = padded.view(-1)[lead : lead + len(values)].copy_(values)
-    padded.mul_(table[1, :, None]).add_(table[0, :, None])
-    return result
+    last = () if rescaling is None else (rescaling,)
+    if packed.bits == EXACT:
+        finish_into(packed.payload[first : first + len(out)], last, first, out, add, mask)
+    else:
+        unpack_into(
+            replace(packed, axes=last + packed.axes) if last else packed, first, out, add, mask
+        )
 
 
 def _with_more_noise(packed: Packed) -> Packed:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -21,14 +20,6 @@ from actnn.store.sources import PackedSource, Window
 CPU_SLICE_BYTES = 8 << 20
 ACCELERATOR_SLICE_BYTES = 64 << 20
 _MOST_SLICES = 16
-
-
-def autocast_off(device: torch.device) -> AbstractContextManager[Any]:
-    return torch.autocast(device.type, enabled=False) if has_autocast(device) else nullcontext()
-
-
-def has_autocast(device: torch.device) -> bool:
-    return torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
 
 
 @functools.cache

@@ -7,17 +7,19 @@ from collections.abc import Hashable
 import torch
 from torch import Tensor
 
+from actnn.codec.autocast import autocast_off
 from actnn.codec.layout import DTYPES, with_strides
-from actnn.control.entry import Entry, Size
+from actnn.codec.projection import Projection
+from actnn.control.entry import Entry, Kind, Size
 from actnn.control.ledger import Row
 from actnn.control.step import Step
 from actnn.store import originals, payloads, styles, weights
 from actnn.store.deferred import Deferred
 from actnn.store.geometry import geometry_of
 from actnn.store.recipes import Recipes, adopt, source_of
-from actnn.store.saved import Kept, Saved, autocast_off, token_for
+from actnn.store.saved import Kept, Saved, token_for
 from actnn.store.slots import Slot
-from actnn.store.sources import COPY, Concatenated, Derived, PackedSource, Source, Window
+from actnn.store.sources import COPY, Concatenated, Derived, PackedSource, Recipe, Source, Window
 from actnn.store.styles import Prepared, Style
 from actnn.store.values import Origin, Sentinels, Value, Values
 from actnn.torch_internals import has_saved_tensor_hooks, is_ordinary
@@ -45,6 +47,7 @@ class Saver:
         self._values, self._step, self._place = values, step, (module, operator)
         self.tensors: dict[Slot, Tensor] = {}
         self.rows: list[Row] = []
+        self.kind = Kind.PLAIN  # a rule sets it before it keeps anything
         # What PyTorch's own operator would keep, if known. The program may overwrite all else.
         self.plain_storages: set[torch.UntypedStorage] | None = None
 
@@ -67,6 +70,28 @@ class Saver:
         if reason := self.reason_to_keep_exact(x):
             return self.exact(x, reason)
         return Kept(self._window(x, style, self.row(x, "shared", 0)), token_for(x))
+
+    def linear_input(self, x: Tensor) -> Kept:
+        """As `lossy`, or projected if the user wants that: only a linear reader bears its noise."""
+        share = self._step.form.project
+        if share is None or self.reason_to_keep_exact(x) or Recipes(self._values).is_stored(x):
+            return self.lossy(x, styles.features)
+        (value, geometry), row = self._values.view(x), self.row(x, "shared", 0)
+        window = value.projections.get(geometry)
+        if window is None or not window.source.is_alive():
+            projection = Projection.of(x.shape[-1], share, self._step.next_seed())
+            small = projection.down(x.detach()).contiguous()
+            with autocast_off(x.device):
+                root = self.packed(
+                    styles.features.prepare(small), self.entry(row, small.numel(), x.dtype)
+                )
+            layout = geometry_of(torch.empty(x.shape, device="meta"))
+            recipe = Recipe(projection.up, overwrites=False, whole_dims=(-1,))
+            source = Derived(recipe, [Window(root, root.layout)], layout, x.dtype)
+            window = value.projections[geometry] = Window(source, layout)
+        for slot in window.source.slots:
+            self._hold(slot, row)
+        return Kept(window, token_for(x))
 
     def operand(self, x: Tensor, style: Style = styles.by_rank) -> Kept:
         """Keeps a factor of a product. One that needs no gradient is a mask, a table or a graph."""
@@ -133,11 +158,13 @@ class Saver:
         self._hold(slot, row or self.rows[-1])
         return slot
 
-    def entry(self, row: Row, elements: int, dtype: torch.dtype, is_uneven: bool = False) -> Entry:
-        return self._step.entry(row, Size(elements, dtype.itemsize, is_uneven))
+    def entry(self, row: Row, elements: int, dtype: torch.dtype) -> Entry:
+        return self._step.entry(row, Size(elements, dtype.itemsize, self.kind))
 
     def packed(self, prepared: Prepared, entry: Entry, zeros: Slot | None = None) -> PackedSource:
-        packed = payloads.pack(prepared, entry.bits, self._step.next_seed(), entry.size.is_uneven)
+        packed = payloads.pack(
+            prepared, self._step.form, entry.bits, self._step.next_seed(), self.kind == Kind.UNEVEN
+        )
         source = PackedSource(packed, zeros, prepared.isolates, entry)
         for slot in source.slots:
             self._hold(slot, entry.row)
@@ -182,6 +209,8 @@ class Saver:
             row.kept = "derived"
         for root in source.roots:
             root.pinned = True
+        for root in [source] if isinstance(source, PackedSource) else source.roots:
+            root.entry.note_reader(self.kind)
         if isinstance(source, PackedSource):
             source.pinned |= self._may_be_overwritten(x) or has_saved_tensor_hooks()
         for slot in source.slots:

@@ -10,8 +10,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from actnn.codec import standardize
-from actnn.codec.layout import GROUP, Axis, flat
-from actnn.codec.packed import Rounding
+from actnn.codec.layout import GROUP, Axis, Rounding, flat
 from actnn.store.geometry import geometry_of
 
 BY_CHANNEL = "channels"

@@ -77,6 +77,7 @@ class Value:
         self.parts: Parts | None = None
         self.twin: Value | None = None  # an earlier result of the very same computation
         self.results: dict[Hashable, Value] = {}
+        self.projections: dict[Geometry, Window] = {}
         self.anchors: tuple[Tensor, ...] = ()  # the source's constants, until a graph holds them
         self.zeros: Slot | None = None
         self.deferred: tuple[Deferred, ...] = ()  # of the operators that it has come through

@@ -1,5 +1,6 @@
 // The C interface on the CPU: checks the arguments, picks the instruction set, shares out groups.
-#include "../arguments.h"
+#include "../grids.h"
+#include "conversions.h"
 #include "kernels.h"
 
 #ifdef _OPENMP
@@ -74,7 +75,35 @@ int for_each_lane(const actnn_launch* launch, const actnn_windows& windows, Body
   });
 }
 
+struct HostAccess {
+  template <class T>
+  static ACTNN_INLINE float load(const T* in) {
+    return to_float(*in);
+  }
+
+  template <class T>
+  static ACTNN_INLINE void store(T* out, float x) {
+    assign(*out, x);
+  }
+};
+
+template <class Kernel>
+int run_octets(const actnn_launch* launch, const GridJob& given) {
+  if (int status = check_grids(given, Kernel::kWrites)) return status;
+  constexpr int kOctets = kGroup / 8;
+  return share_groups(launch, 8 * given.octets(), [&](int64_t first, int64_t end) {
+    const GridJob job = given;  // which no store of a byte can change
+    with_dtype(job.grids.dtype, [&](auto t) {
+      for (int64_t nth = first * kOctets, stop = least(end * kOctets, job.octets()); nth < stop;
+           ++nth)
+        Kernel::template run<decltype(t), HostAccess>(job, nth);
+    });
+  });
+}
+
 }  // namespace
+
+ACTNN_DEFINE_GRID_INTERFACE
 
 int actnn_abi_version(void) { return ACTNN_ABI_VERSION; }
 const char* actnn_target(void) {

@@ -1,0 +1,39 @@
+// The general format: one thread for each octet.
+#include "../grids.h"
+#include "elements.cuh"
+#include "launch.cuh"
+
+namespace {
+
+struct DeviceAccess {
+  template <class T>
+  static ACTNN_DEVICE float load(const T* in) {
+    return load_one(in);
+  }
+
+  template <class T>
+  static ACTNN_DEVICE void store(T* out, float x) {
+    store_one(out, x);
+  }
+};
+
+template <class Kernel, class T>
+__global__ void __launch_bounds__(kThreads, 2) octets_kernel(const GridJob job) {
+  const int64_t octets = job.octets();
+  for (int64_t nth = thread_index(); nth < octets; nth += thread_count())
+    Kernel::template run<T, DeviceAccess>(job, nth);
+}
+
+template <class Kernel>
+int run_octets(const actnn_launch* launch, const GridJob& job) {
+  int status = check_grids(job, Kernel::kWrites);
+  if (status != ACTNN_OK) return status;
+  with_dtype(job.grids.dtype, [&](auto t) {
+    status = start(launch, octets_kernel<Kernel, decltype(t)>, job.octets(), job);
+  });
+  return status;
+}
+
+}  // namespace
+
+ACTNN_DEFINE_GRID_INTERFACE

@@ -1,0 +1,95 @@
+"""What the controller chooses, how well it knows the noise, and what it costs.
+
+    python experiments/controller.py [tasks...] [--device cuda] [--output result.json]
+
+After 20 steps at the default, each setting starts from what was learnt there. Noise is the squared
+gradient error over the exact gradient's variance, on 6 other batches. The cost is the time of 100
+more steps over that of a copy, run in turn, which has the same widths and does not measure.
+"""
+
+from __future__ import annotations
+
+import argparse
+import itertools
+import warnings
+from copy import deepcopy
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from measuring import interleaved_seconds, keep_freed_memory, step_memory, write_results
+from tasks import TASKS, Task
+from torch import Tensor, nn
+
+import actnn
+
+SETTINGS = {"default": {}, "bits=3": {"bits": 3}, "3 bits, fixed": {"bits": 3, "adaptive": False}}
+
+
+def gradient(task: Task, model: nn.Module, number: int) -> Tensor:
+    torch.manual_seed(number)
+    model.zero_grad()
+    task.loss(model, number).backward()
+    return torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None])
+
+
+def cost(task: Task, device: torch.device, steps: int) -> float:
+    models = {"measuring": task.model, "still": deepcopy(task.model)}
+    actnn.compressor_of(models["still"])._controller.is_learning = False
+
+    def step(model: nn.Module, numbers: Any) -> None:
+        task.loss(model, next(numbers)).backward()
+
+    contenders = {name: partial(step, each, itertools.count(200)) for name, each in models.items()}
+    times = interleaved_seconds(contenders, device, steps)
+    return sum(times["measuring"]) / sum(times["still"]) - 1
+
+
+def measure(task: Task, device: torch.device, steps: int) -> dict[str, Any]:
+    model = task.model
+    exact = [gradient(task, model, number) for number in range(6)]
+    variance = sum((a - b).square().sum() for a, b in itertools.pairwise(exact)) / 10
+    plain = step_memory(partial(task.loss, model, 0), device).held
+    actnn.compress(model)
+    for number in range(100, 120):
+        gradient(task, model, number)
+    state = actnn.compressor_of(model).state_dict()
+    results: dict[str, Any] = {"cost": cost(task, device, steps)}
+    for name, options in SETTINGS.items():
+        actnn.compressor_of(actnn.compress(model, **options)).load_state_dict(state)
+        error = sum((gradient(task, model, n) - x).square().sum() for n, x in enumerate(exact)) / 6
+        report = actnn.report(model)
+        results[name] = {
+            "bits": report.average_bits,
+            "held": plain / step_memory(partial(task.loss, model, 0), device).held,
+            "noise": float(error / variance),
+            "reported": report.noise,
+        }
+    return results
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("tasks", nargs="*", default=list(TASKS))
+    parser.add_argument("--device", type=torch.device, default="cpu")
+    parser.add_argument("--steps", type=int, default=100)
+    parser.add_argument("--output", type=Path)
+    args = parser.parse_args()
+    if unknown := set(args.tasks) - set(TASKS):
+        parser.error(f"unknown: {sorted(unknown)}; choose from {list(TASKS)}")
+    warnings.simplefilter("ignore")
+    keep_freed_memory()
+    results = {}
+    for name in args.tasks:
+        torch.manual_seed(0)
+        found = results[name] = measure(TASKS[name](args.device), args.device, args.steps)
+        for setting in SETTINGS:
+            row = "{bits:.2f} | {held:.1f}x | {noise:.3f} | {reported:.3f}".format(**found[setting])
+            print(f"| {name} | {setting} | {row} |")
+        print(f"{name}: measuring costs {found['cost']:.1%}", flush=True)
+    write_results(args.output, args.device, results)
+
+
+if __name__ == "__main__":
+    main()
