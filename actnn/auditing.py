@@ -68,7 +68,11 @@ def _without_a_trace(model: nn.Module) -> Iterator[None]:
             yield
     finally:
         for module, name, x, before in buffers:
-            x.data.copy_(before)  # with no new version: a graph may be waiting for its backward
+            # Through `data`, with no new version: a graph may be waiting for its backward.
+            if x.shape != before.shape or x.layout != torch.strided:
+                x.data = before
+            elif not torch.equal(x, before):
+                x.data.copy_(before)
             setattr(module, name, x)
 
 

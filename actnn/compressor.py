@@ -99,8 +99,7 @@ class Compressor:
         """Steps at the present widths, or plain ones, that the controller does not remember."""
         real = self._controller
         try:
-            self._controller = controller_from(state_of(real), real.goal)
-            self._controller.is_learning, self._is_paused = False, is_exact
+            self._controller, self._is_paused = real.rehearsal(), is_exact
             yield
         finally:
             self._controller, self._is_paused = real, False

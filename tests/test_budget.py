@@ -154,3 +154,17 @@ def test_hooks_that_take_the_payloads_away_get_a_warning(plain):
     hooks = torch.autograd.graph.saved_tensors_hooks(torch.clone, torch.clone)
     with pytest.warns(UserWarning, match="saved-tensor hooks"), hooks:
         gradients(plain, plain.batch(0))
+
+
+def test_steps_that_packed_nothing_count_as_earlier_steps():
+    model = actnn.compress(torch.nn.Linear(64, 8), activation_budget=3000)
+    with pytest.warns(UserWarning, match="compressed nothing"):
+        model(torch.randn(4, 64)).sum().backward()
+    with pytest.warns(UserWarning, match="cannot be met"):
+        model(torch.randn(2048, 64)).sum().backward()
+
+
+def test_an_audit_on_a_small_batch_has_the_widths_of_the_large_one():
+    model = settled(Transformer(), 4, activation_budget="500kB")
+    small, large = (actnn.audit(model, lambda n=n: model(model.batch(0, n))).error for n in (2, 8))
+    assert small == pytest.approx(large, rel=0.3)

@@ -90,6 +90,13 @@ def test_qmodule_stands_in_for_its_model():
         _ = model.nonsense
 
 
+def test_a_new_head_reaches_the_inner_model():
+    model = QModule(ConvNet())
+    model.head = nn.Linear(16, 20)
+    gradients(model, ConvNet.batch(0))
+    assert model.model.head.weight.grad.shape == (20, 16)
+
+
 LAYERS = [
     ("Linear", (64, 8), (64, 64)),
     *(

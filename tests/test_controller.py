@@ -314,6 +314,7 @@ def test_contradictions_are_refused(options, cause):
 def test_an_audit_gives_the_true_error_and_leaves_no_trace(plain):
     model, batch = settled(copy.deepcopy(plain), 5), plain.batch(0)
     model.register_forward_pre_hook(lambda *_: torch.rand(()).ndim or None)
+    model.register_buffer("repeated", torch.arange(8).expand(4, 8))
     compressor = actnn.compressor_of(model)
 
     def everything():
@@ -323,6 +324,7 @@ def test_an_audit_gives_the_true_error_and_leaves_no_trace(plain):
 
     before, audit = everything(), actnn.audit(model, lambda model: model(batch))
     assert everything() == before
+    compressor._controller = compressor._controller.rehearsal()
     exact, lossy = gradients(plain, batch), gradients(model, batch)
     assert [row["parameter"] for row in audit.rows] == [n for n, _ in model.named_parameters()]
     assert audit.rows[0]["error"] == pytest.approx(

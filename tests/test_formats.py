@@ -2,6 +2,7 @@
 
 import io
 import math
+from pathlib import Path
 
 import pytest
 import torch
@@ -243,3 +244,9 @@ def test_saved_and_damaged(options):
         vars(loaded)["payload"] = packed.payload[:size]
         with pytest.raises(ValueError, match="truncated"):
             loaded.dequantize()
+
+
+@pytest.mark.cpu
+def test_files_of_version_1_open():
+    for packed, values in torch.load(Path(__file__).parent / "data/formats_v1.pt"):
+        torch.testing.assert_close(packed.dequantize(), values)

@@ -12,6 +12,7 @@ from actnn.cpp_extension import build
 
 pytestmark = pytest.mark.cpu
 ROOT = Path(__file__).parent.parent
+PAGES = "guide", "controller", "quantize", "custom-rules", "migrating"
 
 
 def test_the_demo_learns_in_less_memory():
@@ -38,7 +39,7 @@ def test_the_gpu_check_runs_small_on_the_cpu(tmp_path):
     )
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/guide.md", "docs/custom-rules.md"])
+@pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in PAGES)])
 def test_the_code_in_the_manual_runs(page, tmp_path, monkeypatch):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     monkeypatch.chdir(tmp_path)

@@ -48,12 +48,30 @@ class QModule(nn.Module):
                 raise
             return getattr(self.model, name)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        """A new head, say, must reach the model that runs."""
+        inner = vars(self).get("_modules", {}).get("model")
+        is_ours = (
+            inner is None
+            or name == "model"
+            or name.startswith("_")
+            or name in vars(self)
+            or hasattr(type(self), name)
+        )
+        if not is_ours and hasattr(inner, name):
+            setattr(inner, name, value)
+        else:
+            super().__setattr__(name, value)
+        if name == "model" or isinstance(value, nn.Module):
+            vars(self)["_has_new_modules"] = True
+
     def _follow_config(self) -> None:
         options = current_options()
-        if options == self._options:
+        if not vars(self).pop("_has_new_modules", False) and options == self._options:
             return
         if options is None:
-            remove(self.model)
+            if self._options is not None:
+                remove(self.model)
         else:
             modules = list(self.model.modules())
             present = [

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 import warnings
 from collections.abc import Callable, Iterable
@@ -19,6 +20,11 @@ from actnn.control.squeezing import cheapest_cuts
 
 _SHARE_OF_NEW_TENSORS = 0.05  # from which on they are measured out of turn
 _PAIRS_BEFORE_A_WARNING = 3
+
+
+def _is_capturing() -> bool:
+    """Then nothing may be read from the device."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def _elements(sizes: planning.Sizes, keys: Iterable[str]) -> int:
@@ -40,7 +46,7 @@ class Controller:
         self.seed: int | None = None
         self.steps = 0
         self.lock = threading.RLock()  # DataParallel runs a step in several threads
-        self._has_warned = False
+        self._has_warned = self._has_fitted = self._is_fitting = False
 
     def ledger_for(self, opener: int) -> Ledger:
         """An encoder and a decoder that are called one after the other make one step."""
@@ -74,7 +80,10 @@ class Controller:
             if self.goal.bits is not None and self.goal.adaptive:
                 self._hold_average(self.goal.bits, stored, next_seed)
             if self.budget is not None:
-                self.budget.close_scope(is_first_step=not self.observer.schedule.passes)
+                self.budget.close_scope(
+                    is_first_step=not (self._has_fitted or self.observer.schedule.passes)
+                )
+            self._is_fitting = True
 
     def noise_of(self, entries: list[Entry]) -> float | None:
         """Over the gradient's own variance; None before that and the sensitivities are known."""
@@ -83,6 +92,19 @@ class Controller:
         if variance is None or not self.estimates.tensors:
             return None
         return self.estimates.error_of(stored) / variance
+
+    def rehearsal(self) -> Controller:
+        """One that gives every tensor the width that it had last, whatever the batch."""
+        other = Controller(Goal(max_noise=math.inf) if self.goal.adaptive else self.goal)
+        planned = self.budget.forecast.widths if self.budget else self.widths
+        latest = {entry.key: entry.bits for entry in self.ledger.entries}
+        other.widths = {key: self._planned(key) for key in self.sizes} | planned | latest
+        other.seed, other.steps = self.seed, self.steps
+        other.is_learning = other.is_plan_stale = False
+        if not other.widths:  # no step has run yet
+            other = Controller(self.goal)
+            other.is_learning = False
+        return other
 
     def _planned(self, key: str) -> int:
         if self.goal.bits is not None:
@@ -97,10 +119,11 @@ class Controller:
     def _begin_step(self) -> None:
         last, self.ledger = self.ledger, Ledger(self.total)
         last.release_if_done()
+        self._has_fitted |= self._is_fitting
         if self.budget is not None:
             (self.budget.end_round if last.backward_has_run else self.budget.end_round_if_dropped)()
         has_news = False
-        for measurement in self.observer.due() if self.is_learning else ():
+        for measurement in self.observer.due() if self.is_learning and not _is_capturing() else ():
             self.estimates.absorb(measurement)
             has_news = self.is_plan_stale = True
         if self.is_plan_stale and self.sizes:

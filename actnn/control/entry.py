@@ -19,14 +19,16 @@ class Kind(enum.IntEnum):
 
     PLAIN = 0
     UNEVEN = 1  # each group has a width of its own, but one bit leaves nothing to share out
-    CURVED = 2  # a smooth activation reads it, and the errors of its layers compound
-    EXPONENTIAL = 3  # attention's scores are made of it
+    PRODUCT = 2  # it is multiplied by itself, as in a norm over rows, or by another lossy tensor
+    CURVED = 3  # a smooth activation reads it, and the errors of its layers compound
+    EXPONENTIAL = 4  # attention's scores are made of it
 
 
 # True errors over the linear forecast, at one and two bits. Measured on pretrained transformers.
 _EXCESS = {
     Kind.PLAIN: (1.0, 1.0),
     Kind.UNEVEN: (30.0, 1.0),
+    Kind.PRODUCT: (30.0, 1.0),
     Kind.CURVED: (500.0, 1.5),
     Kind.EXPONENTIAL: (1e5, 4.0),
 }

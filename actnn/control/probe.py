@@ -16,7 +16,7 @@ from torch.autograd.graph import Node
 
 from actnn.codec.packed import Packed
 from actnn.control.entry import Entry
-from actnn.control.recording import Edge, Recording, Transfer, Visit
+from actnn.control.recording import Edge, Recording, Transfer, Visit, stacked
 from actnn.control.sketch import length, sketch
 from actnn.torch_internals import is_ordinary, notes_on
 
@@ -81,8 +81,7 @@ class Probe:
         recording = None
         if was_open and sketches:
             energies = {n: self.note(each) for n, each in sketches.items() if self.measures_noise}
-            device = next(iter(sketches.values())).device
-            whole = torch.stack([each.to(device) for each in sketches.values()]).sum(0)
+            whole = stacked(list(sketches.values())).sum(0)
             recording = Recording(
                 Transfer([whole]),
                 {number: self._leaves[number][1] for number in sketches},

@@ -33,12 +33,18 @@ class Visit(NamedTuple):
     edges: list[Edge]
 
 
+def stacked(tensors: Sequence[Tensor]) -> Tensor:
+    """On an accelerator if any is on one: a copy to the host would have to be waited for."""
+    device = next((x.device for x in tensors if not x.is_cpu), tensors[0].device)
+    return torch.stack([x.to(device, non_blocking=True) for x in tensors])
+
+
 class Transfer:
     """Numbers on their way to the host. Only `read` waits for them."""
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
-        device = tensors[0].device
-        values = torch.stack([x.to(device, non_blocking=True) for x in tensors])
+        values = stacked(tensors)
+        device = values.device
         self._values, self._arrival = values.tolist() if values.is_cpu else values, None
         if device.type == "cuda":
             self._values = values.to("cpu", non_blocking=True)

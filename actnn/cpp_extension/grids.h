@@ -7,7 +7,7 @@
 
 namespace {
 
-ACTNN_INLINE int64_t octet_of(const actnn_grids& grids, int64_t element) {
+inline int64_t octet_of(const actnn_grids& grids, int64_t element) {
   return element / grids.row * ceil_div(grids.row, 8) + element % grids.row / 8;
 }
 
@@ -18,14 +18,10 @@ struct GridJob {
   int64_t bytes;
   void* values;  // elements `start` to `stop`
   int64_t start, stop;
-
-  ACTNN_INLINE int64_t first_octet() const { return octet_of(grids, start); }
-  ACTNN_INLINE int64_t octets() const {
-    return stop > start ? octet_of(grids, stop - 1) + 1 - first_octet() : 0;
-  }
+  int64_t first_octet, octets, rows, groups;  // worked out once, by `prepare`
 };
 
-inline int check_grids(const GridJob& job, bool whole_octets) {
+inline int prepare(GridJob& job, bool whole_octets) {
   const actnn_grids& grids = job.grids;
   if (!is_count(grids.count) || !is_extent(grids.group) || !is_extent(grids.row) ||
       grids.count % grids.row != 0 || !is_dtype(grids.dtype) || grids.bits < 1 || grids.bits > 16 ||
@@ -33,6 +29,9 @@ inline int check_grids(const GridJob& job, bool whole_octets) {
     return ACTNN_BAD_ARGUMENT;
   if (whole_octets && (job.start % grids.row % 8 != 0 || job.stop % grids.row % 8 != 0))
     return ACTNN_BAD_ARGUMENT;
+  job.first_octet = octet_of(grids, job.start);
+  job.octets = job.stop > job.start ? octet_of(grids, job.stop - 1) + 1 - job.first_octet : 0;
+  job.rows = grids.count / grids.row, job.groups = ceil_div(grids.count, grids.group);
   const int64_t needed = octet_of(grids, grids.count) * (grids.starts ? 1 : grids.bits);
   return job.stop <= grids.count && job.bytes >= needed ? ACTNN_OK : ACTNN_BAD_SIZE;
 }
@@ -45,17 +44,17 @@ class Octet {
   uint8_t* bytes;  // null if `starts` puts them outside the codes
 
   ACTNN_INLINE Octet(const GridJob& job, int64_t nth) : grids_(job.grids) {
-    const int64_t in_a_row = ceil_div(grids_.row, 8), octet = job.first_octet() + nth;
-    const int64_t row = octet / in_a_row, within = octet - row * in_a_row;
+    const int64_t in_a_row = ceil_div(grids_.row, 8), octet = job.first_octet + nth;
+    const int64_t row = job.rows == 1 ? 0 : octet / in_a_row, within = octet - row * in_a_row;
     element = row * grids_.row + within * 8;
     end = least(element + 8, (row + 1) * grids_.row);
-    const int64_t most = grids_.count / grids_.row * 16;
+    const int64_t most = job.rows * 16;
     const int64_t before = grids_.starts ? clamped(grids_.starts[row], 0, most) : row * grids_.bits;
     bits = grids_.starts ? int(clamped(clamped(grids_.starts[row + 1], 0, most) - before, 1, 16))
                          : grids_.bits;
     const int64_t at = before * in_a_row + within * bits;
     bytes = at + bits <= job.bytes ? job.codes + at : nullptr;
-    groups_ = ceil_div(grids_.count, grids_.group);
+    groups_ = job.groups;
     group_ = element / grids_.group;
     left_in_group_ = (group_ + 1) * grids_.group - element;
     seed_ = *grids_.seed;
@@ -73,7 +72,8 @@ class Octet {
   // A NaN becomes 0.
   ACTNN_INLINE uint32_t saturated(float code) const {
     const float top = float((1 << bits) - 1);
-    return uint32_t(code > 0 ? code < top ? code : top : 0.0f);
+    const float positive = code > 0 ? code : 0.0f;
+    return uint32_t(int32_t(positive < top ? positive : top));
   }
 
   ACTNN_INLINE void advance() {
@@ -118,10 +118,13 @@ struct EncodeOctet {
     if (!at.bytes) return;
     for (; at.element < at.end; at.advance()) {
       const float x = Access::load(static_cast<const T*>(job.values) + (at.element - job.start));
-      const float level = (x - at.offset()) * at.factor(), below = floorf(level);
-      const float rounded = job.grids.rounding == ACTNN_NEAREST
-                                ? rintf(level)
-                                : below + float(level - below >= 1.0f - at.noise());
+      // Beyond 2^22, where adding kRounder no longer rounds, every code saturates anyway.
+      const float level = (x - at.offset()) * at.factor();
+      float rounded = (level + kRounder) - kRounder;
+      if (job.grids.rounding != ACTNN_NEAREST) {
+        const float below = rounded - float(int(rounded > level));
+        rounded = below + float(int(level - below >= 1.0f - at.noise()));
+      }
       at.write(at.saturated(rounded + at.zero()));
     }
     at.fill_up();

@@ -8,6 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from actnn.control.entry import Kind
 from actnn.ops.call import Call, Gradients, is_number
 from actnn.ops.registry import rule
 from actnn.ops.rerun import bind_options
@@ -121,6 +122,7 @@ def multiply(call: Call, input: Tensor, other: Tensor | float) -> Tensor | None:
     if any(lossy) and can_replace:
         if not call.in_place:
             call.run_to_replace()
+        call.keep.kind = Kind.PRODUCT
         factors = [_keep_factor(call, *pair, each) for pair, each in zip(pairs, lossy, strict=True)]
         out = call.run_in_place(input) if call.in_place else call.output
         backward = partial(_multiply_backward, [input.shape, other.shape], factors)

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from actnn import torch_internals as internals
+from actnn.control.entry import Kind
 from actnn.ops.call import Call, Gradients
 from actnn.ops.registry import NODE_RULES, rule
 from actnn.ops.rerun import gradients_of
@@ -287,6 +288,7 @@ def layer_norm(
     out: Tensor = call.run_to_replace()
     if (statistics := internals.norm_statistics(out)) is None:
         return out
+    call.keep.kind = Kind.PRODUCT
     style = styles.normalized_rows(input, range(-len(normalized_shape), 0), statistics)
     kept = call.keep.lossy(input, style), _keep_weight(call, weight)
     backward = partial(
@@ -326,6 +328,7 @@ def rms_norm(
     norm = torch.linalg.vector_norm(input.detach(), dim=dims, keepdim=True, dtype=torch.float32)
     eps = torch.finfo(torch.float32).eps if eps is None else eps
     inverse = norm.square_().div_(math.prod(normalized_shape)).add_(eps).rsqrt_()
+    call.keep.kind = Kind.PRODUCT
     style = styles.normalized_rows(input, dims, (torch.zeros_like(inverse), inverse))
     kept = call.keep.lossy(input, style), _keep_weight(call, weight)
     out = call.finish(

@@ -83,7 +83,7 @@ class Saver:
             small = projection.down(x.detach()).contiguous()
             with autocast_off(x.device):
                 root = self.packed(
-                    styles.features.prepare(small), self.entry(row, small.numel(), x.dtype)
+                    styles.projected.prepare(small), self.entry(row, small.numel(), x.dtype)
                 )
             layout = geometry_of(torch.empty(x.shape, device="meta"))
             recipe = Recipe(projection.up, overwrites=False, whole_dims=(-1,))

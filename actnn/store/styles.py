@@ -66,6 +66,10 @@ def _channels(dense: Tensor) -> Prepared:
 features = Style(_features)  # rows of features, which lie innermost in memory
 channels = Style(_channels)  # a batch of images or signals, with channels in dimension 1
 by_rank = Style(lambda dense: (_channels if dense.dim() >= 4 else _features)(dense))
+# A projection has evened out the columns, and its own noise dwarfs what rows of this width share.
+projected = Style(
+    lambda dense: _features(dense) if dense.shape[-1] >= GROUP // 2 else Prepared(dense, [])
+)
 # Most lie next to 0, where stochastic rounding adds almost no noise.
 probabilities = Style(lambda dense: Prepared(dense, [], rounding="stochastic"))
 

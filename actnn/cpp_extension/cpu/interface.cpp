@@ -88,13 +88,13 @@ struct HostAccess {
 };
 
 template <class Kernel>
-int run_octets(const actnn_launch* launch, const GridJob& given) {
-  if (int status = check_grids(given, Kernel::kWrites)) return status;
+int run_octets(const actnn_launch* launch, GridJob given) {
+  if (int status = prepare(given, Kernel::kWrites)) return status;
   constexpr int kOctets = kGroup / 8;
-  return share_groups(launch, 8 * given.octets(), [&](int64_t first, int64_t end) {
+  return share_groups(launch, 8 * given.octets, [&](int64_t first, int64_t end) {
     const GridJob job = given;  // which no store of a byte can change
     with_dtype(job.grids.dtype, [&](auto t) {
-      for (int64_t nth = first * kOctets, stop = least(end * kOctets, job.octets()); nth < stop;
+      for (int64_t nth = first * kOctets, stop = least(end * kOctets, job.octets); nth < stop;
            ++nth)
         Kernel::template run<decltype(t), HostAccess>(job, nth);
     });

@@ -1,0 +1,73 @@
+"""DDP and FSDP2 under the controller, in two gloo processes on this machine."""
+
+import copy
+
+import pytest
+import torch
+import torch.distributed as dist
+from checking import decibels
+from measuring import step_memory
+from small_models import Transformer, gradients
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
+
+import actnn
+
+pytestmark = [pytest.mark.cpu, pytest.mark.skipif(not dist.is_available(), reason="needs gloo")]
+
+
+def sharded(model):
+    mesh = init_device_mesh("cpu", (2,))
+    for module in (*model.blocks, model):
+        fully_shard(module, mesh=mesh)
+    return model
+
+
+def whole_gradient(model, batch):
+    found = [x.full_tensor() if hasattr(x, "full_tensor") else x for x in gradients(model, batch)]
+    return torch.cat([x.flatten() for x in found])
+
+
+def check_engine(rank, wrap, compress_first):
+    torch.manual_seed(0)
+    model = Transformer(depth=2)
+    plain, options = wrap(copy.deepcopy(model)), {"max_noise": 1e-3}
+    ours = (
+        wrap(actnn.compress(model, **options))
+        if compress_first
+        else actnn.compress(wrap(model), **options)
+    )
+    for number in range(6):  # the ranks' shapes differ, and so may their widths
+        batch = Transformer.batch(2 * number + rank, 8, 64 + 16 * rank)
+        found = whole_gradient(ours, batch)
+    assert 27 < decibels(found, whole_gradient(plain, batch)) < 60
+    assert actnn.report(ours).noise < 1e-3
+    assert all(row["shape"][0] != 64 for row in actnn.report(ours).rows if row["kept"] == "packed")
+    before, after = (step_memory(lambda m=m: m(batch)).held for m in (plain, ours))
+    assert 4 * after < before
+
+
+def check_independent_noise():
+    torch.manual_seed(0)
+    model = actnn.compress(Transformer(depth=1))
+    both = [whole_gradient(model, model.batch(0)) for _ in range(2)]
+    dist.all_gather(both, both[0].clone())
+    assert 10 < decibels(*both) < 40
+
+
+def run_rank(rank, folder):
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
+    try:
+        check_independent_noise()
+        for wrap in (DistributedDataParallel, sharded):
+            for compress_first in (True, False):
+                check_engine(rank, wrap, compress_first)
+    finally:
+        dist.destroy_process_group()
+
+
+def test_ddp_and_fsdp2(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torch.multiprocessing.spawn(run_rank, (tmp_path,), nprocs=2)
