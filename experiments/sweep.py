@@ -32,6 +32,14 @@ class Trial:
         self._dtype = torch.bfloat16 if precision == "bfloat16" else torch.float32
         self._autocast = precision == "autocast"
         self.model.train().to(self._dtype)
+        first = None if isinstance(self._inputs, dict) else self._inputs[0]
+        if (
+            precision != "float32"
+            and len(self._inputs) == 1
+            and first is not None
+            and first.dim() == 4
+        ):
+            self._inputs = (first[:2],)  # many processors have only slow bfloat16 convolutions
 
     def _fresh(self, x: Tensor) -> Tensor:
         """A copy, as a data loader makes one: holding on to it counts."""
@@ -83,6 +91,7 @@ def measure(name: str, precision: str) -> dict[str, Any]:
         return {"plain_pytorch_fails": str(error).splitlines()[0]}
     before = trial.held() if precision == "float32" else None
     actnn.compress(trial.model, bits=8, adaptive=False)
+    actnn.compressor_of(trial.model)._controller.is_learning = False  # it would only take time
     output, lossy = trial.gradient()
     result = {
         "same_bits": torch.equal(output, expected),
@@ -90,6 +99,7 @@ def measure(name: str, precision: str) -> dict[str, Any]:
     }
     if before is not None:
         actnn.compress(trial.model, bits=4, adaptive=False)
+        actnn.compressor_of(trial.model)._controller.is_learning = False
         result["held"] = before / trial.held()
     return result
 

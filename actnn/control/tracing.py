@@ -6,6 +6,7 @@ taken to keep its size relative to the gradient that carries it.
 
 from __future__ import annotations
 
+import statistics
 from collections import defaultdict
 from typing import NamedTuple
 
@@ -87,7 +88,7 @@ def sensitivities_in(recording: Recording) -> dict[str, Sensitivity] | None:
     columns = {key: index for index, key in enumerate(variances)}
     present = np.array(list(variances.values()))
     errors = _errors(recording, energies, columns)
-    typical = np.median([energy / recording.parameters[n] for n, energy in moving.items()])
+    typical = statistics.median([energy / recording.parameters[n] for n, energy in moving.items()])
     total, summed, worst = np.zeros((3, len(columns)))
     counted = 0
     for number, energy in moving.items():
