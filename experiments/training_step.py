@@ -40,6 +40,8 @@ def measure(
         block.forward = partial(checkpoint, block.forward, use_reentrant=False)
     for bits in widths:
         actnn.compress(workloads[f"{bits} bits"].model, bits=bits, adaptive=False)
+    for workload in workloads.values():  # with the round of warm-up, the two that are measured
+        _step(workload)
     times = interleaved_seconds(
         {key: partial(_step, each) for key, each in workloads.items()}, device, rounds
     )
