@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Mapping
 from itertools import accumulate
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,6 +20,7 @@ from tqdm import trange
 import actnn
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+RESULTS = Path(__file__).parent / "results"
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
@@ -89,8 +90,28 @@ def hardware(device: torch.device) -> str:
     return f"{named[1] if named else platform.machine()}, {torch.get_num_threads()} threads"
 
 
+def _about(device: torch.device) -> dict[str, str]:
+    return {"actnn": actnn.__version__, "torch": torch.__version__, "hardware": hardware(device)}
+
+
 def write_results(path: Path | None, device: torch.device, results: object) -> None:
     if path is not None:
-        about = {"actnn": actnn.__version__, "torch": torch.__version__}
-        record = {**about, "hardware": hardware(device), "results": results}
-        path.write_text(json.dumps(record, indent=1) + "\n")
+        record = {**_about(device), "python": platform.python_version(), "results": results}
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial = path.with_name(f"{path.name}.partial")  # an interruption must lose nothing
+        partial.write_text(json.dumps(record, indent=1) + "\n")
+        partial.replace(path)
+
+
+def read_results(path: Path, device: torch.device) -> list[dict[str, Any]]:
+    """The rows that an earlier call has written, to go on from."""
+    if not path.exists():
+        return []
+    record = json.loads(path.read_text())
+    for name, value in _about(device).items():
+        if record[name] != value:
+            raise SystemExit(
+                f"{path} was measured with {name} {record[name]!r}, not {value!r}; "
+                "choose another --output"
+            )
+    return record["results"]
