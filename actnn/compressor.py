@@ -5,9 +5,9 @@ from __future__ import annotations
 import difflib
 import threading
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 from typing import Any, TypeVar
 
@@ -16,6 +16,7 @@ from torch import nn
 
 from actnn import scoped_class, torch_internals
 from actnn.codec.layout import GroupSize, Rounding
+from actnn.compiling.marks import Mark, take_over_compilation
 from actnn.control.controller import Controller
 from actnn.control.planning import Goal
 from actnn.control.state import VERSION, controller_from, state_of
@@ -28,6 +29,12 @@ from actnn.scoped_class import MEMBER
 
 _Module = TypeVar("_Module", bound=nn.Module)
 _thread = threading.local()
+_CHECKPOINTED = (
+    "most of this model's layers are checkpointed, and actnn leaves those to PyTorch. For speed, "
+    "turn checkpointing off (TRL and PEFT's k-bit preparation turn it on unasked: pass "
+    "gradient_checkpointing=False or use_gradient_checkpointing=False). For the least memory, "
+    "keep it and pass pack_checkpoints=True to actnn."
+)
 
 
 class Compressor:
@@ -48,8 +55,10 @@ class Compressor:
         group_size: GroupSize | None = None,
         rounding: Rounding | None = None,
         project: float | None = None,
+        pack_checkpoints: bool = False,
+        offload: bool = False,
     ) -> None:
-        form = Form(group_size, rounding, project)
+        form = Form(group_size, rounding, project, pack_checkpoints, offload)
         options = checked_options(bits, adaptive, max_noise, activation_budget, form, exclude)
         if names := [each for each in options.exclude if isinstance(each, str)]:
             raise ValueError(
@@ -61,15 +70,24 @@ class Compressor:
     def _set_up(self, options: Options, controller: Controller) -> None:
         self._options, self._controller = options, controller
         self._is_paused = self._has_checked_use = False
+        self._mark = Mark(self, "", str(id(self)) if options.exclude else "")
 
+    @torch_internals.never_compiled
     def __enter__(self) -> Compressor:
-        scope = self._scope(opener=self, is_whole=True)
-        scope.__enter__()
-        vars(_thread).setdefault("blocks", []).append(scope)
+        if torch.compiler.is_compiling():
+            self._mark.enter()
+        else:
+            scope = self._scope(opener=self, is_whole=True)
+            scope.__enter__()
+            vars(_thread).setdefault("blocks", []).append(scope)
         return self
 
+    @torch_internals.never_compiled
     def __exit__(self, *error: Any) -> None:
-        _thread.blocks.pop().__exit__(*error)
+        if torch.compiler.is_compiling():
+            self._mark.leave()
+        else:
+            _thread.blocks.pop().__exit__(*error)
 
     def report(self) -> Report:
         """What the latest step kept for backward."""
@@ -105,19 +123,34 @@ class Compressor:
             self._controller, self._is_paused = real, False
 
     def _scope(self, opener: object, is_whole: bool) -> AbstractContextManager[mode.Mode | None]:
-        if not torch.is_grad_enabled() or self._is_paused or torch_internals.must_stand_down():
+        is_foreign = torch_internals.is_transformed() or torch_internals.is_functionalizing()
+        if not torch.is_grad_enabled() or self._is_paused or is_foreign:
             return nullcontext()
         current = mode.current_mode()
         if current is not None and getattr(current.scopes[-1], "compressor", None) is self:
             return nullcontext(current)
         return mode.opened(_Scope(self, id(opener), is_whole))
 
+    def _locate(self, modules: Iterable[nn.Module]) -> tuple[str, bool]:
+        """The name of the first of some modules, each inside the next, and if it is excluded."""
+        unnamed, excluded = "", False
+        for module in modules:
+            member = vars(module).get(MEMBER)
+            if member is not None and member.compressor is self:
+                name = ".".join(filter(None, [member.name, unnamed])) if unnamed else member.name
+                return name, excluded or member.excluded
+            unnamed = unnamed or type(module).__name__
+            excluded = excluded or bool(self._options.matching(None, module))
+        return unnamed, excluded
+
     def _check_use(self) -> None:
         """Once, after the first whole forward pass."""
         self._has_checked_use = True
-        if not self._controller.ledger.entries and (
-            reason := self.report()._why_nothing_is_compressed()
-        ):
+        ledger = self._controller.ledger
+        if 2 * ledger.checkpointed_layers > ledger.layers:
+            if not self._options.form.pack_checkpoints:
+                warnings.warn(_CHECKPOINTED, stacklevel=2)
+        elif not ledger.entries and (reason := self.report()._why_nothing_is_compressed()):
             warnings.warn(f"actnn has compressed nothing: {reason}.", stacklevel=2)
 
 
@@ -142,40 +175,62 @@ class _Scope:
             self.compressor._check_use()
 
     def locate(self) -> tuple[str, bool]:
-        unnamed, excluded = "", False
-        for module in torch_internals.running_modules():
-            member = vars(module).get(MEMBER)
-            if member is not None and member.compressor is self.compressor:
-                return ".".join(filter(None, [member.name, unnamed])), excluded or member.excluded
-            unnamed = unnamed or type(module).__name__
-            excluded = excluded or bool(self.compressor._options.matching(None, module))
-        return unnamed, excluded
+        return self.compressor._locate(torch_internals.running_modules())
+
+    def take_over_compilation(self) -> None:
+        take_over_compilation()
+
+    def mark(self) -> Mark:
+        """That of the innermost running module."""
+        members = (vars(module).get(MEMBER) for module in torch_internals.running_modules())
+        ours = (each.mark for each in members if each and each.compressor is self.compressor)
+        return next(ours, self.compressor._mark)
 
 
-@dataclass(frozen=True)
 class _Member:
     """Marks a module of a compressed model."""
 
-    compressor: Compressor
-    name: str
-    excluded: bool
+    def __init__(
+        self, compressor: Compressor, name: str, excluded: bool, pattern: str = ""
+    ) -> None:
+        """`pattern` tells which modules inside it are excluded."""
+        self.compressor, self.name, self.excluded, self.pattern = (
+            compressor,
+            name,
+            excluded,
+            pattern,
+        )
+        self.mark = Mark(compressor, name, pattern)
 
+    def __reduce__(self) -> Any:
+        return _Member, (self.compressor, self.name, self.excluded, self.pattern)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Of a model that was pickled before members had a pattern."""
+        _Member.__init__(self, **state, pattern=state["name"])
+
+    @partial(torch_internals.never_compiled, with_callees=False)
     def run(self, module: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
-        if not torch.is_grad_enabled() or _is_inference(module, args, kwargs):
-            with mode.suspended():
-                return forward(module, *args, **kwargs)
-        with self.compressor._scope(opener=module, is_whole=not self.name) as current:
+        with self._scope(module, args, kwargs) as current:
             output = forward(module, *args, **kwargs)
             if current is not None:
                 current.account_outside([output])
             return output
+
+    @torch_internals.never_compiled
+    def _scope(self, module: nn.Module, args: Any, kwargs: Any) -> AbstractContextManager[Any]:
+        will_have_backward = torch.is_grad_enabled() or torch_internals.running_checkpoint()
+        if not will_have_backward or _is_inference(module, args, kwargs):
+            return mode.suspended()
+        return self.compressor._scope(opener=module, is_whole=not self.name)
 
 
 def _is_inference(module: nn.Module, args: Any, kwargs: Any) -> bool:
     """Whether torch's transformer layers might take their fast path, which a mode would bar."""
     if module.training or not type(module).__module__.startswith("torch.nn."):
         return False
-    return not any(x.requires_grad for x in chain(tensors_in([args, kwargs]), module.parameters()))
+    tensors = chain(tensors_in([args, kwargs]), module.parameters())
+    return not (torch.is_grad_enabled() and any(x.requires_grad for x in tensors))
 
 
 def compress(
@@ -189,6 +244,8 @@ def compress(
     group_size: GroupSize | None = None,
     rounding: Rounding | None = None,
     project: float | None = None,
+    pack_checkpoints: bool = False,
+    offload: bool = False,
 ) -> _Module:
     """Makes `model` keep its activations in a few bits for backward. Returns the same object.
 
@@ -202,15 +259,19 @@ def compress(
             keep what PyTorch keeps.
         group_size, rounding: as in `quantize`.
         project: keep this share of each Linear input's features, by a random projection.
+        pack_checkpoints: also pack the inputs that `torch.utils.checkpoint` keeps. Backward then
+            recomputes from lossy values, which can change data-dependent routing.
+        offload: keep the packed tensors in pinned host memory.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"compress takes a torch.nn.Module, not {type(model).__name__}")
-    form = Form(group_size, rounding, project)
+    form = Form(group_size, rounding, project, pack_checkpoints, offload)
     options = checked_options(bits, adaptive, max_noise, activation_budget, form, exclude)
     excluded: set[nn.Module] = set()
     unmatched = list(options.exclude)
     for name, module in model.named_modules(remove_duplicate=False):
-        if matches := options.matching(name, module):
+        spellings = {name, torch_internals.uncompiled_name(name)}
+        if matches := [each for alias in spellings for each in options.matching(alias, module)]:
             excluded.update(module.modules())
             unmatched = [each for each in unmatched if each not in matches]
     if unmatched:
@@ -223,12 +284,13 @@ def compress(
     compressor, controller = Compressor(), Controller(options.goal)
     compressor._set_up(options, controller)
     if (earlier := vars(model).get(MEMBER)) is not None:
-        controller.steps = (
-            earlier.compressor._controller.steps
-        )  # no two steps may share their noise
+        # No two steps may share their noise.
+        controller.steps = earlier.compressor._controller.steps
     for name, module in model.named_modules():
-        vars(module)[MEMBER] = _Member(compressor, name, module in excluded)
-        if module is model or not scoped_class.is_stock_leaf(module):
+        name, inside = torch_internals.uncompiled_name(name), module.modules() if excluded else ()
+        pattern = " ".join(str(index) for index, each in enumerate(inside) if each in excluded)
+        vars(module)[MEMBER] = _Member(compressor, name, module in excluded, pattern)
+        if not name or not scoped_class.is_stock_leaf(module):
             scoped_class.swap_in(module)
     return model
 

@@ -85,6 +85,8 @@ def checked_options(
     arguments.check_group_size(form.group_size)
     arguments.check_choice("rounding", form.rounding, [None, *ROUNDINGS])
     arguments.check_projection(form.project)
+    arguments.check_flag("pack_checkpoints", form.pack_checkpoints)
+    arguments.check_flag("offload", form.offload)
     if form.project is not None and goal.bits is None:
         raise ValueError("project needs bits: no choice of widths can bound the projection's noise")
     return Options(goal, form, _checked_exclusions(exclude))

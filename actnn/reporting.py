@@ -23,7 +23,7 @@ _FIELDS = (
 _HEADINGS = ("module", "operator", "shape", "kept", "bits", "before", "after", "noise", "why exact")
 _EMPTY = (
     "Nothing has been kept for backward yet. Run a forward pass with gradients enabled, outside "
-    "torch.compile and torch.utils.checkpoint."
+    "torch.func and tracing."
 )
 
 
@@ -57,7 +57,7 @@ class Report:
     def __init__(self, controller: Controller, is_projected: bool) -> None:
         self._is_projected = is_projected
         ledger, estimates = controller.ledger, controller.estimates
-        stored = [entry for entry in ledger.entries if entry.row.key]
+        stored = [entry for entry in ledger.entries if entry.is_stored]
         repeats = Counter(entry.key for entry in stored)
         errors = {
             entry.row: estimates.error_of([entry]) / repeats[entry.key]

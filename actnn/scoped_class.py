@@ -13,11 +13,15 @@ from typing import Any, Protocol
 import torch
 from torch import nn
 
+from actnn.compiling.marks import Mark
+
 MEMBER = "_actnn_member"  # the attribute that marks each module of a compressed model
 _classes: dict[type, type] = {}
 
 
 class Member(Protocol):
+    mark: Mark
+
     def run(self, module: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any: ...
 
 
@@ -30,10 +34,16 @@ def _scoped(original: Any) -> Any:
         return _classes[original]
 
     def _scoped_forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        member: Member | None = None if torch.compiler.is_compiling() else vars(self).get(MEMBER)
+        member: Member | None = self.__dict__.get(MEMBER)
         if member is None:
             return original.forward(self, *args, **kwargs)
-        return member.run(self, original.forward, args, kwargs)
+        if not torch.compiler.is_compiling():
+            return member.run(self, original.forward, args, kwargs)
+        member.mark.enter()
+        try:  # on a graph break in here, Dynamo runs this frame eagerly, which opens the scope
+            return original.forward(self, *args, **kwargs)
+        finally:
+            member.mark.leave()
 
     def __reduce_ex__(self: nn.Module, protocol: int) -> Any:
         make, arguments, *state = original.__reduce_ex__(self, max(protocol, 2))

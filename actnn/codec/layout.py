@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
+
+from actnn.torch_internals import is_traced
 
 GROUP = 256
 BLOCK = 64
@@ -89,7 +91,21 @@ def densified(x: Tensor) -> Tensor:
 
 def flat(dense: Tensor) -> Tensor:
     """The elements of a dense tensor in memory order, without a copy."""
+    if is_traced(dense):  # a compiler may lay it out otherwise
+        return dense.permute(memory_order(dense)).reshape(-1)
     return dense.as_strided((dense.numel(),), (1,))
+
+
+def unflat(values: Tensor, shape: Sequence[int], strides: Sequence[int]) -> Tensor:
+    """Undoes `flat`, by views that mean the same in any layout."""
+    order = sorted(range(len(shape)), key=lambda dim: -strides[dim])
+    ordered = values.view([shape[dim] for dim in order])
+    return ordered.permute([order.index(dim) for dim in range(len(shape))])
+
+
+def bytes_of(x: Tensor) -> int:
+    """`nbytes`, which symbolic shapes lack."""
+    return x.numel() * x.element_size()
 
 
 def with_strides(x: Tensor, strides: tuple[int, ...]) -> Tensor:

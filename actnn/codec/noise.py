@@ -34,8 +34,9 @@ def seed_from_group(seed: int, group: int) -> int:
     return (seed >> 32 << 32) | ((seed + group) & 0xFFFFFFFF)
 
 
-def is_capturing(device: torch.device) -> bool:
-    if device.type != "cuda":
+def is_capturing(device: torch.device | None = None) -> bool:
+    """Whether a CUDA graph is being captured there, or on the current device."""
+    if not (torch.cuda.is_initialized() if device is None else device.type == "cuda"):
         return False
     with torch.cuda.device(device):
         return torch.cuda.is_current_stream_capturing()

@@ -30,10 +30,12 @@ _LIBRARY = torch.library.Library("actnn", "DEF")
 _BYTES, _INDICES = (torch.uint8,), (torch.int64,)
 
 
-def _operator(schema: str, fake: Callable[..., Any]) -> Callable[[_Kernel], _Kernel]:
+def operator(
+    schema: str, fake: Callable[..., Any], *tags: torch.Tag
+) -> Callable[[_Kernel], _Kernel]:
     def register(kernel: _Kernel) -> _Kernel:
         name = kernel.__name__
-        _LIBRARY.define(name + schema)
+        _LIBRARY.define(name + schema, tags=tags)
         _LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
         torch.library.register_fake(f"actnn::{name}", fake, lib=_LIBRARY)
         return cast(_Kernel, getattr(torch.ops.actnn, name).default)
@@ -80,7 +82,7 @@ def _new_mask(values: Tensor, *_: object) -> Tensor:
 
 
 def _new_codes(indices: Tensor, origins: Tensor, offsets: Tensor, *_: object) -> Tensor:
-    size = code_bytes(indices.numel(), position_bits(len(offsets)))
+    size = code_bytes(indices.numel(), position_bits(offsets.shape[0]))
     return indices.new_empty(size, dtype=torch.uint8)
 
 
@@ -88,7 +90,7 @@ def _nothing(*_: object) -> None:
     return None
 
 
-@_operator(
+@operator(
     "(Tensor values, int bits, bool rotate, Tensor[] tables, int[] inners, int seed, Tensor? salt,"
     " Tensor? starts=None) -> Tensor",
     _new_payload,
@@ -116,7 +118,7 @@ def pack(
     return payload
 
 
-@_operator(
+@operator(
     "(Tensor payload, SymInt count, int bits, bool dither, bool rotate, Tensor[] tables,"
     " int[] inners, SymInt first, bool add, Tensor? mask, Tensor(a!) out,"
     " Tensor? starts=None) -> ()",
@@ -180,7 +182,7 @@ def _checked_grids(
     return grids
 
 
-@_operator(f"({_GRIDS}, Tensor values, SymInt first, Tensor(a!) codes) -> ()", _nothing)
+@operator(f"({_GRIDS}, Tensor values, SymInt first, Tensor(a!) codes) -> ()", _nothing)
 def encode(*arguments: Any) -> None:
     *described, values, first, codes = arguments
     _check("values", values, DTYPES, codes)
@@ -188,7 +190,7 @@ def encode(*arguments: Any) -> None:
     backend_for(codes.device).encode(grids, values, first, codes)
 
 
-@_operator(f"({_GRIDS}, Tensor codes, SymInt first, Tensor(a!) out) -> ()", _nothing)
+@operator(f"({_GRIDS}, Tensor codes, SymInt first, Tensor(a!) out) -> ()", _nothing)
 def decode(*arguments: Any) -> None:
     *described, codes, first, out = arguments
     _check("out", out, DTYPES, codes)
@@ -196,13 +198,13 @@ def decode(*arguments: Any) -> None:
     backend_for(codes.device).decode(grids, codes, first, out)
 
 
-@_operator(f"({_GRIDS}, Tensor(a!) codes) -> ()", _nothing)
+@operator(f"({_GRIDS}, Tensor(a!) codes) -> ()", _nothing)
 def rectify(*arguments: Any) -> None:
     *described, codes = arguments
     backend_for(codes.device).rectify(_checked_grids(described, codes), codes)
 
 
-@_operator("(Tensor values, float low, float high, Tensor(a!)? relu) -> Tensor", _new_mask)
+@operator("(Tensor values, float low, float high, Tensor(a!)? relu) -> Tensor", _new_mask)
 def pack_mask(values: Tensor, low: float, high: float, relu: Tensor | None) -> Tensor:
     _check("values", values, DTYPES, values)
     if relu is not None:
@@ -212,7 +214,7 @@ def pack_mask(values: Tensor, low: float, high: float, relu: Tensor | None) -> T
     return mask
 
 
-@_operator(
+@operator(
     "(Tensor values, Tensor mask, SymInt first, float on, float off, Tensor(a!) out) -> ()",
     _nothing,
 )
@@ -227,7 +229,25 @@ def apply_mask(
     backend_for(values.device).apply_mask(values, mask, first, on, off, out)
 
 
-@_operator("(Tensor indices, Tensor origins, Tensor offsets, int inner) -> Tensor", _new_codes)
+# The same two without writing to an argument, which a compiler would guard by a copy.
+
+
+@operator("(Tensor values, float low, float high) -> Tensor", _new_mask)
+def mask_of(values: Tensor, low: float, high: float) -> Tensor:
+    return pack_mask(values.contiguous(), low, high, None)
+
+
+@operator(
+    "(Tensor values, Tensor mask, SymInt first, float on, float off) -> Tensor",
+    lambda values, *_: values.new_empty(values.shape),
+)
+def masked(values: Tensor, mask: Tensor, first: int, on: float, off: float) -> Tensor:
+    out = values.new_empty(values.shape)
+    apply_mask(values.contiguous(), mask, first, on, off, out)
+    return out
+
+
+@operator("(Tensor indices, Tensor origins, Tensor offsets, SymInt inner) -> Tensor", _new_codes)
 def pack_positions(indices: Tensor, origins: Tensor, offsets: Tensor, inner: int) -> Tensor:
     _check("indices", indices, _INDICES, indices)
     _check_windows(origins, offsets, inner, indices)
@@ -236,8 +256,9 @@ def pack_positions(indices: Tensor, origins: Tensor, offsets: Tensor, inner: int
     return codes
 
 
-@_operator(
-    "(Tensor codes, Tensor origins, Tensor offsets, int inner, Tensor(a!) indices) -> ()", _nothing
+@operator(
+    "(Tensor codes, Tensor origins, Tensor offsets, SymInt inner, Tensor(a!) indices) -> ()",
+    _nothing,
 )
 def unpack_positions(
     codes: Tensor, origins: Tensor, offsets: Tensor, inner: int, indices: Tensor

@@ -5,8 +5,6 @@ They need only be roughly right: unpacking undoes whichever were used, so they a
 
 from __future__ import annotations
 
-import math
-
 import torch
 from torch import Tensor
 
@@ -45,7 +43,8 @@ def channel_ranges(dense: Tensor) -> Axis:
 
 
 def _sample_stride(matrix: Tensor) -> int:
-    return max(1, len(matrix) // _SAMPLED_ROWS) | 1  # odd, so that it walks through all positions
+    """Odd, so that it walks through all positions."""
+    return matrix.shape[0] // (2 * _SAMPLED_ROWS) * 2 + 1
 
 
 def rows_and_columns(matrix: Tensor, rows: Axis | None = None) -> list[Axis]:
@@ -59,16 +58,16 @@ def rows_and_columns(matrix: Tensor, rows: Axis | None = None) -> list[Axis]:
         wide = torch.float32 if matrix.dtype == torch.float16 else None  # or the norm overflows
         sizes = torch.linalg.vector_norm(matrix, dim=1, dtype=wide).clamp_min_(_TINY)
         rows, entry = (
-            Axis(matrix.new_zeros(2, len(matrix), dtype=torch.bfloat16), width),
+            Axis(matrix.new_zeros(2, matrix.shape[0], dtype=torch.bfloat16), width),
             width**-0.5,
         )
         rows.table[1] = sizes.nan_to_num_(1.0, 1.0)
-    if len(matrix) < _ROWS_WORTH_A_TABLE:
+    if matrix.shape[0] < _ROWS_WORTH_A_TABLE:
         return [rows]
     centres, scales = rows.table[:, ::stride, None].float()
     sample = (matrix[::stride] - centres).div_(scales)
     # The floor covers columns that are quiet in the sample but not elsewhere.
-    return [rows, _columns(sample, floor=entry * math.sqrt(len(sample)) / 3)]
+    return [rows, _columns(sample, floor=entry / 3)]
 
 
 def narrow_columns(matrix: Tensor) -> list[Axis]:
@@ -76,11 +75,11 @@ def narrow_columns(matrix: Tensor) -> list[Axis]:
     if matrix.numel() < _NARROW_ELEMENTS_WORTH_THE_TIME:
         return []
     sample = matrix[:: _sample_stride(matrix)].to(torch.float32, copy=True)
-    size = torch.linalg.vector_norm(sample) / math.sqrt(matrix.shape[1])
+    size = sample.square().mean().sqrt()
     return [_columns(sample, floor=(size / 3).where(size > 0, 1.0))]
 
 
 def _columns(sample: Tensor, floor: Tensor | float) -> Axis:
     centre = sample.mean(0)
-    scale = sample.sub_(centre).square_().sum(0).sqrt_().clamp_min_(floor)
+    scale = sample.sub_(centre).square_().mean(0).sqrt_().clamp_min_(floor)
     return Axis(torch.stack([centre, scale]).bfloat16().nan_to_num_(1.0, 1.0, 1.0), 1)

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from actnn.store import offloading
 from actnn.store.weights import is_held_anyway
 
 BATCH_NORMS = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
@@ -108,10 +109,8 @@ def current_options() -> dict[str, Any] | None:
 
 
 def _to_host(x: Tensor) -> tuple[torch.device, Tensor]:
-    if x.is_cpu or is_held_anyway(x) or x.layout != torch.strided:
-        return x.device, x.detach()
-    host = torch.empty_like(x, device="cpu", pin_memory=x.is_cuda, requires_grad=False)
-    return x.device, host.copy_(x.detach(), non_blocking=True)
+    moves = x.layout == torch.strided and offloading.is_worthwhile(x) and not is_held_anyway(x)
+    return x.device, offloading.to_host(x.detach()) if moves else x.detach()
 
 
 def _from_host(moved: tuple[torch.device, Tensor]) -> Tensor:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import statistics
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -41,7 +42,7 @@ class Budget:
         self._harms: dict[str, float] = {}
         self._guess = 1.0
         self._planned_for: object = None
-        self._has_warned = False
+        self._warned_of: set[str] = set()
 
     def end_round(self) -> None:
         self._live = [entry for entry in self._live if entry.is_alive()]
@@ -56,8 +57,8 @@ class Budget:
     ) -> int:
         if not self._round:
             self._plan(key, size.elements, estimates, most)
-        usual = self.forecast.widths.values()
-        bits = self.forecast.widths.get(key) or (sorted(usual)[len(usual) // 2] if usual else EXACT)
+        planned = self.forecast.widths
+        bits = planned.get(key) or statistics.median_high(planned.values() or [EXACT])
         bits = min(bits, most(key))
         while bits > 1 and price_of_narrowing(self._harm(key), size, bits) <= self._price:
             bits = narrower(bits)
@@ -67,8 +68,9 @@ class Budget:
         """Makes room for a tensor that is about to be packed, perhaps by narrowing it."""
         if has_saved_tensor_hooks():
             self._warn(
+                "hooks",
                 "saved-tensor hooks take the packed tensors away, so activation_budget can neither "
-                "count nor repack them. Give bits or max_noise instead."
+                "count nor repack them. Give bits or max_noise instead.",
             )
         self._live.append(entry)
         self._round.append(entry)
@@ -102,11 +104,11 @@ class Budget:
         )
         if is_first_step:
             raise RuntimeError(problem)
-        self._warn(f"{problem}. Training goes on at 1 bit, with very noisy gradients.")
+        self._warn("size", f"{problem}. Training goes on at 1 bit, with very noisy gradients.")
 
-    def _warn(self, text: str) -> None:
-        if not self._has_warned:
-            self._has_warned = True
+    def _warn(self, subject: str, text: str) -> None:
+        if subject not in self._warned_of:
+            self._warned_of.add(subject)
             warnings.warn(text, stacklevel=2)
 
     def _harm(self, key: str) -> float:

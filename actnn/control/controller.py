@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+import statistics
 import threading
 import warnings
 from collections.abc import Callable, Iterable
 
 import torch
 
+from actnn.codec.noise import is_capturing
 from actnn.control import planning
 from actnn.control.budget import Budget, Forecast
 from actnn.control.entry import EXACT, Entry, Size, sizes_of
@@ -20,11 +22,6 @@ from actnn.control.squeezing import cheapest_cuts
 
 _SHARE_OF_NEW_TENSORS = 0.05  # from which on they are measured out of turn
 _PAIRS_BEFORE_A_WARNING = 3
-
-
-def _is_capturing() -> bool:
-    """Then nothing may be read from the device."""
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def _elements(sizes: planning.Sizes, keys: Iterable[str]) -> int:
@@ -75,7 +72,7 @@ class Controller:
 
     def close_scope(self, entries: list[Entry], next_seed: Callable[[], int]) -> None:
         with self.lock:
-            stored = [entry for entry in entries if entry.row.key]
+            stored = [entry for entry in entries if entry.is_stored]
             self._note_sizes(stored)
             if self.goal.bits is not None and self.goal.adaptive:
                 self._hold_average(self.goal.bits, stored, next_seed)
@@ -88,22 +85,20 @@ class Controller:
     def noise_of(self, entries: list[Entry]) -> float | None:
         """Over the gradient's own variance; None before that and the sensitivities are known."""
         variance = self.estimates.variance
-        stored = [entry for entry in entries if entry.row.key]
         if variance is None or not self.estimates.tensors:
             return None
-        return self.estimates.error_of(stored) / variance
+        return self.estimates.error_of(each for each in entries if each.is_stored) / variance
 
     def rehearsal(self) -> Controller:
         """One that gives every tensor the width that it had last, whatever the batch."""
-        other = Controller(Goal(max_noise=math.inf) if self.goal.adaptive else self.goal)
         planned = self.budget.forecast.widths if self.budget else self.widths
         latest = {entry.key: entry.bits for entry in self.ledger.entries}
-        other.widths = {key: self._planned(key) for key in self.sizes} | planned | latest
-        other.seed, other.steps = self.seed, self.steps
-        other.is_learning = other.is_plan_stale = False
-        if not other.widths:  # no step has run yet
-            other = Controller(self.goal)
-            other.is_learning = False
+        widths = {key: self._planned(key) for key in self.sizes} | planned | latest
+        other = Controller(Goal(max_noise=math.inf) if widths and self.goal.adaptive else self.goal)
+        other.is_learning = False
+        if widths:
+            other.widths, other.is_plan_stale = widths, False
+            other.seed, other.steps = self.seed, self.steps
         return other
 
     def _planned(self, key: str) -> int:
@@ -113,7 +108,7 @@ class Controller:
             return EXACT
         if key in self.widths:
             return self.widths[key]
-        usual = sorted(self.widths.values())[len(self.widths) // 2] if self.widths else 0
+        usual = statistics.median_high(self.widths.values() or [0])
         return max(FIRST_BITS, min(usual, 8))
 
     def _begin_step(self) -> None:
@@ -123,7 +118,7 @@ class Controller:
         if self.budget is not None:
             (self.budget.end_round if last.backward_has_run else self.budget.end_round_if_dropped)()
         has_news = False
-        for measurement in self.observer.due() if self.is_learning and not _is_capturing() else ():
+        for measurement in self.observer.due() if self.is_learning and not is_capturing() else ():
             self.estimates.absorb(measurement)
             has_news = self.is_plan_stale = True
         if self.is_plan_stale and self.sizes:
@@ -144,6 +139,8 @@ class Controller:
         if not self.goal.adaptive:
             return
         sizes, known = sizes_of(stored), self.estimates.tensors
+        if sizes == self.sizes and known.keys() >= sizes.keys():
+            return
         both = sizes.keys() & self.sizes.keys()
         scale = _elements(sizes, both) / _elements(self.sizes, both) if both else 1.0
         absent = self.sizes.keys() - sizes.keys()

@@ -22,6 +22,7 @@ class Kind(enum.IntEnum):
     PRODUCT = 2  # it is multiplied by itself, as in a norm over rows, or by another lossy tensor
     CURVED = 3  # a smooth activation reads it, and the errors of its layers compound
     EXPONENTIAL = 4  # attention's scores are made of it
+    RECTIFIED = 5  # ReLUs are recomputed from it; the share that flips follows the noise's root
 
 
 # True errors over the linear forecast, at one and two bits. Measured on pretrained transformers.
@@ -31,6 +32,7 @@ _EXCESS = {
     Kind.PRODUCT: (30.0, 1.0),
     Kind.CURVED: (500.0, 1.5),
     Kind.EXPONENTIAL: (1e5, 4.0),
+    Kind.RECTIFIED: (1e5, 4.0),
 }
 
 
@@ -43,7 +45,8 @@ class Size(NamedTuple):
         """Of the rounding noise, in effect, relative to that of one bit."""
         if bits == EXACT:
             return 0.0
-        return (2.0**bits - 1) ** -2 * (_EXCESS[self.kind][bits - 1] if bits <= 2 else 1.0)
+        power = -1 if self.kind == Kind.RECTIFIED else -2
+        return (2.0**bits - 1) ** power * (_EXCESS[self.kind][bits - 1] if bits <= 2 else 1.0)
 
     def bytes_at(self, bits: int) -> float:
         """With the ranges of its groups."""
@@ -71,8 +74,14 @@ class Entry:
         self.row, self.key, self.size = row, row.key, size
         self.pieces: list[Piece] = []
         self.is_measurable = True  # no backward that must not be repeated reads it
+        self.can_repack = True
         self._earlier: list[int] = []  # each rounding adds its own noise
         self._set_bits(bits)
+
+    @property
+    def is_stored(self) -> bool:
+        """False once an exact original has taken its place."""
+        return bool(self.row.key)
 
     @property
     def variance(self) -> float:

@@ -41,6 +41,7 @@ class Ledger:
         self.openers: set[int] = set()  # ids of what has opened a scope for it
         self.backward_has_run = False
         self.open_scopes = 0
+        self.layers = self.checkpointed_layers = 0
         self.entries: list[Entry] = []
         self.total, self.peak = total, 0
         self._own = 0

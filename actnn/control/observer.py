@@ -29,20 +29,24 @@ class Observer:
         self._waiting_since: list[int] = []
         self._lock = threading.Lock()
 
-    def probe_for(self, step: int, entries: list[Entry], is_adaptive: bool) -> Probe | None:
+    def probe_for(
+        self, step: int, entries: list[Entry], is_adaptive: bool, can_measure: bool
+    ) -> Probe | None:
         """For each step that the running backward pass comes to."""
         task = internals.backward_pass_id()
         with self._lock:
             if task not in self._running:
                 now = self.schedule.passes
-                is_sketched, measures_noise = self.schedule.next_pass(is_adaptive)
+                is_sketched, measures_noise = self.schedule.next_pass(is_adaptive, can_measure)
                 self._running[task] = Probe(measures_noise) if is_sketched else None, {}
                 internals.after_backward_pass(partial(self._finish, task, now, step))
                 for stale in list(self._running)[:-_MOST_AT_ONCE]:
                     del self._running[stale]
             probe, variances = self._running[task]
             if probe is not None:
-                variances.update((entry.key, entry.variance) for entry in entries if entry.row.key)
+                variances.update(
+                    (entry.key, entry.variance) for entry in entries if entry.is_stored
+                )
             return probe
 
     def due(self) -> Iterator[Measurement]:
@@ -64,6 +68,7 @@ class Observer:
         self._waiting = list(waiting)
         self._waiting_since = [each.backward_pass for each in waiting]
 
+    @internals.never_compiled
     def _finish(self, task: int, backward_pass: int, step: int) -> None:
         with self._lock:
             probe, variances = self._running.pop(task, (None, {}))

@@ -16,9 +16,9 @@ from torch.autograd.graph import Node
 
 from actnn.codec.packed import Packed
 from actnn.control.entry import Entry
-from actnn.control.recording import Edge, Recording, Transfer, Visit, stacked
+from actnn.control.recording import Drift, Edge, Recording, Transfer, Visit, stacked
 from actnn.control.sketch import length, sketch
-from actnn.torch_internals import is_ordinary, notes_on
+from actnn.torch_internals import is_ordinary, never_compiled, notes_on
 
 Gradients = Sequence[Tensor | None]
 
@@ -33,6 +33,7 @@ class Probe:
         self.measures_noise = measures_noise
         self.is_open = True
         self.trial_variances: dict[Entry, float] = {}
+        self.drifts: list[Drift] = []
         self.carried: dict[int, list[tuple[Entry, Packed]]] = {}  # errors that await a node
         self._mark = object()
         self._lock = threading.RLock()  # autograd runs a thread for each device
@@ -89,6 +90,7 @@ class Probe:
                 Transfer(self._lengths) if self.measures_noise else None,
                 energies,
                 self.trial_variances,
+                self.drifts,
             )
         # The hooks keep this object for as long as the graph lives.
         self._sketches, self._lengths, self._visits, self.carried = {}, [], [], {}
@@ -110,6 +112,7 @@ class Probe:
                 self._leaves[self._count] = isinstance(leaf, nn.Parameter), leaf.numel()
         return int(known[key])
 
+    @never_compiled
     def _after(
         self, number: int, targets: list[int | None], results: Gradients, inflow: Gradients
     ) -> None:

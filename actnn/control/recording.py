@@ -57,6 +57,15 @@ class Transfer:
         return np.array(values.tolist() if isinstance(values, Tensor) else values, np.float64)
 
 
+class Drift(NamedTuple):
+    """How far a checkpoint's recomputation has strayed, because its inputs were packed."""
+
+    variances: dict[Entry, float]  # of the noise in those inputs
+    # The error and the size of each operand of a product, and of the signs of each ReLU.
+    operands: list[tuple[int, int]]
+    signs: list[tuple[int, int]]
+
+
 class Recording(NamedTuple):
     sketch: Transfer  # of the whole gradient
     parameters: dict[int, int]  # the elements of each, by the number of its node
@@ -64,3 +73,4 @@ class Recording(NamedTuple):
     lengths: Transfer | None
     energies: dict[int, int]  # the length of each parameter's gradient
     trial_variances: dict[Entry, float]
+    drifts: list[Drift]

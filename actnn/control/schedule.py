@@ -29,9 +29,10 @@ class Schedule:
             or self.passes % _SKETCH_PERIOD < _SKETCHES_IN_A_ROW
         )
 
-    def next_pass(self, is_adaptive: bool) -> tuple[bool, bool]:
+    def next_pass(self, is_adaptive: bool, can_measure: bool = True) -> tuple[bool, bool]:
         """Whether the pass that begins is sketched, and whether its noise is measured."""
-        is_sketched, is_measured = self.is_sketch_next(is_adaptive), self.passes >= self.due
+        is_sketched = self.is_sketch_next(is_adaptive)
+        is_measured = can_measure and self.passes >= self.due
         if is_measured:
             gaps = _GAPS if is_adaptive else _GAPS_FOR_A_FIXED_WIDTH
             self.due = self.passes + gaps[min(self.measurements, len(gaps) - 1)]

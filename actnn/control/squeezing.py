@@ -38,7 +38,8 @@ def cheapest_cuts(
             heapq.heappush(queue, (price, order, entry))
 
     for order, entry in enumerate(entries):
-        offer(order, entry)
+        if entry.can_repack:
+            offer(order, entry)
     price = 0.0
     while excess > 0 and queue:
         price, order, entry = heapq.heappop(queue)

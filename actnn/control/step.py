@@ -17,20 +17,24 @@ from actnn.control.controller import Controller
 from actnn.control.entry import Entry, Size
 from actnn.control.ledger import Row
 from actnn.control.probe import Probe
-from actnn.torch_internals import backward_pass_id, running_node
+from actnn.torch_internals import backward_pass_id, never_compiled, running_node
 
 _MOST_OCCURRENCES = 256  # in one module; later ones, as of a long loop, share a name
 
 
 class Form(NamedTuple):
-    """The user's choice of format, for every tensor."""
+    """The user's choice of how tensors are kept."""
 
     group_size: GroupSize | None = None
     rounding: Rounding | None = None
     project: float | None = None
+    pack_checkpoints: bool = False
+    offload: bool = False
 
 
 class Step:
+    is_traced = False
+
     def __init__(self, controller: Controller, opener: int, form: Form) -> None:
         self.form = form
         self.ledger = controller.ledger_for(opener)
@@ -42,13 +46,21 @@ class Step:
         self._seeds = itertools.count()
         self._latest_pass: tuple[int, Probe | None] = (-1, None)
         self._largest = 0
-        self._expects_probe = controller.observer.schedule.is_sketch_next(controller.goal.adaptive)
+        schedule = controller.observer.schedule
+        self._expects_probe = schedule.is_sketch_next(controller.goal.adaptive)
+        self.expects_trials = controller.is_learning and schedule.passes >= schedule.due
+        self.is_rehearsal = not controller.is_learning
+        # Compiled code and checkpoints can be measured only if their forward pass expected it.
+        self.has_opaque_readers = False
 
-    def entry(self, row: Row, size: Size) -> Entry:
-        """Its name depends on no shape, and on nothing that other modules do."""
-        controller, place = self._controller, (row.module, row.operator)
-        self._occurrences[place] += 1
-        row.key = f"{row.module}:{row.operator}:{min(self._occurrences[place], _MOST_OCCURRENCES)}"
+    def name(self, module: str, operator: str) -> str:
+        """For the next tensor there. It depends on no shape, and on nothing that others do."""
+        count = self._occurrences[module, operator] = self._occurrences[module, operator] + 1
+        return f"{module}:{operator}:{min(count, _MOST_OCCURRENCES)}"
+
+    def entry(self, row: Row, size: Size, key: str = "") -> Entry:
+        controller = self._controller
+        row.key = key or self.name(row.module, row.operator)
         entry = Entry(row, size, controller.width_for(row.key, size))
         self._entries.append(entry)
         self.ledger.entries.append(entry)
@@ -79,10 +91,12 @@ class Step:
 
     def notice(self, node: Node) -> None:
         """A node of PyTorch's, such as a small head's, may run before the first of ours."""
-        if self._expects_probe:
+        if self._expects_probe or self.has_opaque_readers:
             node.register_prehook(self._before_node)
 
+    @never_compiled
     def _before_node(self, gradients: Sequence[Tensor | None]) -> None:
+        self.ledger.backward_has_run |= self.has_opaque_readers
         device = next((x.device for x in gradients if x is not None), None)
         if device and not torch.is_grad_enabled() and (probe := self.probe(device)):
             probe.watch(running_node())
@@ -94,7 +108,8 @@ class Step:
             probe = None
             if controller.is_learning and self._stream and not is_capturing(device):
                 number, adaptive = self._stream[1], controller.goal.adaptive
-                probe = controller.observer.probe_for(number, self._entries, adaptive)
+                can_measure = self.expects_trials or not self.has_opaque_readers
+                probe = controller.observer.probe_for(number, self._entries, adaptive, can_measure)
             self._latest_pass = task, probe
         probe = self._latest_pass[1]
         return probe if probe is not None and probe.is_open else None

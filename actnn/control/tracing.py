@@ -8,18 +8,22 @@ from __future__ import annotations
 
 import statistics
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from actnn.control.recording import Recording
+from actnn.control.recording import Drift, Recording
 
 Vector = NDArray[np.float64]  # a squared error for each key, at a noise variance of 1
 
 # A parameter is taken to have no true gradient, like a bias before a norm, if what it gets is this
 # much noise and this small beside the median parameter's.
 _MOSTLY_NOISE, _NEGLIGIBLE = 0.25, 0.03
+# The gradient's relative error over that of what a checkpoint recomputes. Fitted to three
+# pretrained transformers of 6 to 30 layers, and to a ResNet.
+_HARM_TO_OWN_LAYERS, _HARM_TO_EARLIER_LAYERS, _HARM_OF_A_FLIP = 0.6, 0.05, 0.5
 
 
 class Sensitivity(NamedTuple):
@@ -99,4 +103,22 @@ def sensitivities_in(recording: Recording) -> dict[str, Sensitivity] | None:
         if noise < _MOSTLY_NOISE or energy / recording.parameters[number] > _NEGLIGIBLE * typical:
             summed, worst, counted = summed + relative, np.maximum(worst, relative), counted + 1
     table = np.stack([total / sum(moving.values()), summed / max(1, counted), worst], 1).tolist()
-    return {key: Sensitivity(*row) for key, row in zip(columns, table, strict=True)}
+    found = {key: Sensitivity(*row) for key, row in zip(columns, table, strict=True)}
+    for key, harm in _harm_of_drifts(recording.drifts, energies):
+        total, mean, most = found.get(key, (0.0, 0.0, 0.0))
+        found[key] = Sensitivity(total + harm, mean + harm, most + harm)
+    return found
+
+
+def _harm_of_drifts(drifts: list[Drift], energies: Vector) -> Iterator[tuple[str, float]]:
+    """A forecast, as a trial would run the user's code, and its collectives, once more."""
+
+    def relative(samples: list[tuple[int, int]]) -> list[float]:
+        return [min(1.0, energies[a] / energies[b]) for a, b in samples if energies[b] > 0]
+
+    share = _HARM_TO_OWN_LAYERS / max(1, len(drifts)) + _HARM_TO_EARLIER_LAYERS
+    for variances, operands, signs in drifts:
+        harm = share * statistics.fmean(relative(operands) or [0])
+        harm += _HARM_OF_A_FLIP * sum(relative(signs))
+        for entry, variance in variances.items() if harm else ():
+            yield entry.key, harm / variance / len(variances)

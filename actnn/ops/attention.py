@@ -56,7 +56,7 @@ def _same_backend(call: Call) -> Setting:
 
 
 def _style(x: Tensor) -> styles.Style:
-    return styles.heads(len(x) if x.dim() > 3 else 1, x.shape[-2])
+    return styles.heads(x.shape[0] if x.dim() > 3 else 1, x.shape[-2])
 
 
 @rule(F.scaled_dot_product_attention)
@@ -74,7 +74,7 @@ def attention(
     is_known = device.type in ("cpu", "cuda")
     if not (is_packable(query) or is_packable(key)):
         return None
-    if dropout_p and (not is_known or is_capturing(device)):
+    if dropout_p and (not is_known or call.step.is_traced or is_capturing(device)):
         return None
     state = _generator(device).get_state() if dropout_p else None
     call.run_to_replace()

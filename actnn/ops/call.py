@@ -11,16 +11,25 @@ from torch import Tensor
 from torch.autograd.graph import Node, saved_tensors_hooks
 
 from actnn.codec.autocast import autocast_off
+from actnn.codec.layout import bytes_of
 from actnn.control.entry import Entry
 from actnn.control.probe import Probe
 from actnn.control.step import Step
 from actnn.control.trials import Trials
 from actnn.ops.watcher import Watcher
+from actnn.store import compiled
 from actnn.store.recipes import Recipes
-from actnn.store.saved import Saved
+from actnn.store.saved import Saved, entries_in
 from actnn.store.saver import Saver
 from actnn.store.values import Sentinels, Values
-from actnn.torch_internals import base_of, has_saved_tensor_hooks, is_ordinary, saved_by
+from actnn.store.weights import is_graph_input
+from actnn.torch_internals import (
+    base_of,
+    has_saved_tensor_hooks,
+    is_ordinary,
+    never_compiled,
+    saved_by,
+)
 
 Gradients = Sequence[Tensor | None]
 # It must hold no tensor of the forward pass: bind Kept objects to a module-level function.
@@ -45,8 +54,11 @@ class Compressed(torch.autograd.Function):
         return output.detach()
 
     @staticmethod
+    @never_compiled
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         tensors = dict(zip(ctx.slots, ctx.saved_tensors, strict=True))
+        if ctx.step.is_traced:
+            tensors[compiled.AFTER] = compiled.sign_of_arrival(grad)
         simple = not torch.is_grad_enabled() and is_ordinary(grad)
         saved = Saved(tensors, ctx.needs_input_grad[1:], simple)
         probe = ctx.step.probe(grad.device) if simple else None
@@ -71,7 +83,7 @@ def _probed(probe: Probe, node: Any, grad: Tensor, saved: Saved) -> Gradients:
     if probe.measures_noise:
         try:
             trials = Trials(probe, node, backward, node.step.room_for_trials())
-            found = iter(trials.run(grad, saved.entries()))
+            found = iter(trials.run(grad, entries_in(saved.tensors)))
             return [next(found) if is_tensor else None for is_tensor in node.is_tensor]
         except torch.OutOfMemoryError:
             probe.is_open = False  # the step itself may still fit
@@ -100,7 +112,7 @@ class Call:
         self.values: Values = watcher.values
         self.recipes = Recipes(watcher.values)
         self.keep = Saver(watcher.values, step, module, self.name)
-        self._watcher = watcher
+        self.watcher = watcher
         self.output: Any = None
         self.native_nodes: list[Node] = []
         self._plain_bytes = 0
@@ -119,9 +131,9 @@ class Call:
         )
         with hooks or nullcontext():
             self.run()
-        self.native_nodes = self._watcher.new_nodes([self.output])
+        self.native_nodes = self.watcher.new_nodes([self.output])
         saved = [x for node in self.native_nodes for x in saved_by(node)]
-        self._plain_bytes += sum(map(self._watcher.plain_bytes, saved))
+        self._plain_bytes += sum(map(self.watcher.plain_bytes, saved))
         if hooks is None:
             self.keep.plain_storages = {x.untyped_storage() for x in saved if is_ordinary(x)}
         return self.output
@@ -129,7 +141,7 @@ class Call:
     @staticmethod
     def may_overwrite(x: Tensor) -> bool:
         """False where PyTorch may refuse an in-place operator, so that it is left to say so."""
-        return base_of(x).grad_fn is not None
+        return base_of(x).grad_fn is not None and not is_graph_input(x)
 
     def may_be_lossy(self, x: Tensor) -> bool:
         """For an elementwise operator, where one extreme value must not spoil its neighbours."""
@@ -149,12 +161,12 @@ class Call:
         with torch.no_grad():
             self.run()
         if plain_keeps_it:
-            self.plain_keeps(x.nbytes)
+            self.plain_keeps(bytes_of(x))
         return x
 
     def plain_keeps(self, x: Tensor | int) -> None:
         """What PyTorch would have kept, for a rule that does not run its operator."""
-        self._plain_bytes += x if isinstance(x, int) else self._watcher.plain_bytes(x)
+        self._plain_bytes += self.watcher.plain_bytes(x) if isinstance(x, Tensor) else x
 
     def finish(self, output: Tensor, backward: Backward, *inputs: Tensor | None) -> Tensor:
         """Ties `output` to `inputs`. For an in-place operator it is the first of them."""

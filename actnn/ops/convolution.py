@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from actnn.codec.layout import bytes_of
 from actnn.ops.call import Call, Gradients
 from actnn.ops.registry import rule
 from actnn.ops.rerun import Blank
@@ -63,7 +64,7 @@ def _backward(
         )
     first_whole = 0 if grad.dim() < weight.dim() else 2 if options.groups == 1 else 1
     grad_x = grad_weight = grad_bias = None
-    for part in saved.parts(x, but=range(first_whole, grad.dim()), beside=grad.nbytes):
+    for part in saved.parts(x, but=range(first_whole, grad.dim()), beside=bytes_of(grad)):
         if part is not None and part.dim == 1:  # a batch of one is cut by input channel
             of_weight = Part(0 if options.transposed else 1, part.start, part.stop)
             needs = (*saved.needs[:2], saved.needs[2] and grad_bias is None)

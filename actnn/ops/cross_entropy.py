@@ -18,6 +18,7 @@ from actnn.store import styles
 from actnn.store.saved import Kept, Part, Saved, split, token_for
 from actnn.store.saver import is_packable
 from actnn.store.sources import Window
+from actnn.torch_internals import is_traced
 
 # A small head saves nothing worth the noise, which would enter every gradient of the model.
 _LEAST_CLASSES, _LEAST_LOGITS = 16, 2**14
@@ -59,7 +60,7 @@ def _backward(kept: _Kept, grad: Tensor, saved: Saved) -> Gradients:
         return rows if soft is None or share is None else rows - part.of(soft) * share
 
     if saved.simple:
-        rows = grad.new_empty(len(target), kept.shape[1], dtype=kept.dtype)
+        rows = grad.new_empty(target.shape[0], kept.shape[1], dtype=kept.dtype)
         for part, chunk in kept.chunks:
             part.of(rows).copy_(chunk_gradient(part, chunk))
     else:
@@ -68,6 +69,8 @@ def _backward(kept: _Kept, grad: Tensor, saved: Saved) -> Gradients:
 
 
 def _chunks_of(rows: Tensor) -> list[Part]:
+    if is_traced(rows):
+        return [Part(0, 0, rows.shape[0])]
     blocks = split(0, ceil_div(len(rows), _ROW_ALIGNMENT), 4 * rows.numel(), rows.device)
     return [Part(0, a * _ROW_ALIGNMENT, min(b * _ROW_ALIGNMENT, len(rows))) for _, a, b in blocks]
 
@@ -98,7 +101,7 @@ def cross_entropy(
     is_usual = size_average is None and reduce is None and reduction in ("mean", "sum", "none")
     if not (is_large and is_usual and is_packable(input) and target.dtype == torch.int64):
         return None
-    if target.shape != (len(input), *input.shape[2:]) or (
+    if target.shape != (input.shape[0], *input.shape[2:]) or (
         weight is not None and weight.requires_grad
     ):
         return None

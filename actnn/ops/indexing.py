@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from actnn.codec.layout import bytes_of
 from actnn.ops.call import Call, Gradients
 from actnn.ops.registry import rule
 from actnn.ops.rerun import Blank, finish_by_rerun
@@ -26,7 +27,7 @@ def _selected(dim: int, x: Tensor, index: Tensor) -> Tensor:
 
 def _note_selection(call: Call, out: Tensor, x: Tensor, dim: int, index: Tensor) -> Tensor:
     """Features gathered for every edge are served by packing those of the nodes."""
-    if is_packable(x) and out.numel() >= x.numel() and out.nbytes >= 8 * index.nbytes:
+    if is_packable(x) and out.numel() >= x.numel() and bytes_of(out) >= 8 * bytes_of(index):
         recipe = Recipe(partial(_selected, dim), False, whole_dims=tuple(range(out.dim())), cost=2)
         call.recipes.derive_later(call.recipes.result(out, x), recipe, x, index, pack_operand=True)
     return out

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from actnn.codec import masks
-from actnn.codec.layout import is_dense, with_strides
+from actnn.codec.layout import bytes_of, is_dense, with_strides
 from actnn.ops.call import Call, Gradients, is_number
 from actnn.ops.registry import rule
 from actnn.store.originals import read_output
@@ -21,6 +21,7 @@ from actnn.store.slots import Slot
 from actnn.store.sources import MASKED, Mask, Recipe
 from actnn.store.values import View
 from actnn.store.weights import is_weight
+from actnn.torch_internals import unobserved
 
 Factors = tuple[float, float]  # where the bit is set, and where it is clear
 
@@ -101,6 +102,9 @@ def relu(call: Call, input: Tensor, inplace: bool = False) -> Tensor | None:
     if not _suits(call, input):
         return None
     old = call.recipes.before_change(input)
+    if call.step.is_traced:
+        out = call.run_in_place(input) if call.in_place else call.run_to_replace()
+        return _finish_linear(call, input, old, out, masks.between(out.detach(), 0.0), (1.0, 0.0))
     out = input if call.in_place else _empty_result(input)
     bits = masks.relu(with_strides(input.detach(), out.stride()), out.detach())
     call.plain_keeps(out)
@@ -171,7 +175,7 @@ def hardsigmoid(call: Call, input: Tensor, inplace: bool = False) -> Tensor | No
 @cache
 def _passes_at_bound(name: str) -> bool:
     """Torch versions differ on the gradient of a clamp exactly at a bound."""
-    with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach):
+    with unobserved():
         x = torch.zeros((), device="cpu", requires_grad=True)
         return bool(torch.autograd.grad(getattr(torch, name)(x, 0.0), x)[0])
 
@@ -200,6 +204,12 @@ def clamp_max(call: Call, input: Tensor, max: float) -> Tensor | None:
     return clamp(call, input, None, max)
 
 
+@lru_cache(maxsize=64)
+def _rounded_scale(p: float, dtype: torch.dtype) -> float:
+    with unobserved():
+        return float(torch.ones((), dtype=dtype, device="cpu").div_(1 - p))
+
+
 @rule(F.dropout)
 def dropout(
     call: Call, input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
@@ -216,13 +226,13 @@ def dropout(
     if kind == "cuda" and not call.in_place:
         out, kept = torch.native_dropout(x, p, True)
         bits, scale = masks.from_bools(with_strides(kept, out.stride())), 1 / (1 - p)
-        call.plain_keeps(kept.nbytes)
+        call.plain_keeps(bytes_of(kept))
     else:
         factors = torch.empty_like(x).bernoulli_(1 - p).div_(1 - p)
         out = x.mul_(factors) if call.in_place else x * factors
         bits = masks.between(with_strides(factors, out.stride()), 0.0)
-        scale = float(torch.ones((), dtype=x.dtype, device="cpu").div_(1 - p))
-        call.plain_keeps(factors.nbytes)
+        scale = _rounded_scale(p, x.dtype)
+        call.plain_keeps(bytes_of(factors))
     return _finish_linear(call, input, old, input if call.in_place else out, bits, (scale, 0.0))
 
 

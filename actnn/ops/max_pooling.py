@@ -12,7 +12,7 @@ from torch import Tensor
 
 from actnn.codec import operators
 from actnn.codec.autocast import has_autocast
-from actnn.codec.layout import flat, position_bits
+from actnn.codec.layout import bytes_of, flat, position_bits
 from actnn.ops.call import Call, Gradients
 from actnn.ops.convolution import Sizes, per_dimension
 from actnn.ops.registry import rule
@@ -97,7 +97,7 @@ def max_pool(
     codes = operators.pack_positions(flat(ordered), *pooling.windows(input.shape, ordered))
     slot = call.keep.own(codes, call.keep.row(out, "positions", position_bits(window)))
     call.plain_keeps(input)
-    call.plain_keeps(indices.nbytes)
+    call.plain_keeps(bytes_of(indices))
     out = call.finish(
         out, partial(_backward, pooling, Blank.like(input), ordered.stride(), slot), input
     )

@@ -17,8 +17,10 @@ from actnn.codec.layout import DTYPES
 from actnn.control.step import Step
 from actnn.ops import sentinels
 from actnn.ops.call import Call
+from actnn.ops.checkpoints import Checkpoints
 from actnn.ops.registry import COMPOSITES, MOSTLY_VIEWS, NODE_RULES, REPLACEMENTS, RULES, spellings
 from actnn.ops.watcher import Watcher, tensors_in
+from actnn.ops.witness import LAYERS
 from actnn.store.saver import LEAST_ELEMENTS, Saver, settle_deferred
 from actnn.store.weights import is_weight
 
@@ -29,6 +31,8 @@ _SHARES_MEMORY = {internals.DATA_GETTER, Tensor.numpy, Tensor.__array__}
 _SHARES_MEMORY |= {Tensor.untyped_storage, Tensor.__dlpack__}
 _SHARES_MEMORY |= set(spellings("unsafe_chunk", "unsafe_split", "unsafe_split_with_sizes"))
 _SPECIAL = _BACKWARD_CALLS | _LENDS_MEMORY | _SHARES_MEMORY
+
+_FLAGS = "indices or flags"
 
 _thread = threading.local()
 
@@ -44,15 +48,24 @@ class Scope(Protocol):
 
     def end_step(self, has_failed: bool = False) -> None: ...
 
+    def mark(self) -> Any:
+        """What tells a compiled graph which module it runs for."""
+
+    def take_over_compilation(self) -> None:
+        """torch.compile is tracing code inside the scope."""
+
 
 class Mode(TorchFunctionMode):
     """One for each thread, however many scopes nest, so that they share what is stored."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_tracing: bool = False) -> None:
         super().__init__()
+        self.is_tracing = is_tracing
         self.scopes: list[Scope] = []
         self.watcher = Watcher()
+        self.checkpoints = Checkpoints()
 
+    @internals.never_compiled
     def __torch_function__(
         self,
         func: Any,
@@ -61,10 +74,25 @@ class Mode(TorchFunctionMode):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         kwargs = kwargs or {}
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_dynamo_compiling():
+            _take_over_compilation()
+            return func(*args, **kwargs)
+        if torch.compiler.is_compiling() and not self.is_tracing:
             return func(*args, **kwargs)
         if func in _SPECIAL:
             return self._special(func, args, kwargs)
+        checkpoint = None if self.is_tracing else internals.running_checkpoint()
+        if func in LAYERS and (checkpoint or torch.is_grad_enabled()):
+            ledger = self.scopes[-1].step.ledger
+            ledger.layers += 1
+            ledger.checkpointed_layers += checkpoint is not None
+        if checkpoint is not None:
+            witness = self.checkpoints.notice(checkpoint, self.call)
+            result = func(*args, **kwargs)
+            if witness is not None:
+                witness.see(func, args, kwargs, result)
+                sentinels.follow(self.watcher.values, func, args, kwargs, result, witness.is_active)
+            return result
         if not torch.is_grad_enabled():
             return func(*args, **kwargs)
         if func in COMPOSITES and all(map(internals.is_ordinary, tensors_in(args))):
@@ -88,6 +116,16 @@ class Mode(TorchFunctionMode):
         sentinels.follow(self.watcher.values, func, args, kwargs, result)
         return result
 
+    @contextmanager
+    def within(self, scope: Any) -> Iterator[None]:
+        """For one operator of a graph, whose scope has only a step and a location."""
+        try:
+            self.scopes.append(scope)
+            with self:
+                yield
+        finally:
+            self.scopes.pop()
+
     def call(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Call, bool]:
         """A new Call, and whether the running module is excluded."""
         module, excluded = self.scopes[-1].locate()
@@ -105,8 +143,9 @@ class Mode(TorchFunctionMode):
         result = None
         if excluded:
             reason = "excluded"
-        elif func in REPLACEMENTS:
-            result, reason = REPLACEMENTS[func](*args, **kwargs), "kept by a registered rule"
+        elif func in REPLACEMENTS:  # it may run what a compiler cannot trace
+            result = None if self.is_tracing else REPLACEMENTS[func](*args, **kwargs)
+            reason = "kept by a registered rule"
         elif not (reason := _why_no_rule_applies(tensors, RULES[func].takes_sparse)):
             reason = "not covered by the rule"
             try:
@@ -122,10 +161,15 @@ class Mode(TorchFunctionMode):
 
     def account(self, things: Iterable[object], reason: str) -> None:
         """Puts what the new nodes behind `things` keep into the ledger."""
+        self.checkpoints.settle()
         for node in self.watcher.new_nodes(things):
             saved = [x for x in internals.saved_by(node) if x.dim()]
             if not saved or getattr(node, "keeps_own_account", False):
                 continue
+            if payloads := self.watcher.compiled_payloads:
+                saved = [
+                    x for x in saved if _kind_of(x) != _FLAGS or x.untyped_storage() not in payloads
+                ]
             module, excluded = self.scopes[-1].locate()
             name = re.sub(r"Backward\d*$", "", node.name())
             keep = Saver(self.watcher.values, self.scopes[-1].step, module, name)
@@ -139,6 +183,7 @@ class Mode(TorchFunctionMode):
                 if row := keep.note_exact(x, why, size):
                     row.bytes_before = size
 
+    @internals.never_compiled
     def account_outside(self, things: Iterable[object]) -> None:
         """`account`, from code that runs with the mode on."""
         with internals.without_mode(Mode):
@@ -166,7 +211,7 @@ def _kind_of(x: Tensor) -> str:
         return "nested" if x.is_nested else "a subclass" if x.layout == torch.strided else "sparse"
     if x.dtype not in DTYPES:
         is_number = x.is_floating_point() or x.is_complex()
-        return str(x.dtype).removeprefix("torch.") if is_number else "indices or flags"
+        return str(x.dtype).removeprefix("torch.") if is_number else _FLAGS
     return ""
 
 
@@ -197,7 +242,14 @@ def current_mode() -> Mode | None:
     return getattr(_thread, "mode", None)
 
 
+@internals.run_while_tracing
+def _take_over_compilation() -> None:
+    if (mode := current_mode()) is not None:
+        mode.scopes[-1].take_over_compilation()
+
+
 @contextmanager
+@internals.never_compiled
 def opened(scope: Scope) -> Iterator[Mode]:
     outer = current_mode()
     mode = outer or Mode()
@@ -206,6 +258,7 @@ def opened(scope: Scope) -> Iterator[Mode]:
         mode.scopes.append(scope)
         with nullcontext() if outer else mode:
             yield mode
+        mode.checkpoints.settle()
         if outer is None:
             settle_deferred(mode.watcher.values)
         with internals.without_mode(Mode):
@@ -218,6 +271,7 @@ def opened(scope: Scope) -> Iterator[Mode]:
 
 
 @contextmanager
+@internals.never_compiled
 def suspended() -> Iterator[None]:
     """Plain PyTorch, with the fast paths that it takes only when no mode is on."""
     outer = current_mode()

@@ -18,7 +18,7 @@ from actnn.ops.registry import NODE_RULES, rule
 from actnn.ops.rerun import gradients_of
 from actnn.ops.slices import assemble, cut
 from actnn.store import styles
-from actnn.store.saved import Kept, Saved
+from actnn.store.saved import Held, Kept, Saved
 from actnn.store.saver import Saver, is_packable
 from actnn.store.sources import Recipe
 
@@ -139,10 +139,6 @@ def positional_batch_norm(
     return batch_norm(call, input, mean, variance, weight, bias, training, momentum, eps)
 
 
-def _rebuild(held: tuple[Kept, Any]) -> Tensor:
-    return Saved(held[1]).load(held[0])
-
-
 def _sync_batch_norm(keep: Saver, node: Any, x: Tensor, *others: Tensor) -> bool:
     """Across processes, SyncBatchNorm is a Function of torch's. Only its saving is replaced."""
     if (
@@ -154,7 +150,7 @@ def _sync_batch_norm(keep: Saver, node: Any, x: Tensor, *others: Tensor) -> bool
     mean, inverse = others[-3:-1]
     kept = keep.lossy(x.detach(), styles.normalized_channels(x, (mean, inverse)))
     keep.forbid_trials()
-    internals.replace_first_saved(node, (kept, keep.tensors), _rebuild)
+    internals.replace_first_saved(node, Held.of(kept, keep.tensors), Held.load)
     return True
 
 
@@ -199,7 +195,7 @@ def _grouped(call: Call, x: Tensor, weight: Optional, bias: Optional, eps: float
     out: Tensor = call.run_to_replace()
     if (found := internals.norm_statistics(out)) is None:
         return out
-    statistics = [each.view(len(x), -1) for each in found]
+    statistics = [each.view(x.shape[0], -1) for each in found]
     style = styles.normalized_groups(x, (statistics[0], statistics[1]))
     kept = call.keep.lossy(x, style), _keep_weight(call, weight)
     backward = partial(_group_backward, *kept, list(map(call.keep.constant, statistics)), eps)

@@ -8,7 +8,6 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
-from copy import deepcopy
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -104,4 +103,9 @@ def bind_options(
     function: Callable[..., Tensor], *args: Any, **kwargs: Any
 ) -> Callable[..., Tensor]:
     """`function` of its first argument alone."""
-    return partial(_call_with, function, *deepcopy((args, kwargs)))  # the caller may reuse a list
+    kwargs = {name: _copied(each) for name, each in kwargs.items()}
+    return partial(_call_with, function, tuple(map(_copied, args)), kwargs)
+
+
+def _copied(option: object) -> object:
+    return list(option) if isinstance(option, list) else option  # the caller may reuse a list

@@ -6,7 +6,8 @@ device. So they are inferred from the calls that put them in.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import Any
 
 from torch import Tensor
@@ -43,9 +44,14 @@ def _written(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Sequ
 
 
 def follow(
-    values: Values, function: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any
+    values: Values,
+    function: Any,
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    result: Any,
+    is_active: Callable[[Tensor], bool] = attrgetter("requires_grad"),
 ) -> None:
-    """Marks the result of a call that has just run."""
+    """Marks the result of a call that has just run. An active tensor will get a gradient."""
     if function in _STOPS or not (values.has_sentinels() or function in _TAKES_A_NUMBER):
         return
     results = list(tensors_in([args[0] if function is Tensor.__setitem__ else result]))
@@ -55,13 +61,13 @@ def follow(
     level = max(map(values.sentinels, inputs), default=Sentinels.NO)
     if level == Sentinels.PERHAPS and function in _SUMS:
         size = results[0].numel()
-        if sum(x.requires_grad and x.numel() == size for x in inputs) > 1:
+        if sum(is_active(x) and x.numel() == size for x in inputs) > 1:
             level = Sentinels.NO  # a residual stream: or a position table would mark all of it
     if function in _TAKES_A_NUMBER:
         for each in _written(function, args, kwargs):
             if is_number(each) and abs(each) >= _LEAST_SENTINEL:
                 level = Sentinels.YES
-            elif function in _WRITES and results[0].requires_grad and _is_constant(each):
+            elif function in _WRITES and is_active(results[0]) and _is_constant(each, is_active):
                 level = max(level, Sentinels.PERHAPS)
     if level != Sentinels.NO:
         for x in results:
@@ -69,7 +75,5 @@ def follow(
                 values.mark_sentinels(x, level)
 
 
-def _is_constant(x: object) -> bool:
-    return (
-        isinstance(x, Tensor) and x.is_floating_point() and not (x.requires_grad or is_parameter(x))
-    )
+def _is_constant(x: object, is_active: Callable[[Tensor], bool]) -> bool:
+    return isinstance(x, Tensor) and x.is_floating_point() and not (is_active(x) or is_parameter(x))

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Iterable, Iterator, Mapping
 
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 from torch.autograd.graph import Node
 
 from actnn.store.values import Values
@@ -28,6 +29,7 @@ class Watcher:
         self._first = next_node_number()
         self._seen: set[int] = set()
         self._unusual: set[int] = set()
+        self.compiled_payloads: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
 
     def new_nodes(self, things: Iterable[object]) -> list[Node]:
         """The nodes behind `things` that this scope has made and not yet seen."""

@@ -41,14 +41,14 @@ class Deferred:
     def release(self, lossy: Lossy) -> None:
         if (holder := self.exact()) is not None:
             setattr(holder, _LOSSY, lossy)
-            holder.data = holder.new_empty(0)
+            self.slot.replace(holder.new_empty(0))
 
     def restore(self) -> None:
         """Undoes `release`, if the program still has the tensor."""
         holder, original = self.slot.tensor(), self.original()
         if holder is not None and original is not None and hasattr(holder, _LOSSY):
             delattr(holder, _LOSSY)
-            holder.data = original.detach()
+            self.slot.replace(original.detach())
             self.row.kept, self.row.bits, self.row.reason = self._exact_row
             self.row.key = ""
 

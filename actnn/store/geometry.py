@@ -4,12 +4,29 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
 
 from torch import Tensor
 
-# The same few come up in every layer and every step.
-_remembered = functools.lru_cache(maxsize=1024)
+from actnn.codec.layout import flat, unflat
+from actnn.torch_internals import is_traced
+
+_Result = TypeVar("_Result")
+
+
+def _remembered(method: Callable[[Geometry], _Result]) -> Callable[[Geometry], _Result]:
+    """The same few come up in every layer and every step."""
+    cached = functools.lru_cache(maxsize=1024)(method)
+
+    @functools.wraps(method)
+    def lookup(geometry: Geometry) -> _Result:
+        try:
+            return cached(geometry)
+        except TypeError:  # symbolic sizes have no hash
+            return method(geometry)
+
+    return lookup
 
 
 class Geometry(NamedTuple):
@@ -88,10 +105,34 @@ class Geometry(NamedTuple):
             for size, a, b in zip(self.shape, self.strides, other.strides, strict=True)
         )
 
+    def can_view(self, x: Tensor) -> bool:
+        """Whether `of` is possible. Under a compiler, only the elements of `x` itself exist."""
+        if not is_traced(x):
+            return True
+        own = geometry_of(x)
+        return own.offset == self.offset and own.runs() == self.runs()
+
     def of(self, x: Tensor) -> Tensor:
         """This view of the storage of `x`."""
-        return x.as_strided(self.shape, self.strides, self.offset)
+        if not is_traced(x):
+            return x.as_strided(self.shape, self.strides, self.offset)
+        assert self.can_view(x)
+        once = x[tuple(slice(None if stride else 1) for stride in x.stride())]
+        return self.compacted().within(flat(once))
+
+    def within(self, values: Tensor) -> Tensor:
+        """This view of flat values, without `as_strided`, which depends on a compiler's layout."""
+        dims, view = self.moving_dims(), values[self.offset : self.end]
+        once = [size if dim in dims else 1 for dim, size in enumerate(self.shape)]
+        if self.runs() in ((), ((view.shape[0], 1),)):
+            return unflat(view, once, self.strides).expand(self.shape)
+        reach = view.shape[0]
+        for dim in dims:
+            reach = reach - (self.shape[dim] - 1) * self.strides[dim]
+            view = view.unfold(-1, reach, self.strides[dim])
+        dense = self.compacted().strides
+        return unflat(view.reshape(-1).clone(), once, dense).expand(self.shape)
 
 
 def geometry_of(x: Tensor) -> Geometry:
-    return Geometry(tuple(x.shape), x.stride(), int(x.storage_offset()))
+    return Geometry(tuple(x.shape), x.stride(), x.storage_offset())  # type: ignore[arg-type]

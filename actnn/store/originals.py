@@ -6,12 +6,12 @@ from collections.abc import Iterable
 
 from torch import Tensor
 
-from actnn.codec.layout import with_strides
+from actnn.codec.layout import flat, with_strides
 from actnn.control.ledger import Row
 from actnn.store.slots import Slot, Tensors
 from actnn.store.sources import PackedSource, Window
 from actnn.store.values import Value, Values
-from actnn.torch_internals import version_of
+from actnn.torch_internals import is_traced, version_of
 
 # They ride on a payload, so that they are freed when the payload would have been.
 _ORIGINAL, _OUTPUT = "actnn_original", "actnn_output"
@@ -25,7 +25,7 @@ def note_kept(values: Values, x: Tensor, reason: str) -> None:
     for value in block.values:
         for deferred in value.deferred:  # it may be the logarithm or the root that was feared
             deferred.restore()
-        if value.dtype == x.dtype:
+        if value.dtype == x.dtype and value.placement.can_view(x):
             _replace_packed(value, x, reason)
             _replace_by_output(value, x, reason)
 
@@ -62,7 +62,7 @@ def _attached(carrier: Tensor, name: str) -> Tensor | None:
     original, version = getattr(carrier, name, (None, 0))
     if original is None or version_of(original) == version:
         return original
-    if carrier.numel():
+    if is_traced(carrier) or carrier.numel():
         return None
     raise RuntimeError(
         "one of the variables needed for gradient computation has been modified by an inplace "
@@ -82,6 +82,8 @@ def read_original(window: Window, tensors: Tensors) -> Tensor | None:
     if (original := _attached(tensors[source.payload], _ORIGINAL)) is None:
         return None
     dense = with_strides(original, source.layout.strides)
+    if is_traced(dense):
+        return window.geometry.within(flat(dense))
     shape, strides, offset = window.geometry
     return dense.as_strided(shape, strides, dense.storage_offset() + offset)
 

@@ -6,6 +6,7 @@ stays readable when the original is repacked.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import cast
@@ -21,13 +22,14 @@ from actnn.codec.packed import Packed, unpack_into
 from actnn.control.entry import EXACT, TRIAL_BITS
 from actnn.control.step import Form
 from actnn.store.geometry import geometry_of
-from actnn.store.slots import Slot, Tensors
+from actnn.store.slots import Slot, Tensors, fetched
 from actnn.store.styles import Prepared
+from actnn.torch_internals import is_traced
 
 _TRIAL = "actnn_trial"
 
 
-def _format_of(payload: Tensor, count: int, general: Layout | None) -> tuple[int, bool]:
+def format_of(payload: Tensor, count: int, general: Layout | None) -> tuple[int, bool]:
     """The width, and whether each group has its own."""
     if payload.dtype != torch.uint8:
         return EXACT, False
@@ -46,28 +48,30 @@ def _layout_for(dense: Tensor, form: Form) -> Layout | None:
     return Layout(dense.numel() if form.group_size == "tensor" else int(form.group_size or GROUP))
 
 
-def pack(prepared: Prepared, form: Form, bits: int, seed: int, per_group: bool) -> Packed:
+def described(prepared: Prepared, form: Form) -> Packed:
+    """Its format, with the values themselves as the payload."""
     dense, axes, _, rotate, rounding = prepared
     if rounding == "dither":  # else the values pile up at one end, and need what was chosen
         rounding = form.rounding or rounding
     else:
         form = Form()
-    general, described = _layout_for(dense, form), (dense.shape, dense.stride(), dense.dtype)
-    exact = Packed(
+    general = _layout_for(dense, form)
+    return Packed(
         flat(dense),
-        *described,
+        dense.shape,
+        dense.stride(),
+        dense.dtype,
         EXACT,
         rounding,
         rotate and not general,
         tuple(axes),
         general=general,
     )
+
+
+def encoded(dense: Tensor, like: Packed, bits: int, seed: int, per_group: bool) -> Packed:
     if bits == EXACT:
-        return replace(exact, payload=exact.payload.clone())
-    return _encoded(dense, exact, bits, seed, per_group)
-
-
-def _encoded(dense: Tensor, like: Packed, bits: int, seed: int, per_group: bool) -> Packed:
+        return replace(like, payload=flat(dense).clone(), bits=EXACT)
     if like.general is not None:
         return encode_general(dense, bits, seed, like.rounding, like.general, like.axes)
     per_group = per_group and 1 < bits < 8
@@ -76,14 +80,14 @@ def _encoded(dense: Tensor, like: Packed, bits: int, seed: int, per_group: bool)
 
 def _repacked(packed: Packed, bits: int, seed: int, per_group: bool = False) -> Packed:
     values = packed.payload if packed.bits == EXACT else flat(packed.dequantize())
-    return _encoded(values, packed, bits, seed, per_group)
+    return encoded(values, packed, bits, seed, per_group)
 
 
 class Codes:
     """A `Packed` with slots in place of its tensors."""
 
     def __init__(self, payload: Slot, tables: Sequence[tuple[Slot, int]], like: Packed) -> None:
-        self._payload, self._tables, self._count = payload, tables, like.shape.numel()
+        self._payload, self._tables, self._count = payload, tables, math.prod(like.shape)
         self._described = like.shape, like.strides, like.dtype
         self._format, self._general = (like.rounding, like.rotated), like.general
 
@@ -92,7 +96,9 @@ class Codes:
         if (trial := getattr(payload, _TRIAL, None)) is not None:
             return cast(Packed, trial)
         axes = tuple(Axis(tensors[slot], inner) for slot, inner in self._tables)
-        bits, per_group = _format_of(payload, self._count, self._general)
+        bits, per_group = (
+            (0, False) if is_traced(payload) else format_of(payload, self._count, self._general)
+        )
         return Packed(
             payload, *self._described, bits, *self._format, axes, per_group, self._general
         )
@@ -104,7 +110,9 @@ class Codes:
         slots = [self._payload, *(slot for slot, _ in self._tables)]
         tensors = {slot: x for slot in slots if (x := slot.tensor()) is not None}
         if len(tensors) == len(slots):
-            self._payload.replace(_repacked(self.packed(tensors), bits, seed, per_group).payload)
+            self._payload.replace(
+                _repacked(self.packed(fetched(tensors)), bits, seed, per_group).payload
+            )
 
     def disturbed(self, tensors: Tensors) -> Tensors:
         """A stand-in for the payload that reads with more noise, of `trial_variance`."""

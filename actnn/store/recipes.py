@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Hashable, Sequence
 
 import torch
 from torch import Tensor
@@ -22,6 +23,7 @@ from actnn.store.sources import (
     Window,
 )
 from actnn.store.values import Origin, Parts, Unchanged, Value, Values, View
+from actnn.torch_internals import is_traced
 
 # A value that would take more passes to rebuild is packed, and starts a new chain.
 MOST_COST = 24.0
@@ -114,7 +116,7 @@ class Recipes:
             view = self._find(operand)
             source = source_of(view.value) if view else None
             if view is None or source is None:
-                if operand is first or isinstance(operand, View) or _bytes_of(operand) > room:
+                if operand is first or isinstance(operand, View) or not _can_copy(operand, room):
                     return
                 window, anchor = self.constant(operand)
                 operands.append(window)
@@ -164,7 +166,7 @@ class Recipes:
         if fusable and by_channel and root is fusable.root and len(fusable.root.tables) < 2:
             table = torch.stack([shift.flatten(), factor.flatten()]).float()
             value.anchors = (table,)
-            inner = max(1, x.stride(1)) if shift.dim() == 1 else x.shape[2:].numel()
+            inner = max(1, x.stride(1)) if shift.dim() == 1 else math.prod(x.shape[2:])
             return adopt(value, Fused(fusable.root, (Slot(table), inner)))
         shape = (-1, x.shape[1]) + (1,) * (x.dim() - 2)
         self.derive(value, _AFFINE, x, factor.view(shape), shift.view(shape))
@@ -175,7 +177,15 @@ class Recipes:
     def note_repeat(self, value: Value, name: str, x: Tensor, other: Tensor) -> None:
         """Lets a second `name(x, other)` share what is stored of the first."""
         view, beside = self._values.view(x), self._values.view(other)
-        key = name, view.geometry, beside.value.number, beside.geometry, value.layout, value.dtype
+        key: Hashable = (
+            name,
+            view.geometry,
+            beside.value.number,
+            beside.geometry,
+            value.layout,
+            value.dtype,
+        )
+        key = _hashable(key, x)
         if key in view.value.results:
             value.twin, value.source = view.value.results[key], None
         else:
@@ -184,7 +194,7 @@ class Recipes:
     def constant(self, x: Tensor) -> tuple[Window, Tensor]:
         """A copy, because FSDP frees weights and fused optimizers change them unannounced."""
         geometry, copies = geometry_of(x), self._values.block(x).copies
-        key = geometry.offset, geometry.runs(), x.dtype
+        key = _hashable((geometry.offset, geometry.runs(), x.dtype), x)
         placement = geometry.without_repeats()
         if key not in copies:
             layout = placement.compacted()
@@ -200,5 +210,10 @@ class Recipes:
 _AFFINE = Recipe(lambda x, factor, shift: x.mul_(factor).add_(shift), cost=2)
 
 
-def _bytes_of(x: Tensor) -> int:
-    return geometry_of(x).without_repeats().numel * x.element_size()
+def _hashable(key: Hashable, x: Tensor) -> Hashable:
+    return repr(key) if is_traced(x) else key  # symbolic sizes have no hash
+
+
+def _can_copy(x: Tensor, room: int) -> bool:
+    once = geometry_of(x).without_repeats()
+    return once.numel * x.element_size() <= room and once.can_view(x)

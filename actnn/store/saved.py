@@ -11,10 +11,12 @@ from torch import Tensor
 
 from actnn.codec.layout import ceil_div
 from actnn.control.entry import Entry
+from actnn.store.compiled import AFTER
 from actnn.store.deferred import released
 from actnn.store.originals import has_original, read_original
-from actnn.store.slots import Slot, Tensors
+from actnn.store.slots import Slot, Tensors, fetched
 from actnn.store.sources import PackedSource, Window
+from actnn.torch_internals import is_traced, never_compiled
 
 # A slice should fit the last-level cache of a CPU, and be worth a launch on anything else.
 CPU_SLICE_BYTES = 8 << 20
@@ -33,6 +35,7 @@ class _Token(torch.autograd.Function):
         return _zero(x.dtype, x.device).expand(x.shape).detach()
 
     @staticmethod
+    @never_compiled
     def backward(ctx: Any, grad: Tensor) -> Tensor:
         return grad
 
@@ -43,7 +46,7 @@ def token_for(x: Tensor) -> Tensor | None:
     An unpacked value has no history, so a second derivative would miss all that flows through
     it. Adding the token mends that.
     """
-    return _Token.apply(x) if x.requires_grad else None
+    return _Token.apply(x) if x.requires_grad and not is_traced(x) else None
 
 
 class Kept(NamedTuple):
@@ -51,6 +54,24 @@ class Kept(NamedTuple):
 
     place: Window | Slot
     token: Tensor | None
+
+
+class Held(NamedTuple):
+    """A kept tensor with all that it is rebuilt from, for a node that is not ours to hold."""
+
+    kept: Kept
+    tensors: Tensors
+
+    @classmethod
+    def of(cls, kept: Kept, tensors: Tensors) -> Held:
+        slots = [kept.place] if isinstance(kept.place, Slot) else kept.place.source.slots
+        return cls(kept, {slot: tensors[slot] for slot in slots})
+
+    def without_history(self) -> Held:
+        return Held(Kept(self.kept.place, None), self.tensors)
+
+    def load(self) -> Tensor:
+        return Saved(self.tensors).load(self.kept)
 
 
 class Part(NamedTuple):
@@ -70,39 +91,42 @@ def split(dim: int, length: int, nbytes: int, device: torch.device) -> list[Part
     return [Part(dim, start, min(start + size, length)) for start in range(0, length, size)]
 
 
+def _with_released(tensors: Tensors) -> Tensors:
+    found = dict(tensors)
+    for lossy in filter(None, map(released, tensors.values())):
+        found.update(lossy[1])
+    return found
+
+
+def entries_in(tensors: Tensors) -> list[Entry]:
+    """The quantized tensors that a backward may read, and that may be measured."""
+    found = (slot.entry() for slot in _with_released(tensors))
+    return [each for each in dict.fromkeys(found) if each and each.is_measurable]
+
+
 class Saved:
     def __init__(
         self, tensors: Tensors, needs: tuple[bool, ...] = (), simple: bool = False
     ) -> None:
-        self.tensors = tensors
+        self.tensors = fetched(tensors)
         self.needs = needs  # for each input, whether it wants a gradient
         self.simple = simple  # no graph is built and no vmap runs: kernels may work in place
+        self._manages_memory = simple and AFTER not in tensors  # else a compiler does
 
     def resolve(self, kept: Kept) -> Kept:
         """What has become of a tensor that `Saver.deferred` kept."""
         lossy = released(self.tensors[kept.place]) if isinstance(kept.place, Slot) else None
         if lossy is None:
             return kept
-        self.tensors = {**lossy[1], **self.tensors}
+        self.tensors = {**fetched(lossy[1]), **self.tensors}
         return Kept(lossy[0], kept.token)
-
-    def entries(self) -> list[Entry]:
-        """The quantized tensors that backward may read, and that may be measured."""
-        found = (slot.entry() for slot in self._with_released())
-        return [each for each in dict.fromkeys(found) if each and each.is_measurable]
 
     def disturbed(self, entry: Entry) -> Saved:
         """The same, with more noise in one entry."""
-        tensors = self._with_released()
+        tensors = dict(fetched(_with_released(self.tensors)))
         for piece in entry.pieces:
             tensors.update(piece.disturbed(tensors))
         return Saved(tensors, self.needs, self.simple)
-
-    def _with_released(self) -> dict[Slot, Tensor]:
-        tensors = dict(self.tensors)
-        for lossy in filter(None, map(released, self.tensors.values())):
-            tensors.update(lossy[1])
-        return tensors
 
     def load(self, kept: Kept, part: Part | None = None) -> Tensor:
         """Rebuilds the tensor, or a part of it. Nothing is cached, so it is freed after use."""
@@ -119,7 +143,7 @@ class Saved:
 
     def is_scratch(self, kept: Kept) -> bool:
         """Whether `load` makes it in one pass, in new memory that a kernel may overwrite."""
-        if not (self.simple and isinstance(kept.place, Window)):
+        if not (self._manages_memory and isinstance(kept.place, Window)):
             return False
         source, geometry = kept.place
         is_whole = geometry.runs() == ((geometry.numel, 1),)
@@ -133,7 +157,7 @@ class Saved:
         Dimensions in `but` are not cut. `beside` is the size of another tensor that is cut too.
         """
         parts: list[Part | None] = []
-        if self.simple and isinstance(kept.place, Window) and kept.place.source.sliceable:
+        if self._manages_memory and isinstance(kept.place, Window) and kept.place.source.sliceable:
             source, geometry = kept.place
             dim = next(iter(geometry.moving_dims()), -1)
             if dim >= 0 and all((dim - other) % len(geometry.shape) for other in but):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -13,11 +14,11 @@ from actnn.codec.projection import Projection
 from actnn.control.entry import Entry, Kind, Size
 from actnn.control.ledger import Row
 from actnn.control.step import Step
-from actnn.store import originals, payloads, styles, weights
+from actnn.store import compiled, offloading, originals, payloads, styles, weights
 from actnn.store.deferred import Deferred
 from actnn.store.geometry import geometry_of
 from actnn.store.recipes import Recipes, adopt, source_of
-from actnn.store.saved import Kept, Saved, token_for
+from actnn.store.saved import Kept, entries_in, token_for
 from actnn.store.slots import Slot
 from actnn.store.sources import COPY, Concatenated, Derived, PackedSource, Recipe, Source, Window
 from actnn.store.styles import Prepared, Style
@@ -61,7 +62,8 @@ class Saver:
             return "another operator keeps it"
         if self._values.sentinels(x) == Sentinels.YES:
             return "holds a mask's large values"
-        if geometry_of(x).without_repeats().numel < LEAST_ELEMENTS:
+        once = geometry_of(x).without_repeats()
+        if once.numel < LEAST_ELEMENTS or not once.can_view(x):
             return "a broadcast"
         return "a computed weight" if weights.is_computed_weight(x) else ""
 
@@ -103,6 +105,7 @@ class Saver:
         """Keeps `x` as it is. Weights need no reason."""
         if (
             reason
+            and geometry_of(x).without_repeats().can_view(x)
             and self._may_be_overwritten(x)
             and not (x.requires_grad or weights.is_parameter(x))
         ):
@@ -162,17 +165,25 @@ class Saver:
         return self._step.entry(row, Size(elements, dtype.itemsize, self.kind))
 
     def packed(self, prepared: Prepared, entry: Entry, zeros: Slot | None = None) -> PackedSource:
-        packed = payloads.pack(
-            prepared, self._step.form, entry.bits, self._step.next_seed(), self.kind == Kind.UNEVEN
-        )
+        form, dense, seed = self._step.form, prepared.dense, self._step.next_seed()
+        packed = payloads.described(prepared, form)
+        home = dense.device if form.offload and offloading.is_worthwhile(dense) else None
+        if self._step.is_traced:
+            packed = compiled.packed(packed, site=seed, offloads=home is not None)
+            home = None  # the compiled operators move it
+        else:
+            packed = payloads.encoded(dense, packed, entry.bits, seed, self.kind == Kind.UNEVEN)
+        if home is not None:
+            packed = replace(packed, payload=offloading.to_host(packed.payload))
         source = PackedSource(packed, zeros, prepared.isolates, entry)
+        source.payload.home = home
         for slot in source.slots:
             self._hold(slot, entry.row)
         return source
 
     def forbid_trials(self) -> None:
         """For a backward that is not ours: it may have side effects, so it must run only once."""
-        for entry in Saved(self.tensors).entries():
+        for entry in entries_in(self.tensors):
             entry.is_measurable = False
 
     def row(self, x: Tensor, kept: str, bits: int, reason: str = "") -> Row:
@@ -192,6 +203,8 @@ class Saver:
             return
         self.tensors[slot] = tensor
         slot.holders += 1
+        if self._step.is_traced:
+            return
         if slot.holders == 1:
             slot.charge = self._step.ledger.charge(row, tensor, tensor.nbytes, is_own=True)
             self._step.keep_within_budget()
@@ -202,7 +215,8 @@ class Saver:
         value, geometry = self._values.view(x)
         source = _stored(value, style.must_isolate)
         if source is None:
-            if style.must_isolate and not geometry.is_like(value.layout):
+            is_part = style.must_isolate and not geometry.is_like(value.layout)
+            if is_part or not value.placement.can_view(x):
                 value, geometry = self._values.add(x)
             source = self._store(value, x.detach(), style, row)
         if row.kept == "shared" and source.roots:
@@ -233,6 +247,8 @@ class Saver:
         x = origin.tensor() if origin.tensor else None
         view = None if x is None else self._values.find(x)
         if x is None or view is None or view.value is not origin.view.value:
+            return None
+        if not view.value.placement.can_view(x):
             return None
         return None if self.reason_to_keep_exact(x) else x
 
@@ -271,7 +287,7 @@ def _count_exact(values: Values, step: Step, row: Row, x: Tensor) -> None:
     """Accounts for a node that holds `x` as it is."""
     originals.note_kept(values, x, f"kept exact elsewhere: {row.reason}")
     block, storage = values.block(x), x.untyped_storage()
-    if not block.counted_after:
+    if not (block.counted_after or step.is_traced):
         block.counted_after = True
         step.ledger.charge(row, storage, storage.nbytes(), is_own=False)
         step.keep_within_budget()

@@ -19,10 +19,11 @@ from actnn.codec import masks
 from actnn.codec.layout import GROUP, Axis, ceil_div, flat, with_strides
 from actnn.codec.packed import Packed
 from actnn.control.entry import Entry
-from actnn.store import payloads
+from actnn.store import compiled, payloads
 from actnn.store.geometry import Geometry, geometry_of
 from actnn.store.payloads import Codes
 from actnn.store.slots import Slot, Tensors
+from actnn.torch_internals import hint
 
 
 class Source:
@@ -47,8 +48,8 @@ class Source:
         self.roots = tuple({r: None for some in roots for r in some if isinstance(r, PackedSource)})
         self.sliceable = all(each.sliceable for each in sources)
         self.speculative = any(each.speculative for each in sources)
-        size = self.layout.numel
-        self.cost = sum(each.cost * min(1.0, each.layout.numel / size) for each in sources)
+        size = hint(self.layout.numel)
+        self.cost = sum(each.cost * min(1.0, hint(each.layout.numel) / size) for each in sources)
 
 
 class Window(NamedTuple):
@@ -61,6 +62,8 @@ class Window(NamedTuple):
         return Window(self.source, self.geometry.narrowed(dim, start, stop))
 
     def read(self, tensors: Tensors) -> Tensor:
+        if compiled.AFTER in tensors:
+            return self.geometry.within(self.source.build(tensors, 0, self.source.layout.numel))
         shape, strides, offset = self.geometry
         return self.source.build(tensors, offset, self.geometry.end).as_strided(shape, strides)
 
@@ -115,6 +118,13 @@ class PackedSource(Source):
         addend: Source | None = None,
     ) -> Tensor:
         packed, first = self.codes.packed(tensors), start - start % GROUP
+        if compiled.AFTER in tensors:
+            fused_mask = tensors[mask] if mask and addend is None else None
+            out = compiled.rebuilt(packed, rescaling, fused_mask, tensors[compiled.AFTER])
+            if addend is not None:
+                out = out + addend.build(tensors, start, stop)
+                out = Mask(tensors[mask]).apply_(out) if mask else out
+            return out
         if addend is None:
             out = packed.payload.new_empty(stop - first, dtype=packed.dtype)
         else:
@@ -168,6 +178,14 @@ SUM = Recipe(Tensor.add_)
 MASKED = Recipe(lambda x, mask: mask.apply_(x))
 
 
+def _slabs(start: int, stop: int, layout: Geometry, outer: int) -> tuple[int, int]:
+    """The stretch of the outermost dimension that holds some elements."""
+    if stop - start == layout.numel:
+        return 0, layout.shape[outer]
+    slab = layout.numel // layout.shape[outer]
+    return start // slab, ceil_div(stop, slab)
+
+
 class Derived(Source):
     def __init__(
         self,
@@ -189,9 +207,7 @@ class Derived(Source):
     def build(self, tensors: Tensors, start: int, stop: int) -> Tensor:
         dim, layout = self._outer, self.layout
         slab = layout.numel // layout.shape[dim]
-        low, high = (
-            (start // slab, ceil_div(stop, slab)) if self._splits else (0, layout.shape[dim])
-        )
+        low, high = _slabs(start, stop, layout, dim) if self._splits else (0, layout.shape[dim])
         shape = layout.narrowed(dim, low, high).shape
 
         def read(operand: Window | Slot) -> Any:
@@ -226,9 +242,11 @@ class Concatenated(Source):
     def build(self, tensors: Tensors, start: int, stop: int) -> Tensor:
         outer = self.layout.moving_dims()[0]
         slab = self.layout.strides[outer]
-        low, high = start // slab, ceil_div(stop, slab)
+        low, high = _slabs(start, stop, self.layout, outer)
         shape = self.layout.narrowed(outer, low, high).shape
-        out = tensors[self.slots[0]].new_empty_strided(shape, self.layout.strides, dtype=self.dtype)
+        out = tensors.get(compiled.AFTER, tensors[self.slots[0]]).new_empty_strided(
+            shape, self.layout.strides, dtype=self.dtype
+        )
         at = 0
         for part in self._parts:
             size = part.geometry.shape[self._dim]

@@ -127,7 +127,7 @@ def _in_memory_order(statistic: Tensor, order: Sequence[int]) -> Tensor:
 def _heads(batch: int, length: int, dense: Tensor) -> Prepared:
     moving = geometry_of(dense).moving_dims()
     dims = [dim for dim in moving[:-1] if dense.shape[dim] == length]
-    width, ragged = divmod(dense.numel(), batch * length)
+    width, ragged = dense.numel() // (batch * length), dense.numel() % (batch * length)
     if ragged or not dims:
         return _features(dense)
     if dense.stride(dims[-1]) % width:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import functools
 
+import torch
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 
-from actnn.torch_internals import base_of, function_of
+from actnn.torch_internals import base_of, function_of, is_traced
 
 _MOST_NODES = 24
+_INPUT = "actnn_input_is_weight"
 # What comes out of these depends on the batch, even if no input but the weight needs a gradient.
 _READS_DATA = ("Embedding", "Convolution", "Addmm", "Index", "Gather")
 _PRODUCTS = ("Mm", "Bmm")
@@ -20,7 +22,18 @@ def _reads_data(name: str) -> bool:
     return any(part in name for part in _READS_DATA)
 
 
+def mark_input(x: Tensor, is_weight: bool) -> None:
+    """In a graph that is being compiled, weights and activations alike come in as plain leaves."""
+    vars(x.untyped_storage())[_INPUT] = is_weight
+
+
+def is_graph_input(x: Tensor) -> bool:
+    return is_traced(x) and hasattr(x.untyped_storage(), _INPUT)
+
+
 def is_parameter(x: Tensor) -> bool:
+    if is_traced(x):
+        return x.layout == torch.strided and getattr(x.untyped_storage(), _INPUT, False)
     return isinstance(base_of(x), nn.Parameter)
 
 
@@ -31,7 +44,7 @@ def is_weight(x: Tensor) -> bool:
 def is_held_anyway(x: Tensor) -> bool:
     """A parameter, or a leaf that the graph holds on to in order to give it its gradient."""
     base = base_of(x)
-    return is_parameter(x) or (base.requires_grad and base.grad_fn is None)
+    return is_parameter(x) or (base.requires_grad and base.grad_fn is None and not is_traced(x))
 
 
 def is_computed_weight(x: Tensor) -> bool:
@@ -43,7 +56,7 @@ def is_computed_weight(x: Tensor) -> bool:
             return elements > 0 and (is_product or base_of(x).numel() <= elements)
         node = pending.pop()
         if (leaf := getattr(node, "variable", None)) is not None:
-            if not isinstance(leaf, nn.Parameter):
+            if not is_parameter(leaf):
                 return False
             elements += leaf.numel()
             continue

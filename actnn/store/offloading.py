@@ -1,0 +1,23 @@
+"""Moves payloads to the host and back. The current stream orders both copies; nothing waits."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+
+def is_worthwhile(x: Tensor) -> bool:
+    return not x.is_cpu
+
+
+def to_host(x: Tensor) -> Tensor:
+    host = torch.empty_like(x, device="cpu", pin_memory=x.is_cuda)
+    # Only pinned memory is known to outlive a copy that is still queued.
+    return host.copy_(x, non_blocking=x.is_cuda)
+
+
+def to_device(x: Tensor, device: torch.device) -> Tensor:
+    """With the attributes that ride on it. What is there already is not copied."""
+    moved = x.to(device, non_blocking=device.type == "cuda")
+    vars(moved).update(vars(x))
+    return moved
