@@ -8,42 +8,51 @@ from __future__ import annotations
 
 import functools
 import inspect
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import nn
 
-from actnn.compiling.marks import Mark
-
 MEMBER = "_actnn_member"  # the attribute that marks each module of a compressed model
+# Lightning calls the second in place of the first, and the loss is computed there.
+_ENTRY_POINTS = "forward", "training_step"
 _classes: dict[type, type] = {}
-
-
-class Member(Protocol):
-    mark: Mark
-
-    def run(self, module: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any: ...
 
 
 def _original_of(cls: type) -> type | None:
     return vars(cls).get("_actnn_original")
 
 
+def _in_scope(original: type, name: str) -> Any:
+    def _scoped_forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        method, member = getattr(original, name), self.__dict__.get(MEMBER)
+        if member is None:
+            return method(self, *args, **kwargs)
+        if not torch.compiler.is_compiling():
+            return member.run(self, method, args, kwargs)
+        member.mark.enter()
+        try:  # on a graph break in here, Dynamo runs this frame eagerly, which opens the scope
+            return method(self, *args, **kwargs)
+        finally:
+            member.mark.leave()
+
+    # Dynamo caches by code object, and would hit its recompile limit on one shared by all classes.
+    _scoped_forward.__code__ = _scoped_forward.__code__.replace()
+    return functools.wraps(getattr(original, name))(_scoped_forward)
+
+
+def _entry_points(cls: type) -> list[str]:
+    methods = {name: inspect.getattr_static(cls, name, None) for name in _ENTRY_POINTS}
+    return [
+        name
+        for name, method in methods.items()
+        if inspect.isfunction(method) and method is not nn.Module.forward
+    ]
+
+
 def _scoped(original: Any) -> Any:
     if original in _classes:
         return _classes[original]
-
-    def _scoped_forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        member: Member | None = self.__dict__.get(MEMBER)
-        if member is None:
-            return original.forward(self, *args, **kwargs)
-        if not torch.compiler.is_compiling():
-            return member.run(self, original.forward, args, kwargs)
-        member.mark.enter()
-        try:  # on a graph break in here, Dynamo runs this frame eagerly, which opens the scope
-            return original.forward(self, *args, **kwargs)
-        finally:
-            member.mark.leave()
 
     def __reduce_ex__(self: nn.Module, protocol: int) -> Any:
         make, arguments, *state = original.__reduce_ex__(self, max(protocol, 2))
@@ -51,10 +60,8 @@ def _scoped(original: Any) -> Any:
             return (revive, (original,), *state)
         return (make, arguments, *state)
 
-    # Dynamo caches by code object, and would hit its recompile limit on one shared by all classes.
-    _scoped_forward.__code__ = _scoped_forward.__code__.replace()
     members = {
-        "forward": functools.wraps(original.forward)(_scoped_forward),
+        **{name: _in_scope(original, name) for name in _entry_points(original)},
         "__reduce_ex__": __reduce_ex__,
         "_actnn_original": original,
         **{name: getattr(original, name) for name in ("__module__", "__qualname__", "__doc__")},
@@ -78,12 +85,7 @@ def is_stock_leaf(module: nn.Module) -> bool:
 
 
 def swap_in(module: nn.Module) -> None:
-    forward = inspect.getattr_static(type(module), "forward")
-    if (
-        inspect.isfunction(forward)
-        and forward is not nn.Module.forward
-        and not _original_of(type(module))
-    ):
+    if _entry_points(type(module)) and not _original_of(type(module)):
         module.__class__ = _scoped(type(module))
 
 

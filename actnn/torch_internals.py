@@ -250,7 +250,8 @@ def _reentrant_call() -> dict[str, Any] | None:
     outermost, frame = None, sys._getframe().f_back
     while frame is not None:
         outermost, frame = frame if frame.f_code is _REENTRANT else outermost, frame.f_back
-    return None if outermost is None else outermost.f_locals
+    call = None if outermost is None else outermost.f_locals
+    return call if call and call["ctx"].to_save is not None else None  # else it is still setting up
 
 
 @contextmanager

@@ -67,12 +67,12 @@ def held_bytes(function, inputs, scope):
     return step_memory(forward, device, requested=True).held - 4  # less the loss
 
 
-def check(function, *inputs, floor=math.inf, saves=None, bits=8, order=1):
+def check(function, *inputs, floor=math.inf, saves=None, bits=8, order=1, **options):
     """The same forward bits and random streams, and gradients at least `floor` dB above the noise.
 
     `saves` is the least factor by which the allocator's count of held bytes must fall.
     """
-    compressor = actnn.Compressor(bits=bits, adaptive=False)
+    compressor = actnn.Compressor(bits=bits, adaptive=False, **options)
     plain, ours = (run(function, inputs, scope, order) for scope in (nullcontext(), compressor))
     assert same_bits(ours.output, plain.output)
     assert ours.output.stride() == plain.output.stride()

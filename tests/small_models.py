@@ -1,7 +1,10 @@
 """Small models with their batches, for tests that train."""
 
+import copy
+
 import torch
 import torch.nn.functional as F
+from measuring import step_memory
 from torch import nn
 
 import actnn
@@ -71,6 +74,22 @@ def gradients(model, batch, scale=1.0, **options):
     model.zero_grad()
     (model(batch, **options) * scale).backward()
     return [p.grad for p in model.parameters() if p.grad is not None]
+
+
+def whole_gradient(model, batch, **options):
+    return torch.cat([x.flatten() for x in gradients(model, batch, **options)])
+
+
+def twins(kind=Transformer, **options):
+    """A plain model, and a compressed copy: at 8 bits unless `options` say how."""
+    plain = kind()
+    chooses = options.keys() & {"bits", "max_noise", "activation_budget"}
+    options = options if chooses else {"bits": 8, "adaptive": False} | options
+    return plain, actnn.compress(copy.deepcopy(plain), **options)
+
+
+def memory(model, batch):
+    return step_memory(lambda: model(batch), batch.device, requested=True)
 
 
 def settled(model, steps=12, size=8, **options):

@@ -333,15 +333,6 @@ def test_a_checkpointed_region_is_left_to_pytorch(model, batch, reentrant):
     assert "blocks.0.conv" not in packed_modules(model)
 
 
-def test_compiled_code_is_left_to_pytorch(model, batch):
-    exact = gradient(model, batch)
-    compiled = torch.compile(
-        actnn.compress(model, bits=1, adaptive=False), backend="eager", fullgraph=True
-    )
-    assert torch.equal(gradient(model, batch, compiled), exact)
-    assert "torch.compile" in str(actnn.report(model))
-
-
 def test_function_transforms_are_left_to_pytorch(model, batch):
     model.eval()
     of_input = torch.func.grad(lambda x: model(x).square().mean())

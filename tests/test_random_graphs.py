@@ -61,12 +61,18 @@ STEPS = [
 ]
 
 
-def random_graph(seed):
+def random_graph(seed, has_dropout=True):
+    choose = random.Random(seed)
+    steps = [each for each in STEPS if has_dropout or "dropout" not in each.__code__.co_names]
+    plan = [
+        (choose.choice(range(made)[-2:]), choose.choice(range(made)), choose.choice(steps))
+        for made in range(1, 9)
+    ]
+
     def function(x, w):
-        choose, values = random.Random(seed), [x]
-        for _ in range(8):
-            a, b = choose.choice(values[-2:]), choose.choice(values)
-            values.append(choose.choice(STEPS)(a, b, w))
+        values = [x]
+        for a, b, step in plan:
+            values.append(step(values[a], values[b], w))
         return F.linear(values[-1] + values[-2], w) + x
 
     return function

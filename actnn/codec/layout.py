@@ -91,16 +91,28 @@ def densified(x: Tensor) -> Tensor:
 
 def flat(dense: Tensor) -> Tensor:
     """The elements of a dense tensor in memory order, without a copy."""
-    if is_traced(dense):  # a compiler may lay it out otherwise
-        return dense.permute(memory_order(dense)).reshape(-1)
-    return dense.as_strided((dense.numel(),), (1,))
+    if not is_traced(dense):
+        return dense.as_strided((dense.numel(),), (1,))
+    # At run time it may be laid out otherwise. If it is not, the compiler drops the clone.
+    ordered = _permuted(dense, memory_order(dense))
+    return (
+        dense if dense.dim() == 1 else ordered.clone(memory_format=torch.contiguous_format).view(-1)
+    )
 
 
 def unflat(values: Tensor, shape: Sequence[int], strides: Sequence[int]) -> Tensor:
     """Undoes `flat`, by views that mean the same in any layout."""
     order = sorted(range(len(shape)), key=lambda dim: -strides[dim])
-    ordered = values.view([shape[dim] for dim in order])
-    return ordered.permute([order.index(dim) for dim in range(len(shape))])
+    ordered = values if len(shape) == 1 else values.view([shape[dim] for dim in order])
+    return _permuted(ordered, [order.index(dim) for dim in range(len(shape))])
+
+
+def _permuted(x: Tensor, order: list[int]) -> Tensor:
+    return x if order == sorted(order) else x.permute(order)
+
+
+def stretch(values: Tensor, start: int, stop: int) -> Tensor:
+    return values if stop - start == values.shape[0] else values[start:stop]
 
 
 def bytes_of(x: Tensor) -> int:
@@ -112,4 +124,15 @@ def with_strides(x: Tensor, strides: tuple[int, ...]) -> Tensor:
     """`x` laid out by the dense `strides`; a copy only if it is not so already."""
     if all(a == b or size == 1 for a, b, size in zip(x.stride(), strides, x.shape, strict=True)):
         return x
-    return x.new_empty_strided(x.shape, strides).copy_(x)
+    return copied(x, x.shape, strides, x.dtype)
+
+
+def copied(x: Tensor, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """`x` broadcast into new, dense memory."""
+    if not is_traced(x):
+        return x.new_empty_strided(shape, strides, dtype=dtype).copy_(x)
+    # A traced `copy_` loses the strides of its target.
+    order = sorted(range(len(shape)), key=lambda dim: -strides[dim])
+    ordered = _permuted(x if x.shape == tuple(shape) else x.expand(shape), order).to(dtype)
+    dense = ordered.clone(memory_format=torch.contiguous_format)
+    return _permuted(dense, [order.index(dim) for dim in range(len(shape))])

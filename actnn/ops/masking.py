@@ -223,7 +223,7 @@ def dropout(
     call.release(input)  # what has dropout is no input of a loss
     old, x = call.recipes.before_change(input), input.detach()
     # Each branch draws and rounds as PyTorch does on that path.
-    if kind == "cuda" and not call.in_place:
+    if (kind == "cuda" or call.step.is_traced) and not call.in_place:
         out, kept = torch.native_dropout(x, p, True)
         bits, scale = masks.from_bools(with_strides(kept, out.stride())), 1 / (1 - p)
         call.plain_keeps(bytes_of(kept))

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from actnn.codec import operators
 from actnn.codec.autocast import has_autocast
-from actnn.codec.layout import bytes_of, flat, position_bits
+from actnn.codec.layout import bytes_of, flat, position_bits, unflat
 from actnn.ops.call import Call, Gradients
 from actnn.ops.convolution import Sizes, per_dimension
 from actnn.ops.registry import rule
@@ -50,8 +50,9 @@ def _backward(
     pooling: _Pooling, x: Blank, strides: tuple[int, ...], codes: Slot, grad: Tensor, saved: Saved
 ) -> Gradients:
     packed = saved.tensors[codes]
-    indices = packed.new_empty_strided(grad.shape, strides, dtype=torch.int64)
-    operators.unpack_positions(packed, *pooling.windows(x.geometry.shape, indices), flat(indices))
+    values = packed.new_empty(grad.numel(), dtype=torch.int64)
+    indices = unflat(values, grad.shape, strides)
+    operators.unpack_positions(packed, *pooling.windows(x.geometry.shape, indices), values)
     blank, aten = x.zeros(grad.device, grad.dtype), torch.ops.aten
     if len(pooling.kernel) == 1:
         sizes = [[first, *rest] for first, rest in zip((1, 1, 0, 1), pooling[:4], strict=True)]

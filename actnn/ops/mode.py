@@ -199,9 +199,7 @@ class Mode(TorchFunctionMode):
             self.watcher = Watcher()
             return result
         if internals.is_ordinary(args[0]) and not args[0].is_inference():
-            block = self.watcher.values.block(args[0])
-            block.forget()
-            block.aliased |= func in _SHARES_MEMORY
+            self.watcher.values.block(args[0]).lend(for_good=func in _SHARES_MEMORY)
         return func(*args, **kwargs)
 
 

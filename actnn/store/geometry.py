@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeVar
 
 from torch import Tensor
 
-from actnn.codec.layout import flat, unflat
+from actnn.codec.layout import flat, stretch, unflat
 from actnn.torch_internals import is_traced
 
 _Result = TypeVar("_Result")
@@ -117,21 +117,24 @@ class Geometry(NamedTuple):
         if not is_traced(x):
             return x.as_strided(self.shape, self.strides, self.offset)
         assert self.can_view(x)
-        once = x[tuple(slice(None if stride else 1) for stride in x.stride())]
-        return self.compacted().within(flat(once))
+        if self.is_like(geometry_of(x)):
+            return x
+        if 0 in x.stride():
+            x = x[tuple(slice(None if stride else 1) for stride in x.stride())]
+        return self.compacted().within(flat(x))
 
     def within(self, values: Tensor) -> Tensor:
         """This view of flat values, without `as_strided`, which depends on a compiler's layout."""
-        dims, view = self.moving_dims(), values[self.offset : self.end]
-        once = [size if dim in dims else 1 for dim, size in enumerate(self.shape)]
-        if self.runs() in ((), ((view.shape[0], 1),)):
-            return unflat(view, once, self.strides).expand(self.shape)
-        reach = view.shape[0]
-        for dim in dims:
-            reach = reach - (self.shape[dim] - 1) * self.strides[dim]
-            view = view.unfold(-1, reach, self.strides[dim])
-        dense = self.compacted().strides
-        return unflat(view.reshape(-1).clone(), once, dense).expand(self.shape)
+        dims, view = self.moving_dims(), stretch(values, self.offset, self.end)
+        once = tuple(size if dim in dims else 1 for dim, size in enumerate(self.shape))
+        reach, strides = view.shape[0], self.strides
+        if self.runs() not in ((), ((reach, 1),)):
+            for dim in dims:
+                reach = reach - (self.shape[dim] - 1) * strides[dim]
+                view = view.unfold(-1, reach, strides[dim])
+            view, strides = view.reshape(-1).clone(), self.compacted().strides
+        view = unflat(view, once, strides)
+        return view if once == self.shape else view.expand(self.shape)
 
 
 def geometry_of(x: Tensor) -> Geometry:

@@ -22,6 +22,9 @@ def note_kept(values: Values, x: Tensor, reason: str) -> None:
     block = values.block(x)
     if block.kept is None or block.kept.tensor() is None:
         block.kept = Slot(x)
+    for value in block.lent:  # unless pinned, PyTorch's own readers would rely on this memory too
+        if value.dtype == x.dtype and value.packed and not value.packed[0].pinned:
+            _replace_packed(value, x, reason)
     for value in block.values:
         for deferred in value.deferred:  # it may be the logarithm or the root that was feared
             deferred.restore()
@@ -47,6 +50,8 @@ def _replace_packed(value: Value, x: Tensor, reason: str) -> None:
         (source, row), value.packed = value.packed, None
         _attach(source.payload, _ORIGINAL, value, x)
         if not source.pinned:
+            if source.zeros is not None:  # the original has its zeros in place
+                source.zeros.holders -= source.payload.holders
             _drop((source.payload, *(slot for slot, _ in source.tables)), row, reason)
 
 

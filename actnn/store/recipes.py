@@ -8,6 +8,7 @@ from collections.abc import Hashable, Sequence
 import torch
 from torch import Tensor
 
+from actnn.codec.layout import copied
 from actnn.store.deferred import Deferred
 from actnn.store.geometry import geometry_of
 from actnn.store.slots import Slot
@@ -198,7 +199,7 @@ class Recipes:
         placement = geometry.without_repeats()
         if key not in copies:
             layout = placement.compacted()
-            copy = x.new_empty_strided(layout.shape, layout.strides).copy_(placement.of(x.detach()))
+            copy = copied(placement.of(x.detach()), layout.shape, layout.strides, x.dtype)
             copies[key] = Constant(copy), copy
         source, copy = copies[key]
         return Window(source, geometry.within_copy()), copy

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from actnn.codec import masks
-from actnn.codec.layout import GROUP, Axis, ceil_div, flat, with_strides
+from actnn.codec.layout import GROUP, Axis, ceil_div, copied, flat, stretch, with_strides
 from actnn.codec.packed import Packed
 from actnn.control.entry import Entry
 from actnn.store import compiled, payloads
@@ -62,10 +62,13 @@ class Window(NamedTuple):
         return Window(self.source, self.geometry.narrowed(dim, start, stop))
 
     def read(self, tensors: Tensors) -> Tensor:
+        source, geometry = self
+        if geometry == source.layout and isinstance(source, Derived):
+            return source.around(tensors, 0, geometry.numel)[0]
         if compiled.AFTER in tensors:
-            return self.geometry.within(self.source.build(tensors, 0, self.source.layout.numel))
-        shape, strides, offset = self.geometry
-        return self.source.build(tensors, offset, self.geometry.end).as_strided(shape, strides)
+            return geometry.within(source.build(tensors, 0, source.layout.numel))
+        shape, strides, offset = geometry
+        return source.build(tensors, offset, geometry.end).as_strided(shape, strides)
 
 
 class Mask(NamedTuple):
@@ -87,7 +90,7 @@ class Constant(Source):
         self.layout, self.dtype, self.slots = geometry_of(dense), dense.dtype, (Slot(dense),)
 
     def build(self, tensors: Tensors, start: int, stop: int) -> Tensor:
-        return flat(with_strides(tensors[self.slots[0]], self.layout.strides))[start:stop]
+        return stretch(flat(with_strides(tensors[self.slots[0]], self.layout.strides)), start, stop)
 
 
 class PackedSource(Source):
@@ -205,6 +208,11 @@ class Derived(Source):
         self.sliceable &= self._splits
 
     def build(self, tensors: Tensors, start: int, stop: int) -> Tensor:
+        x, first = self.around(tensors, start, stop)
+        return stretch(flat(x), start - first, stop - first)
+
+    def around(self, tensors: Tensors, start: int, stop: int) -> tuple[Tensor, int]:
+        """The whole slabs that hold these elements, and the first element of theirs."""
         dim, layout = self._outer, self.layout
         slab = layout.numel // layout.shape[dim]
         low, high = _slabs(start, stop, layout, dim) if self._splits else (0, layout.shape[dim])
@@ -214,7 +222,7 @@ class Derived(Source):
             if isinstance(operand, Slot):
                 return Mask(tensors[operand], low * slab)
             sizes = operand.geometry.shape
-            if self._splits and len(sizes) >= -dim and sizes[dim] > 1:
+            if high - low != layout.shape[dim] and len(sizes) >= -dim and sizes[dim] > 1:
                 operand = operand.narrowed(dim, low, high)
             return operand.read(tensors)
 
@@ -223,12 +231,10 @@ class Derived(Source):
         if self.recipe.overwrites:
             is_own = isinstance(first, Window) and not isinstance(first.source, Constant)
             if not (is_own and x.shape == shape and x.dtype == self.dtype):
-                x = x.new_empty_strided(shape, layout.strides, dtype=self.dtype).copy_(x)
+                x = copied(x, shape, layout.strides, self.dtype)
             x = with_strides(x, layout.strides)
         x = self.recipe.function(x, *map(read, others))
-        return flat(with_strides(x.to(self.dtype), layout.strides))[
-            start - low * slab : stop - low * slab
-        ]
+        return with_strides(x.to(self.dtype), layout.strides), low * slab
 
 
 class Concatenated(Source):
@@ -240,13 +246,14 @@ class Concatenated(Source):
         self.cost += 1
 
     def build(self, tensors: Tensors, start: int, stop: int) -> Tensor:
+        if compiled.AFTER in tensors:
+            whole = torch.cat([part.read(tensors) for part in self._parts], self._dim)
+            return flat(with_strides(whole, self.layout.strides))
         outer = self.layout.moving_dims()[0]
         slab = self.layout.strides[outer]
         low, high = _slabs(start, stop, self.layout, outer)
         shape = self.layout.narrowed(outer, low, high).shape
-        out = tensors.get(compiled.AFTER, tensors[self.slots[0]]).new_empty_strided(
-            shape, self.layout.strides, dtype=self.dtype
-        )
+        out = tensors[self.slots[0]].new_empty_strided(shape, self.layout.strides, dtype=self.dtype)
         at = 0
         for part in self._parts:
             size = part.geometry.shape[self._dim]
@@ -256,4 +263,4 @@ class Concatenated(Source):
                 piece = part.narrowed(outer, begin - at, end - at)
                 out.narrow(outer, begin - low, end - begin).copy_(piece.read(tensors))
             at += size
-        return flat(out)[start - low * slab : stop - low * slab]
+        return stretch(flat(out), start - low * slab, stop - low * slab)

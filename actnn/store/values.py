@@ -97,6 +97,14 @@ class Block:
     counted_after: bool = False  # and as ours
     aliased: bool = False  # it may change with no new version
 
+    # Packed before its memory was lent. A node that keeps the original may still replace them.
+    lent: list[Value] = field(default_factory=list)
+
+    def lend(self, for_good: bool) -> None:
+        self.lent += [value for value in self.values if value.packed is not None]
+        self.aliased |= for_good
+        self.forget()
+
     def forget(self) -> None:
         self.values, self.copies, self.kept = [], {}, None
 
@@ -116,6 +124,7 @@ class Values:
             block = self._blocks[storage] = Block(version)
         elif block.version != version or block.aliased:
             block.forget()
+            block.lent = block.lent if block.version == version else []
             block.version = version
         return block
 

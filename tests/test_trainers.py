@@ -1,0 +1,273 @@
+"""Other people's trainers, each with the one line and no more, beside the same run without it."""
+
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from checking import activation, decibels, weight
+from measuring import step_memory
+from small_models import Transformer
+
+import actnn
+
+pytestmark = [pytest.mark.cpu, pytest.mark.filterwarnings("ignore::UserWarning:(?!actnn)")]
+compress = partial(actnn.compress, bits=8, adaptive=False)
+TOKENS = torch.randint(3, 256, (24, 64), generator=torch.Generator().manual_seed(0))
+QUIET = {
+    "max_steps": 3,
+    "per_device_train_batch_size": 8,
+    "learning_rate": 0.1,
+    "optim": "sgd",
+    "use_cpu": True,
+    "bf16": False,
+    "report_to": [],
+    "disable_tqdm": True,
+    "save_steps": 3,
+}
+
+
+def llama():
+    transformers = pytest.importorskip("transformers")
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 64, "intermediate_size": 192, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=256, num_hidden_layers=4, use_cache=False, **sizes)
+    return transformers.LlamaForCausalLM(config).train()
+
+
+def lora(**options):
+    peft = pytest.importorskip("peft")
+    return peft.LoraConfig(
+        r=8, init_lora_weights=False, **{"target_modules": "all-linear"} | options
+    )
+
+
+def trainable(model):
+    return torch.cat([p.detach().flatten() for p in model.parameters() if p.requires_grad]).float()
+
+
+def language_loss(model):
+    return model(input_ids=TOKENS[:8], labels=TOKENS[:8]).loss
+
+
+def names_actnn(folder):
+    """Whether loading any file in it would import actnn, or meet its name."""
+    files = [path for path in folder.rglob("*") if path.is_file()]
+    assert files
+    return any(b"actnn" in path.read_bytes() for path in files)
+
+
+def compare(train, loss, tmp_path, floor=30, saves=3):
+    """`train(line, folder)` returns its model, and the trainable weights that it began with."""
+    outcomes = []
+    for name, line in (("plain", lambda model: model), ("ours", compress)):
+        torch.manual_seed(0)
+        model, start = train(line, tmp_path / name)
+        held = step_memory(partial(loss, model.train())).held
+        outcomes.append((trainable(model) - start, held))
+    (exact, before), (found, after) = outcomes
+    assert floor < decibels(found, exact) < 80
+    assert saves * after < before
+    assert not names_actnn(tmp_path / "ours")
+
+
+@pytest.fixture
+def folder(tmp_path_factory, monkeypatch):
+    """Relative, because trainers write paths into their files and this one may name actnn."""
+    monkeypatch.chdir(tmp_path_factory.mktemp("run"))
+    return type(tmp_path_factory.getbasetemp())(".")
+
+
+def test_trainer(folder):
+    transformers = pytest.importorskip("transformers")
+    pytest.importorskip("accelerate")
+
+    def train(line, folder):
+        model = line(llama())
+        start, rows = trainable(model), [{"input_ids": x, "labels": x, "unused": 0} for x in TOKENS]
+        arguments = transformers.TrainingArguments(folder, **QUIET)
+        transformers.Trainer(model, arguments, train_dataset=rows).train()
+        again = transformers.AutoModelForCausalLM.from_pretrained(folder / "checkpoint-3")
+        assert type(again) is transformers.LlamaForCausalLM
+        assert torch.equal(trainable(again), trainable(model))
+        return model, start
+
+    compare(train, language_loss, folder, saves=4)
+
+
+@pytest.mark.parametrize("compress_first", [True, False])
+def test_accelerate(compress_first, folder):
+    accelerate = pytest.importorskip("accelerate")
+
+    def train(line, folder):
+        accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+        accelerator = accelerate.Accelerator(cpu=True, mixed_precision="bf16")
+        model = line(llama()) if compress_first else llama()
+        model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), 0.1))
+        model, start = model if compress_first else line(model), trainable(model)
+        accelerator.backward(language_loss(model))
+        optimizer.step()
+        accelerator.save_state(folder)
+        accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+        return model, start
+
+    compare(train, language_loss, folder, saves=3.5)
+
+
+@pytest.mark.parametrize("compress_first", [True, False])
+def test_peft(compress_first, folder):
+    peft = pytest.importorskip("peft")
+
+    def train(line, folder):
+        model = peft.get_peft_model(line(llama()) if compress_first else llama(), lora())
+        model, start = model if compress_first else line(model), trainable(model)
+        language_loss(model).backward()
+        torch.optim.SGD(model.parameters(), 0.1).step()
+        model.save_pretrained(folder)
+        again = peft.PeftModel.from_pretrained(llama(), folder, is_trainable=True)
+        assert torch.equal(trainable(again), trainable(model))
+        return model, start
+
+    compare(train, language_loss, folder, saves=4)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("pack", [False, True])
+def test_gradient_checkpointing_enable(reentrant, pack, recwarn):
+    plain, ours = llama(), compress(llama(), pack_checkpoints=pack)
+    for model in (plain, ours):
+        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+        language_loss(model).backward()
+    found, exact = (torch.cat([p.grad.flatten() for p in m.parameters()]) for m in (ours, plain))
+    assert decibels(found, exact) > 34
+    assert sum("pack_checkpoints=True" in str(each.message) for each in recwarn) == (not pack)
+    before, after = (step_memory(partial(language_loss, model)).held for model in (plain, ours))
+    assert after < before * (0.35 if pack else 0.6)
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_sft_trainer_with_nf4_weights(checkpointing, folder, recwarn):
+    trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
+    pytest.importorskip("bitsandbytes")
+    import transformers
+    from tokenizers import Tokenizer, models
+
+    words = Tokenizer(models.WordLevel({str(number): number for number in range(256)}, "0"))
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=words, eos_token="2", pad_token="1"
+    )
+    llama().save_pretrained("base")
+
+    def train(line, folder):
+        nf4 = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+        model = transformers.AutoModelForCausalLM.from_pretrained(
+            "base", quantization_config=nf4, device_map="cpu"
+        )
+        options = QUIET | {"learning_rate": 3.0, "gradient_checkpointing": checkpointing}
+        trainer = trl.SFTTrainer(
+            line(model),
+            trl.SFTConfig(folder, **options),
+            train_dataset=datasets.Dataset.from_dict({"input_ids": TOKENS.tolist()}),
+            processing_class=tokenizer,
+            peft_config=lora(),
+        )
+        start = trainable(trainer.model)
+        trainer.train()
+        return trainer.model, start
+
+    # Its adapters are in bfloat16, so each step is rounded.
+    compare(train, language_loss, folder, floor=20, saves=1 if checkpointing else 2.5)
+    assert sum("pack_checkpoints=True" in str(each.message) for each in recwarn) == checkpointing
+
+
+def test_a_diffusers_unet_with_lora(folder):
+    diffusers = pytest.importorskip("diffusers")
+    noise, text = torch.randn(2, 4, 16, 16), torch.randn(2, 16, 32)
+
+    def loss(model):
+        return F.mse_loss(model(noise, 10, text).sample, noise)
+
+    def train(line, folder):
+        model = diffusers.UNet2DConditionModel(
+            block_out_channels=(32, 64),
+            layers_per_block=1,
+            cross_attention_dim=32,
+            down_block_types=("CrossAttnDownBlock2D", "DownBlock2D"),
+            up_block_types=("UpBlock2D", "CrossAttnUpBlock2D"),
+            norm_num_groups=8,
+        ).requires_grad_(False)
+        line(model).add_adapter(lora(target_modules=["to_q", "to_k", "to_v", "to_out.0"]))
+        start = trainable(model)
+        loss(model).backward()
+        torch.optim.SGD(model.parameters(), 1.0).step()
+        model.save_lora_adapter(folder)
+        return model, start
+
+    compare(train, loss, folder, saves=4)
+
+
+def test_lightning(folder):
+    lightning = pytest.importorskip("lightning")
+
+    class Lesson(lightning.LightningModule):
+        """It has no forward, and its layers and its loss are called from training_step."""
+
+        def __init__(self):
+            super().__init__()
+            self.save_hyperparameters()
+            self.body, self.head = Transformer().blocks[0], torch.nn.Linear(64, 256)
+            self.embedding = torch.nn.Embedding(256, 64)
+
+        def training_step(self, tokens):
+            logits = self.head(self.body(self.embedding(tokens)))
+            return F.cross_entropy(logits.flatten(0, 1), tokens.flatten())
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.1)
+
+    def train(line, folder):
+        model = line(Lesson())
+        start, quiet = trainable(model), {"logger": False, "enable_progress_bar": False}
+        trainer = lightning.Trainer(
+            max_epochs=1, accelerator="cpu", default_root_dir=folder, **quiet
+        )
+        trainer.fit(model, torch.utils.data.DataLoader(TOKENS, 8))
+        again = Lesson.load_from_checkpoint(trainer.checkpoint_callback.best_model_path)
+        assert torch.equal(trainable(again), trainable(model))
+        return model, start
+
+    compare(train, lambda model: model.training_step(TOKENS[:8]), folder, saves=4)
+
+
+class Fused(torch.autograd.Function):
+    """Like Liger's and flash-attn's, it reads raw memory and overwrites what it saved."""
+
+    @staticmethod
+    def forward(ctx, gate, up):
+        ctx.save_for_backward(gate, up)
+        assert gate.data_ptr()
+        return torch.from_numpy((F.silu(gate) * up).numpy())
+
+    @staticmethod
+    def backward(ctx, grad):
+        gate, up = ctx.saved_tensors
+        grad_gate = torch.ops.aten.silu_backward(grad * up, gate)
+        up.detach().numpy()[:] = (grad * F.silu(gate)).detach().numpy()
+        return grad_gate, up
+
+
+@pytest.mark.parametrize("is_read_first", [False, True])
+def test_what_a_fused_function_keeps_is_not_also_packed(is_read_first):
+    x, w = activation(512, 64), weight(64, 64)
+
+    def loss():
+        gate, up = x.sin() * 1, x.cos() * 1
+        if is_read_first:
+            return F.linear(gate, w).sum() + Fused.apply(gate, up).sum()
+        return Fused.apply(gate, up).sum() + F.linear(gate, w).sum()
+
+    exact, before = torch.autograd.grad(loss(), (x, w)), step_memory(loss).held
+    with actnn.Compressor(bits=2):
+        found, after = torch.autograd.grad(loss(), (x, w)), step_memory(loss).held
+    assert min(map(decibels, found, exact)) > 100
+    assert after <= before
