@@ -158,6 +158,7 @@ class _Scope:
     def __init__(self, compressor: Compressor, opener: int, is_whole: bool) -> None:
         self.compressor, self._opener, self._is_whole = compressor, opener, is_whole
         self._step: Step | None = None
+        self.may_exclude = bool(compressor._options.exclude)
 
     @property
     def step(self) -> Step:

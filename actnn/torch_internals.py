@@ -43,6 +43,7 @@ _transforms_active = _feature("_C._are_functorch_transforms_active")
 _is_tracing = _feature("_C._is_tracing")
 _is_batched = _feature("_C._functorch.is_legacy_batchedtensor")
 _function_modes = _feature("overrides._get_current_function_mode_stack")
+_function_mode_is_on = _feature("_C._is_torch_function_mode_enabled")
 _pop_mode, _push_mode = _feature("overrides._pop_mode"), _feature("overrides._push_mode")
 _MODULE_CALL: types.CodeType = _feature("nn.Module._call_impl.__code__")
 _FORWARD_AD = _feature("autograd.forward_ad")
@@ -348,6 +349,16 @@ def is_traced(x: object) -> bool:
 
 def is_functionalizing() -> bool:
     return _infrastructure_mode(_MODE_KEYS.FUNCTIONAL) is not None
+
+
+def is_dispatch_watched(args: Sequence[object]) -> bool:
+    """Whether a mode, a subclass or a transform has to see an operator call."""
+    if _dispatch_modes() or _function_mode_is_on() or _transforms_active() or _is_tracing():
+        return True
+    for x in args:
+        if isinstance(x, Tensor) and (type(x) is not Tensor or x.is_meta or x.requires_grad):
+            return True
+    return False
 
 
 def is_faking() -> bool:

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
+
+_is_available = functools.cache(torch.amp.is_autocast_available)
 
 
 def autocast_off(device: torch.device) -> AbstractContextManager[Any]:
@@ -13,4 +16,5 @@ def autocast_off(device: torch.device) -> AbstractContextManager[Any]:
 
 
 def has_autocast(device: torch.device) -> bool:
-    return torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+    kind = device.type
+    return _is_available(kind) and torch.is_autocast_enabled(kind)

@@ -6,6 +6,7 @@ They take flat, contiguous tensors and check everything that a raw pointer canno
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
@@ -24,6 +25,7 @@ from actnn.codec.layout import (
     position_bits,
     sections_of,
 )
+from actnn.torch_internals import is_dispatch_watched
 
 _Kernel = TypeVar("_Kernel", bound=Callable[..., Any])
 _LIBRARY = torch.library.Library("actnn", "DEF")
@@ -38,7 +40,15 @@ def operator(
         _LIBRARY.define(name + schema, tags=tags)
         _LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
         torch.library.register_fake(f"actnn::{name}", fake, lib=_LIBRARY)
-        return cast(_Kernel, getattr(torch.ops.actnn, name).default)
+        registered = getattr(torch.ops.actnn, name).default
+
+        @functools.wraps(kernel)
+        def call(*args: Any) -> Any:
+            """The dispatcher would only come back to the kernel, at the cost of a small pack."""
+            is_watched = torch.compiler.is_compiling() or is_dispatch_watched(args)
+            return registered(*args) if is_watched else kernel(*args)
+
+        return cast(_Kernel, call)
 
     return register
 
@@ -59,7 +69,7 @@ def _checked_axes(bits: int, tables: list[Tensor], inners: list[int], beside: Te
     if len(axes) > 2:
         raise ValueError("a tensor can be standardised along two axes at most")
     for table, inner in axes:
-        shaped = table.dim() == 2 and len(table) == 2 and table.numel() > 0 and inner > 0
+        shaped = table.dim() == 2 and table.shape[0] == 2 and table.numel() > 0 and inner > 0
         placed = table.is_contiguous() and table.device == beside.device
         if not (shaped and placed and table.dtype == torch.float32):
             raise ValueError(f"an axis needs a float32 table of two rows on {beside.device}")

@@ -168,21 +168,27 @@ def has_rows_apart(dense: Tensor) -> bool:
 
 
 def unpack_into(
-    packed: Packed, first: int, out: Tensor, add: bool = False, mask: Tensor | None = None
+    packed: Packed,
+    first: int,
+    out: Tensor,
+    add: bool = False,
+    mask: Tensor | None = None,
+    last: tuple[Axis, ...] = (),
 ) -> None:
     """Fills `out`, or adds to it, in memory order from `first`, which begins a group.
 
-    `mask` covers the whole tensor, and zeroes the result where it is clear.
+    `mask` covers the whole tensor, and zeroes the result where it is clear. `last` rescales it.
     """
     payload, count, starts = packed.payload, packed.shape.numel(), None
+    axes = last + packed.axes
     if packed.general is not None:
         grids, codes = packed.general.grids(payload, count, packed.bits, packed.rounding)
-        is_plain = not (packed.axes or add or mask is not None)
+        is_plain = not (axes or add or mask is not None)
         values = out if is_plain else torch.empty_like(out, dtype=torch.float32)
         operators.decode(*grids, codes, first, values)
-        return None if is_plain else finish_into(values, packed.axes, first, out, add, mask)
-    tables = [axis.table.float() for axis in packed.axes]
-    inners = [axis.inner for axis in packed.axes]
+        return None if is_plain else finish_into(values, axes, first, out, add, mask)
+    tables = [axis.table.float() for axis in axes]
+    inners = [axis.inner for axis in axes]
     style = packed.bits, packed.rounding == "dither", packed.rotated, tables, inners
     if packed.per_group:
         end = sections_of(count, packed.bits).end

@@ -31,7 +31,7 @@ class QModule(nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         self._follow_config()
-        with swapping(list(tensors_in([args, kwargs]))):
+        with swapping(tensors_in([args, kwargs])):
             return self.model(*args, **kwargs)
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:

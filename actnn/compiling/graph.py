@@ -16,7 +16,6 @@ import torch
 from torch import Tensor, fx, nn
 
 from actnn import torch_internals as internals
-from actnn.compiling import marks
 from actnn.compiling.marks import Mark
 from actnn.compiling.running import Run, running
 from actnn.compiling.tracing import Input, Operation, Place, Tracer
@@ -101,12 +100,12 @@ class Graph:
         self.tracer.roots = {at: (mark.signature, mark.owner._options.form) for at, mark in roots}
         indices: dict[fx.Node, int] = {}
         for node in list(graph.nodes):
-            if node.target is marks.enter_module:
+            if node.target is torch.ops.actnn.enter_module.default:
                 position = positions[node.args[0]]
                 roots.append((position, mark := Mark.of(inputs[position])))
                 self.tracer.roots[position] = mark.signature, mark.owner._options.form
                 graph.erase_node(node)
-            elif node.target is marks.leave_module:
+            elif node.target is torch.ops.actnn.leave_module.default:
                 roots.pop()
                 graph.erase_node(node)
             elif roots and _suits(node):

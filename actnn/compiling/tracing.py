@@ -68,6 +68,7 @@ class PlacedScope:
 
     def __init__(self, step: Step, name: str, is_excluded: bool) -> None:
         self.step, self._location = step, (name, is_excluded)
+        self.may_exclude = is_excluded
 
     def locate(self) -> tuple[str, bool]:
         return self._location

@@ -42,6 +42,8 @@ class Controller:
         self.is_plan_stale = True
         self.seed: int | None = None
         self.steps = 0
+        self.is_idle = False  # the last step has packed nothing, so no pass was worth a probe
+        self.share_of_small_results = 1.0
         self.lock = threading.RLock()  # DataParallel runs a step in several threads
         self._has_warned = self._has_fitted = self._is_fitting = False
 
@@ -114,6 +116,7 @@ class Controller:
     def _begin_step(self) -> None:
         last, self.ledger = self.ledger, Ledger(self.total)
         last.release_if_done()
+        self.is_idle = bool(last.openers) and not last.entries
         self._has_fitted |= self._is_fitting
         if self.budget is not None:
             (self.budget.end_round if last.backward_has_run else self.budget.end_round_if_dropped)()

@@ -33,6 +33,18 @@ class Total:
         self.charges: set[Charge] = set()  # a weak reference must be held for its callback to run
 
 
+class Small:
+    """The operators of a step whose tensors are all too small to pack."""
+
+    def __init__(self) -> None:
+        self.results = 0  # bytes
+        self.held = 0  # for backward; known only if the step has looked into each node
+
+    def learn(self, result: int, rows: list[Row]) -> None:
+        self.results += result
+        self.held += sum(row.bytes_after for row in rows)
+
+
 class Ledger:
     """One step."""
 
@@ -41,6 +53,7 @@ class Ledger:
         self.openers: set[int] = set()  # ids of what has opened a scope for it
         self.backward_has_run = False
         self.open_scopes = 0
+        self.small = Small()
         self.layers = self.checkpointed_layers = 0
         self.entries: list[Entry] = []
         self.total, self.peak = total, 0

@@ -47,8 +47,11 @@ class Step:
         self._latest_pass: tuple[int, Probe | None] = (-1, None)
         self._largest = 0
         schedule = controller.observer.schedule
-        self._expects_probe = schedule.is_sketch_next(controller.goal.adaptive)
-        self.expects_trials = controller.is_learning and schedule.passes >= schedule.due
+        is_watched = controller.is_learning and not controller.is_idle
+        self._expects_probe = is_watched and schedule.is_sketch_next(controller.goal.adaptive)
+        self.expects_trials = is_watched and schedule.passes >= schedule.due
+        self.itemizes = self.expects_trials or controller.budget is not None
+        self._small_before = self.ledger.small.results
         self.is_rehearsal = not controller.is_learning
         # Compiled code and checkpoints can be measured only if their forward pass expected it.
         self.has_opaque_readers = False
@@ -85,9 +88,23 @@ class Step:
         return scramble(seed, rank, number, next(self._seeds))
 
     def close(self, has_failed: bool) -> None:
+        self._count_small_tensors()
         self.ledger.open_scopes -= 1
         if not has_failed:
             self._controller.close_scope(self._entries, self.next_seed)
+
+    def _count_small_tensors(self) -> None:
+        """At the share of their results that the latest itemized step has kept."""
+        small, controller = self.ledger.small, self._controller
+        if self.itemizes and small.results:
+            controller.share_of_small_results = small.held / small.results
+        elif size := round(
+            (small.results - self._small_before) * controller.share_of_small_results
+        ):
+            row = Row("", "several", (), "exact", 0, size, reason="small, estimated")
+            self.ledger.rows.append(row)
+            self.ledger.charge(row, self.ledger, size, is_own=False)
+            self.ledger.note_peak()
 
     def notice(self, node: Node) -> None:
         """A node of PyTorch's, such as a small head's, may run before the first of ours."""

@@ -103,7 +103,7 @@ def _elementwise(
 @rule(*_FUNCTIONS, *(f"{name}_" for name in _FUNCTIONS))
 def activation(call: Call, input: Tensor, *args: Any, **options: Any) -> Tensor | None:
     call.in_place |= bool(options.pop("inplace", False))
-    if any(True for _ in tensors_in([args, options])):
+    if tensors_in([args, options]):
         return None
     if call.name == "elu" and (
         len(args) > 1 or set(options) - {"alpha"}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any, TypeGuard
@@ -21,7 +22,7 @@ from actnn.store import compiled
 from actnn.store.recipes import Recipes
 from actnn.store.saved import Saved, entries_in
 from actnn.store.saver import Saver
-from actnn.store.values import Sentinels, Values
+from actnn.store.values import Sentinels
 from actnn.store.weights import is_graph_input
 from actnn.torch_internals import (
     base_of,
@@ -95,6 +96,13 @@ def is_number(x: object) -> TypeGuard[float]:
     return isinstance(x, (int, float))
 
 
+@functools.cache
+def _named(name: str) -> tuple[str, bool]:
+    """An operator's plain name, and whether this spelling works in place."""
+    in_place = name.startswith("__i") or (name.endswith("_") and not name.endswith("__"))
+    return name.removeprefix("__i").strip("_"), in_place
+
+
 class Call:
     def __init__(
         self,
@@ -103,19 +111,19 @@ class Call:
         kwargs: dict[str, Any],
         watcher: Watcher,
         step: Step,
-        module: str,
+        locate: Callable[[], tuple[str, bool]],
     ) -> None:
         self.function, self.args, self.kwargs, self.step = function, args, kwargs, step
-        name: str = getattr(function, "__name__", "")
-        self.in_place = name.startswith("__i") or (name.endswith("_") and not name.endswith("__"))
-        self.name = name.removeprefix("__i").strip("_")
-        self.values: Values = watcher.values
-        self.recipes = Recipes(watcher.values)
-        self.keep = Saver(watcher.values, step, module, self.name)
-        self.watcher = watcher
+        self.name, self.in_place = _named(getattr(function, "__name__", ""))
+        self.watcher, self.values, self.recipes = watcher, watcher.values, Recipes(watcher.values)
         self.output: Any = None
         self.native_nodes: list[Node] = []
-        self._plain_bytes = 0
+        self.is_finished = False
+        self._locate, self._plain_bytes = locate, 0
+
+    @functools.cached_property
+    def keep(self) -> Saver:
+        return Saver(self.values, self.step, self._locate()[0], self.name)
 
     def run(self) -> Any:
         """PyTorch's own call, gradient mode included, so that it picks its usual kernel."""
@@ -172,6 +180,6 @@ class Call:
         """Ties `output` to `inputs`. For an in-place operator it is the first of them."""
         rows = self.keep.rows or [self.keep.row(output, "nothing", 0)]
         rows[0].bytes_before += self._plain_bytes
-        self.native_nodes, self.output = [], None
+        self.native_nodes, self.output, self.is_finished = [], None, True
         result: Tensor = Compressed.apply((output, backward, self), *inputs)
         return result

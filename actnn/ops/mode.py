@@ -9,7 +9,7 @@ from contextlib import contextmanager, nullcontext
 from typing import Any, Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from actnn import torch_internals as internals
@@ -39,6 +39,8 @@ _thread = threading.local()
 
 class Scope(Protocol):
     """What the mode needs of the innermost open compressor."""
+
+    may_exclude: bool
 
     @property
     def step(self) -> Step: ...
@@ -98,10 +100,21 @@ class Mode(TorchFunctionMode):
         if func in COMPOSITES and all(map(internals.is_ordinary, tensors_in(args))):
             with self:
                 return internals.body_of(func)(*args, **kwargs)
+        watcher = self.watcher
+        if watcher.has_unseen_nodes():  # such as other people's Functions
+            self.account([*args, *kwargs.values()], "no rule")
+        first_node = internals.next_node_number()
+        result = self._run(func, args, kwargs)
+        watcher.dismiss_since(first_node)
+        return result
+
+    def _run(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if func in MOSTLY_VIEWS and args and func not in REPLACEMENTS:
             result = func(*args, **kwargs)
-            if not isinstance(result, Tensor) or internals.base_of(result) is internals.base_of(
-                args[0]
+            if (
+                not isinstance(result, Tensor)
+                or result is args[0]
+                or internals.base_of(result) is internals.base_of(args[0])
             ):
                 return result
             self._apply_rule(func, args, kwargs, result)
@@ -110,8 +123,11 @@ class Mode(TorchFunctionMode):
         else:
             result = func(*args, **kwargs)
             if isinstance(result, (Tensor, tuple, list)) and not isinstance(result, torch.Size):
-                self.account([result], "no rule")
-            elif func is not Tensor.__setitem__:
+                if self.watcher.has_unseen_nodes():
+                    self.account([result], "no rule")
+            elif func is Tensor.__setitem__:
+                self.account(args[:1], "no rule")
+            else:
                 return result
         sentinels.follow(self.watcher.values, func, args, kwargs, result)
         return result
@@ -128,16 +144,21 @@ class Mode(TorchFunctionMode):
 
     def call(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Call, bool]:
         """A new Call, and whether the running module is excluded."""
-        module, excluded = self.scopes[-1].locate()
-        return Call(func, args, kwargs, self.watcher, self.scopes[-1].step, module), excluded
+        scope = self.scopes[-1]
+        excluded = scope.may_exclude and scope.locate()[1]
+        return Call(func, args, kwargs, self.watcher, scope.step, scope.locate), excluded
 
     def _apply_rule(
         self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], output: Tensor | None = None
     ) -> Any:
-        tensors = list(tensors_in([*args, *kwargs.values()]))
-        if not any(x.requires_grad for x in tensors) or internals.must_stand_down():
+        tensors = tensors_in([*args, *kwargs.values()] if kwargs else args)
+        needs_gradient, is_small = _glance_at(tensors)
+        if not needs_gradient or internals.must_stand_down():
             return func(*args, **kwargs) if output is None else output
-        self.account(tensors, "no rule")
+        if is_small and func not in REPLACEMENTS:
+            result = func(*args, **kwargs) if output is None else output
+            self._account_small(result)
+            return result
         call, excluded = self.call(func, args, kwargs)
         call.output = output
         result = None
@@ -156,8 +177,21 @@ class Mode(TorchFunctionMode):
                     raise
         if result is None:
             result = call.run() if call.output is None else call.output
-        self.account([result], reason)
+        if not call.is_finished:
+            self.account([result], reason)
         return result
+
+    def _account_small(self, result: Any) -> None:
+        """Looking into each such node would cost more than the operator, so few steps do."""
+        step = self.scopes[-1].step
+        if type(result) is not Tensor or result.numel() >= LEAST_ELEMENTS:
+            self.account([result], "small")
+        elif step.itemizes:
+            first_row = len(step.ledger.rows)
+            self.account([result], "small")
+            step.ledger.small.learn(result.nbytes, step.ledger.rows[first_row:])
+        else:
+            step.ledger.small.results += result.nbytes
 
     def account(self, things: Iterable[object], reason: str) -> None:
         """Puts what the new nodes behind `things` keep into the ledger."""
@@ -211,6 +245,17 @@ def _kind_of(x: Tensor) -> str:
         is_number = x.is_floating_point() or x.is_complex()
         return str(x.dtype).removeprefix("torch.") if is_number else _FLAGS
     return ""
+
+
+def _glance_at(tensors: list[Tensor]) -> tuple[bool, bool]:
+    """Whether any needs a gradient, and whether all are too small to pack, weights apart."""
+    needs_gradient, is_small, has_activation = False, True, False
+    for x in tensors:
+        needs_gradient = needs_gradient or x.requires_grad
+        if is_small and type(x) is not nn.Parameter:
+            has_activation = True
+            is_small = type(x) is Tensor and internals.base_of(x).numel() < LEAST_ELEMENTS
+    return needs_gradient, is_small and has_activation
 
 
 def _why_no_rule_applies(tensors: list[Tensor], takes_sparse: bool) -> str:

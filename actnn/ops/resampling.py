@@ -17,11 +17,7 @@ from actnn.store.sources import Recipe
 
 
 def _suits(call: Call, x: Tensor) -> bool:
-    return (
-        is_packable(x)
-        and len(call.args) > 0
-        and len(list(tensors_in([call.args, call.kwargs]))) == 1
-    )
+    return is_packable(x) and len(call.args) > 0 and len(tensors_in([call.args, call.kwargs])) == 1
 
 
 def _resample(call: Call, x: Tensor, keeps_input: bool, moved_dims: range = range(0)) -> Tensor:

@@ -54,8 +54,11 @@ def follow(
     """Marks the result of a call that has just run. An active tensor will get a gradient."""
     if function in _STOPS or not (values.has_sentinels() or function in _TAKES_A_NUMBER):
         return
-    results = list(tensors_in([args[0] if function is Tensor.__setitem__ else result]))
-    if not results:
+    results = tensors_in([args[0] if function is Tensor.__setitem__ else result])
+    written = _written(function, args, kwargs) if function in _TAKES_A_NUMBER else ()
+    has_large_number = any(is_number(each) and abs(each) >= _LEAST_SENTINEL for each in written)
+    has_constant = function in _WRITES and any(_is_constant(each, is_active) for each in written)
+    if not (results and (has_large_number or has_constant or values.has_sentinels())):
         return
     inputs = [x for x in tensors_in([args, kwargs]) if x.is_floating_point() and is_ordinary(x)]
     level = max(map(values.sentinels, inputs), default=Sentinels.NO)
@@ -63,12 +66,10 @@ def follow(
         size = results[0].numel()
         if sum(is_active(x) and x.numel() == size for x in inputs) > 1:
             level = Sentinels.NO  # a residual stream: or a position table would mark all of it
-    if function in _TAKES_A_NUMBER:
-        for each in _written(function, args, kwargs):
-            if is_number(each) and abs(each) >= _LEAST_SENTINEL:
-                level = Sentinels.YES
-            elif function in _WRITES and is_active(results[0]) and _is_constant(each, is_active):
-                level = max(level, Sentinels.PERHAPS)
+    if has_large_number:
+        level = Sentinels.YES
+    elif has_constant and is_active(results[0]):
+        level = max(level, Sentinels.PERHAPS)
     if level != Sentinels.NO:
         for x in results:
             if x.is_floating_point() and is_ordinary(x):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 
 from torch import Tensor, UntypedStorage
 from torch.autograd.graph import Node
@@ -12,36 +12,55 @@ from actnn.store.values import Values
 from actnn.store.weights import is_held_anyway
 from actnn.torch_internals import is_ordinary, next_node_number, node_number, parts_of
 
+_PLAIN = {int, float, bool, str, type(None)}  # asking a Mapping about them is slow
 
-def tensors_in(things: Iterable[object]) -> Iterator[Tensor]:
+
+def tensors_in(things: Iterable[object]) -> list[Tensor]:
+    found = []
     for thing in things:
         if isinstance(thing, Tensor):
-            yield thing
+            found.append(thing)
         elif isinstance(thing, (tuple, list)):
-            yield from tensors_in(thing)
-        elif isinstance(thing, Mapping):
-            yield from tensors_in(thing.values())
+            found += tensors_in(thing)
+        elif type(thing) not in _PLAIN and isinstance(thing, Mapping):
+            found += tensors_in(thing.values())
+    return found
 
 
 class Watcher:
+    """Nodes are numbered as they are made, which tells when a walk could find a new one."""
+
     def __init__(self) -> None:
         self.values = Values()
-        self._first = next_node_number()
-        self._seen: set[int] = set()
-        self._unusual: set[int] = set()
         self.compiled_payloads: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
+        self._next = next_node_number()
+        self._unseen: set[int] = set()
+        self._unusual: set[int] = set()
+
+    def has_unseen_nodes(self) -> bool:
+        if (end := next_node_number()) > self._next:
+            self._unseen.update(range(self._next, end))
+            self._next = end
+        return bool(self._unseen)
+
+    def dismiss_since(self, first: int) -> None:
+        """What an operator has made besides its result's nodes: views, tokens, dropped graphs."""
+        if self._unseen:
+            self._unseen.difference_update(range(first, self._next))
+        self._next = next_node_number()
 
     def new_nodes(self, things: Iterable[object]) -> list[Node]:
         """The nodes behind `things` that this scope has made and not yet seen."""
         pending = [x.grad_fn for x in tensors_in(things)]
-        found, end = [], next_node_number()
-        while pending:
-            node = pending.pop()
-            number = -1 if node is None else node_number(node)
-            if node is not None and self._first <= number < end and number not in self._seen:
-                self._seen.add(number)
-                found.append(node)
-                pending.extend(each for each, _ in node.next_functions)
+        found, unseen = [], self._unseen
+        if self.has_unseen_nodes():
+            while pending and unseen:
+                node = pending.pop()
+                if node is not None and (number := node_number(node)) in unseen:
+                    unseen.remove(number)
+                    found.append(node)
+                    if unseen:
+                        pending += [each for each, _ in node.next_functions]
         return found
 
     def plain_bytes(self, x: Tensor) -> int:

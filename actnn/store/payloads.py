@@ -132,9 +132,7 @@ def read_into(
     if packed.bits == EXACT:
         finish_into(packed.payload[first : first + len(out)], last, first, out, add, mask)
     else:
-        unpack_into(
-            replace(packed, axes=last + packed.axes) if last else packed, first, out, add, mask
-        )
+        unpack_into(packed, first, out, add, mask, last)
 
 
 def _with_more_noise(packed: Packed) -> Packed:

@@ -52,7 +52,8 @@ def _features(dense: Tensor) -> Prepared:
 
 
 def _by_channel(dense: Tensor) -> Prepared:
-    is_aligned = dense.stride(1) % GROUP == 0  # then a channel has groups of its own
+    # Then a channel has groups of its own. Asking a symbolic stride would tie a graph to it.
+    is_aligned = isinstance(dense.stride(1), int) and dense.stride(1) % GROUP == 0
     axes = [] if is_aligned else [standardize.channel_ranges(dense)]
     return Prepared(dense, axes, BY_CHANNEL, rotate=dense.stride(1) == 1)
 

@@ -157,6 +157,8 @@ class Values:
         return self.find(x) or self.add(x)
 
     def sentinels(self, x: Tensor) -> Sentinels:
+        if not self._sentinels:
+            return Sentinels.NO
         return self._sentinels.get(x.untyped_storage(), Sentinels.NO)
 
     def has_sentinels(self) -> bool:

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 
-from actnn.torch_internals import base_of, function_of, is_traced
+from actnn.torch_internals import base_of, function_of, is_traced, notes_on
 
 _MOST_NODES = 24
+_ACTIVATION = "actnn_activation"
 _INPUT = "actnn_input_is_weight"
 # What comes out of these depends on the batch, even if no input but the weight needs a gradient.
 _READS_DATA = ("Embedding", "Convolution", "Addmm", "Index", "Gather")
@@ -34,7 +35,8 @@ def is_graph_input(x: Tensor) -> bool:
 def is_parameter(x: Tensor) -> bool:
     if is_traced(x):
         return x.layout == torch.strided and getattr(x.untyped_storage(), _INPUT, False)
-    return isinstance(base_of(x), nn.Parameter)
+    base = base_of(x)
+    return type(base) is not Tensor and isinstance(base, nn.Parameter)
 
 
 def is_weight(x: Tensor) -> bool:
@@ -49,25 +51,36 @@ def is_held_anyway(x: Tensor) -> bool:
 
 def is_computed_weight(x: Tensor) -> bool:
     """A cast, a weight norm, a merged adapter: made of parameters, and no larger than they are."""
-    pending: list[Node] = [x.grad_fn] if x.grad_fn else []
-    elements, is_product = 0, False
+    if (first := x.grad_fn) is None or _ACTIVATION in notes_on(first):
+        return False
+    made_of = _parameters_behind(first)
+    if made_of is None:  # the walks from later nodes can stop here
+        notes_on(first)[_ACTIVATION] = True
+        return False
+    elements, is_product = made_of
+    return elements > 0 and (is_product or base_of(x).numel() <= elements)
+
+
+def _parameters_behind(first: Node) -> tuple[int, bool] | None:
+    """Their elements, and whether a matrix product combines them. None if data goes in too."""
+    pending, elements, is_product = [first], 0, False
     for _ in range(_MOST_NODES):
         if not pending:
-            return elements > 0 and (is_product or base_of(x).numel() <= elements)
+            return elements, is_product
         node = pending.pop()
         if (leaf := getattr(node, "variable", None)) is not None:
             if not is_parameter(leaf):
-                return False
+                return None
             elements += leaf.numel()
             continue
-        if getattr(function_of(node), "makes_activations", False):
-            return False
+        if getattr(function_of(node), "makes_activations", False) or _ACTIVATION in notes_on(node):
+            return None
         name, inputs = node.name(), [each for each, _ in node.next_functions]
         if _reads_data(name):
-            return False
+            return None
         if name.startswith(_PRODUCTS):
             if None in inputs:
-                return False
+                return None
             is_product = True
         pending.extend(filter(None, inputs))
-    return False
+    return None
