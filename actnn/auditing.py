@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from actnn.compressor import compressor_of
-from actnn.reporting import aligned, printable
+from actnn.reporting.tables import aligned, printable
 
 
 class Audit:

@@ -16,7 +16,7 @@ from torch import nn
 
 from actnn import scoped_class, torch_internals
 from actnn.codec.layout import GroupSize, Rounding
-from actnn.compiling.marks import Mark, take_over_compilation
+from actnn.compiling.marks import Mark
 from actnn.control.controller import Controller
 from actnn.control.planning import Goal
 from actnn.control.state import VERSION, controller_from, state_of
@@ -91,7 +91,10 @@ class Compressor:
 
     def report(self) -> Report:
         """What the latest step kept for backward."""
-        return Report(self._controller, is_projected=self._options.form.project is not None)
+        return self._report(None)
+
+    def _report(self, model: nn.Module | None) -> Report:
+        return Report(self._controller, self._options.form.project is not None, model)
 
     def state_dict(self) -> dict[str, Any]:
         """What a resumed run needs in order to go on bit for bit, as plain data."""
@@ -177,9 +180,6 @@ class _Scope:
 
     def locate(self) -> tuple[str, bool]:
         return self.compressor._locate(torch_internals.running_modules())
-
-    def take_over_compilation(self) -> None:
-        take_over_compilation()
 
     def mark(self) -> Mark:
         """That of the innermost running module."""
@@ -319,4 +319,4 @@ def remove(model: _Module) -> _Module:
 
 def report(model: nn.Module | Compressor) -> Report:
     """What the latest step of a compressed model kept for backward."""
-    return (model if isinstance(model, Compressor) else compressor_of(model)).report()
+    return model.report() if isinstance(model, Compressor) else compressor_of(model)._report(model)

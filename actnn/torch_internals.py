@@ -50,6 +50,7 @@ _FORWARD_AD = _feature("autograd.forward_ad")
 _feature("autograd.forward_ad._current_level")
 _feature("_C._autograd.SavedTensor.data")
 _TRACED = _feature("_subclasses.functional_tensor.FunctionalTensor")
+_FAKE = _feature("_subclasses.fake_tensor.FakeTensor")
 _ORDINARY_TYPES = Tensor, nn.Parameter, _TRACED
 _infrastructure_mode = _feature("_C._get_dispatch_mode")
 _MODE_KEYS = _feature("_C._TorchDispatchModeKey")
@@ -255,6 +256,11 @@ def _reentrant_call() -> dict[str, Any] | None:
     return call if call and call["ctx"].to_save is not None else None  # else it is still setting up
 
 
+def is_checkpointed() -> bool:
+    """In a checkpoint's first run, or in its second."""
+    return backward_pass_id() != -1 or running_checkpoint() is not None
+
+
 @contextmanager
 def unobserved() -> Iterator[list[Any]]:
     """Hides work from saved-tensor hooks and dispatch modes: from checkpoints and compilers.
@@ -347,6 +353,11 @@ def is_traced(x: object) -> bool:
     return type(x) is _TRACED
 
 
+def is_fake(x: object) -> bool:
+    """Whether it is a stand-in with no memory. Dynamo handles those under the caller's modes."""
+    return type(x) is _FAKE
+
+
 def is_functionalizing() -> bool:
     return _infrastructure_mode(_MODE_KEYS.FUNCTIONAL) is not None
 
@@ -378,9 +389,10 @@ def uncompiled_name(name: str) -> str:
 def wrap_backend(wrap: Callable[[Backend, dict[int, nn.Module]], Backend]) -> bool:
     """For the graph that Dynamo is tracing, and no other. `wrap` also gets its modules, by id.
 
-    False if this torch offers no way to.
+    Checkpointed calls and others will not share it. False if this torch offers no way to.
     """
     try:
+        from torch._dynamo.source import GlobalStateSource
         from torch._dynamo.symbolic_convert import InstructionTranslator
 
         output: Any = InstructionTranslator.current_tx().output
@@ -389,6 +401,8 @@ def wrap_backend(wrap: Callable[[Backend, dict[int, nn.Module]], Backend]) -> bo
         return False
 
     def wrapped(graph: torch.fx.GraphModule, inputs: list[Any], **options: Any) -> Any:
+        guard = functools.partial(_guard_checkpointing, is_checkpointed())
+        output.guards.add(GlobalStateSource().make_guard(guard))
         modules = {id(each): each for each in tracked.keepalive if isinstance(each, nn.Module)}
         return wrap(functools.partial(backend, **options), modules)(graph, inputs)
 
@@ -396,6 +410,17 @@ def wrap_backend(wrap: Callable[[Backend, dict[int, nn.Module]], Backend]) -> bo
         wrapped.__name__ = getattr(backend, "__name__", "actnn")
         output.compiler_fn, output.actnn_has_wrapped = wrapped, True
     return True
+
+
+def _guard_checkpointing(expected: bool, builder: Any, guard: Any) -> None:
+    builder.guard_manager.root.add_lambda_guard(
+        lambda _: is_checkpointed() == expected, [f"checkpointed == {expected}"], guard.user_stack
+    )
+
+
+def is_data_getter(target: object) -> bool:
+    """Whether it is what Dynamo makes of `x.data`."""
+    return getattr(target, "__name__", "") == "_get_data_attr"
 
 
 def module_ids(node: torch.fx.Node) -> list[int | None]:

@@ -14,7 +14,8 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from measuring import DTYPES, interleaved_seconds, keep_freed_memory, write_results
+from loading import DTYPES
+from measuring import interleaved_seconds, keep_freed_memory, write_results
 
 import actnn
 

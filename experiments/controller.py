@@ -18,20 +18,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from measuring import interleaved_seconds, keep_freed_memory, step_memory, write_results
-from tasks import TASKS, Task
-from torch import Tensor, nn
+from measuring import interleaved_seconds, keep_freed_memory, write_results
+from tasks import TASKS, Baseline, Task, gradient
+from torch import nn
 
 import actnn
 
 SETTINGS = {"default": {}, "bits=3": {"bits": 3}, "3 bits, fixed": {"bits": 3, "adaptive": False}}
-
-
-def gradient(task: Task, model: nn.Module, number: int) -> Tensor:
-    torch.manual_seed(number)
-    model.zero_grad()
-    task.loss(model, number).backward()
-    return torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None])
 
 
 def cost(task: Task, device: torch.device, steps: int) -> float:
@@ -47,25 +40,14 @@ def cost(task: Task, device: torch.device, steps: int) -> float:
 
 
 def measure(task: Task, device: torch.device, steps: int) -> dict[str, Any]:
-    model = task.model
-    exact = [gradient(task, model, number) for number in range(6)]
-    variance = sum((a - b).square().sum() for a, b in itertools.pairwise(exact)) / 10
-    plain = step_memory(partial(task.loss, model, 0), device).held
-    actnn.compress(model)
+    baseline, model = Baseline(task, device, 6), actnn.compress(task.model)
     for number in range(100, 120):
-        gradient(task, model, number)
+        gradient(task, number)
     state = actnn.compressor_of(model).state_dict()
     results: dict[str, Any] = {"cost": cost(task, device, steps)}
     for name, options in SETTINGS.items():
         actnn.compressor_of(actnn.compress(model, **options)).load_state_dict(state)
-        error = sum((gradient(task, model, n) - x).square().sum() for n, x in enumerate(exact)) / 6
-        report = actnn.report(model)
-        results[name] = {
-            "bits": report.average_bits,
-            "held": plain / step_memory(partial(task.loss, model, 0), device).held,
-            "noise": float(error / variance),
-            "reported": report.noise,
-        }
+        results[name] = baseline.compare()
     return results
 
 

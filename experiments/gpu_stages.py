@@ -9,7 +9,7 @@ from itertools import product
 from typing import Any
 
 import codec_speed
-import models
+import loading
 import torch
 import torch.nn.functional as F
 import training_step
@@ -44,8 +44,9 @@ def bandwidth(device: torch.device, small: bool) -> Result:
 
 def _training(name: str, device: torch.device, small: bool) -> Result:
     size, rounds = ("tiny", 1) if small else ("large", 3)
-    rows = training_step.measure(name, size, device, torch.bfloat16, [4], rounds)
-    return {"goal_met": rows["4 bits"]["over_plain"] <= MOST_STEP_TIME, **rows}
+    workload = loading.load(name, size, device, torch.bfloat16)
+    rows = training_step.measure(workload, ["plain", "checkpoint", "actnn-4"], device, rounds)
+    return {"goal_met": rows["actnn-4"]["ratio"] <= MOST_STEP_TIME, **rows}
 
 
 def resnet50(device: torch.device, small: bool) -> Result:
@@ -71,16 +72,17 @@ def huge_tensor(device: torch.device, small: bool) -> Result:
 
 
 def no_synchronisation(device: torch.device, small: bool) -> Result:
-    for name in models.WORKLOADS:
-        workload = models.load(name, "tiny" if small else "small", device, torch.bfloat16)
-        actnn.compress(workload.model)
-        workload.loss().backward()  # the first use has the self-check, which reads back
+    names = ["resnet50", "vit", "llama", "graphsage", "unet3d"]
+    for name in names:
+        model, loss = loading.load(name, "tiny" if small else "small", device, torch.bfloat16)
+        actnn.compress(model)
+        loss(model).backward()  # the first use has the self-check, which reads back
         if device.type == "cuda":
             torch.cuda.set_sync_debug_mode("error")
-        workload.loss().backward()
+        loss(model).backward()
         if device.type == "cuda":
             torch.cuda.set_sync_debug_mode("default")
-    return {"models": list(models.WORKLOADS), "watched": device.type == "cuda"}
+    return {"models": names, "watched": device.type == "cuda"}
 
 
 def streams_and_graphs(device: torch.device, small: bool) -> Result:
@@ -121,9 +123,8 @@ def sanitizer(device: torch.device, small: bool) -> Result:
         assert general.relu().dequantize().min() >= 0
         masks.apply(x, masks.relu(x, x), 1.0, 0.5, in_place=True)
     for name in ("resnet50", "llama"):
-        workload = models.load(name, "tiny", device, torch.float32)
-        actnn.compress(workload.model)
-        workload.loss().backward()
+        workload = loading.load(name, "tiny", device, torch.float32)
+        workload.loss(actnn.compress(workload.model)).backward()
     return {"cases": len(cases)}
 
 

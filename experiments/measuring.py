@@ -8,7 +8,6 @@ import platform
 import re
 import time
 from collections.abc import Callable, Mapping
-from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,8 +18,8 @@ from tqdm import trange
 
 import actnn
 
-DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 RESULTS = Path(__file__).parent / "results"
+SCRATCH = "scratch"  # names a profiled range whose temporaries are no part of the peak
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
@@ -60,7 +59,14 @@ def step_memory(
     events = sorted(trace.profiler.kineto_results.events(), key=lambda event: event.start_ns())
     names = [event.name() for event in events]
     sizes = [event.nbytes() if event.name() == "[memory]" else 0 for event in events]
-    return Memory(sum(sizes[: names.index("backward starts")]), max(accumulate(sizes)))
+    total = peak = scratch_end = 0
+    for event, name, size in zip(events, names, sizes, strict=True):
+        if event.start_ns() > scratch_end:
+            peak = max(peak, total, total + size)
+        if name == SCRATCH:
+            scratch_end = event.start_ns() + event.duration_ns()
+        total += size
+    return Memory(sum(sizes[: names.index("backward starts")]), peak)
 
 
 def interleaved_seconds(

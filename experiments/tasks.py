@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
+from itertools import pairwise
 from pydoc_data.topics import topics
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
+from measuring import step_memory
 from torch import Tensor, nn
+
+import actnn
 
 TRAINING_NODES = 900
 
@@ -16,6 +21,36 @@ TRAINING_NODES = 900
 class Task(NamedTuple):
     model: nn.Module
     loss: Callable[[nn.Module, int], Tensor]  # of a model, on the batch with that number
+
+
+def gradient(task: Task, number: int) -> Tensor:
+    torch.manual_seed(number)
+    task.model.zero_grad()
+    task.loss(task.model, number).backward()
+    return torch.cat([p.grad.flatten() for p in task.model.parameters() if p.grad is not None])
+
+
+class Baseline:
+    """A task's exact gradients and plain memory, taken before it is compressed."""
+
+    def __init__(self, task: Task, device: torch.device, batches: int) -> None:
+        self.task, self._device = task, device
+        self._exact = [gradient(task, number) for number in range(batches)]
+        distances = [(a - b).square().sum().item() for a, b in pairwise(self._exact)]
+        self._variance, self._plain = sum(distances) / len(distances) / 2, self._held()
+
+    def compare(self) -> dict[str, Any]:
+        errors = [(gradient(self.task, n) - x).square().sum() for n, x in enumerate(self._exact)]
+        report = actnn.report(self.task.model)
+        return {
+            "bits": report.average_bits,
+            "held": self._plain / self._held(),
+            "noise": torch.stack(errors).mean().item() / self._variance,
+            "reported": report.noise,
+        }
+
+    def _held(self) -> int:
+        return step_memory(partial(self.task.loss, self.task.model, 0), self._device).held
 
 
 def _rows(number: int, count: int, among: int) -> Tensor:

@@ -1,84 +1,125 @@
-"""Memory and time of one training step: plain, checkpointed on every block, and compressed.
+"""Memory and time of one training step, under each way of saving memory.
 
-    python experiments/training_step.py resnet50 --bits 2 4 [--device cuda --size large]
+    python experiments/training_step.py [models...] [--device cuda --size large] [--output FILE]
+    python experiments/training_step.py hf:distilbert/distilgpt2 --set batch=2 length=512
 
 Held is what the forward pass leaves allocated; peak is the most during the step, above the weights
-and their gradients. Times are medians of interleaved steps.
+and their gradients. Times are those of interleaved steps, once the controller has settled, over the
+first method's. A second call with the same output goes on from there.
 """
 
 from __future__ import annotations
 
 import argparse
+import itertools
 import statistics
-from collections.abc import Sequence
+import time
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
-import models
+import bfloat16
+import loading
 import torch
-from measuring import DTYPES, interleaved_seconds, keep_freed_memory, step_memory, write_results
-from torch.utils.checkpoint import checkpoint
+from measuring import (
+    interleaved_seconds,
+    keep_freed_memory,
+    read_results,
+    step_memory,
+    write_results,
+)
+from methods import METHODS, applied
+from models import Workload
+from torch import nn
+from tqdm import tqdm
 
 import actnn
 
-
-def _step(workload: models.Workload) -> None:
-    workload.loss().backward()
+_MODELS = ["resnet50", "vit", "llama-lora", "graphsage"]
+_USUAL = [name for name in METHODS if name not in ("compile", "compile-actnn", "packed-4")]
 
 
 def measure(
-    name: str,
-    size: str,
-    device: torch.device,
-    dtype: torch.dtype,
-    widths: Sequence[int],
-    rounds: int,
-) -> dict[str, dict[str, float]]:
-    methods = ["plain", "checkpoint", *(f"{bits} bits" for bits in widths)]
-    workloads = {method: models.load(name, size, device, dtype) for method in methods}
-    for block in workloads["checkpoint"].blocks:
-        block.forward = partial(checkpoint, block.forward, use_reentrant=False)
-    for bits in widths:
-        actnn.compress(workloads[f"{bits} bits"].model, bits=bits, adaptive=False)
-    for workload in workloads.values():  # with the round of warm-up, the two that are measured
-        _step(workload)
-    times = interleaved_seconds(
-        {key: partial(_step, each) for key, each in workloads.items()}, device, rounds
-    )
-    results = {}
-    for method, workload in workloads.items():
-        memory = step_memory(workload.loss, device)
-        ratios = [ours / plain for ours, plain in zip(times[method], times["plain"], strict=True)]
-        results[method] = {
+    workload: Workload, methods: Sequence[str], device: torch.device, rounds: int
+) -> dict[str, dict[str, Any]]:
+    def step(model: nn.Module) -> None:
+        workload.loss(model).backward()
+
+    models, settling = {name: applied(name, workload.model) for name in methods}, {}
+    for name, model in tqdm(models.items(), "settling", leave=False, disable=None):
+        start = time.perf_counter()
+        for _ in range(METHODS[name].steps_to_settle):
+            step(model)
+        torch.get_device_module(device).synchronize(device)
+        settling[name] = time.perf_counter() - start
+    steps = {name: partial(step, model) for name, model in models.items()}
+    times, results = interleaved_seconds(steps, device, rounds), {}
+    for name, model in models.items():
+        memory = step_memory(partial(workload.loss, model), device)
+        ratios = [ours / first for ours, first in zip(times[name], times[methods[0]], strict=True)]
+        results[name] = {
             "held_mib": memory.held / 2**20,
             "peak_mib": memory.peak / 2**20,
-            "seconds": statistics.median(times[method]),
-            "over_plain": statistics.median(ratios),
-            "over_plain_error": statistics.pstdev(ratios) / rounds**0.5,
+            "seconds": times[name],
+            "ratio": statistics.median(ratios),
+            "ratio_error": statistics.pstdev(ratios) / max(1, rounds - 1) ** 0.5,
         }
+        if METHODS[name].compress is not None:
+            report = actnn.report(model)
+            results[name] |= {
+                "bits": report.average_bits,
+                "reported_noise": report.noise,
+                "seconds_to_settle": settling[name],
+            }
     return results
 
 
+def table(runs: Sequence[dict[str, Any]]) -> Iterator[str]:
+    yield "| model | method | bits | held, MiB | peak, MiB | time |"
+    yield "|---" * 6 + "|"
+    for run in runs:
+        for index, (name, row) in enumerate(run["methods"].items()):
+            cells = [
+                "" if index else f"{run['model']}, {run['dtype']}",
+                METHODS[name].label,
+                f"{row['bits']:.1f}" if row.get("bits") else "",
+                f"{row['held_mib']:.1f}",
+                f"{row['peak_mib']:.1f}",
+                f"{row['ratio']:.2f} ± {row['ratio_error']:.2f}" if index else "1",
+            ]
+            yield f"| {' | '.join(cells)} |"
+
+
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", choices=models.WORKLOADS)
-    parser.add_argument("--bits", type=int, nargs="+", default=[4])
-    parser.add_argument("--size", choices=("tiny", "small", "large"), default="small")
-    parser.add_argument("--device", type=torch.device, default="cpu")
-    parser.add_argument("--dtype", choices=DTYPES, default="float32")
-    parser.add_argument("--rounds", type=int, default=10)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    loading.add_arguments(parser, _MODELS)
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=_USUAL)
+    parser.add_argument("--dtypes", nargs="+", choices=loading.DTYPES, default=["float32"])
+    parser.add_argument("--rounds", type=int, default=6)
     parser.add_argument("--output", type=Path)
     args = parser.parse_args()
+    shapes = {name: loading.shape_of(name, args.size, dict(args.set)) for name in args.models}
     keep_freed_memory()
-    results = measure(
-        args.model, args.size, args.device, DTYPES[args.dtype], args.bits, args.rounds
-    )
-    for method, row in results.items():
-        print(
-            f"{method:12} held {row['held_mib']:8.1f} MiB  peak {row['peak_mib']:8.1f} MiB  "
-            f"time {row['over_plain']:.2f} ± {row['over_plain_error']:.2f} x plain"
-        )
-    write_results(args.output, args.device, {"size": args.size, "dtype": args.dtype, **results})
+    runs, shown = read_results(args.output, args.device) if args.output else [], []
+    dtypes = [name for name in loading.DTYPES if name in args.dtypes]
+    for dtype, name in tqdm(list(itertools.product(dtypes, args.models)), disable=None):
+        run = {"model": name, "dtype": dtype, "shape": shapes[name]}
+        same = (r for r in runs if run.items() <= r.items() and list(r["methods"]) == args.methods)
+        if earlier := next(same, None):
+            shown.append(earlier)
+            continue
+        run["is_emulated"] = bfloat16.emulate_if_needed(args.device, loading.DTYPES[dtype])
+        workload = loading.load(name, args.size, args.device, loading.DTYPES[dtype], **shapes[name])
+        run["methods"] = measure(workload, args.methods, args.device, args.rounds)
+        del workload
+        torch.compiler.reset()
+        runs.append(run)
+        shown.append(run)
+        write_results(args.output, args.device, runs)
+    print(*table(shown), sep="\n")
 
 
 if __name__ == "__main__":

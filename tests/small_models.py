@@ -100,7 +100,9 @@ def settled(model, steps=12, size=8, **options):
 
 
 def widths(model):
-    return [row["bits"] for row in actnn.report(model).rows]
+    """Of all that the controller decides. Small tensors are listed only in some steps."""
+    rows = actnn.report(model).rows
+    return [r["bits"] for r in rows if r["kept"] == "packed" or "controller" in r["reason"]]
 
 
 def true_noise(model, plain, size=8, count=8):

@@ -156,6 +156,15 @@ def test_hooks_that_take_the_payloads_away_get_a_warning(plain):
         gradients(plain, plain.batch(0))
 
 
+def test_one_warning_does_not_silence_another(plain):
+    actnn.compress(plain, activation_budget="1MB")
+    hooks = torch.autograd.graph.saved_tensors_hooks(torch.clone, torch.clone)
+    with pytest.warns(UserWarning, match="saved-tensor hooks"), hooks:
+        gradients(plain, plain.batch(0))
+    with pytest.warns(UserWarning, match="cannot be met"):
+        plain(plain.batch(0, 200))
+
+
 def test_steps_that_packed_nothing_count_as_earlier_steps():
     model = actnn.compress(torch.nn.Linear(64, 8), activation_budget=3000)
     with pytest.warns(UserWarning, match="compressed nothing"):

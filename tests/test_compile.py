@@ -129,6 +129,14 @@ def test_the_users_graph_breaks(counter):
     assert counter.frame_count == 2
 
 
+def test_the_compilers_stand_ins_are_not_counted(counter):
+    plain, ours = twins(OneBlock)
+    ours.blocks[0].mlp.compile(backend=counter, dynamic=True)
+    batch = plain.batch(0)
+    assert 36 < decibels(whole_gradient(ours, batch), whole_gradient(plain, batch)) < 70
+    assert [row for row in actnn.report(ours).rows if row["reason"] == "a subclass"] == []
+
+
 def test_backward_inside_a_compiled_step_compiles_nothing_of_ours(counter):
     plain, ours = twins(ConvNet)
     step = torch.compile(lambda x: ours(x).backward(), backend=counter)
@@ -168,6 +176,74 @@ def test_with_checkpoints(where, counter):
     for _ in range(3):
         assert decibels(whole_gradient(ours, batch), whole_gradient(plain, batch)) > 36
     assert memory(ours, batch).held < memory(plain, batch).held
+
+
+@pytest.mark.filterwarnings("ignore:most of this model's layers")
+@pytest.mark.parametrize("checkpointed", [0, 1])
+def test_alike_blocks_of_which_one_is_checkpointed(checkpointed, counter):
+    plain, ours = twins(partial(Transformer, depth=2))
+    ours.call = lambda block, x: (
+        checkpoint(block, x, use_reentrant=False)
+        if block is ours.blocks[checkpointed]
+        else block(x)
+    )
+    for block in ours.blocks:
+        block.compile(backend=counter, fullgraph=True)
+    check_training(plain, ours)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_the_packed_inputs_of_compiled_blocks_are_measured(reentrant, counter):
+    plain, ours = twins(partial(Transformer, depth=2))
+    ours.call = partial(checkpoint, use_reentrant=reentrant)
+    for block in ours.blocks:
+        block.compile(backend=counter, fullgraph=True)
+    settled(ours, max_noise=1e-3, pack_checkpoints=True)
+    noise, report = true_noise(ours, plain)[0], actnn.report(ours)
+    assert noise / 3 < report.noise < 3 * noise < 4.5e-3
+    assert [bool(r["noise_share"]) for r in report.rows if r["operator"] == "checkpoint"] == [1, 1]
+    assert counter.frame_count <= 3
+
+
+def test_a_mask_that_a_compiled_checkpoint_hands_on_stays_exact(counter):
+    scores, hidden = activation(8, 32, 32), torch.rand(8, 32, 32) < 0.3
+    w, compressor = weight(32, 32), actnn.Compressor(bits=8, adaptive=False, pack_checkpoints=True)
+    steps = lambda s: F.linear(s, w) + hidden * -1e9, lambda s: s.softmax(-1).square().sum()
+    exact = torch.autograd.grad(steps[1](steps[0](scores)), w)[0]
+    first, second = (
+        partial(checkpoint, torch.compile(each, backend=counter), use_reentrant=False)
+        for each in steps
+    )
+    for _ in range(4):
+        with compressor:
+            loss = second(first(scores * 1))
+        assert 30 < decibels(torch.autograd.grad(loss, w)[0], exact) < 70
+
+
+def test_a_write_through_data():
+    def straight_through(x, w):
+        h = F.layer_norm(x, [64])
+        h.data.sign_()
+        return F.linear(h, w)
+
+    check_compiled(straight_through, [activation(128, 64), weight(64, 64)], floor=36)
+
+
+def test_a_graph_that_was_compiled_without_a_mask_and_then_gets_one():
+    hidden, compressor = torch.rand(8, 32, 32) < 0.3, actnn.Compressor(bits=8, adaptive=False)
+    x, temperature = activation(8, 32, 32), weight(8, 1, 1)
+
+    def sharpness(scores):
+        return (scores * temperature.exp()).softmax(-1).square().sum()
+
+    def gradient(function):
+        loss = function(x * 1) + function(x.masked_fill(hidden, -1e9))
+        return torch.autograd.grad(loss, temperature)[0]
+
+    exact, compiled = gradient(sharpness), torch.compile(sharpness, backend="aot_eager")
+    for _ in range(4):
+        with compressor:
+            assert decibels(gradient(compiled), exact) > 30
 
 
 def check_compiled(function, inputs, floor):

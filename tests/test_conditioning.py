@@ -23,6 +23,15 @@ def used_twice(x):
     return p @ x + (p + 1e-8).log()
 
 
+def used_twice_then_dropped(x):
+    def inner():
+        p = x.softmax(-1)
+        return p @ x, p + 1e-8
+
+    mixed, shifted = inner()
+    return mixed + shifted.log()
+
+
 def renormalised(x):
     p = x.softmax(-1) * some(x)
     return p / p.sum(-1, keepdim=True)
@@ -38,6 +47,7 @@ def renormalised(x):
         lambda x: ((x.softmax(-1) + x.softmax(0)) / 2).log(),
         renormalised,
         used_twice,
+        used_twice_then_dropped,
     ],
 )
 def test_a_logarithm_or_a_quotient_of_probabilities(function):

@@ -233,6 +233,15 @@ def test_a_saved_state_of_version_1_opens_under_any_goal():
     assert 2.4 < actnn.report(model).average_bits <= 2.5
 
 
+def test_a_pickled_model_of_version_1_trains_on():
+    model = torch.load(Path(__file__).parent / "data/model_v1.pt", weights_only=False)
+    assert actnn.compressor_of(model).state_dict()["steps"] == 5
+    model(torch.randn(256, 8)).square().mean().backward()
+    report = actnn.report(model)
+    assert 2.5 < report.average_bits <= 3
+    assert {row["reason"] for row in report.rows if row["module"] == "3"} == {"excluded"}
+
+
 def test_a_damaged_state_is_refused_and_changes_nothing():
     compressor = actnn.compressor_of(settled(Transformer(), 5))
     state = compressor.state_dict()

@@ -48,6 +48,19 @@ def check_engine(rank, wrap, compress_first):
     assert 4 * after < before
 
 
+def check_compiled(rank):
+    torch.manual_seed(0)
+    model = Transformer(depth=1)
+    plain = DistributedDataParallel(copy.deepcopy(model))
+    ours = DistributedDataParallel(actnn.compress(model, bits=8, adaptive=False))
+    ours = torch.compile(ours, backend="aot_eager")
+    batch = Transformer.batch(rank)
+    for _ in range(3):
+        assert 36 < decibels(whole_gradient(ours, batch), whole_gradient(plain, batch)) < 70
+    before, after = (step_memory(lambda m=m: m(batch)).held for m in (plain, ours))
+    assert 4 * after < before
+
+
 def check_independent_noise():
     torch.manual_seed(0)
     model = actnn.compress(Transformer(depth=1))
@@ -61,6 +74,7 @@ def run_rank(rank, folder):
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
     try:
         check_independent_noise()
+        check_compiled(rank)
         for wrap in (DistributedDataParallel, sharded):
             for compress_first in (True, False):
                 check_engine(rank, wrap, compress_first)

@@ -262,6 +262,13 @@ def test_parametrizations(wrap, compress_first):
     assert {row["shape"][0] for row in rows if row["kept"] == "packed"} == {512}
 
 
+def test_a_small_sparse_result():
+    scale = torch.ones((), requires_grad=True)
+    with pytest.warns(UserWarning, match="compressed nothing"), actnn.Compressor():
+        total = (torch.eye(20).to_sparse() * scale).to_dense().sum()
+    assert torch.autograd.grad(total, scale)[0] == 20
+
+
 def test_a_square_tensor_beside_its_transpose():
     def function(x, w):
         return F.linear(x, w) * 2 + F.linear(x.T, w)

@@ -172,4 +172,5 @@ def test_the_operators_pass_opcheck():
         (operators.pack_positions, (indices, table[:1], table, 1)),
         (operators.unpack_positions, (codes, table[:1], table, 1, indices + 1)),
     ]:
-        assert set(torch.library.opcheck(operator, arguments).values()) == {"SUCCESS"}
+        registered = getattr(torch.ops.actnn, operator.__name__).default
+        assert set(torch.library.opcheck(registered, arguments).values()) == {"SUCCESS"}

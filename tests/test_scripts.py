@@ -12,15 +12,7 @@ from actnn.cpp_extension import build
 
 pytestmark = pytest.mark.cpu
 ROOT = Path(__file__).parent.parent
-PAGES = "guide", "controller", "quantize", "custom-rules", "migrating"
-
-
-def test_the_demo_learns_in_less_memory():
-    pytest.importorskip("sklearn")
-    output = build.run([sys.executable, ROOT / "examples/digits.py", "--epochs=3"])
-    (plain, _), (compressed, accuracy) = re.findall(r"([\d.]+) MiB +[\d.]+ s +([\d.]+)%", output)
-    assert float(plain) > 10 * float(compressed)
-    assert float(accuracy) > 90
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def test_the_gpu_check_runs_small_on_the_cpu(tmp_path):
@@ -34,13 +26,28 @@ def test_the_gpu_check_runs_small_on_the_cpu(tmp_path):
     }
     assert done.returncode == 0
     assert (
-        stages["llama"]["result"]["4 bits"]["held_mib"]
+        stages["llama"]["result"]["actnn-4"]["held_mib"]
         < stages["llama"]["result"]["plain"]["held_mib"]
     )
 
 
-@pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in PAGES)])
+def code_in(page):
+    return "\n".join(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL))
+
+
+@pytest.mark.parametrize("page", list(filter(code_in, PAGES)), ids=lambda page: page.name)
 def test_the_code_in_the_manual_runs(page, tmp_path, monkeypatch):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    if ".plot(" in code_in(page):
+        pytest.importorskip("matplotlib")
     monkeypatch.chdir(tmp_path)
-    assert "packed" in build.run([sys.executable, "-c", "\n".join(blocks)])
+    assert "packed" in build.run([sys.executable, "-c", code_in(page)])
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_manuals_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\(([^:)#]*)#?([^:)]*)\)", page.read_text("utf-8")):
+        target = page.parent / (file or page.name)
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8").lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]

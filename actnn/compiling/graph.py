@@ -10,6 +10,7 @@ from __future__ import annotations
 import itertools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -38,6 +39,8 @@ def compressed_call(graph: int, index: int, /, *args: Any, **kwargs: Any) -> Any
 
 
 def _function_of(node: fx.Node) -> Callable[..., Any]:
+    if internals.is_data_getter(node.target):  # which no mode would see
+        return attrgetter("data")
     if callable(target := node.target):
         return target
     return lambda self, *args, **kwargs: getattr(self, target)(*args, **kwargs)
@@ -81,7 +84,7 @@ class Graph:
         module.recompile()
         self._uncompiled = fx.GraphModule(module, _copy_of(module.graph))
         # Inside a checkpoint nothing would be packed, and the plain graph is the quicker one.
-        self.tracer.is_plain = internals.must_stand_down() or bool(internals.running_checkpoint())
+        self.tracer.is_plain = internals.is_checkpointed() or internals.must_stand_down()
         self._compiled = backend(module, inputs)
 
     def run(self, *inputs: Any) -> Any:
@@ -95,6 +98,7 @@ class Graph:
     ) -> None:
         positions = {node: at for at, node in enumerate(graph.find_nodes(op="placeholder"))}
         described = {node: _described(inputs[at]) for node, at in positions.items()}
+        self.tracer.inputs = list(described.values())
         mode, outer = current_mode(), list(internals.running_modules())
         roots: list[tuple[int | None, Mark]] = [(None, mode.scopes[-1].mark())] if mode else []
         self.tracer.roots = {at: (mark.signature, mark.owner._options.form) for at, mark in roots}

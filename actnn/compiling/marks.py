@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from actnn import torch_internals as internals
 from actnn.codec.operators import operator
+from actnn.ops.registry import ON_COMPILE, notice_compilation
 from actnn.options import Options
 
 
@@ -36,8 +37,7 @@ def leave_module(tag: Tensor) -> None:
     """Likewise."""
 
 
-@internals.run_while_tracing
-def take_over_compilation() -> None:
+def _take_over_compilation() -> None:
     from actnn.compiling.graph import Graph  # it needs all else, which needs the marks
 
     if not internals.wrap_backend(
@@ -47,6 +47,9 @@ def take_over_compilation() -> None:
             f"actnn cannot compress compiled code under torch {torch.__version__}; it stays exact",
             stacklevel=2,
         )
+
+
+ON_COMPILE.append(_take_over_compilation)
 
 
 class Mark:
@@ -71,7 +74,7 @@ class Mark:
 
     def enter(self) -> None:
         if _is_wanted():
-            take_over_compilation()
+            notice_compilation()
             enter_module(self.tag, self.signature)
 
     def leave(self) -> None:

@@ -17,9 +17,11 @@ from actnn.compiling.tracing import Operation, PlacedScope, Tracer
 from actnn.control.entry import EXACT, Kind, Size
 from actnn.control.ledger import Row
 from actnn.control.step import Step
+from actnn.ops import checkpoints
 from actnn.ops.mode import Mode, current_mode
 from actnn.store import compiled, offloading, payloads
 
+Steps = dict[int | None, tuple[Step, Mark]]
 _thread = threading.local()
 
 
@@ -38,16 +40,21 @@ class _Piece:
 
 
 class Run:
-    def __init__(self, tracer: Tracer, steps: dict[int | None, tuple[Step, Mark]]) -> None:
+    def __init__(self, tracer: Tracer, steps: Steps, inputs: Sequence[Any]) -> None:
         """`steps` lacks the roots at which nothing is to be compressed now."""
         self._tracer, self._steps, self._mode = tracer, steps, current_mode()
-        self.may_be_compiled = not any(
-            tracer.is_plain
-            or step.expects_trials
-            or step.is_rehearsal
-            or step.form.project is not None  # its seed shapes the graph
-            or mark.signature != tracer.roots[root][0]
-            for root, (step, mark) in steps.items()
+        self.is_witnessed = tracer.is_plain and _is_witnessed()
+        self.may_be_compiled = not (
+            self.is_witnessed
+            or any(
+                tracer.is_plain
+                or step.expects_trials
+                or step.is_rehearsal
+                or step.form.project is not None  # its seed shapes the graph
+                or mark.signature != tracer.roots[root][0]
+                for root, (step, mark) in steps.items()
+            )
+            or (steps and self._has_new_sentinels(inputs))
         )
         # All at once, because the compiler may reorder them, or drop some.
         self._names: dict[int, tuple[str, str]] = {}
@@ -63,8 +70,10 @@ class Run:
     def opened(cls, tracer: Tracer, inputs: Sequence[Any]) -> Iterator[Run]:
         with ExitStack() as stack:
             steps = _open_scopes(tracer, inputs, stack)
-            stack.enter_context(internals.without_mode(Mode))
-            run = cls(tracer, steps)
+            with internals.without_mode(Mode):
+                run = cls(tracer, steps, inputs)
+            if not run.is_witnessed:
+                stack.enter_context(internals.without_mode(Mode))
             stack.enter_context(compiled.packing_by(run))
             stack.callback(setattr, _thread, "run", running())
             _thread.run = run
@@ -105,23 +114,44 @@ class Run:
     def finish(self, outputs: Sequence[Any]) -> None:
         if self._mode is None:
             return
-        for x, operation in zip(outputs, self._tracer.outputs, strict=True):
-            if level := self._tracer.sentinels.get(operation):
-                self._mode.watcher.values.mark_sentinels(x, level)
+        values, known = self._mode.watcher.values, self._tracer.sentinels
+        with internals.without_mode(Mode):
+            for x, operation in zip(outputs, self._tracer.outputs, strict=True):
+                if operation is None or not (isinstance(x, Tensor) and internals.is_ordinary(x)):
+                    continue
+                if self.is_witnessed:  # no rule has been traced that could tell
+                    known[operation] = values.sentinels(x)
+                elif level := known.get(operation):
+                    values.mark_sentinels(x, level)
         if self._steps:
             self._mode.account(outputs, "kept by compiled code" if self._names else "no rule")
 
+    def _has_new_sentinels(self, inputs: Sequence[Any]) -> bool:
+        """A mask in an input that had none when the graph was compiled, and may be packed."""
+        if self._mode is None or not (values := self._mode.watcher.values).has_sentinels():
+            return False
+        return any(
+            isinstance(x, Tensor) and internals.is_ordinary(x) and values.sentinels(x) > then
+            for x, (_, then) in zip(inputs, self._tracer.inputs, strict=False)
+        )
 
-def _open_scopes(
-    tracer: Tracer, inputs: Sequence[Any], stack: ExitStack
-) -> dict[int | None, tuple[Step, Mark]]:
+
+def _is_witnessed() -> bool:
+    """Whether a checkpoint is being measured, so that both its runs must show their operators."""
     mode, holder = current_mode(), internals.running_checkpoint()
-    if holder is not None:
-        if mode is not None:
-            with internals.without_mode(Mode):
-                mode.checkpoints.notice(holder, mode.call)
-        return {}
-    steps: dict[int | None, tuple[Step, Mark]] = {}
+    if mode is None or holder is None or internals.is_transformed():
+        return checkpoints.is_repeating_graphs()
+    witness = mode.checkpoints.notice(holder, mode.call)
+    if witness is None or not witness.takes_samples:
+        return False
+    witness.has_seen_graphs = True
+    return True
+
+
+def _open_scopes(tracer: Tracer, inputs: Sequence[Any], stack: ExitStack) -> Steps:
+    mode, steps = current_mode(), Steps()
+    if internals.running_checkpoint() is not None:
+        return steps
     if mode is not None and None in tracer.roots and not internals.must_stand_down():
         steps[None] = mode.scopes[-1].step, mode.scopes[-1].mark()
     by_owner: dict[int, Step | None] = {}

@@ -125,6 +125,7 @@ class Tracer:
     def __init__(self) -> None:
         self.operations: list[Operation] = []
         self.roots: dict[int | None, tuple[str, Form]] = {}  # with their signatures
+        self.inputs: list[Input] = []  # as in the example that was compiled
         self.outputs: list[int | None] = []  # the operation behind each
         self.sentinels: dict[int | None, Sentinels] = {}  # in the results of operations
         self.is_plain = False

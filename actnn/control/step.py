@@ -50,7 +50,8 @@ class Step:
         is_watched = controller.is_learning and not controller.is_idle
         self._expects_probe = is_watched and schedule.is_sketch_next(controller.goal.adaptive)
         self.expects_trials = is_watched and schedule.passes >= schedule.due
-        self.itemizes = self.expects_trials or controller.budget is not None
+        # A probe must meet the nodes of small tensors too, such as a head's.
+        self.itemizes = self._expects_probe or controller.budget is not None
         self._small_before = self.ledger.small.results
         self.is_rehearsal = not controller.is_learning
         # Compiled code and checkpoints can be measured only if their forward pass expected it.

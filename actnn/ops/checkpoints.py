@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,10 +18,19 @@ from actnn.codec.layout import is_dense
 from actnn.control.entry import Kind
 from actnn.control.step import Step
 from actnn.ops.call import Call
+from actnn.ops.registry import notice_compilation
 from actnn.ops.witness import Witness
 from actnn.store.saved import Held, Kept, entries_in
 
 NewCall = Callable[[Any, Sequence[Any], dict[str, Any]], tuple[Call, bool]]
+
+
+_thread = threading.local()
+
+
+def is_repeating_graphs() -> bool:
+    """Whether a checkpoint is recomputed whose compiled code first ran without its back end."""
+    return getattr(_thread, "repeats_graphs", False)
 
 
 def _rerouted(detail: object) -> CheckpointError:
@@ -132,13 +143,14 @@ class _Rerun(NamedTuple):
         if probe is not None:
             probe.watch(internals.running_node())
         compares = bool(probe and probe.measures_noise and self.first_run.samples)
-        if not (compares or self.first_run.decisions):
-            return self.function(*args, **kwargs)
-        second_run = Witness(inputs.values(), compares)
+        second_run, outer = Witness(inputs.values(), compares), is_repeating_graphs()
+        is_watched = compares or self.first_run.decisions or self.first_run.has_seen_graphs
         try:
-            with _Watching(second_run, self.first_run.decisions):
+            _thread.repeats_graphs = self.first_run.has_seen_graphs
+            with _Watching(second_run, self.first_run.decisions) if is_watched else nullcontext():
                 return self.function(*args, **kwargs)
         finally:  # a recomputation stops early by an exception
+            _thread.repeats_graphs = outer
             if probe is not None and compares:
                 with internals.unobserved():
                     probe.drifts.append(self.first_run.drift_in(second_run, probe.note))
@@ -154,7 +166,9 @@ class _Watching(TorchFunctionMode):
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         result = func(*args, **(kwargs or {}))
-        if not torch.compiler.is_dynamo_compiling():
+        if torch.compiler.is_dynamo_compiling():
+            notice_compilation()
+        else:
             decisions, count = self._witness.decisions, len(self._witness.decisions)
             self._witness.see(func, args, kwargs or {}, result)
             if count < len(decisions) and self._expected[count : count + 1] != decisions[count:]:

@@ -18,7 +18,15 @@ from actnn.control.step import Step
 from actnn.ops import sentinels
 from actnn.ops.call import Call
 from actnn.ops.checkpoints import Checkpoints
-from actnn.ops.registry import COMPOSITES, MOSTLY_VIEWS, NODE_RULES, REPLACEMENTS, RULES, spellings
+from actnn.ops.registry import (
+    COMPOSITES,
+    MOSTLY_VIEWS,
+    NODE_RULES,
+    REPLACEMENTS,
+    RULES,
+    notice_compilation,
+    spellings,
+)
 from actnn.ops.watcher import Watcher, tensors_in
 from actnn.ops.witness import LAYERS
 from actnn.store.saver import LEAST_ELEMENTS, Saver, settle_deferred
@@ -53,9 +61,6 @@ class Scope(Protocol):
     def mark(self) -> Any:
         """What tells a compiled graph which module it runs for."""
 
-    def take_over_compilation(self) -> None:
-        """torch.compile is tracing code inside the scope."""
-
 
 class Mode(TorchFunctionMode):
     """One for each thread, however many scopes nest, so that they share what is stored."""
@@ -77,7 +82,7 @@ class Mode(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         if torch.compiler.is_dynamo_compiling():
-            _take_over_compilation()
+            notice_compilation()
             return func(*args, **kwargs)
         if torch.compiler.is_compiling() and not self.is_tracing:
             return func(*args, **kwargs)
@@ -184,7 +189,8 @@ class Mode(TorchFunctionMode):
     def _account_small(self, result: Any) -> None:
         """Looking into each such node would cost more than the operator, so few steps do."""
         step = self.scopes[-1].step
-        if type(result) is not Tensor or result.numel() >= LEAST_ELEMENTS:
+        is_dense = type(result) is Tensor and result.layout == torch.strided
+        if not is_dense or result.numel() >= LEAST_ELEMENTS:
             self.account([result], "small")
         elif step.itemizes:
             first_row = len(step.ledger.rows)
@@ -283,12 +289,6 @@ def _why_no_rule_applies(tensors: list[Tensor], takes_sparse: bool) -> str:
 
 def current_mode() -> Mode | None:
     return getattr(_thread, "mode", None)
-
-
-@internals.run_while_tracing
-def _take_over_compilation() -> None:
-    if (mode := current_mode()) is not None:
-        mode.scopes[-1].take_over_compilation()
 
 
 @contextmanager

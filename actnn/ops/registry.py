@@ -9,6 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from actnn.torch_internals import run_while_tracing
+
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
@@ -27,6 +29,14 @@ MOSTLY_VIEWS: set[Any] = set()
 COMPOSITES: set[Any] = set()
 # Users' own rules, which come first.
 REPLACEMENTS: dict[Any, Callable[..., Any]] = {}
+# What steps in before the back end, when torch.compile traces code under a mode of ours.
+ON_COMPILE: list[Callable[[], None]] = []
+
+
+@run_while_tracing
+def notice_compilation() -> None:
+    for each in ON_COMPILE:
+        each()
 
 
 def spellings(*names: str) -> list[Any]:

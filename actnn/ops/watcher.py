@@ -10,7 +10,7 @@ from torch.autograd.graph import Node
 
 from actnn.store.values import Values
 from actnn.store.weights import is_held_anyway
-from actnn.torch_internals import is_ordinary, next_node_number, node_number, parts_of
+from actnn.torch_internals import is_fake, is_ordinary, next_node_number, node_number, parts_of
 
 _PLAIN = {int, float, bool, str, type(None)}  # asking a Mapping about them is slow
 
@@ -51,7 +51,7 @@ class Watcher:
 
     def new_nodes(self, things: Iterable[object]) -> list[Node]:
         """The nodes behind `things` that this scope has made and not yet seen."""
-        pending = [x.grad_fn for x in tensors_in(things)]
+        pending = [x.grad_fn for x in tensors_in(things) if not is_fake(x)]
         found, unseen = [], self._unseen
         if self.has_unseen_nodes():
             while pending and unseen:

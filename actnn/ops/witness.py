@@ -42,7 +42,8 @@ class Witness:
         self.samples: list[Sample] = []
         # What Python has read of the inputs. The graph of the first run is built on it.
         self.decisions: list[object] = []
-        self._takes_samples = takes_samples
+        self.takes_samples = takes_samples
+        self.has_seen_graphs = False  # compiled ones, which ran without their back end for it
         self._active = weakref.WeakSet(x.untyped_storage() for x in inputs)
 
     def is_active(self, x: Tensor) -> bool:
@@ -78,7 +79,7 @@ class Witness:
 
     def _sample(self, x: Tensor, is_sign: bool) -> None:
         """A product's backward reads its operands, and a ReLU's only their signs."""
-        if self._takes_samples and is_readable(x) and is_packable(x):
+        if self.takes_samples and is_readable(x) and is_packable(x):
             with unobserved(), autocast_off(x.device):
                 read = (x > 0).to(x.dtype) if is_sign else x.detach()
                 self.samples.append(Sample(x.shape, is_sign, sketch(read)))

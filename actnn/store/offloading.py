@@ -1,9 +1,11 @@
-"""Moves payloads to the host and back. The current stream orders both copies; nothing waits."""
+"""Moves payloads to the host and back. The current stream orders both copies."""
 
 from __future__ import annotations
 
 import torch
 from torch import Tensor
+
+from actnn.torch_internals import has_saved_tensor_hooks
 
 
 def is_worthwhile(x: Tensor) -> bool:
@@ -12,8 +14,8 @@ def is_worthwhile(x: Tensor) -> bool:
 
 def to_host(x: Tensor) -> Tensor:
     host = torch.empty_like(x, device="cpu", pin_memory=x.is_cuda)
-    # Only pinned memory is known to outlive a copy that is still queued.
-    return host.copy_(x, non_blocking=x.is_cuda)
+    # Only pinned memory is known to outlive a queued copy, and a hook may read it at once.
+    return host.copy_(x, non_blocking=x.is_cuda and not has_saved_tensor_hooks())
 
 
 def to_device(x: Tensor, device: torch.device) -> Tensor:

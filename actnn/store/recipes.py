@@ -24,7 +24,7 @@ from actnn.store.sources import (
     Window,
 )
 from actnn.store.values import Origin, Parts, Unchanged, Value, Values, View
-from actnn.torch_internals import is_traced
+from actnn.torch_internals import hint, is_traced
 
 # A value that would take more passes to rebuild is packed, and starts a new chain.
 MOST_COST = 24.0
@@ -103,6 +103,9 @@ class Recipes:
             behind += x.value.deferred if isinstance(x, View) else self._values.deferred_behind(x)
         value = self._values.add(out).value
         value.deferred = tuple(dict.fromkeys(behind))[-_MOST_WAITING:]
+        if behind:
+            alive = (x for each in value.deferred if (x := each.original()) is not None)
+            self._values.block(out).originals = tuple(x for x in alive if _is_copy_of(out, x))
         return value
 
     def derive(self, value: Value, recipe: Recipe, first: Tensor | View, *others: Operand) -> None:
@@ -209,6 +212,11 @@ class Recipes:
 
 
 _AFFINE = Recipe(lambda x, factor, shift: x.mul_(factor).add_(shift), cost=2)
+
+
+def _is_copy_of(out: Tensor, x: Tensor) -> bool:
+    """Whether `out` may be an elementwise function of `x`, in other memory."""
+    return hint(out.numel()) == hint(x.numel()) and out.untyped_storage() is not x.untyped_storage()
 
 
 def _hashable(key: Hashable, x: Tensor) -> Hashable:

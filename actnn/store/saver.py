@@ -105,8 +105,8 @@ class Saver:
         """Keeps `x` as it is. Weights need no reason."""
         if (
             reason
-            and geometry_of(x).without_repeats().can_view(x)
             and self._may_be_overwritten(x)
+            and geometry_of(x).without_repeats().can_view(x)
             and not (x.requires_grad or weights.is_parameter(x))
         ):
             self.row(x, "exact", 8 * x.element_size(), reason)

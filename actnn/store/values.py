@@ -96,6 +96,7 @@ class Block:
     counted_before: bool = False  # the ledger has its bytes as plain PyTorch's
     counted_after: bool = False  # and as ours
     aliased: bool = False  # it may change with no new version
+    originals: tuple[Tensor, ...] = ()  # of deferred tensors, while this may yet be divided by
 
     # Packed before its memory was lent. A node that keeps the original may still replace them.
     lent: list[Value] = field(default_factory=list)

@@ -1,0 +1,186 @@
+"""`Report`: the ledger of a step, as a table, a picture and plain data."""
+
+from __future__ import annotations
+
+import codecs
+import json
+import math
+import os
+from collections import Counter
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor, nn
+
+from actnn.control.controller import Controller
+from actnn.control.entry import average_bits
+from actnn.reporting import plotting, tables
+from actnn.reporting.tables import printable, size
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+File = str | os.PathLike[str]
+
+_FIELDS = (
+    "module",
+    "operator",
+    "shape",
+    "kept",
+    "bits",
+    "bytes_before",
+    "bytes_after",
+    "bytes_live",
+    "reason",
+)
+_TOTALS = "step", "average_bits", "bytes_before", "bytes_after", "bytes_peak", "noise"
+_EMPTY = "Nothing has been kept for backward yet. Run a forward pass with gradients enabled."
+_ADAM_STATES = 2
+_SHARE_WORTH_COMPRESSING = 0.25
+
+
+def _local_bytes(tensors: Iterable[Tensor]) -> int:
+    """Of a sharded weight, only this process's part."""
+    made = (x for x in tensors if not nn.parameter.is_lazy(x))
+    parts = (x.to_local() if hasattr(x, "to_local") else x for x in made)
+    return sum(x.numel() * x.element_size() for x in parts)
+
+
+def _written(text: str, path: File | None) -> str:
+    if path is not None:
+        Path(path).write_bytes(text.encode(errors="backslashreplace"))
+    return text
+
+
+class Report:
+    """What one step kept for backward. `print` it, or read `rows` and the totals."""
+
+    def __init__(
+        self, controller: Controller, is_projected: bool, model: nn.Module | None = None
+    ) -> None:
+        self._is_projected = is_projected
+        ledger, estimates = controller.ledger, controller.estimates
+        stored = [entry for entry in ledger.entries if entry.is_stored]
+        repeats = Counter(entry.key for entry in stored)
+        errors = {
+            entry.row: estimates.error_of([entry]) / repeats[entry.key]
+            for entry in stored
+            if estimates.sensitivity(entry.key)
+        }
+        whole = sum(errors.values()) or 1.0
+        self.rows: list[dict[str, Any]] = [
+            {name: getattr(row, name) for name in _FIELDS}
+            | {"noise_share": errors[row] / whole if row in errors else None}
+            for row in ledger.rows
+        ]
+        self.bytes_before: int = sum(row.bytes_before for row in ledger.rows)
+        self.bytes_after: int = sum(row.bytes_after for row in ledger.rows)
+        self.bytes_live: int = ledger.total.live
+        self.bytes_peak: int = ledger.peak
+        self.noise: float | None = controller.noise_of(stored)
+        packed = [entry for entry in stored if entry.row.kept == "packed"]
+        self.average_bits: float | None = average_bits(packed) or None
+        self.layers: dict[str, dict[str, int]] = {}
+        for row in ledger.rows:
+            layer = self.layers.setdefault(row.module, {})
+            for name in ("bytes_before", "bytes_after", "bytes_live", "bytes_peak"):
+                layer[name] = layer.get(name, 0) + getattr(row, name)
+        self.step: int = controller.steps
+        weights = [] if model is None else list(model.parameters())
+        self.bytes_weights = _local_bytes(weights)
+        self.bytes_gradients = _local_bytes(each for each in weights if each.requires_grad)
+        # Of a plain step's memory, if the optimizer is Adam. None without a model.
+        others = self.bytes_weights + (1 + _ADAM_STATES) * self.bytes_gradients
+        self.activation_share = self.bytes_before / (self.bytes_before + others) if others else None
+
+    def __repr__(self) -> str:
+        if not self.rows:
+            return _EMPTY
+        return "\n".join([*tables.aligned(tables.cells_of(self.rows)), "", *self._summary()])
+
+    def _repr_html_(self) -> str | None:
+        return tables.as_html(tables.cells_of(self.rows), self._summary()) if self.rows else None
+
+    def totals(self) -> dict[str, float | None]:
+        """The step's number, bits, bytes and noise, for a logger."""
+        found = {name: getattr(self, name) for name in _TOTALS}
+        return {
+            name: x if x is not None and math.isfinite(x) else None for name, x in found.items()
+        }
+
+    def log(self, path: File) -> None:
+        """Appends `totals()` to a CSV file, which it begins with the headings."""
+        line = tables.as_csv([self.totals().values()])
+        with open(path, "a+b") as file:
+            file.seek(0)
+            first = file.readline().removeprefix(codecs.BOM_UTF8)
+            if not first:
+                line = tables.as_csv([_TOTALS]) + line
+            elif first.replace(b'"', b"").strip() != ",".join(_TOTALS).encode():
+                raise ValueError(f"{path} is not a log of actnn's: it begins with {first[:80]!r}")
+            elif file.seek(-1, os.SEEK_END) and file.read(1) != b"\n":
+                line = "\r\n" + line
+            file.write(line.encode())
+
+    def to_csv(self, path: File | None = None) -> str:
+        """Every row. Text that a spreadsheet would take for a formula gets a leading apostrophe."""
+        headings = *_FIELDS, "noise_share"
+        return _written(tables.as_csv([headings, *(row.values() for row in self.rows)]), path)
+
+    def to_json(self, path: File | None = None) -> str:
+        """The totals, the layers and every row."""
+        names = "bytes_weights", "bytes_gradients", "activation_share", "layers", "rows"
+        data = self.totals() | {name: getattr(self, name) for name in names}
+        return _written(json.dumps(data, indent=1) + "\n", path)
+
+    def plot(self, path: File | None = None) -> Figure:
+        """Memory by layer, before and after, and the bits. Needs matplotlib."""
+        if not self.rows:
+            raise ValueError(_EMPTY)
+        figure = plotting.plot(self.rows, is_shown=path is None)
+        if path is not None:
+            figure.savefig(path, dpi=120)
+        return figure
+
+    def _share(self) -> list[str]:
+        if self.activation_share is None:
+            return []
+        share = (
+            f"Share: activations are {self.activation_share:.0%} of a plain step's memory, beside "
+            f"{size(self.bytes_weights)} of weights and "
+            f"{size((1 + _ADAM_STATES) * self.bytes_gradients)} of gradients and Adam's state"
+        )
+        advice = "At this batch size compression cannot help much: it shrinks only activations"
+        return [share, advice] if self.activation_share < _SHARE_WORTH_COMPRESSING else [share]
+
+    def _summary(self) -> list[str]:
+        total = f"Total: {size(self.bytes_before)} before, {size(self.bytes_after)} after"
+        if self.bytes_after:
+            total += f" ({self.bytes_before / self.bytes_after:.1f}x less)"
+        if self.average_bits:
+            total += f", {self.average_bits:.2f} bits on average"
+        noise = (
+            "Noise: not known before a few training steps"
+            if self.noise is None
+            else f"Noise: about {self.noise:.2g} of the gradient's own variance"
+            + ", without the projection's" * self._is_projected
+        )
+        exact = [f"Exact: {size(count)} in {what}" for what, count in self._exact().most_common(8)]
+        return [total, noise, *self._share(), *exact]
+
+    def _exact(self) -> Counter[str]:
+        exact: Counter[str] = Counter()
+        for row in self.rows:
+            if row["kept"] == "exact" and row["bytes_after"]:
+                exact[f"{printable(row['operator'])} ({row['reason']})"] += row["bytes_after"]
+        return exact
+
+    def _why_nothing_is_compressed(self) -> str:
+        """Empty if something is."""
+        if any(row["kept"] not in ("exact", "shared") for row in self.rows):
+            return ""
+        if not self.rows:
+            return "nothing was kept, as when no tensor requires a gradient or all is checkpointed"
+        reasons = ", ".join(what for what, _ in self._exact().most_common(3))
+        return f"all stayed exact, most of it in {reasons}" if reasons else "nothing was held"

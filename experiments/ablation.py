@@ -1,0 +1,85 @@
+"""What dither, centring, rotation, deriving and adaptive bits each contribute.
+
+    python experiments/ablation.py [tasks...] [--device cuda] [--output FILE]
+
+Each is taken away alone from 3 bits on average, at the widths that 12 steps have chosen with it
+gone. Noise is the squared gradient error over the exact gradient's variance, on 4 other batches.
+"""
+
+from __future__ import annotations
+
+import argparse
+import itertools
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+from measuring import keep_freed_memory, write_results
+from tasks import TASKS, Baseline, gradient
+from tqdm import tqdm
+
+import actnn
+from actnn.store import payloads, recipes
+
+
+def _prepared_with(**changes: Any) -> AbstractContextManager[Any]:
+    describe = payloads.described
+    return mock.patch.object(
+        payloads, "described", lambda prepared, form: describe(prepared._replace(**changes), form)
+    )
+
+
+VARIANTS: dict[str, tuple[dict[str, Any], Callable[[], AbstractContextManager[Any]]]] = {
+    "everything": ({}, nullcontext),
+    "no dither": ({"rounding": "stochastic"}, nullcontext),
+    "no centring or scaling": ({}, partial(_prepared_with, axes=[])),
+    "no rotation": ({}, partial(_prepared_with, rotate=False)),
+    # Then a recipe is always too dear, and its result is packed.
+    "no deriving": ({}, partial(mock.patch.object, recipes, "MOST_COST", 0.0)),
+    "no adaptive bits": ({"adaptive": False}, nullcontext),
+}
+
+
+def table(runs: Sequence[dict[str, Any]]) -> Iterator[str]:
+    tasks = list(dict.fromkeys(run["task"] for run in runs))
+    yield "| | " + "".join(f"{task}: held | noise | " for task in tasks).rstrip()
+    yield "|---" * (1 + 2 * len(tasks)) + "|"
+    for variant in VARIANTS:
+        some = (run for run in runs if run["variant"] == variant)
+        cells = "".join(f" {run['held']:.1f}x | {run['noise']:.2g} |" for run in some)
+        yield f"| {variant} |{cells}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("tasks", nargs="*", default=list(TASKS))
+    parser.add_argument("--device", type=torch.device, default="cpu")
+    parser.add_argument("--steps", type=int, default=12)
+    parser.add_argument("--output", type=Path)
+    args = parser.parse_args()
+    if unknown := set(args.tasks) - set(TASKS):
+        parser.error(f"unknown: {sorted(unknown)}; choose from {list(TASKS)}")
+    warnings.filterwarnings("ignore", "at bits=")
+    keep_freed_memory()
+    runs, baselines = [], {}
+    for name, variant in tqdm(list(itertools.product(args.tasks, VARIANTS)), disable=None):
+        if name not in baselines:
+            torch.manual_seed(0)
+            baselines = {name: Baseline(TASKS[name](args.device), args.device, 4)}
+        (options, change), task = VARIANTS[variant], baselines[name].task
+        actnn.compress(actnn.remove(task.model), bits=3, **options)
+        with change():
+            for number in range(100, 100 + args.steps):
+                gradient(task, number)
+            runs.append({"task": name, "variant": variant} | baselines[name].compare())
+        write_results(args.output, args.device, runs)
+    print(*table(runs), sep="\n")
+
+
+if __name__ == "__main__":
+    main()

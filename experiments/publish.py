@@ -1,0 +1,57 @@
+"""Makes the manual's pictures and tables from the files of results.
+
+    python experiments/publish.py [--results FOLDER --docs FOLDER]
+
+In a page, the table after a comment such as `<!-- scaling.json -->` is rewritten from that file.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import re
+from pathlib import Path
+
+import ablation
+import convergence
+import largest_batch
+import scaling
+import training_step
+from measuring import RESULTS
+
+_TABLES = {
+    "training_step": training_step.table,
+    "large_language_models": training_step.table,
+    "largest_batch": largest_batch.table,
+    "scaling": scaling.table,
+    "convergence": convergence.table,
+    "ablation": ablation.table,
+}
+_MARKED_TABLE = re.compile(r"(<!-- (\w+)\.json -->\n\n)(?:\|.*\n)*")
+
+
+def with_tables(page: str, results: Path) -> str:
+    def table(marked: re.Match[str]) -> str:
+        runs = json.loads((results / f"{marked[2]}.json").read_text())["results"]
+        lines = (re.sub(r"(?<=\d)x\b", "\u00d7", line) for line in _TABLES[marked[2]](runs))
+        return marked[1] + "".join(f"{line}\n" for line in lines)
+
+    return _MARKED_TABLE.sub(table, page)
+
+
+def main() -> None:
+    import plots
+
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--results", type=Path, default=RESULTS)
+    parser.add_argument("--docs", type=Path, default=Path(__file__).parent.parent / "docs")
+    args = parser.parse_args()
+    for name in ("training_step", "large_language_models", "convergence"):
+        if (path := args.results / f"{name}.json").exists():
+            plots.draw(path, args.docs / "pictures" / f"{name}.png")
+    for page in args.docs.glob("*.md"):
+        page.write_text(with_tables(page.read_text("utf-8"), args.results), "utf-8")
+
+
+if __name__ == "__main__":
+    main()
