@@ -195,13 +195,8 @@ class _Member:
         self, compressor: Compressor, name: str, excluded: bool, pattern: str = ""
     ) -> None:
         """`pattern` tells which modules inside it are excluded."""
-        self.compressor, self.name, self.excluded, self.pattern = (
-            compressor,
-            name,
-            excluded,
-            pattern,
-        )
-        self.mark = Mark(compressor, name, pattern)
+        self.compressor, self.name, self.excluded = compressor, name, excluded
+        self.pattern, self.mark = pattern, Mark(compressor, name, pattern)
 
     def __reduce__(self) -> Any:
         return _Member, (self.compressor, self.name, self.excluded, self.pattern)

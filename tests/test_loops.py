@@ -379,7 +379,7 @@ def test_a_grad_scaler_skips_what_overflows_and_the_controller_ignores_it(device
         for number in range(10):
             optimizer.zero_grad()
             with torch.autocast(device.type, torch.float16):
-                loss = model(model.batch(number))
+                loss = model(model.batch(number, size=2))  # float16 is slow on a CPU
             scaler.scale(loss).backward()
             scaler.step(optimizer)
             scaler.update()

@@ -53,19 +53,17 @@ def rows_and_columns(matrix: Tensor, rows: Axis | None = None) -> list[Axis]:
     A few tokens of a language model are thousands of times larger than the rest. Without the
     rows' scales their neighbours in a group drown. `rows` may give them a deviation of 1.
     """
-    width, stride, entry = matrix.shape[1], _sample_stride(matrix), 1.0
+    width, stride, is_centred = matrix.shape[1], _sample_stride(matrix), rows is not None
     if rows is None:
         wide = torch.float32 if matrix.dtype == torch.float16 else None  # or the norm overflows
         sizes = torch.linalg.vector_norm(matrix, dim=1, dtype=wide).clamp_min_(_TINY)
-        rows, entry = (
-            Axis(matrix.new_zeros(2, matrix.shape[0], dtype=torch.bfloat16), width),
-            width**-0.5,
-        )
+        rows = Axis(matrix.new_zeros(2, matrix.shape[0], dtype=torch.bfloat16), width)
         rows.table[1] = sizes.nan_to_num_(1.0, 1.0)
     if matrix.shape[0] < _ROWS_WORTH_A_TABLE:
         return [rows]
     centres, scales = rows.table[:, ::stride, None].float()
-    sample = (matrix[::stride] - centres).div_(scales)
+    sample = (matrix[::stride] - centres).div_(scales) if is_centred else matrix[::stride] / scales
+    entry = 1.0 if is_centred else width**-0.5
     # The floor covers columns that are quiet in the sample but not elsewhere.
     return [rows, _columns(sample, floor=entry / 3)]
 

@@ -132,7 +132,8 @@ class Graph:
                 self.tracer.operations.append(operation)
                 node.op, node.target = "call_function", compressed_call
                 node.args = number, indices[node], *node.args
-        self.tracer.outputs = [indices.get(each) for each in graph.output_node().args[0]]
+        outputs: Any = graph.output_node().args[0]
+        self.tracer.outputs = [indices.get(each) for each in outputs]
 
 
 def _copy_of(graph: fx.Graph) -> fx.Graph:

@@ -45,7 +45,9 @@ class Controller:
         self.is_idle = False  # the last step has packed nothing, so no pass was worth a probe
         self.share_of_small_results = 1.0
         self.lock = threading.RLock()  # DataParallel runs a step in several threads
-        self._has_warned = self._has_fitted = self._is_fitting = False
+        self._has_warned = False
+        self._has_closed_a_scope = False
+        self._is_first_step = True  # until one has come to its end, and another begins
 
     def ledger_for(self, opener: int) -> Ledger:
         """An encoder and a decoder that are called one after the other make one step."""
@@ -79,10 +81,8 @@ class Controller:
             if self.goal.bits is not None and self.goal.adaptive:
                 self._hold_average(self.goal.bits, stored, next_seed)
             if self.budget is not None:
-                self.budget.close_scope(
-                    is_first_step=not (self._has_fitted or self.observer.schedule.passes)
-                )
-            self._is_fitting = True
+                self.budget.close_scope(self._is_first_step and not self.observer.schedule.passes)
+            self._has_closed_a_scope = True
 
     def noise_of(self, entries: list[Entry]) -> float | None:
         """Over the gradient's own variance; None before that and the sensitivities are known."""
@@ -117,7 +117,7 @@ class Controller:
         last, self.ledger = self.ledger, Ledger(self.total)
         last.release_if_done()
         self.is_idle = bool(last.openers) and not last.entries
-        self._has_fitted |= self._is_fitting
+        self._is_first_step = not self._has_closed_a_scope
         if self.budget is not None:
             (self.budget.end_round if last.backward_has_run else self.budget.end_round_if_dropped)()
         has_news = False

@@ -105,8 +105,7 @@ def sensitivities_in(recording: Recording) -> dict[str, Sensitivity] | None:
     table = np.stack([total / sum(moving.values()), summed / max(1, counted), worst], 1).tolist()
     found = {key: Sensitivity(*row) for key, row in zip(columns, table, strict=True)}
     for key, harm in _harm_of_drifts(recording.drifts, energies):
-        total, mean, most = found.get(key, (0.0, 0.0, 0.0))
-        found[key] = Sensitivity(total + harm, mean + harm, most + harm)
+        found[key] = Sensitivity(*(each + harm for each in found.get(key, (0.0, 0.0, 0.0))))
     return found
 
 

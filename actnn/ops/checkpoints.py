@@ -5,8 +5,9 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -93,7 +94,7 @@ class Checkpoints:
             assert isinstance(function, partial)
             others = {name: value for name, value in bound.items() if name not in places}
             function = partial(function.func, *function.args, **others)
-        for name in places.keys() & keywords.keys():
+        for name in [name for name in keywords if name in places]:
             del keywords[name]
         packed, entries = (inputs[key] for key in kept), entries_in(call.keep.tensors)
         holder.actnn_witness = Witness(packed, call.step.expects_trials, entries)
@@ -120,7 +121,8 @@ def _keep(call: Call, x: Tensor, packs: bool) -> Kept | None:
     return kept
 
 
-class _Rerun(NamedTuple):
+@dataclass(frozen=True)
+class _Rerun:
     """Takes the place of the checkpointed function in backward."""
 
     function: Callable[..., Any]

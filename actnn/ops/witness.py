@@ -61,7 +61,7 @@ class Witness:
             return
         if active := list(filter(self.is_active, tensors_in([*args, *kwargs.values()]))):
             self._active.update(x.untyped_storage() for x in tensors_in([result]) if is_ordinary(x))
-            if function in _SIGNS:
+            if function in _SIGNS and isinstance(result, Tensor):
                 for entry in self.entries:
                     entry.note_reader(Kind.RECTIFIED)
                 self._sample(result, is_sign=True)

@@ -125,5 +125,6 @@ def packed(exact: Packed, site: int, offloads: bool) -> Packed:
 
 
 def rebuilt(packed: Packed, rescaling: Axis | None, mask: Tensor | None, after: Tensor) -> Tensor:
-    described = math.prod(packed.shape), packed.dtype, mask, *(rescaling or (None, 0))
+    table, inner = rescaling or (None, 0)
+    described = math.prod(packed.shape), packed.dtype, mask, table, inner
     return rebuild(packed.payload, after, *described, *_format_of(packed))

@@ -104,8 +104,10 @@ class Recipes:
         value = self._values.add(out).value
         value.deferred = tuple(dict.fromkeys(behind))[-_MOST_WAITING:]
         if behind:
-            alive = (x for each in value.deferred if (x := each.original()) is not None)
-            self._values.block(out).originals = tuple(x for x in alive if _is_copy_of(out, x))
+            alive = (each.original() for each in value.deferred)
+            self._values.block(out).originals = tuple(
+                x for x in alive if x is not None and _is_copy_of(out, x)
+            )
         return value
 
     def derive(self, value: Value, recipe: Recipe, first: Tensor | View, *others: Operand) -> None:
