@@ -15,6 +15,7 @@ from pathlib import Path
 import ablation
 import convergence
 import largest_batch
+import operator_cost
 import scaling
 import training_step
 from measuring import RESULTS
@@ -23,6 +24,8 @@ _TABLES = {
     "training_step": training_step.table,
     "large_language_models": training_step.table,
     "largest_batch": largest_batch.table,
+    "compiled": training_step.table,
+    "operator_cost": operator_cost.table,
     "scaling": scaling.table,
     "convergence": convergence.table,
     "ablation": ablation.table,

@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from actnn import torch_internals as internals
 from actnn.codec.packed import Packed
@@ -43,9 +44,9 @@ class Run:
     def __init__(self, tracer: Tracer, steps: Steps, inputs: Sequence[Any]) -> None:
         """`steps` lacks the roots at which nothing is to be compressed now."""
         self._tracer, self._steps, self._mode = tracer, steps, current_mode()
-        self.is_witnessed = tracer.is_plain and _is_witnessed()
+        self._watcher = _watcher_of_checkpoint() if tracer.is_plain else None
         self.may_be_compiled = not (
-            self.is_witnessed
+            self._watcher
             or any(
                 tracer.is_plain
                 or step.expects_trials
@@ -70,10 +71,11 @@ class Run:
     def opened(cls, tracer: Tracer, inputs: Sequence[Any]) -> Iterator[Run]:
         with ExitStack() as stack:
             steps = _open_scopes(tracer, inputs, stack)
-            with internals.without_mode(Mode):
-                run = cls(tracer, steps, inputs)
-            if not run.is_witnessed:
-                stack.enter_context(internals.without_mode(Mode))
+            stack.enter_context(internals.without_mode(Mode))
+            run = cls(tracer, steps, inputs)
+            if run._watcher is not None:  # some versions of torch leave it on, and some do not
+                stack.enter_context(internals.without_mode(type(run._watcher)))
+                stack.enter_context(run._watcher)
             stack.enter_context(compiled.packing_by(run))
             stack.callback(setattr, _thread, "run", running())
             _thread.run = run
@@ -119,7 +121,7 @@ class Run:
             for x, operation in zip(outputs, self._tracer.outputs, strict=True):
                 if operation is None or not (isinstance(x, Tensor) and internals.is_ordinary(x)):
                     continue
-                if self.is_witnessed:  # no rule has been traced that could tell
+                if self._watcher:  # no rule has been traced that could tell
                     known[operation] = values.sentinels(x)
                 elif level := known.get(operation):
                     values.mark_sentinels(x, level)
@@ -136,16 +138,16 @@ class Run:
         )
 
 
-def _is_witnessed() -> bool:
-    """Whether a checkpoint is being measured, so that both its runs must show their operators."""
+def _watcher_of_checkpoint() -> TorchFunctionMode | None:
+    """If a checkpoint is being measured, both its runs must show their operators to this."""
     mode, holder = current_mode(), internals.running_checkpoint()
     if mode is None or holder is None or internals.is_transformed():
-        return checkpoints.is_repeating_graphs()
+        return checkpoints.watcher_of_graphs()
     witness = mode.checkpoints.notice(holder, mode.call)
     if witness is None or not witness.takes_samples:
-        return False
+        return None
     witness.has_seen_graphs = True
-    return True
+    return mode
 
 
 def _open_scopes(tracer: Tracer, inputs: Sequence[Any], stack: ExitStack) -> Steps:

@@ -29,9 +29,9 @@ NewCall = Callable[[Any, Sequence[Any], dict[str, Any]], tuple[Call, bool]]
 _thread = threading.local()
 
 
-def is_repeating_graphs() -> bool:
-    """Whether a checkpoint is recomputed whose compiled code first ran without its back end."""
-    return getattr(_thread, "repeats_graphs", False)
+def watcher_of_graphs() -> TorchFunctionMode | None:
+    """While a checkpoint is recomputed whose compiled code first ran without its back end."""
+    return getattr(_thread, "watcher", None)
 
 
 def _rerouted(detail: object) -> CheckpointError:
@@ -145,14 +145,15 @@ class _Rerun:
         if probe is not None:
             probe.watch(internals.running_node())
         compares = bool(probe and probe.measures_noise and self.first_run.samples)
-        second_run, outer = Witness(inputs.values(), compares), is_repeating_graphs()
+        second_run, outer = Witness(inputs.values(), compares), watcher_of_graphs()
         is_watched = compares or self.first_run.decisions or self.first_run.has_seen_graphs
+        watcher = _Watching(second_run, self.first_run.decisions)
         try:
-            _thread.repeats_graphs = self.first_run.has_seen_graphs
-            with _Watching(second_run, self.first_run.decisions) if is_watched else nullcontext():
+            _thread.watcher = watcher if self.first_run.has_seen_graphs else None
+            with watcher if is_watched else nullcontext():
                 return self.function(*args, **kwargs)
         finally:  # a recomputation stops early by an exception
-            _thread.repeats_graphs = outer
+            _thread.watcher = outer
             if probe is not None and compares:
                 with internals.unobserved():
                     probe.drifts.append(self.first_run.drift_in(second_run, probe.note))
