@@ -319,6 +319,11 @@ def _saved_inputs(holder: Any) -> tuple[dict[str, Any] | None, dict[int, Any]]:
     return keywords, {at: x for at, x in enumerate(args) if isinstance(x, _SAVED_TENSOR)}
 
 
+def is_input_saver(node: Node) -> bool:
+    """Whether it holds a checkpoint's inputs, as in torch 2.11."""
+    return getattr(function_of(node), "__name__", "") == "_NoopSaveInputs"
+
+
 def saved_inputs(holder: Any) -> dict[int, Any]:
     """For `replace_saved`, by position. A node has none until its forward has returned."""
     return _saved_inputs(holder)[1]

@@ -233,6 +233,12 @@ def test_a_saved_state_of_version_1_opens_under_any_goal():
     assert 2.4 < actnn.report(model).average_bits <= 2.5
 
 
+def test_what_a_nonlinear_backward_reads_gets_three_bits_at_any_max_noise():
+    rows = actnn.report(settled(Transformer(), 4, max_noise=100)).rows
+    least = {row["operator"]: row["bits"] for row in rows if row["kept"] == "packed"}
+    assert (least["layer_norm"], least["gelu"], least["linear"]) == (3, 3, 2)
+
+
 def test_a_pickled_model_of_version_1_trains_on():
     model = torch.load(Path(__file__).parent / "data/model_v1.pt", weights_only=False)
     assert actnn.compressor_of(model).state_dict()["steps"] == 5

@@ -41,7 +41,7 @@ def test_the_users_model_is_measured_resumed_and_drawn(own, tmp_path, monkeypatc
     record = json.loads(first := path.read_text())
     (found,) = record["results"]
     held = [found["methods"][name]["held_mib"] for name in names]
-    assert held[0] > held[1] > held[2] > 3 * held[3]
+    assert held[0] > held[1] > held[2] > 2 * held[3]  # the first input needs no gradient
     assert (found["shape"], record["torch"]) == ({"batch": 32}, torch.__version__)
     training_step.main()
     assert path.read_text() == first

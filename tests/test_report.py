@@ -108,8 +108,8 @@ def test_someone_whose_memory_is_weights_is_told(batch, is_told):
 def test_small_tensors_are_estimated_between_measured_steps():
     small = [nn.Linear(64, 8), *(each for _ in range(20) for each in (nn.Tanh(), nn.Linear(8, 8)))]
     model, sizes = actnn.compress(nn.Sequential(*small), bits=4, adaptive=False), []
-    for _ in range(3):
+    for _ in range(18):  # the first 16 are probed
         model(torch.randn(64, 64)).sum().backward()
         sizes.append(actnn.report(model).bytes_after)
     assert "small, estimated" in str(actnn.report(model))
-    assert sizes[2] == pytest.approx(sizes[0], rel=0.01)
+    assert sizes[-1] == pytest.approx(sizes[0], rel=0.01)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from actnn.control.allocation import Table, allocate
-from actnn.control.entry import EXACT, WIDTHS, Size
+from actnn.control.entry import EXACT, WIDTHS, Kind, Size
 from actnn.control.estimates import Estimates
 from actnn.control.tracing import Sensitivity
 
@@ -17,10 +17,10 @@ Widths = dict[str, int]
 Sizes = Mapping[str, Size]
 
 FIRST_BITS = 4  # before anything is known
-# At one bit, noise saturates a nonlinear backward, and turns from variance into bias.
-_LEAST_BITS_BY_CHOICE = 2
+# Below these, noise in a nonlinear backward turns into bias, which no number of steps averages out.
+_LEAST_BITS_BY_CHOICE, _LEAST_BITS_IF_NONLINEAR = 2, 3
 # Multiples of `max_noise` for the parameters one by one: their mean, and one tensor's harm to one.
-_MEAN_ALLOWANCE, _WORST_ALLOWANCE = 2.0, 4.0
+_MEAN_ALLOWANCE, _WORST_ALLOWANCE = 2.0, 2.0
 _AIM = 0.8  # of `max_noise`, so that the scatter of the estimates does not change the plan
 _BYTES_WORTH_A_CHANGE, _NOISE_WORTH_A_CHANGE = 0.95, 0.85
 
@@ -76,6 +76,11 @@ class _Tables:
         return float(table[np.arange(len(columns)), columns].sum())
 
 
+def _unbiased(size: Size) -> tuple[int, ...]:
+    least = _LEAST_BITS_IF_NONLINEAR if size.kind >= Kind.PRODUCT else _LEAST_BITS_BY_CHOICE
+    return WIDTHS[least - 1 :]
+
+
 def within_noise(estimates: Estimates, sizes: Sizes, max_noise: float, present: Widths) -> Widths:
     """The fewest bytes. The present widths stay while they are safe and not much larger."""
     if (variance := estimates.variance) is None:
@@ -84,10 +89,11 @@ def within_noise(estimates: Estimates, sizes: Sizes, max_noise: float, present: 
     tables, limit = _Tables(estimates, {key: sizes[key] for key in found}), max_noise * variance
 
     def least_bits(share: float) -> list[int]:
-        widths = WIDTHS[_LEAST_BITS_BY_CHOICE - 1 :]
         bound = share * _WORST_ALLOWANCE * limit
         return [
-            next(bits for bits in widths if each.worst * sizes[key].variance_at(bits) <= bound)
+            next(
+                b for b in _unbiased(sizes[key]) if each.worst * sizes[key].variance_at(b) <= bound
+            )
             for key, each in found.items()
         ]
 

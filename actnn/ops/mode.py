@@ -204,7 +204,7 @@ class Mode(TorchFunctionMode):
         self.checkpoints.settle()
         for node in self.watcher.new_nodes(things):
             saved = [x for x in internals.saved_by(node) if x.dim()]
-            if not saved or getattr(node, "keeps_own_account", False):
+            if not saved or getattr(node, "keeps_own_account", internals.is_input_saver(node)):
                 continue
             if payloads := self.watcher.compiled_payloads:
                 saved = [
