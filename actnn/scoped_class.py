@@ -24,10 +24,12 @@ def _original_of(cls: type) -> type | None:
 
 
 def _in_scope(original: type, name: str) -> Any:
+    unpatched = getattr(original, name)
+
     def _scoped_forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         method, member = getattr(original, name), self.__dict__.get(MEMBER)
-        if member is None:
-            return method(self, *args, **kwargs)
+        if member is None:  # such as a slice, on which torch 2.11 cannot trace the lookup
+            return (unpatched if torch.compiler.is_compiling() else method)(self, *args, **kwargs)
         if not torch.compiler.is_compiling():
             return member.run(self, method, args, kwargs)
         member.mark.enter()
@@ -38,7 +40,7 @@ def _in_scope(original: type, name: str) -> Any:
 
     # Dynamo caches by code object, and would hit its recompile limit on one shared by all classes.
     _scoped_forward.__code__ = _scoped_forward.__code__.replace()
-    return functools.wraps(getattr(original, name))(_scoped_forward)
+    return functools.wraps(unpatched)(_scoped_forward)
 
 
 def _entry_points(cls: type) -> list[str]:

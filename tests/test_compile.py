@@ -69,6 +69,8 @@ def test_the_whole_model_is_one_graph(order, counter):
 
 @pytest.mark.parametrize("is_inside", [False, True])
 def test_a_bare_compressor_outside_or_inside_the_graph(is_inside, counter):
+    if is_inside and torch.__version__ < "2.14":
+        pytest.skip("this Dynamo cannot enter a context manager that was made outside the graph")
     plain, compressor = ConvNet(), actnn.Compressor(bits=8, adaptive=False)
     inner = plain if is_inside else torch.compile(plain, backend=counter, fullgraph=True)
 

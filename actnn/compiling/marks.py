@@ -82,6 +82,11 @@ class Mark:
             leave_module(self.tag)
 
 
+@internals.run_while_tracing  # traced, it would always be true in torch 2.11
+def _is_exporting() -> bool:
+    return torch.compiler.is_exporting()
+
+
 def _is_wanted() -> bool:
-    is_compiling = torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting()
+    is_compiling = torch.compiler.is_dynamo_compiling() and not _is_exporting()
     return is_compiling and torch.is_grad_enabled()

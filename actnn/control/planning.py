@@ -17,8 +17,9 @@ Widths = dict[str, int]
 Sizes = Mapping[str, Size]
 
 FIRST_BITS = 4  # before anything is known
-# Below these, noise in a nonlinear backward turns into bias, which no number of steps averages out.
-_LEAST_BITS_BY_CHOICE, _LEAST_BITS_IF_NONLINEAR = 2, 3
+# Below 3 bits, harm that no trial shows: a nonlinear backward is biased, and Adam magnifies the
+# noise that a loss's probabilities put on the weights of rare classes.
+_LEAST_BITS_IF_PLAIN, _LEAST_BITS = 2, 3
 # Multiples of `max_noise` for the parameters one by one: their mean, and one tensor's harm to one.
 _MEAN_ALLOWANCE, _WORST_ALLOWANCE = 2.0, 2.0
 _AIM = 0.8  # of `max_noise`, so that the scatter of the estimates does not change the plan
@@ -76,8 +77,8 @@ class _Tables:
         return float(table[np.arange(len(columns)), columns].sum())
 
 
-def _unbiased(size: Size) -> tuple[int, ...]:
-    least = _LEAST_BITS_IF_NONLINEAR if size.kind >= Kind.PRODUCT else _LEAST_BITS_BY_CHOICE
+def _safe(size: Size) -> tuple[int, ...]:
+    least = _LEAST_BITS_IF_PLAIN if size.kind == Kind.PLAIN else _LEAST_BITS
     return WIDTHS[least - 1 :]
 
 
@@ -91,9 +92,7 @@ def within_noise(estimates: Estimates, sizes: Sizes, max_noise: float, present: 
     def least_bits(share: float) -> list[int]:
         bound = share * _WORST_ALLOWANCE * limit
         return [
-            next(
-                b for b in _unbiased(sizes[key]) if each.worst * sizes[key].variance_at(b) <= bound
-            )
+            next(b for b in _safe(sizes[key]) if each.worst * sizes[key].variance_at(b) <= bound)
             for key, each in found.items()
         ]
 

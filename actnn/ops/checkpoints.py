@@ -19,7 +19,7 @@ from actnn.codec.layout import is_dense
 from actnn.control.entry import Kind
 from actnn.control.step import Step
 from actnn.ops.call import Call
-from actnn.ops.registry import notice_compilation
+from actnn.ops.registry import traced_call
 from actnn.ops.witness import Witness
 from actnn.store.saved import Held, Kept, entries_in
 
@@ -168,12 +168,12 @@ class _Watching(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        result = func(*args, **(kwargs or {}))
+        kwargs = kwargs or {}
         if torch.compiler.is_dynamo_compiling():
-            notice_compilation()
-        else:
-            decisions, count = self._witness.decisions, len(self._witness.decisions)
-            self._witness.see(func, args, kwargs or {}, result)
-            if count < len(decisions) and self._expected[count : count + 1] != decisions[count:]:
-                raise _rerouted(f"a tensor's {func.__name__} gave another result")
+            return traced_call(func, args, kwargs)
+        decisions = self._witness.decisions
+        result, count = func(*args, **kwargs), len(decisions)
+        self._witness.see(func, args, kwargs, result)
+        if count < len(decisions) and self._expected[count : count + 1] != decisions[count:]:
+            raise _rerouted(f"a tensor's {func.__name__} gave another result")
         return result

@@ -24,8 +24,8 @@ from actnn.ops.registry import (
     NODE_RULES,
     REPLACEMENTS,
     RULES,
-    notice_compilation,
     spellings,
+    traced_call,
 )
 from actnn.ops.watcher import Watcher, tensors_in
 from actnn.ops.witness import LAYERS
@@ -82,8 +82,7 @@ class Mode(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         if torch.compiler.is_dynamo_compiling():
-            notice_compilation()
-            return func(*args, **kwargs)
+            return traced_call(func, args, kwargs)
         if torch.compiler.is_compiling() and not self.is_tracing:
             return func(*args, **kwargs)
         if func in _SPECIAL:

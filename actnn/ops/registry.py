@@ -39,6 +39,13 @@ def notice_compilation() -> None:
         each()
 
 
+def traced_call(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """What a mode of ours does while torch.compile traces it."""
+    notice_compilation()
+    # From a mode, torch 2.11 cannot trace the `super()` in this method.
+    return (torch.unflatten if function is Tensor.unflatten else function)(*args, **kwargs)
+
+
 def spellings(*names: str) -> list[Any]:
     """Each name as a function of `torch`, of `torch.nn.functional` and as a tensor method."""
     found = [getattr(home, name, None) for name in names for home in (torch, F, Tensor)]
