@@ -81,9 +81,10 @@ def applied(name: str, original: nn.Module) -> nn.Module:
     """A copy that shares the weights, so that all methods fit at once."""
     method = METHODS[name]
     model = copy.deepcopy(original, {id(weight): weight for weight in original.parameters()})
+    blocks = list(blocks_of(model))
+    if not blocks and (method.checkpoint, method.compile_budget) != (None, None):
+        raise SystemExit(f"{name} needs a list of blocks, and this model has none")
     if method.checkpoint is not None:
-        if not (blocks := list(blocks_of(model))):
-            raise SystemExit(f"{name} needs a list of blocks, and this model has none")
         for block in blocks:
             block.forward = partial(
                 checkpoint, block.forward, use_reentrant=False, **method.checkpoint
@@ -92,5 +93,8 @@ def applied(name: str, original: nn.Module) -> nn.Module:
         warnings.filterwarnings("ignore", "at bits=")
         actnn.compress(model, **method.compress)
     if method.compile_budget is not None:
-        return torch.compile(model, backend=_inductor(method.compile_budget), dynamic=False)
+        torch.compiler.config.recompile_limit = 64  # each shape of block has a graph
+        backend = _inductor(method.compile_budget)
+        for block in blocks:
+            block.compile(backend=backend, dynamic=False)
     return model

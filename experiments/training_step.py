@@ -37,7 +37,7 @@ from tqdm import tqdm
 import actnn
 
 _MODELS = ["resnet50", "vit", "llama-lora", "graphsage"]
-_USUAL = [name for name in METHODS if name not in ("compile", "compile-actnn", "packed-4")]
+_USUAL = ["plain", "checkpoint", "selective", "compile-budget", "actnn", "actnn-4", "packed-4"]
 
 
 def measure(
@@ -98,7 +98,7 @@ def main() -> None:
     loading.add_arguments(parser, _MODELS)
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=_USUAL)
     parser.add_argument("--dtypes", nargs="+", choices=loading.DTYPES, default=["float32"])
-    parser.add_argument("--rounds", type=int, default=6)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--output", type=Path)
     args = parser.parse_args()
     shapes = {name: loading.shape_of(name, args.size, dict(args.set)) for name in args.models}

@@ -233,10 +233,11 @@ def test_a_saved_state_of_version_1_opens_under_any_goal():
     assert 2.4 < actnn.report(model).average_bits <= 2.5
 
 
-def test_what_a_nonlinear_backward_reads_gets_three_bits_at_any_max_noise():
+def test_what_a_nonlinear_backward_reads_gets_more_bits_at_any_max_noise():
     rows = actnn.report(settled(Transformer(), 4, max_noise=100)).rows
     least = {row["operator"]: row["bits"] for row in rows if row["kept"] == "packed"}
     assert (least["layer_norm"], least["gelu"], least["linear"]) == (3, 3, 2)
+    assert least["scaled_dot_product_attention"] == 4
 
 
 def test_a_pickled_model_of_version_1_trains_on():

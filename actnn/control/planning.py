@@ -17,9 +17,10 @@ Widths = dict[str, int]
 Sizes = Mapping[str, Size]
 
 FIRST_BITS = 4  # before anything is known
-# Below 3 bits, harm that no trial shows: a nonlinear backward is biased, and Adam magnifies the
-# noise that a loss's probabilities put on the weights of rare classes.
-_LEAST_BITS_IF_PLAIN, _LEAST_BITS = 2, 3
+# With fewer, noise in a nonlinear backward turns into bias, which trials do not show and no number
+# of steps averages out.
+_LEAST_BITS = {Kind.PLAIN: 2, Kind.UNEVEN: 2, Kind.PRODUCT: 3, Kind.CURVED: 3}
+_LEAST_BITS |= {Kind.EXPONENTIAL: 4, Kind.RECTIFIED: 4}
 # Multiples of `max_noise` for the parameters one by one: their mean, and one tensor's harm to one.
 _MEAN_ALLOWANCE, _WORST_ALLOWANCE = 2.0, 2.0
 _AIM = 0.8  # of `max_noise`, so that the scatter of the estimates does not change the plan
@@ -78,8 +79,7 @@ class _Tables:
 
 
 def _safe(size: Size) -> tuple[int, ...]:
-    least = _LEAST_BITS_IF_PLAIN if size.kind == Kind.PLAIN else _LEAST_BITS
-    return WIDTHS[least - 1 :]
+    return WIDTHS[_LEAST_BITS[size.kind] - 1 :]
 
 
 def within_noise(estimates: Estimates, sizes: Sizes, max_noise: float, present: Widths) -> Widths:
