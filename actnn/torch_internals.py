@@ -23,7 +23,7 @@ def _feature(path: str) -> Any:
     except AttributeError:
         raise ImportError(
             f"actnn needs torch.{path}, which torch {torch.__version__} lacks; it is tested with "
-            "torch 2.11 to 2.14"
+            "torch 2.11 to 2.16"
         ) from None
 
 

@@ -49,7 +49,7 @@ def main() -> None:
     parser.add_argument("--results", type=Path, default=RESULTS)
     parser.add_argument("--docs", type=Path, default=Path(__file__).parent.parent / "docs")
     args = parser.parse_args()
-    for name in ("training_step", "large_language_models", "convergence"):
+    for name in ("training_step", "convergence"):
         if (path := args.results / f"{name}.json").exists():
             plots.draw(path, args.docs / "pictures" / f"{name}.png")
     for page in args.docs.glob("*.md"):

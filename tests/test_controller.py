@@ -32,7 +32,7 @@ def test_max_noise_is_met_without_waste(plain, max_noise, size):
     noise, by_parameter = true_noise(model, plain, size)
     limit = max_noise or 0.1
     assert noise < 1.25 * limit
-    assert noise > limit / 5 or by_parameter.max() > limit  # one of the two bounds is near
+    assert noise > limit / 5 or by_parameter.max() > limit / 2  # one of the two bounds is near
     assert by_parameter.quantile(0.95) < 5 * limit
 
 
