@@ -8,6 +8,7 @@ import math
 from itertools import product
 from typing import Any
 
+import bfloat16
 import codec_speed
 import loading
 import torch
@@ -138,6 +139,7 @@ def main() -> None:
     if device.type == "cuda":
         torch.cuda.set_device(device)
     backends.open_native(device)  # the reference must not pass in the kernels' place
+    bfloat16.emulate_if_needed(device, torch.bfloat16)
     print(json.dumps(globals()[args.stage](device, args.small)))
 
 

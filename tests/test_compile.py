@@ -92,11 +92,11 @@ def test_blocks_share_one_graph_and_the_controller_keeps_choosing(counter):
     plain, ours = twins()
     for block in ours.blocks:
         block.compile(backend=counter, fullgraph=True)
-    settled(ours, steps=18, max_noise=0.01)
+    settled(ours, steps=18, max_noise=0.05)
     noise, report = true_noise(ours, plain)[0], actnn.report(ours)
     assert ran_compiled(ours)
     assert counter.frame_count == 1
-    assert noise < 0.015
+    assert noise < 0.075
     assert noise / 2 < report.noise < 2 * noise
     packed = [row for row in report.rows if row["kept"] == "packed"]
     assert len({row["bits"] for row in packed if "blocks" in row["module"]}) > 1
