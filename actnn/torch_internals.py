@@ -8,6 +8,7 @@ import types
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from operator import attrgetter, methodcaller
 from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
@@ -39,6 +40,7 @@ after_backward_pass: Callable[[Callable[[], None]], None] = _feature(
     "autograd.Variable._execution_engine.queue_callback"
 )
 running_node: Callable[[], Node] = _feature("_C._current_autograd_node")
+_untracked_view = _feature("ops.aten._unsafe_view.default")
 _transforms_active = _feature("_C._are_functorch_transforms_active")
 _is_tracing = _feature("_C._is_tracing")
 _is_batched = _feature("_C._functorch.is_legacy_batchedtensor")
@@ -75,22 +77,22 @@ def never_compiled(function: _Function, with_callees: bool = True) -> _Function:
     return function
 
 
-def version_of(x: Tensor) -> int:
-    return int(x._version)
+version_of: Callable[[Tensor], int] = attrgetter("_version")
+# Counts up within a thread, in the order in which nodes were made.
+node_number: Callable[[Node], int] = methodcaller("_sequence_nr")
+# A dictionary that lives as long as the node does.
+notes_on: Callable[[Node], dict[Any, Any]] = attrgetter("metadata")
 
 
 def base_of(x: Tensor) -> Tensor:
-    return x if x._base is None else x._base
+    return x if (base := x._base) is None else base
 
 
-def node_number(node: Node) -> int:
-    """Counts up within a thread, in the order in which nodes were made."""
-    return node._sequence_nr()
-
-
-def notes_on(node: Node) -> dict[Any, Any]:
-    """A dictionary that lives as long as the node does."""
-    return cast(dict[Any, Any], node.metadata)
+def with_history_of(x: Tensor, values: Tensor) -> Tensor:
+    """A tensor that passes its gradient on to `x`, and does not keep the memory of `x` alive."""
+    alias: Tensor = _untracked_view(x, x.shape)
+    alias.data = values
+    return alias
 
 
 def gradient_shapes(node: Node) -> list[Sequence[int] | None]:
@@ -113,8 +115,8 @@ def saved_by(node: Node) -> list[Tensor]:
         except RuntimeError:  # its backward has run already
             continue
         for slot in slots if isinstance(slots, tuple) else (slots,):
-            if slot is not None and slot.unpack_hook is None and slot.data is not None:
-                found.append(slot.data)
+            if slot is not None and (x := slot.data) is not None and slot.unpack_hook is None:
+                found.append(x)
     return found
 
 

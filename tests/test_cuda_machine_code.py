@@ -20,6 +20,7 @@ EXPECTED = {
     "masks": (6, ["LDG", "STG"]),
     "positions": (2, ["(LDG|STG)"]),
     "grids": (9, []),
+    "scales": (6, []),
 }
 
 

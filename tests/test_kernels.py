@@ -189,6 +189,31 @@ def test_all_back_ends_agree_across_threads_and_blocks():
     check_against_reference(normal(300 * GROUP + 5), 3, True, False, axes, 3)
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("has_moments", [False, True])
+@pytest.mark.parametrize(("rows", "width"), [(1, 1), (3, 7), (41, 32), (20, 523), (530, 70)])
+def test_the_scales_of_a_matrix_are_its_lengths_and_moments(rows, width, has_moments, dtype):
+    x = normal(rows * width + 1, dtype)[1:].view(rows, width)
+    x.mul_(torch.logspace(-1, 1, rows)[:, None]).mul_(torch.linspace(0, 4, width)).add_(2)
+    moments = normal(2 * rows).view(2, rows).exp() if has_moments else None
+    *by_row, columns = operators.scale_matrix(x, moments, True)
+    if not has_moments:
+        lengths = F.pad(x.double().norm(dim=1)[None], (0, 0, 1, 0))
+        torch.testing.assert_close((moments := by_row[0]).double(), lengths, rtol=2**-7, atol=0)
+    sample = ((x.double() - moments[0, :, None]) / moments[1, :, None])[:: 5 if rows > 512 else 1]
+    floor = 1 / 3 if has_moments else width**-0.5 / 3
+    expected = torch.stack([sample.mean(0), sample.std(0, correction=0).clamp_min(floor)])
+    torch.testing.assert_close(columns.double(), expected, rtol=2**-7, atol=1e-5)
+
+
+@pytest.mark.parametrize("odd", [0.0, 1e-42, 3e38, math.inf, math.nan])
+def test_scales_and_their_reciprocals_are_finite_whatever_the_data(odd):
+    x = normal(40 * 9).view(40, 9)
+    x[3], x[5, 2] = odd, odd
+    for table in operators.scale_matrix(x, None, True):
+        assert torch.cat([table.flatten(), 1 / table[1]]).isfinite().all()
+
+
 def test_every_half_precision_number_survives_the_conversions():
     for dtype in (torch.float16, torch.bfloat16):
         x = torch.arange(-(2**15), 2**15).short().view(dtype)

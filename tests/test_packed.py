@@ -167,6 +167,8 @@ def test_the_operators_pass_opcheck():
     for operator, arguments in [
         (operators.pack, (x, 3, True, [torch.ones(2, 3)], [1], 1, None)),
         (operators.unpack, (payload, 300, 3, True, False, [], [], 0, True, mask, torch.ones(300))),
+        (operators.scale_matrix, (x.view(50, 6), None, True)),
+        (operators.scale_matrix, (x.view(50, 6), torch.ones(2, 50), True)),
         (operators.pack_mask, (x, 0.0, 1.0, torch.empty(300))),
         (operators.apply_mask, (x, mask, 0, 1.0, 0.0, torch.empty(300))),
         (operators.pack_positions, (indices, table[:1], table, 1)),

@@ -8,13 +8,17 @@ from typing import Any
 
 import torch
 
-_is_available = functools.cache(torch.amp.is_autocast_available)
+_NOTHING = nullcontext()
+
+
+@functools.cache
+def _kind_of(device: torch.device) -> str | None:
+    return device.type if torch.amp.is_autocast_available(device.type) else None
 
 
 def autocast_off(device: torch.device) -> AbstractContextManager[Any]:
-    return torch.autocast(device.type, enabled=False) if has_autocast(device) else nullcontext()
+    return torch.autocast(device.type, enabled=False) if has_autocast(device) else _NOTHING
 
 
 def has_autocast(device: torch.device) -> bool:
-    kind = device.type
-    return _is_available(kind) and torch.is_autocast_enabled(kind)
+    return (kind := _kind_of(device)) is not None and torch.is_autocast_enabled(kind)

@@ -66,18 +66,34 @@ def _sample_results(backend: Backend, device: torch.device) -> list[Tensor]:
     return [result.cpu() for result in results]
 
 
+def _sample_tables(backend: Backend, device: torch.device) -> Tensor:
+    """Apart from the other results, because each back end sums in an order of its own."""
+    rows, width, tables = 300, GROUP + 19, []
+    ramp = torch.arange(rows * width, dtype=torch.float32, device="cpu").view(rows, width)
+    matrix = (ramp * 37 % 101 - 30) * (1 + ramp[0] % 7) * (1 + ramp[:, :1] % 3)
+    moments = (ramp[:, :2].T % 5 + 20).contiguous().to(device)
+    for dtype, given in zip(DTYPES, (None, moments, None), strict=True):
+        pair = [torch.zeros(2, n, dtype=torch.bfloat16, device=device) for n in (rows, width)]
+        by_row = pair[0] if given is None else None
+        backend.scale_matrix(matrix.to(device, dtype), given, by_row, pair[1])
+        tables += pair
+    return torch.cat(tables, 1).cpu().float()
+
+
 def open_native(device: torch.device) -> Native:
     """The checked native kernels for `device`; raises UnavailableError with the cause."""
     if device.type not in _FIXES or (device.type == "cuda" and torch.version.hip):
         raise loader.UnavailableError("actnn has none for this kind of device")
     native = Native(loader.load(device.type), device)
     try:
-        results = _sample_results(native, device)
+        results, tables = _sample_results(native, device), _sample_tables(native, device)
     except RuntimeError as error:
         if "out of memory" in str(error):  # that may pass, so it must not decide for good
             raise
         raise loader.UnavailableError(f"they do not run here ({error})") from None
-    if not all(map(torch.equal, results, _sample_results(reference, torch.device("cpu")))):
+    cpu = torch.device("cpu")
+    has_same_bytes = all(map(torch.equal, results, _sample_results(reference, cpu)))
+    if not (has_same_bytes and tables.allclose(_sample_tables(reference, cpu), rtol=2**-6)):
         raise loader.UnavailableError("their self-check disagrees with the reference")
     return native
 

@@ -120,11 +120,16 @@ def bytes_of(x: Tensor) -> int:
     return x.numel() * x.element_size()
 
 
+def are_alike(shape: Sequence[int], strides: Sequence[int], others: Sequence[int]) -> bool:
+    """The strides of dimensions of size 1 mean nothing."""
+    return strides == others or all(
+        size == 1 or a == b for size, a, b in zip(shape, strides, others, strict=True)
+    )
+
+
 def with_strides(x: Tensor, strides: tuple[int, ...]) -> Tensor:
     """`x` laid out by the dense `strides`; a copy only if it is not so already."""
-    if all(a == b or size == 1 for a, b, size in zip(x.stride(), strides, x.shape, strict=True)):
-        return x
-    return copied(x, x.shape, strides, x.dtype)
+    return x if are_alike(x.shape, x.stride(), strides) else copied(x, x.shape, strides, x.dtype)
 
 
 def copied(x: Tensor, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:

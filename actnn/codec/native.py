@@ -9,11 +9,11 @@ from torch import Tensor
 
 from actnn.codec.layout import DTYPES, ROUNDINGS, Axis, Grids, position_bits
 from actnn.cpp_extension import loader
-from actnn.cpp_extension.loader import Format, Launch, Library, Windows
+from actnn.cpp_extension.loader import FORMAT, Launch, Library, Windows
 
 
-def _address(x: Tensor | None) -> int | None:
-    return None if x is None else x.data_ptr()
+def _address(x: Tensor | None) -> int:
+    return 0 if x is None else x.data_ptr()
 
 
 def _buffer(x: Tensor) -> tuple[int, int]:
@@ -32,9 +32,12 @@ def _format(
     rotate: bool,
     axes: Sequence[Axis],
     starts: Tensor | None,
-) -> Format:
-    described = tuple((table.data_ptr(), table.shape[1], inner) for table, inner in axes)
-    return Format(count, DTYPES.index(dtype), bits, dither, rotate, described, _address(starts))
+) -> bytes:
+    described = [0] * 6
+    for at, (table, inner) in enumerate(axes):
+        described[3 * at : 3 * at + 3] = table.data_ptr(), table.shape[1], inner
+    kinds = DTYPES.index(dtype), bits, dither, rotate
+    return FORMAT.pack(count, *kinds, *described, _address(starts))
 
 
 def _windows(count: int, origins: Tensor, offsets: Tensor, inner: int) -> Windows:
@@ -50,12 +53,13 @@ def _grids(grids: Grids, dtype: torch.dtype = torch.float32) -> loader.Grids:
 class Native:
     def __init__(self, library: Library, device: torch.device, portable: bool = False) -> None:
         self.library, self._device, self._portable = library, device, portable
+        self._is_cuda = device.type == "cuda"
         # Devices differ on the sign of relu(-0), and the forward pass must keep its bits.
         probes = {dtype: torch.full((1,), -0.0, dtype=dtype, device=device) for dtype in DTYPES}
         self._keeps_negative_zero = {key: bool(x.relu().signbit()) for key, x in probes.items()}
 
     def _call(self, kernel: str, *arguments: object) -> None:
-        if self._device.type == "cuda":
+        if self._is_cuda:
             launch = Launch(torch.cuda.current_stream(self._device).cuda_stream, self._device.index)
         else:
             launch = Launch(None, 0, torch.get_num_threads(), self._portable)
@@ -95,6 +99,12 @@ class Native:
             (None, 0) if mask is None else _buffer(mask),
         )
         self._call("unpack", described, *_buffer(payload), *stretch, add, *masking, out.data_ptr())
+
+    def scale_matrix(
+        self, matrix: Tensor, moments: Tensor | None, rows: Tensor | None, columns: Tensor | None
+    ) -> None:
+        addresses = map(_address, (matrix, moments, rows, columns))
+        self._call("scale_matrix", DTYPES.index(matrix.dtype), *matrix.shape, *addresses)
 
     def encode(self, grids: Grids, values: Tensor, first: int, codes: Tensor) -> None:
         stretch = values.data_ptr(), first, first + len(values)

@@ -36,7 +36,7 @@ def seed_from_group(seed: int, group: int) -> int:
 
 def is_capturing(device: torch.device | None = None) -> bool:
     """Whether a CUDA graph is being captured there, or on the current device."""
-    if not (torch.cuda.is_initialized() if device is None else device.type == "cuda"):
+    if not (torch.cuda.is_initialized() and (device is None or device.type == "cuda")):
         return False
     with torch.cuda.device(device):
         return torch.cuda.is_current_stream_capturing()

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
+from itertools import compress
 from typing import Any, TypeVar, cast
 
 import torch
@@ -65,11 +66,12 @@ def _check(
 def _checked_axes(bits: int, tables: list[Tensor], inners: list[int], beside: Tensor) -> list[Axis]:
     if not 1 <= bits <= 8:
         raise ValueError(f"bits must be from 1 to 8, not {bits}")
-    axes = [Axis(*pair) for pair in zip(tables, inners, strict=True)]
-    if len(axes) > 2:
+    if len(tables) > 2 or len(tables) != len(inners):
         raise ValueError("a tensor can be standardised along two axes at most")
+    axes = list(map(Axis, tables, inners))
     for table, inner in axes:
-        shaped = table.dim() == 2 and table.shape[0] == 2 and table.numel() > 0 and inner > 0
+        shape = table.shape
+        shaped = len(shape) == 2 and shape[0] == 2 and shape[1] > 0 and inner > 0
         placed = table.is_contiguous() and table.device == beside.device
         if not (shaped and placed and table.dtype == torch.float32):
             raise ValueError(f"an axis needs a float32 table of two rows on {beside.device}")
@@ -163,6 +165,25 @@ def unpack(
         backend_for(out.device).unpack(
             payload, count, bits, dither, rotate, axes, first, add, mask, out, starts
         )
+
+
+def _new_tables(matrix: Tensor, moments: Tensor | None, has_columns: bool) -> list[Tensor]:
+    wanted = compress(matrix.shape, (moments is None, has_columns))
+    return [matrix.new_empty((2, size), dtype=torch.bfloat16) for size in wanted]
+
+
+@operator("(Tensor matrix, Tensor? moments, bool has_columns) -> Tensor[]", _new_tables)
+def scale_matrix(matrix: Tensor, moments: Tensor | None, has_columns: bool) -> list[Tensor]:
+    """A table for the rows, unless `moments` is one, and if wanted a table for the columns."""
+    if matrix.dim() != 2 or matrix.dtype not in DTYPES or not matrix.numel():
+        raise ValueError(f"a matrix needs rows, columns and one of {DTYPES}")
+    if moments is not None:
+        moments = moments.contiguous()
+        _check("the moments", moments.view(-1), (torch.float32,), matrix, 2 * matrix.shape[0])
+    tables = _new_tables(matrix, moments, has_columns)
+    rows, columns = tables[0] if moments is None else None, tables[-1] if has_columns else None
+    backend_for(matrix.device).scale_matrix(matrix.contiguous(), moments, rows, columns)
+    return tables
 
 
 _GRIDS = (

@@ -8,17 +8,17 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from actnn.codec import operators
 from actnn.codec.layout import Axis
+from actnn.codec.scale_reference import TINY, column_table, sample_stride
 
-_SAMPLED_ROWS = 128
 _ROWS_WORTH_A_TABLE = 32  # from here on, a column's statistics cost at most a bit an element
 _NARROW_ELEMENTS_WORTH_THE_TIME = 2**16
-_TINY = 2.0**-100  # keeps the reciprocal of a scale finite
 
 
-def _axis(centre: Tensor, scale: Tensor, inner: int, dtype: torch.dtype = torch.float32) -> Axis:
-    table = torch.stack([centre.flatten().float(), scale.flatten().float().clamp_min(_TINY)])
-    return Axis(table.to(dtype).nan_to_num_(1.0, 1.0, 1.0), max(1, inner))
+def _axis(centre: Tensor, scale: Tensor, inner: int) -> Axis:
+    table = torch.stack([centre.flatten().float(), scale.flatten().float().clamp_min(TINY)])
+    return Axis(table.nan_to_num_(1.0, 1.0, 1.0), max(1, inner))
 
 
 def from_moments(mean: Tensor, inverse_deviation: Tensor, inner: int) -> Axis:
@@ -42,42 +42,22 @@ def channel_ranges(dense: Tensor) -> Axis:
     return _axis(low.lerp(high, 0.5), high - low, dense.stride(1))
 
 
-def _sample_stride(matrix: Tensor) -> int:
-    """Odd, so that it walks through all positions."""
-    return matrix.shape[0] // (2 * _SAMPLED_ROWS) * 2 + 1
-
-
 def rows_and_columns(matrix: Tensor, rows: Axis | None = None) -> list[Axis]:
     """Scales each row of a contiguous matrix to one size, then standardises the columns.
 
     A few tokens of a language model are thousands of times larger than the rest. Without the
     rows' scales their neighbours in a group drown. `rows` may give them a deviation of 1.
     """
-    width, stride, is_centred = matrix.shape[1], _sample_stride(matrix), rows is not None
-    if rows is None:
-        wide = torch.float32 if matrix.dtype == torch.float16 else None  # or the norm overflows
-        sizes = torch.linalg.vector_norm(matrix, dim=1, dtype=wide).clamp_min_(_TINY)
-        rows = Axis(matrix.new_zeros(2, matrix.shape[0], dtype=torch.bfloat16), width)
-        rows.table[1] = sizes.nan_to_num_(1.0, 1.0)
-    if matrix.shape[0] < _ROWS_WORTH_A_TABLE:
-        return [rows]
-    centres, scales = rows.table[:, ::stride, None].float()
-    sample = (matrix[::stride] - centres).div_(scales) if is_centred else matrix[::stride] / scales
-    entry = 1.0 if is_centred else width**-0.5
-    # The floor covers columns that are quiet in the sample but not elsewhere.
-    return [rows, _columns(sample, floor=entry / 3)]
+    has_columns = bool(matrix.shape[0] >= _ROWS_WORTH_A_TABLE)
+    tables = operators.scale_matrix(matrix, rows and rows.table, has_columns)
+    rows = rows or Axis(tables[0], matrix.shape[1])
+    return [rows, Axis(tables[-1], 1)] if has_columns else [rows]
 
 
 def narrow_columns(matrix: Tensor) -> list[Axis]:
     """For rows too short to pay for a scale each."""
     if matrix.numel() < _NARROW_ELEMENTS_WORTH_THE_TIME:
         return []
-    sample = matrix[:: _sample_stride(matrix)].to(torch.float32, copy=True)
+    sample = matrix[:: sample_stride(matrix)].to(torch.float32, copy=True)
     size = sample.square().mean().sqrt()
-    return [_columns(sample, floor=(size / 3).where(size > 0, 1.0))]
-
-
-def _columns(sample: Tensor, floor: Tensor | float) -> Axis:
-    centre = sample.mean(0)
-    scale = sample.sub_(centre).square_().mean(0).sqrt_().clamp_min_(floor)
-    return Axis(torch.stack([centre, scale]).bfloat16().nan_to_num_(1.0, 1.0, 1.0), 1)
+    return [Axis(column_table(sample, floor=(size / 3).where(size > 0, 1.0)), 1)]

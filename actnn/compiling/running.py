@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import weakref
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 from torch import Tensor
@@ -117,7 +117,7 @@ class Run:
         if self._mode is None:
             return
         values, known = self._mode.watcher.values, self._tracer.sentinels
-        with internals.without_mode(Mode):
+        with internals.without_mode(Mode) if self._watcher else nullcontext():
             for x, operation in zip(outputs, self._tracer.outputs, strict=True):
                 if operation is None or not (isinstance(x, Tensor) and internals.is_ordinary(x)):
                     continue
@@ -151,7 +151,8 @@ def _watcher_of_checkpoint() -> TorchFunctionMode | None:
 
 
 def _open_scopes(tracer: Tracer, inputs: Sequence[Any], stack: ExitStack) -> Steps:
-    mode, steps = current_mode(), Steps()
+    mode = current_mode()
+    steps: Steps = {}
     if internals.running_checkpoint() is not None:
         return steps
     if mode is not None and None in tracer.roots and not internals.must_stand_down():

@@ -5,7 +5,7 @@
 
 #include <stdint.h>
 
-#define ACTNN_ABI_VERSION 1
+#define ACTNN_ABI_VERSION 2
 #define ACTNN_API __attribute__((visibility("default")))
 
 #ifdef __cplusplus
@@ -86,6 +86,14 @@ ACTNN_API int actnn_pack(const actnn_launch* launch, const actnn_format* format,
 ACTNN_API int actnn_unpack(const actnn_launch* launch, const actnn_format* format,
                            const uint8_t* payload, int64_t bytes, int64_t start, int64_t stop,
                            int32_t add, const uint8_t* mask, int64_t mask_bytes, void* out);
+
+/* Fills bfloat16 tables, of centres and then scales, for a contiguous matrix. Each row gets its
+ * length as a scale, unless `moments` is such a table for the rows already, in float; exactly one
+ * of that and `row_table` is null. Columns are measured after the rows are scaled, on a sample of
+ * them. `column_table` may be null. */
+ACTNN_API int actnn_scale_matrix(const actnn_launch* launch, int32_t dtype, int64_t rows,
+                                 int64_t width, const void* values, const float* moments,
+                                 uint16_t* row_table, uint16_t* column_table);
 
 /* Bit i is 0 where values[i] <= low or values[i] >= high. `relu` is null, or receives the ReLU of
  * the values and may be `values` itself; -0 stays -0 there if `keep_negative_zero` is set. */

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import ctypes
+import struct
 from ctypes import POINTER, c_char_p, c_float, c_int32, c_int64, c_uint64, c_void_p
 from pathlib import Path
 from typing import Any
 
 from actnn.cpp_extension.build import SOURCES, library_name, note_name
 
-ABI_VERSION = 1
+ABI_VERSION = 2
 
 
 class UnavailableError(Exception):
@@ -25,20 +26,8 @@ class Launch(ctypes.Structure):
     )
 
 
-class Axis(ctypes.Structure):
-    _fields_ = (("table", c_void_p), ("channels", c_int64), ("inner", c_int64))
-
-
-class Format(ctypes.Structure):
-    _fields_ = (
-        ("count", c_int64),
-        ("dtype", c_int32),
-        ("bits", c_int32),
-        ("dither", c_int32),
-        ("rotate", c_int32),
-        ("axes", Axis * 2),
-        ("starts", c_void_p),
-    )
+# actnn_format, with its two axes. A nested ctypes.Structure takes ten times as long to fill.
+FORMAT = struct.Struct("q4i Pqq Pqq P")
 
 
 class Windows(ctypes.Structure):
@@ -64,8 +53,9 @@ class Grids(ctypes.Structure):
 _BUFFER = (c_void_p, c_int64)
 _ELEMENTS = (c_int32, c_int64, c_void_p)
 _KERNELS: dict[str, tuple[Any, ...]] = {
-    "pack": (POINTER(Format), c_void_p, c_uint64, c_void_p, *_BUFFER),
-    "unpack": (POINTER(Format), *_BUFFER, c_int64, c_int64, c_int32, *_BUFFER, c_void_p),
+    "pack": (c_char_p, c_void_p, c_uint64, c_void_p, *_BUFFER),
+    "unpack": (c_char_p, *_BUFFER, c_int64, c_int64, c_int32, *_BUFFER, c_void_p),
+    "scale_matrix": (c_int32, c_int64, c_int64, *[c_void_p] * 4),
     "encode": (POINTER(Grids), *_BUFFER, c_void_p, c_int64, c_int64),
     "decode": (POINTER(Grids), *_BUFFER, c_void_p, c_int64, c_int64),
     "rectify": (POINTER(Grids), *_BUFFER),

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from typing import Any, TypeGuard
 
 import torch
@@ -62,9 +61,10 @@ class Compressed(torch.autograd.Function):
             tensors[compiled.AFTER] = compiled.sign_of_arrival(grad)
         simple = not torch.is_grad_enabled() and is_ordinary(grad)
         saved = Saved(tensors, ctx.needs_input_grad[1:], simple)
-        probe = ctx.step.probe(grad.device) if simple else None
+        device = grad.device
+        probe = ctx.step.probe(device) if simple else None
         ctx.step.ledger.backward_has_run = True
-        with autocast_off(grad.device):
+        with autocast_off(device):
             return None, *(_probed(probe, ctx, grad, saved) if probe else ctx.compute(grad, saved))
 
 
@@ -133,16 +133,13 @@ class Call:
 
     def run_to_replace(self) -> Any:
         """As `run`, for a rule that will call `finish`, which drops the graph made here."""
-        # The user's hooks would offload tensors that are about to be dropped.
-        hooks = (
-            saved_tensors_hooks(Tensor.detach, Tensor.detach) if has_saved_tensor_hooks() else None
-        )
-        with hooks or nullcontext():
-            self.run()
-        self.native_nodes = self.watcher.new_nodes([self.output])
+        if is_hooked := has_saved_tensor_hooks():  # they would offload what is about to be dropped
+            with saved_tensors_hooks(Tensor.detach, Tensor.detach):
+                self.run()
+        self.native_nodes = self.watcher.new_nodes([self.run()])
         saved = [x for node in self.native_nodes for x in saved_by(node)]
         self._plain_bytes += sum(map(self.watcher.plain_bytes, saved))
-        if hooks is None:
+        if not is_hooked:
             self.keep.plain_storages = {x.untyped_storage() for x in saved if is_ordinary(x)}
         return self.output
 

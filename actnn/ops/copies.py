@@ -26,7 +26,7 @@ def _note_copy(call: Call, out: Tensor, x: Tensor) -> None:
     """`out` has the shape of `x`. A copy of a broadcast is served by packing what was broadcast."""
     is_copy = out.device == x.device and out.untyped_storage() is not x.untyped_storage()
     if is_copy and is_packable(out) and is_packable(x):
-        repeats = geometry_of(x).without_repeats().numel < x.numel()
+        repeats = geometry_of(x).without_repeats.numel < x.numel()
         call.recipes.derive_later(call.recipes.result(out, x), COPY, x, pack_operand=repeats)
 
 

@@ -14,11 +14,13 @@ from torch import Tensor
 
 from actnn.codec.layout import bytes_of
 from actnn.ops.call import Call, Gradients
-from actnn.ops.registry import rule
+from actnn.ops.registry import MOSTLY_VIEWS, rule
 from actnn.ops.rerun import Blank, finish_by_rerun
 from actnn.store.saved import Kept, Saved
 from actnn.store.saver import is_packable
 from actnn.store.sources import Recipe
+
+MOSTLY_VIEWS.add(Tensor.__getitem__)
 
 
 def _selected(dim: int, x: Tensor, index: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 import threading
 from collections.abc import Iterable, Iterator, Sequence
@@ -22,15 +23,17 @@ from actnn.ops.registry import (
     COMPOSITES,
     MOSTLY_VIEWS,
     NODE_RULES,
+    QUERIES,
     REPLACEMENTS,
     RULES,
+    VIEWS,
     spellings,
     traced_call,
 )
 from actnn.ops.watcher import Watcher, tensors_in
 from actnn.ops.witness import LAYERS
 from actnn.store.saver import LEAST_ELEMENTS, Saver, settle_deferred
-from actnn.store.weights import is_weight
+from actnn.store.weights import is_held_anyway, is_weight
 
 _BACKWARD_CALLS = {Tensor.backward, torch.autograd.backward, torch.autograd.grad}
 # Ways to write to a tensor that leave its version as it was: at once, or at any later time.
@@ -83,7 +86,7 @@ class Mode(TorchFunctionMode):
         kwargs = kwargs or {}
         if torch.compiler.is_dynamo_compiling():
             return traced_call(func, args, kwargs)
-        if torch.compiler.is_compiling() and not self.is_tracing:
+        if func in QUERIES or (torch.compiler.is_compiling() and not self.is_tracing):
             return func(*args, **kwargs)
         if func in _SPECIAL:
             return self._special(func, args, kwargs)
@@ -113,6 +116,8 @@ class Mode(TorchFunctionMode):
         return result
 
     def _run(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if func in VIEWS and func not in REPLACEMENTS:
+            return func(*args, **kwargs)
         if func in MOSTLY_VIEWS and args and func not in REPLACEMENTS:
             result = func(*args, **kwargs)
             if (
@@ -202,17 +207,22 @@ class Mode(TorchFunctionMode):
         """Puts what the new nodes behind `things` keep into the ledger."""
         self.checkpoints.settle()
         for node in self.watcher.new_nodes(things):
+            if hasattr(node, "keeps_own_account"):
+                continue
             saved = [x for x in internals.saved_by(node) if x.dim()]
-            if not saved or getattr(node, "keeps_own_account", internals.is_input_saver(node)):
+            if not saved or internals.is_input_saver(node):
+                continue
+            self.scopes[-1].step.notice(node)
+            if all(map(is_held_anyway, saved)):
                 continue
             if payloads := self.watcher.compiled_payloads:
                 saved = [
                     x for x in saved if _kind_of(x) != _FLAGS or x.untyped_storage() not in payloads
                 ]
             module, excluded = self.scopes[-1].locate()
-            name = re.sub(r"Backward\d*$", "", node.name())
-            keep = Saver(self.watcher.values, self.scopes[-1].step, module, name)
-            self.scopes[-1].step.notice(node)
+            keep = Saver(
+                self.watcher.values, self.scopes[-1].step, module, _plain_name(node.name())
+            )
             node_rule = NODE_RULES.get(internals.function_of(node))
             if node_rule is not None and not excluded and node_rule(keep, node, *saved):
                 keep.rows[0].bytes_before = self.watcher.plain_bytes(saved.pop(0))
@@ -225,8 +235,10 @@ class Mode(TorchFunctionMode):
     @internals.never_compiled
     def account_outside(self, things: Iterable[object]) -> None:
         """`account`, from code that runs with the mode on."""
-        with internals.without_mode(Mode):
-            self.account(things, "no rule")
+        self.checkpoints.settle()
+        if self.watcher.has_unseen_nodes():
+            with internals.without_mode(Mode):
+                self.account(things, "no rule")
 
     def _special(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if func in _BACKWARD_CALLS:  # a scope around a whole loop must not grow with it
@@ -240,6 +252,11 @@ class Mode(TorchFunctionMode):
         if internals.is_ordinary(args[0]) and not args[0].is_inference():
             self.watcher.values.block(args[0]).lend(for_good=func in _SHARES_MEMORY)
         return func(*args, **kwargs)
+
+
+@functools.cache
+def _plain_name(node_name: str) -> str:
+    return re.sub(r"Backward\d*$", "", node_name)
 
 
 def _kind_of(x: Tensor) -> str:
@@ -264,23 +281,26 @@ def _glance_at(tensors: list[Tensor]) -> tuple[bool, bool]:
 
 
 def _why_no_rule_applies(tensors: list[Tensor], takes_sparse: bool) -> str:
+    is_small = True
     for x in tensors:
+        size = x.numel()
+        is_small = is_small and size < LEAST_ELEMENTS
         if not internals.is_ordinary(x):
             if not (takes_sparse and type(x) is Tensor and x.layout != torch.strided):
                 return f"beside a tensor that is {_kind_of(x)}"
         elif x.is_inference():
             return "beside an inference tensor"
-        elif x.is_complex() or (x.dtype not in DTYPES and x.is_floating_point() and x.dim()):
+        elif x.dtype not in DTYPES and (x.is_complex() or (x.is_floating_point() and x.dim())):
             return f"beside {_kind_of(x)}"
-        elif x.numel() == 0:
+        elif size == 0:
             return "small"
-    if all(x.numel() < LEAST_ELEMENTS for x in tensors):
+    if is_small:
         return "small"
-    first, *others = tensors
+    first = tensors[0]
     if (
         first.dim() > 1
         and is_weight(first)
-        and all(is_weight(x) for x in others if x.requires_grad)
+        and all(is_weight(x) for x in tensors[1:] if x.requires_grad)
     ):
         return "computes a weight"
     return ""

@@ -52,6 +52,14 @@ def spellings(*names: str) -> list[Any]:
     return [each for each in found if callable(each)]
 
 
+# Most calls that a mode sees are of these two kinds, so it passes them on at once.
+QUERIES: set[Any] = {
+    *(getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device", "is_cuda")),
+    *spellings("size", "dim", "numel", "stride", "is_contiguous", "is_floating_point"),
+}
+VIEWS: set[Any] = set(spellings("view", "transpose", "permute", "squeeze", "unsqueeze", "expand"))
+
+
 def rule(*operators: Any, takes_sparse: bool = False) -> Callable[[_Function], _Function]:
     """Registers a rule for functions, or for names in all their spellings."""
 

@@ -33,7 +33,7 @@ class Blank(NamedTuple):
 
     @classmethod
     def like(cls, x: Tensor) -> Blank:
-        return cls(geometry_of(x).compacted(), x.dtype, x.is_contiguous())
+        return cls(geometry_of(x).compacted, x.dtype, x.is_contiguous())
 
     def zeros(self, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
         shape, strides, _ = self.geometry

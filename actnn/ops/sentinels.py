@@ -52,16 +52,24 @@ def follow(
     is_active: Callable[[Tensor], bool] = attrgetter("requires_grad"),
 ) -> None:
     """Marks the result of a call that has just run. An active tensor will get a gradient."""
-    if function in _STOPS or not (values.has_sentinels() or function in _TAKES_A_NUMBER):
+    takes_a_number = function in _TAKES_A_NUMBER
+    if function in _STOPS or not (takes_a_number or values.has_sentinels()):
         return
-    results = tensors_in([args[0] if function is Tensor.__setitem__ else result])
-    written = _written(function, args, kwargs) if function in _TAKES_A_NUMBER else ()
-    has_large_number = any(is_number(each) and abs(each) >= _LEAST_SENTINEL for each in written)
-    has_constant = function in _WRITES and any(_is_constant(each, is_active) for each in written)
-    if not (results and (has_large_number or has_constant or values.has_sentinels())):
+    has_large_number = has_constant = False
+    for each in _written(function, args, kwargs) if takes_a_number else ():
+        if is_number(each):
+            has_large_number |= bool(abs(each) >= _LEAST_SENTINEL)
+        elif function in _WRITES:
+            has_constant = has_constant or _is_constant(each, is_active)
+    if not (has_large_number or has_constant or values.has_sentinels()):
         return
-    inputs = [x for x in tensors_in([args, kwargs]) if x.is_floating_point() and is_ordinary(x)]
+    given = tensors_in([*args, *kwargs.values()])
+    inputs = [x for x in given if x.is_floating_point() and is_ordinary(x)]
     level = max(map(values.sentinels, inputs), default=Sentinels.NO)
+    if not (level or has_large_number or has_constant):
+        return
+    if not (results := tensors_in([args[0] if function is Tensor.__setitem__ else result])):
+        return
     if level == Sentinels.PERHAPS and function in _SUMS:
         size = results[0].numel()
         if sum(is_active(x) and x.numel() == size for x in inputs) > 1:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Iterable, Mapping
 
+import torch
 from torch import Tensor, UntypedStorage
 from torch.autograd.graph import Node
 
@@ -12,17 +13,19 @@ from actnn.store.values import Values
 from actnn.store.weights import is_held_anyway
 from actnn.torch_internals import is_fake, is_ordinary, next_node_number, node_number, parts_of
 
-_PLAIN = {int, float, bool, str, type(None)}  # asking a Mapping about them is slow
+_PLAIN = {int, float, bool, str, type(None), torch.Size}  # asking a Mapping about them is slow
 
 
 def tensors_in(things: Iterable[object]) -> list[Tensor]:
     found = []
     for thing in things:
+        if type(thing) in _PLAIN:
+            continue
         if isinstance(thing, Tensor):
             found.append(thing)
         elif isinstance(thing, (tuple, list)):
             found += tensors_in(thing)
-        elif type(thing) not in _PLAIN and isinstance(thing, Mapping):
+        elif isinstance(thing, Mapping):
             found += tensors_in(thing.values())
     return found
 
@@ -51,16 +54,17 @@ class Watcher:
 
     def new_nodes(self, things: Iterable[object]) -> list[Node]:
         """The nodes behind `things` that this scope has made and not yet seen."""
-        pending = [x.grad_fn for x in tensors_in(things) if not is_fake(x)]
+        if not self.has_unseen_nodes():
+            return []
+        pending = [(x.grad_fn, 0) for x in tensors_in(things) if not is_fake(x)]
         found, unseen = [], self._unseen
-        if self.has_unseen_nodes():
-            while pending and unseen:
-                node = pending.pop()
-                if node is not None and (number := node_number(node)) in unseen:
-                    unseen.remove(number)
-                    found.append(node)
-                    if unseen:
-                        pending += [each for each, _ in node.next_functions]
+        while pending and unseen:
+            node = pending.pop()[0]
+            if node is not None and (number := node_number(node)) in unseen:
+                unseen.remove(number)
+                found.append(node)
+                if unseen:
+                    pending += node.next_functions
         return found
 
     def plain_bytes(self, x: Tensor) -> int:

@@ -38,6 +38,10 @@ class Deferred:
             return None
         return holder
 
+    def may_change(self) -> bool:
+        """Whether it can still be released or restored."""
+        return self.original() is not None or self.exact() is not None
+
     def release(self, lossy: Lossy) -> None:
         if (holder := self.exact()) is not None:
             setattr(holder, _LOSSY, lossy)

@@ -2,44 +2,30 @@
 
 from __future__ import annotations
 
-import functools
 import math
-from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from functools import cached_property, lru_cache
+from typing import NamedTuple
 
 from torch import Tensor
 
-from actnn.codec.layout import flat, stretch, unflat
+from actnn.codec.layout import are_alike, flat, stretch, unflat
 from actnn.torch_internals import is_traced
 
-_Result = TypeVar("_Result")
 
-
-def _remembered(method: Callable[[Geometry], _Result]) -> Callable[[Geometry], _Result]:
-    """The same few come up in every layer and every step."""
-    cached = functools.lru_cache(maxsize=1024)(method)
-
-    @functools.wraps(method)
-    def lookup(geometry: Geometry) -> _Result:
-        try:
-            return cached(geometry)
-        except TypeError:  # symbolic sizes have no hash
-            return method(geometry)
-
-    return lookup
-
-
-class Geometry(NamedTuple):
+class _Numbers(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     offset: int = 0
 
-    @property
+
+class Geometry(_Numbers):
+    """The same few come up in every layer and every step, so each keeps what follows from it."""
+
+    @cached_property
     def numel(self) -> int:
         return math.prod(self.shape)
 
-    @property
-    @_remembered
+    @cached_property
     def end(self) -> int:
         """One past the last element that is touched."""
         reach = sum(
@@ -47,27 +33,32 @@ class Geometry(NamedTuple):
         )
         return self.offset + reach + 1
 
-    def moving_dims(self) -> list[int]:
+    @cached_property
+    def moving_dims(self) -> tuple[int, ...]:
         """The dimensions that move through memory, outermost first."""
         dims = [d for d, size in enumerate(self.shape) if size > 1 and self.strides[d]]
-        return sorted(dims, key=self.strides.__getitem__, reverse=True)
+        return tuple(sorted(dims, key=self.strides.__getitem__, reverse=True))
 
-    @_remembered
+    @cached_property
     def runs(self) -> tuple[tuple[int, int], ...]:
         """Sizes and strides with neighbours merged: the same for all views of the same elements."""
         runs: list[tuple[int, int]] = []
-        for dim in self.moving_dims():
+        for dim in self.moving_dims:
             size, stride = self.shape[dim], self.strides[dim]
             if runs and runs[-1][1] == size * stride:
                 size *= runs.pop()[0]
             runs.append((size, stride))
         return tuple(runs)
 
-    @_remembered
+    @cached_property
+    def is_dense(self) -> bool:
+        return self.runs in ((), ((self.numel, 1),))
+
+    @cached_property
     def compacted(self) -> Geometry:
         """The same view of a copy without gaps. A broadcast stays a broadcast."""
         strides, step = [0] * len(self.shape), 1
-        for dim in reversed(self.moving_dims()):
+        for dim in reversed(self.moving_dims):
             strides[dim] = step
             step *= self.shape[dim]
         for dim in reversed(range(len(strides))):  # kernels look even at strides that mean nothing
@@ -77,7 +68,7 @@ class Geometry(NamedTuple):
                 )
         return Geometry(self.shape, tuple(strides))
 
-    @_remembered
+    @cached_property
     def without_repeats(self) -> Geometry:
         """Each element once: broadcasts collapsed, and overlapping windows laid end to end."""
         shape = tuple(
@@ -87,22 +78,24 @@ class Geometry(NamedTuple):
             return Geometry((self.end - self.offset,), (1,), self.offset)
         return Geometry(shape, self.strides, self.offset)
 
-    @_remembered
+    @cached_property
     def within_copy(self) -> Geometry:
-        """The same view of a copy of `without_repeats()`."""
-        is_dense = self.without_repeats().numel == self.end - self.offset
-        return self._replace(offset=0) if is_dense else self.compacted()
+        """The same view of a copy of `without_repeats`."""
+        has_no_gaps = self.without_repeats.numel == self.end - self.offset
+        return Geometry(self.shape, self.strides) if has_no_gaps else self.compacted
+
+    def at(self, offset: int) -> Geometry:
+        return shared_geometry(self.shape, self.strides, offset)
 
     def narrowed(self, dim: int, start: int, stop: int) -> Geometry:
         shape = list(self.shape)
         shape[dim] = stop - start
-        return Geometry(tuple(shape), self.strides, self.offset + start * self.strides[dim])
+        return shared_geometry(tuple(shape), self.strides, self.offset + start * self.strides[dim])
 
     def is_like(self, other: Geometry) -> bool:
         """Equal but for the strides of dimensions of size 1, which mean nothing."""
-        return (self.shape, self.offset) == (other.shape, other.offset) and all(
-            size == 1 or a == b
-            for size, a, b in zip(self.shape, self.strides, other.strides, strict=True)
+        return (self.shape, self.offset) == (other.shape, other.offset) and are_alike(
+            self.shape, self.strides, other.strides
         )
 
     def can_view(self, x: Tensor) -> bool:
@@ -110,7 +103,7 @@ class Geometry(NamedTuple):
         if not is_traced(x):
             return True
         own = geometry_of(x)
-        return own.offset == self.offset and own.runs() == self.runs()
+        return own.offset == self.offset and own.runs == self.runs
 
     def of(self, x: Tensor) -> Tensor:
         """This view of the storage of `x`."""
@@ -121,21 +114,33 @@ class Geometry(NamedTuple):
             return x
         if 0 in x.stride():
             x = x[tuple(slice(None if stride else 1) for stride in x.stride())]
-        return self.compacted().within(flat(x))
+        return self.compacted.within(flat(x))
 
     def within(self, values: Tensor) -> Tensor:
         """This view of flat values, without `as_strided`, which depends on a compiler's layout."""
-        dims, view = self.moving_dims(), stretch(values, self.offset, self.end)
+        dims, view = self.moving_dims, stretch(values, self.offset, self.end)
         once = tuple(size if dim in dims else 1 for dim, size in enumerate(self.shape))
         reach, strides = view.shape[0], self.strides
-        if self.runs() not in ((), ((reach, 1),)):
+        if self.runs not in ((), ((reach, 1),)):
             for dim in dims:
                 reach = reach - (self.shape[dim] - 1) * strides[dim]
                 view = view.unfold(-1, reach, strides[dim])
-            view, strides = view.reshape(-1).clone(), self.compacted().strides
+            view, strides = view.reshape(-1).clone(), self.compacted.strides
         view = unflat(view, once, strides)
         return view if once == self.shape else view.expand(self.shape)
 
 
+@lru_cache(maxsize=2048)
+def _remembered(shape: tuple[int, ...], strides: tuple[int, ...], offset: int) -> Geometry:
+    return Geometry(tuple(shape), strides, offset)
+
+
+def shared_geometry(shape: tuple[int, ...], strides: tuple[int, ...], offset: int = 0) -> Geometry:
+    try:
+        return _remembered(shape, strides, offset)
+    except TypeError:  # symbolic sizes have no hash
+        return Geometry(tuple(shape), strides, offset)
+
+
 def geometry_of(x: Tensor) -> Geometry:
-    return Geometry(tuple(x.shape), x.stride(), x.storage_offset())  # type: ignore[arg-type]
+    return shared_geometry(x.shape, x.stride(), x.storage_offset())  # type: ignore[arg-type]

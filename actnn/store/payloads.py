@@ -43,7 +43,7 @@ def _layout_for(dense: Tensor, form: Form) -> Layout | None:
     if form.group_size in (None, GROUP) and form.rounding != "nearest":
         return None
     if form.group_size == "row":  # a token or a node; of images, a sample
-        dims = geometry_of(dense).moving_dims()
+        dims = geometry_of(dense).moving_dims
         return Layout(dense.shape[dims[-1]] if dense.dim() <= 3 else dense.stride(dims[0]))
     return Layout(dense.numel() if form.group_size == "tensor" else int(form.group_size or GROUP))
 

@@ -102,8 +102,9 @@ class Recipes:
         for x in operands if self._values.deferred else ():
             behind += x.value.deferred if isinstance(x, View) else self._values.deferred_behind(x)
         value = self._values.add(out).value
-        value.deferred = tuple(dict.fromkeys(behind))[-_MOST_WAITING:]
         if behind:
+            waiting = filter(Deferred.may_change, dict.fromkeys(behind))
+            value.deferred = tuple(waiting)[-_MOST_WAITING:]
             alive = (each.original() for each in value.deferred)
             self._values.block(out).originals = tuple(
                 x for x in alive if x is not None and _is_copy_of(out, x)
@@ -200,14 +201,14 @@ class Recipes:
     def constant(self, x: Tensor) -> tuple[Window, Tensor]:
         """A copy, because FSDP frees weights and fused optimizers change them unannounced."""
         geometry, copies = geometry_of(x), self._values.block(x).copies
-        key = _hashable((geometry.offset, geometry.runs(), x.dtype), x)
-        placement = geometry.without_repeats()
+        key = _hashable((geometry.offset, geometry.runs, x.dtype), x)
+        placement = geometry.without_repeats
         if key not in copies:
-            layout = placement.compacted()
+            layout = placement.compacted
             copy = copied(placement.of(x.detach()), layout.shape, layout.strides, x.dtype)
             copies[key] = Constant(copy), copy
         source, copy = copies[key]
-        return Window(source, geometry.within_copy()), copy
+        return Window(source, geometry.within_copy), copy
 
     def _find(self, x: Tensor | View) -> View | None:
         return x if isinstance(x, View) else self._values.find(x)
@@ -226,5 +227,5 @@ def _hashable(key: Hashable, x: Tensor) -> Hashable:
 
 
 def _can_copy(x: Tensor, room: int) -> bool:
-    once = geometry_of(x).without_repeats()
+    once = geometry_of(x).without_repeats
     return once.numel * x.element_size() <= room and once.can_view(x)

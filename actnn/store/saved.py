@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from contextlib import nullcontext
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,7 +17,7 @@ from actnn.store.deferred import released
 from actnn.store.originals import has_original, read_original
 from actnn.store.slots import Slot, Tensors, fetched
 from actnn.store.sources import PackedSource, Window
-from actnn.torch_internals import is_traced, never_compiled
+from actnn.torch_internals import is_traced, with_history_of
 
 # A slice should fit the last-level cache of a CPU, and be worth a launch on anything else.
 CPU_SLICE_BYTES = 8 << 20
@@ -29,15 +30,9 @@ def _zero(dtype: torch.dtype, device: torch.device) -> Tensor:
     return torch.zeros((), dtype=dtype, device=device)
 
 
-class _Token(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor) -> Tensor:
-        return _zero(x.dtype, x.device).expand(x.shape).detach()
-
-    @staticmethod
-    @never_compiled
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
-        return grad
+@functools.lru_cache(maxsize=1024)
+def _zeros(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return _zero(dtype, device).expand(shape)
 
 
 def token_for(x: Tensor) -> Tensor | None:
@@ -46,7 +41,9 @@ def token_for(x: Tensor) -> Tensor | None:
     An unpacked value has no history, so a second derivative would miss all that flows through
     it. Adding the token mends that.
     """
-    return _Token.apply(x) if x.requires_grad and not is_traced(x) else None
+    if not x.requires_grad or is_traced(x):
+        return None
+    return with_history_of(x, _zeros(x.shape, x.dtype, x.device))
 
 
 class Kept(NamedTuple):
@@ -134,7 +131,7 @@ class Saved:
             x = part.of(self.tensors[kept.place]) if part else self.tensors[kept.place]
         else:
             window = kept.place.narrowed(*part) if part else kept.place
-            with torch.no_grad():
+            with nullcontext() if self.simple else torch.no_grad():
                 original = read_original(window, self.tensors)
                 x = window.read(self.tensors) if original is None else original
         if kept.token is not None and torch.is_grad_enabled():
@@ -146,23 +143,22 @@ class Saved:
         if not (self._manages_memory and isinstance(kept.place, Window)):
             return False
         source, geometry = kept.place
-        is_whole = geometry.runs() == ((geometry.numel, 1),)
-        return (
-            is_whole and isinstance(source, PackedSource) and not has_original(source, self.tensors)
-        )
+        is_packed = isinstance(source, PackedSource) and not has_original(source, self.tensors)
+        return is_packed and geometry.runs == ((geometry.numel, 1),)
 
     def parts(self, kept: Kept, *, but: Iterable[int] = (), beside: int = 0) -> list[Part | None]:
         """Slices along the outermost dimension in memory, or None for the whole at once.
 
         Dimensions in `but` are not cut. `beside` is the size of another tensor that is cut too.
         """
-        parts: list[Part | None] = []
-        if self._manages_memory and isinstance(kept.place, Window) and kept.place.source.sliceable:
-            source, geometry = kept.place
-            dim = next(iter(geometry.moving_dims()), -1)
-            if dim >= 0 and all((dim - other) % len(geometry.shape) for other in but):
-                nbytes = max(beside, geometry.numel * source.dtype.itemsize)
-                parts += split(
-                    dim, geometry.shape[dim], nbytes, self.tensors[source.slots[0]].device
-                )
-        return parts if len(parts) > 1 else [None]
+        if not (self._manages_memory and isinstance(kept.place, Window)):
+            return [None]
+        source, geometry = kept.place
+        nbytes = max(beside, geometry.numel * source.dtype.itemsize)
+        is_large = nbytes >= 2 * min(CPU_SLICE_BYTES, ACCELERATOR_SLICE_BYTES)
+        if not (is_large and source.sliceable and geometry.moving_dims):
+            return [None]
+        dim, device = geometry.moving_dims[0], self.tensors[source.slots[0]].device
+        may_cut = all((dim - other) % len(geometry.shape) for other in but)
+        parts = split(dim, geometry.shape[dim], nbytes, device) if may_cut else []
+        return [*parts] if len(parts) > 1 else [None]

@@ -62,7 +62,7 @@ class Saver:
             return "another operator keeps it"
         if self._values.sentinels(x) == Sentinels.YES:
             return "holds a mask's large values"
-        once = geometry_of(x).without_repeats()
+        once = geometry_of(x).without_repeats
         if once.numel < LEAST_ELEMENTS or not once.can_view(x):
             return "a broadcast"
         return "a computed weight" if weights.is_computed_weight(x) else ""
@@ -106,7 +106,7 @@ class Saver:
         if (
             reason
             and self._may_be_overwritten(x)
-            and geometry_of(x).without_repeats().can_view(x)
+            and geometry_of(x).without_repeats.can_view(x)
             and not (x.requires_grad or weights.is_parameter(x))
         ):
             self.row(x, "exact", 8 * x.element_size(), reason)
@@ -261,7 +261,7 @@ class Saver:
         for (part, geometry), piece in zip(views, pieces, strict=True):
             if (source := _stored(part, style.must_isolate)) is None:
                 if not geometry.is_like(part.layout):
-                    part = Value(geometry_of(piece).compacted(), value.dtype)
+                    part = Value(geometry_of(piece).compacted, value.dtype)
                     geometry = part.layout
                 source = self._pack(part, piece, style, row)
             windows.append(Window(source, geometry))
@@ -272,7 +272,7 @@ class Saver:
         dense = with_strides(elements, value.layout.strides)
         with autocast_off(dense.device):
             prepared = style.prepare(dense)
-        reordered = not geometry_of(prepared.dense)._replace(offset=0).is_like(value.layout)
+        reordered = not geometry_of(prepared.dense).at(0).is_like(value.layout)
         has_zeros = value.zeros is not None and value.zeros.tensor() is not None and not reordered
         entry = self.entry(row, dense.numel(), dense.dtype)
         packed = self.packed(prepared, entry, value.zeros if has_zeros else None)

@@ -20,7 +20,7 @@ from actnn.codec.layout import GROUP, Axis, ceil_div, copied, flat, stretch, wit
 from actnn.codec.packed import Packed
 from actnn.control.entry import Entry
 from actnn.store import compiled, payloads
-from actnn.store.geometry import Geometry, geometry_of
+from actnn.store.geometry import Geometry, geometry_of, shared_geometry
 from actnn.store.payloads import Codes
 from actnn.store.slots import Slot, Tensors
 from actnn.torch_internals import hint
@@ -98,7 +98,7 @@ class PackedSource(Source):
         self, packed: Packed, zeros: Slot | None, isolates: Hashable, entry: Entry
     ) -> None:
         """`zeros` is a mask that is clear where the value is exactly 0."""
-        self.layout, self.dtype = Geometry(tuple(packed.shape), packed.strides), packed.dtype
+        self.layout, self.dtype = shared_geometry(packed.shape, packed.strides), packed.dtype
         self.payload, self.zeros = Slot(packed.payload), zeros
         self.tables = tuple((Slot(axis.table), axis.inner) for axis in packed.axes)
         self.codes = Codes(self.payload, self.tables, packed)
@@ -202,7 +202,7 @@ class Derived(Source):
         sources = [each.source for each in operands if isinstance(each, Window)]
         self.inherit(sources, (each for each in operands if isinstance(each, Slot)))
         self.cost += recipe.cost
-        outer = (layout.moving_dims() or [0])[0]
+        outer = (layout.moving_dims or (0,))[0]
         self._outer = outer - len(layout.shape)  # from the right, as broadcasting counts
         self._splits = all((outer - dim) % len(layout.shape) for dim in recipe.whole_dims)
         self.sliceable &= self._splits
@@ -249,7 +249,7 @@ class Concatenated(Source):
         if compiled.AFTER in tensors:
             whole = torch.cat([part.read(tensors) for part in self._parts], self._dim)
             return flat(with_strides(whole, self.layout.strides))
-        outer = self.layout.moving_dims()[0]
+        outer = self.layout.moving_dims[0]
         slab = self.layout.strides[outer]
         low, high = _slabs(start, stop, self.layout, outer)
         shape = self.layout.narrowed(outer, low, high).shape

@@ -48,7 +48,7 @@ def _as_matrix(dense: Tensor, width: int, scale_rows: bool = False) -> Prepared:
 
 
 def _features(dense: Tensor) -> Prepared:
-    return _as_matrix(dense, dense.shape[geometry_of(dense).moving_dims()[-1]])
+    return _as_matrix(dense, dense.shape[geometry_of(dense).moving_dims[-1]])
 
 
 def _by_channel(dense: Tensor) -> Prepared:
@@ -104,8 +104,8 @@ def normalized_rows(x: Tensor, dims: Sequence[int], moments: Moments | None = No
     """For a norm over `dims`. Its statistics broadcast against `x`."""
     shape, geometry, reduced = x.shape, geometry_of(x), {dim % x.dim() for dim in dims}
     width = math.prod(shape[dim] for dim in reduced)
-    order = sorted(geometry.moving_dims(), key=reduced.__contains__)
-    name = width if order == geometry.moving_dims() else ("rows", geometry, *sorted(reduced))
+    order = sorted(geometry.moving_dims, key=reduced.__contains__)
+    name = width if tuple(order) == geometry.moving_dims else ("rows", geometry, *sorted(reduced))
 
     def prepare(dense: Tensor) -> Prepared:
         if dense.shape != shape or width == 1:  # a broadcast, or nothing to reduce
@@ -126,7 +126,7 @@ def _in_memory_order(statistic: Tensor, order: Sequence[int]) -> Tensor:
 
 
 def _heads(batch: int, length: int, dense: Tensor) -> Prepared:
-    moving = geometry_of(dense).moving_dims()
+    moving = geometry_of(dense).moving_dims
     dims = [dim for dim in moving[:-1] if dense.shape[dim] == length]
     width, ragged = dense.numel() // (batch * length), dense.numel() % (batch * length)
     if ragged or not dims:

@@ -6,7 +6,6 @@ import enum
 import itertools
 import weakref
 from collections.abc import Hashable
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
@@ -67,42 +66,41 @@ class Parts(NamedTuple):
 class Value:
     """Some elements of a storage, as they were at one version."""
 
+    source: Source | None = None
+    origin: Origin | None = None
+    parts: Parts | None = None
+    twin: Value | None = None  # an earlier result of the very same computation
+    anchors: tuple[Tensor, ...] = ()  # the source's constants, until a graph holds them
+    zeros: Slot | None = None
+    deferred: tuple[Deferred, ...] = ()  # of the operators that it has come through
+    can_replace: tuple[tuple[Slot, ...], Row] | None = None  # what its operator keeps
+    packed: tuple[PackedSource, Row] | None = None
+
     def __init__(self, placement: Geometry, dtype: torch.dtype) -> None:
         self.placement, self.dtype, self.number = placement, dtype, next(_numbers)
-        self.layout = placement.compacted()
-        self.runs = placement.runs()
-        self.is_dense = self.runs in ((), ((placement.numel, 1),))
-        self.source: Source | None = None
-        self.origin: Origin | None = None
-        self.parts: Parts | None = None
-        self.twin: Value | None = None  # an earlier result of the very same computation
+        self.layout = placement.compacted
         self.results: dict[Hashable, Value] = {}
         self.projections: dict[Geometry, Window] = {}
-        self.anchors: tuple[Tensor, ...] = ()  # the source's constants, until a graph holds them
-        self.zeros: Slot | None = None
-        self.deferred: tuple[Deferred, ...] = ()  # of the operators that it has come through
-        self.can_replace: tuple[tuple[Slot, ...], Row] | None = None  # what its operator keeps
-        self.packed: tuple[PackedSource, Row] | None = None
 
 
-@dataclass
 class Block:
     """What is known of one storage."""
 
-    version: int
-    values: list[Value] = field(default_factory=list)
-    copies: dict[Hashable, tuple[Constant, Tensor]] = field(default_factory=dict)
     kept: Slot | None = None  # some node holds the original
-    counted_before: bool = False  # the ledger has its bytes as plain PyTorch's
-    counted_after: bool = False  # and as ours
-    aliased: bool = False  # it may change with no new version
+    counted_before = False  # the ledger has its bytes as plain PyTorch's
+    counted_after = False  # and as ours
+    aliased = False  # it may change with no new version
     originals: tuple[Tensor, ...] = ()  # of deferred tensors, while this may yet be divided by
-
     # Packed before its memory was lent. A node that keeps the original may still replace them.
-    lent: list[Value] = field(default_factory=list)
+    lent: tuple[Value, ...] = ()
+
+    def __init__(self, version: int) -> None:
+        self.version = version
+        self.values: list[Value] = []
+        self.copies: dict[Hashable, tuple[Constant, Tensor]] = {}
 
     def lend(self, for_good: bool) -> None:
-        self.lent += [value for value in self.values if value.packed is not None]
+        self.lent += tuple(value for value in self.values if value.packed is not None)
         self.aliased |= for_good
         self.forget()
 
@@ -125,37 +123,21 @@ class Values:
             block = self._blocks[storage] = Block(version)
         elif block.version != version or block.aliased:
             block.forget()
-            block.lent = block.lent if block.version == version else []
+            block.lent = block.lent if block.version == version else ()
             block.version = version
         return block
 
     def find(self, x: Tensor) -> View | None:
         """A part of a stored value is found in it. A part of any other is a value of its own."""
-        geometry = geometry_of(x)
-        for value in self.block(x).values:
-            placed = value.placement
-            if value.dtype != x.dtype:
-                continue
-            if value.is_dense:
-                inside = placed.offset <= geometry.offset and geometry.end <= placed.end
-                if inside and (
-                    _is_known(value) or geometry.without_repeats().numel == placed.numel
-                ):
-                    return View(value, geometry._replace(offset=geometry.offset - placed.offset))
-            elif placed.offset == geometry.offset and value.runs == geometry.runs():
-                return View(value, geometry.compacted())
-        return None
+        values = self.block(x).values
+        return _find(values, geometry_of(x), x.dtype) if values else None
 
     def add(self, x: Tensor) -> View:
-        geometry = geometry_of(x)
-        value = Value(geometry.without_repeats(), x.dtype)
-        values = self.block(x).values
-        values.insert(0, value)
-        del values[_MOST_VALUES_IN_A_BLOCK:]
-        return View(value, geometry.within_copy())
+        return _add(self.block(x).values, geometry_of(x), x.dtype)
 
     def view(self, x: Tensor) -> View:
-        return self.find(x) or self.add(x)
+        sought = self.block(x).values, geometry_of(x), x.dtype
+        return _find(*sought) or _add(*sought)
 
     def sentinels(self, x: Tensor) -> Sentinels:
         if not self._sentinels:
@@ -170,6 +152,26 @@ class Values:
 
     def deferred_behind(self, x: Tensor) -> list[Deferred]:
         return [each for value in self.block(x).values for each in value.deferred]
+
+
+def _find(values: list[Value], geometry: Geometry, dtype: torch.dtype) -> View | None:
+    for value in values:
+        placed = value.placement
+        if value.dtype != dtype:
+            continue
+        if placed.is_dense:
+            inside = placed.offset <= geometry.offset and geometry.end <= placed.end
+            if inside and (geometry.without_repeats.numel == placed.numel or _is_known(value)):
+                return View(value, geometry.at(geometry.offset - placed.offset))
+        elif placed.offset == geometry.offset and placed.runs == geometry.runs:
+            return View(value, geometry.compacted)
+    return None
+
+
+def _add(values: list[Value], geometry: Geometry, dtype: torch.dtype) -> View:
+    values.insert(0, Value(geometry.without_repeats, dtype))
+    del values[_MOST_VALUES_IN_A_BLOCK:]
+    return View(values[0], geometry.within_copy)
 
 
 def _is_known(value: Value) -> bool:

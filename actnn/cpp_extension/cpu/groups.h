@@ -5,6 +5,7 @@
 
 #include "../arguments.h"
 #include "kernels.h"
+#include "sums.h"
 
 namespace {
 
@@ -296,6 +297,12 @@ constexpr Kernels kernels_for() {
       [](const ApplyMaskJob& job, int64_t first, int64_t end) {
         with_dtype(job.dtype,
                    [&](auto t) { apply_mask_groups<Isa, decltype(t)>(job, first, end); });
+      },
+      [](const ScalesJob& job, int64_t first, int64_t end) {
+        with_dtype(job.dtype, [&](auto t) { scale_rows<decltype(t)>(job, first, end); });
+      },
+      [](const ScalesJob& job, int64_t first, int64_t end) {
+        with_dtype(job.dtype, [&](auto t) { scale_columns<decltype(t)>(job, first, end); });
       },
   };
 }

@@ -1,5 +1,6 @@
 // The C interface on the CPU: checks the arguments, picks the instruction set, shares out groups.
 #include "../grids.h"
+#include "../scales.h"
 #include "conversions.h"
 #include "kernels.h"
 
@@ -28,15 +29,15 @@ const Kernels& kernels(const actnn_launch* launch) {
   return launch->portable ? kPortableKernels : best_kernels();
 }
 
-// Calls body(first, end) on disjoint ranges that cover the groups of `count` elements.
+// Calls body(first, end) on disjoint ranges that cover `units`, which read `count` elements in all.
 template <class Body>
-int share_groups(const actnn_launch* launch, int64_t count, Body body) {
+int share_units(const actnn_launch* launch, int64_t units, int64_t count, Body body) {
   const int64_t groups = ceil_div(count, kGroup);
   const auto run_share = [&](int64_t share, int64_t shares) {
-    body(groups * share / shares, groups * (share + 1) / shares);
+    body(units * share / shares, units * (share + 1) / shares);
   };
   if (launch->threads < 2 || groups < 2 * kGroupsWorthAThread) {
-    if (groups) run_share(0, 1);
+    if (units) run_share(0, 1);
     return ACTNN_OK;
   }
 #ifdef _OPENMP
@@ -57,6 +58,11 @@ int share_groups(const actnn_launch* launch, int64_t count, Body body) {
   for (std::thread& helper : helpers) helper.join();
 #endif
   return ACTNN_OK;
+}
+
+template <class Body>
+int share_groups(const actnn_launch* launch, int64_t count, Body body) {
+  return share_units(launch, ceil_div(count, kGroup), count, body);
 }
 
 template <class Job>
@@ -129,6 +135,20 @@ int actnn_unpack(const actnn_launch* launch, const actnn_format* format, const u
   if (int status = check_payload(*format, payload, bytes, start, stop)) return status;
   return run(launch, stop - start, kernels(launch).unpack,
              {*format, payload, start, stop, add != 0, mask, out});
+}
+
+int actnn_scale_matrix(const actnn_launch* launch, int32_t dtype, int64_t rows, int64_t width,
+                       const void* values, const float* moments, uint16_t* row_table,
+                       uint16_t* column_table) {
+  ScalesJob job = {dtype, rows, width, values, moments, row_table, column_table};
+  if (int status = prepare(job)) return status;
+  const Kernels& chosen = kernels(launch);
+  if (row_table)
+    share_units(launch, rows, rows * width,
+                [&](int64_t first, int64_t end) { chosen.scale_rows(job, first, end); });
+  if (!column_table) return ACTNN_OK;
+  return share_units(launch, ceil_div(width, kGroup), rows / job.stride * width,
+                     [&](int64_t first, int64_t end) { chosen.scale_columns(job, first, end); });
 }
 
 int actnn_pack_mask(const actnn_launch* launch, int32_t dtype, int64_t count, const void* values,

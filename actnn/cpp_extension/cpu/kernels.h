@@ -2,7 +2,7 @@
 #pragma once
 
 #include "../actnn.h"
-#include "../mask_jobs.h"
+#include "../jobs.h"
 
 struct PackJob {
   actnn_format format;
@@ -25,6 +25,8 @@ struct Kernels {
   void (*unpack)(const UnpackJob&, int64_t first_group, int64_t end_group);
   void (*pack_mask)(const PackMaskJob&, int64_t first_group, int64_t end_group);
   void (*apply_mask)(const ApplyMaskJob&, int64_t first_group, int64_t end_group);
+  void (*scale_rows)(const ScalesJob&, int64_t first_row, int64_t end_row);
+  void (*scale_columns)(const ScalesJob&, int64_t first_group, int64_t end_group);
 };
 
 extern const Kernels kPortableKernels;

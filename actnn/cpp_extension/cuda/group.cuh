@@ -7,9 +7,6 @@
 
 namespace {
 
-constexpr unsigned kWholeWarp = 0xFFFFFFFFu;
-constexpr int kWarp = 32;
-
 typedef float Share[4][8];
 
 #define ACTNN_EACH(block, i) \

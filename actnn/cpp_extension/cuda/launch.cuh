@@ -7,7 +7,8 @@
 
 namespace {
 
-constexpr int kThreads = 256;
+constexpr int kThreads = 256, kWarp = 32;
+constexpr unsigned kWholeWarp = 0xFFFFFFFFu;
 #ifndef ACTNN_MOST_BLOCKS
 #define ACTNN_MOST_BLOCKS 65535  // kernels stride over the rest, so no size meets a grid limit
 #endif

@@ -1,5 +1,5 @@
 // One thread for each byte of a mask.
-#include "../mask_jobs.h"
+#include "../jobs.h"
 #include "elements.cuh"
 #include "launch.cuh"
 

@@ -1,0 +1,37 @@
+"""The centres and scales of a matrix in plain PyTorch, as scales.h defines them."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+TINY = 2.0**-100  # keeps the reciprocal of a scale finite
+_SAMPLED_ROWS = 128
+
+
+def sample_stride(matrix: Tensor) -> int:
+    """Odd, so that it walks through all positions."""
+    return matrix.shape[0] // (2 * _SAMPLED_ROWS) * 2 + 1
+
+
+def _table(centres: Tensor, scales: Tensor) -> Tensor:
+    return torch.stack([centres, scales]).bfloat16().nan_to_num_(1.0, 1.0, 1.0)
+
+
+def column_table(sample: Tensor, floor: Tensor | float) -> Tensor:
+    """Overwrites `sample`. The floor covers columns that are quiet there but not elsewhere."""
+    centres = sample.mean(0)
+    return _table(centres, sample.sub_(centres).square_().mean(0).sqrt_().clamp_min_(floor))
+
+
+def scale_matrix(
+    matrix: Tensor, moments: Tensor | None, rows: Tensor | None, columns: Tensor | None
+) -> None:
+    usual_size, stride = 1.0, sample_stride(matrix)
+    if rows is not None:
+        lengths = torch.linalg.vector_norm(matrix, dim=1, dtype=torch.float32).clamp_min_(TINY)
+        moments = rows.copy_(_table(torch.zeros_like(lengths), lengths))
+        usual_size = matrix.shape[1] ** -0.5
+    if columns is not None and moments is not None:
+        centres, scales = moments[:, ::stride, None].float()
+        columns.copy_(column_table((matrix[::stride] - centres).div_(scales), usual_size / 3))
