@@ -4,6 +4,7 @@ import math
 from contextlib import nullcontext
 from typing import NamedTuple
 
+import pytest
 import torch
 from measuring import step_memory
 
@@ -85,6 +86,13 @@ def check(function, *inputs, floor=math.inf, saves=None, bits=8, order=1, **opti
         before, after = (held_bytes(function, inputs, each) for each in (nullcontext(), compressor))
         assert after * saves <= before + 60, f"{before} -> {after}\n{compressor.report()}"
     return compressor.report()
+
+
+def skip_if_pytorch_cannot(function, inputs):
+    try:
+        function(*(x.clone() for x in inputs)).float().sum().backward()
+    except (RuntimeError, NotImplementedError) as error:
+        pytest.skip(f"PyTorch itself cannot: {str(error)[:60]}")
 
 
 def activation(*shape, dtype=torch.float32, scale=1.0):

@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from checking import check
+from checking import check, skip_if_pytorch_cannot
 from operator_cases import CASES
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'", "ignore:Sparse CSR")
@@ -36,13 +36,6 @@ def test_second_order_gradients(name):
         inputs[0].data += 0.05 * inputs[0].data.sign()
     # The sine makes the incoming gradient depend on the inputs, as a later layer's would.
     check(lambda *xs: function(*xs).sin(), *inputs, floor=min(floor - 8, 100), order=2)
-
-
-def skip_if_pytorch_cannot(function, inputs):
-    try:
-        function(*(x.clone() for x in inputs)).float().sum().backward()
-    except (RuntimeError, NotImplementedError) as error:
-        pytest.skip(f"PyTorch itself cannot: {str(error)[:60]}")
 
 
 @every_case

@@ -58,6 +58,10 @@ STEPS = [
     lambda a, b, w: a.masked_fill(w > 0.1, 0.0),
     lambda a, b, w: a.sin(),
     lambda a, b, w: in_place_on_a_part(a),
+    lambda a, b, w: torch.cat([a, b], -1)[..., 5 : 5 + SIDE],
+    lambda a, b, w: torch.cat([a, b], 1)[:, ::2],
+    lambda a, b, w: F.batch_norm(a, w[0].detach(), w[1].detach() + 1, w[2] + 1),
+    lambda a, b, w: F.rms_norm(a, [SIDE], w[3] + 1),
 ]
 
 

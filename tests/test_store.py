@@ -14,6 +14,7 @@ from torch import nn
 
 import actnn
 from actnn.store import recipes
+from actnn.store.sources import Derived
 
 
 @pytest.fixture
@@ -141,6 +142,42 @@ def test_weights_are_never_lossy(x, made):
 
 def test_a_dense_adjacency_stays_exact(x):
     check(lambda x, adjacency: adjacency @ x, x, torch.rand(256, 256), floor=120, bits=1)
+
+
+@pytest.mark.usefixtures("tiny_slices")
+@pytest.mark.parametrize(
+    ("options", "floor"),
+    [
+        ({"bits": 8, "adaptive": False}, 38),
+        ({"bits": 8, "adaptive": False, "group_size": 100}, 38),
+        ({"activation_budget": "1GiB"}, 100),  # with room for every tensor as it is
+    ],
+)
+@pytest.mark.parametrize(
+    "norm",
+    [
+        lambda x, scale, shift: F.batch_norm(x, None, None, scale, shift, training=True),
+        lambda x, scale, shift: F.group_norm(x, 3, None, shift),
+        lambda x, scale, shift: F.layer_norm(x, [24], scale, shift),
+        lambda x, scale, _: F.rms_norm(x, [24], scale),
+        lambda x, *_: F.layer_norm(x, [5, 24]),
+    ],
+)
+def test_the_output_of_a_norm_is_unpacked_in_one_pass(norm, options, floor, monkeypatch):
+    def function(x, scale, shift, last):
+        return F.linear(norm(x * 3 + 7, scale, shift), last)
+
+    monkeypatch.delattr(Derived, "around")
+    inputs = (
+        activation(6, 24, 5, 24),
+        weight(24, frozen=True),
+        weight(24, frozen=True),
+        weight(8, 24),
+    )
+    scopes = nullcontext(), actnn.Compressor(**options)
+    expected, found = (run(function, inputs, scope).gradients[-1] for scope in scopes)
+    assert kinds(scopes[1].report())[-1] == "derived"
+    assert decibels(found, expected) > floor
 
 
 def test_a_chain_of_recipes_is_bounded(x, w):

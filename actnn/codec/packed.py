@@ -173,14 +173,15 @@ def unpack_into(
     out: Tensor,
     add: bool = False,
     mask: Tensor | None = None,
-    last: tuple[Axis, ...] = (),
+    axes: tuple[Axis, ...] | None = None,
 ) -> None:
     """Fills `out`, or adds to it, in memory order from `first`, which begins a group.
 
-    `mask` covers the whole tensor, and zeroes the result where it is clear. `last` rescales it.
+    `mask` covers the whole tensor, and zeroes the result where it is clear. `axes` take the place
+    of the tensor's own.
     """
     payload, count, starts = packed.payload, packed.shape.numel(), None
-    axes = last + packed.axes
+    axes = packed.axes if axes is None else axes
     if packed.general is not None:
         grids, codes = packed.general.grids(payload, count, packed.bits, packed.rounding)
         is_plain = not (axes or add or mask is not None)

@@ -47,10 +47,17 @@ def _derive_by_channel(
     weight: Optional,
     bias: Optional,
 ) -> Tensor:
+    """The statistics are by channel, or by item of the batch and group of channels."""
+    value = call.recipes.result(out)
+    if call.recipes.fuse_norm(value, x, call.keep.normalized, (bias, weight), 1):
+        return out
+    if mean.dim() == 2:
+        repeats = x.shape[1] // mean.shape[1]
+        mean, inverse = (each.repeat_interleave(repeats, 1) for each in (mean, inverse))
     with torch.no_grad():
         factor = inverse.float() if weight is None else inverse.float() * weight
         shift = -mean.float() * factor if bias is None else bias - mean.float() * factor
-    call.recipes.rescale(call.recipes.result(out), x, shift, factor)
+    call.recipes.rescale(value, x, shift, factor)
     return out
 
 
@@ -200,8 +207,7 @@ def _grouped(call: Call, x: Tensor, weight: Optional, bias: Optional, eps: float
     kept = call.keep.lossy(x, style), _keep_weight(call, weight)
     backward = partial(_group_backward, *kept, list(map(call.keep.constant, statistics)), eps)
     out = call.finish(out, backward, x, weight, bias)
-    mean, inverse = (each.repeat_interleave(x.shape[1] // each.shape[1], 1) for each in statistics)
-    return _derive_by_channel(call, out, x, mean, inverse, weight, bias)
+    return _derive_by_channel(call, out, x, statistics[0], statistics[1], weight, bias)
 
 
 @rule("group_norm")
@@ -245,10 +251,13 @@ def _normalized(steps: Sequence[Any], x: Tensor, *operands: Tensor) -> Tensor:
 
 def _derive_by_row(call: Call, out: Tensor, x: Tensor, *operands: Optional) -> Tensor:
     """The operands are the mean, the inverse deviation, the weight and the bias."""
+    value, root = call.recipes.result(out), call.keep.normalized
+    if x.is_contiguous() and call.recipes.fuse_norm(value, x, root, (operands[3], operands[2]), -1):
+        return out
     steps = zip((Tensor.sub_, Tensor.mul_, Tensor.mul_, Tensor.add_), operands, strict=True)
     present = [(step, operand) for step, operand in steps if operand is not None]
     recipe = Recipe(partial(_normalized, [step for step, _ in present]), cost=len(present))
-    call.recipes.derive(call.recipes.result(out), recipe, x, *(operand for _, operand in present))
+    call.recipes.derive(value, recipe, x, *(operand for _, operand in present))
     return out
 
 

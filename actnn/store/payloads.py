@@ -14,7 +14,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from actnn.codec.axes import finish_into
+from actnn.codec.axes import finish_into, mapped
 from actnn.codec.encoding import encode, encode_general
 from actnn.codec.general import Layout
 from actnn.codec.layout import GROUP, Axis, code_bytes, flat, sections_of
@@ -50,7 +50,7 @@ def _layout_for(dense: Tensor, form: Form) -> Layout | None:
 
 def described(prepared: Prepared, form: Form) -> Packed:
     """Its format, with the values themselves as the payload."""
-    dense, axes, _, rotate, rounding = prepared
+    dense, axes, _, rotate, rounding, _ = prepared
     if rounding == "dither":  # else the values pile up at one end, and need what was chosen
         rounding = form.rounding or rounding
     else:
@@ -125,14 +125,25 @@ class Codes:
 
 
 def read_into(
-    packed: Packed, rescaling: Axis | None, first: int, out: Tensor, add: bool, mask: Tensor | None
+    packed: Packed,
+    rescaling: Axis | None,
+    first: int,
+    out: Tensor,
+    add: bool,
+    mask: Tensor | None,
+    stays_normalized: bool = False,
 ) -> None:
-    """As `unpack_into`, with a last shift and factor before the sum and the mask."""
+    """As `unpack_into`, with a last shift and factor before the sum and the mask.
+
+    With `stays_normalized`, they apply in place of the tensor's first axis.
+    """
     last = () if rescaling is None else (rescaling,)
-    if packed.bits == EXACT:
-        finish_into(packed.payload[first : first + len(out)], last, first, out, add, mask)
-    else:
-        unpack_into(packed, first, out, add, mask, last)
+    if packed.bits != EXACT:
+        return unpack_into(packed, first, out, add, mask, last + packed.axes[stays_normalized:])
+    values = packed.payload[first : first + len(out)]
+    if stays_normalized:
+        values = mapped(values, packed.axes[0], first, packing=True)
+    finish_into(values, last, first, out, add, mask)
 
 
 def _with_more_noise(packed: Packed) -> Packed:

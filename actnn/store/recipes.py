@@ -20,6 +20,7 @@ from actnn.store.sources import (
     Fused,
     PackedSource,
     Recipe,
+    Rescaling,
     Source,
     Window,
 )
@@ -162,6 +163,36 @@ class Recipes:
         value.anchors = tuple(anchor for _, anchor in copies)
         value.origin = Origin(recipe, view, tuple(window for window, _ in copies), tensor, depth)
 
+    def fuse_norm(
+        self,
+        value: Value,
+        x: Tensor,
+        root: PackedSource | None,
+        affine: tuple[Tensor | None, Tensor | None],
+        dim: int,
+    ) -> bool:
+        """`value` is a norm of `x`, whose statistics have standardised `root`. False if it cannot.
+
+        Unpacking then applies the norm's bias and weight in place of the statistics. They vary
+        along `dim` and those that they span before it.
+        """
+        view = None if root is None or is_traced(x) else self._values.find(x)
+        if root is None or view is None or view.value.source is not root:
+            return False
+        bias, weight = (None if each is None else each.detach().flatten() for each in affine)
+        if weight is None:
+            weight = x.new_ones(1) if bias is None else torch.ones_like(bias)
+        is_small = 4 * weight.numel() * _SMALL <= x.nbytes
+        if not (is_small and _fusable(value, Window(root, view.geometry))):
+            return False
+        table = torch.stack([torch.zeros_like(weight) if bias is None else bias, weight]).float()
+        value.anchors = (table,)
+        adopt(
+            value,
+            Fused(root, Rescaling(Slot(table), value.layout.strides[dim], is_of_normalized=True)),
+        )
+        return True
+
     def rescale(self, value: Value, x: Tensor, shift: Tensor, factor: Tensor) -> None:
         """`value` is `x * factor + shift`, by channel or by batch item and channel."""
         view = self._values.find(x)
@@ -173,8 +204,8 @@ class Recipes:
         if fusable and by_channel and root is fusable.root and len(fusable.root.tables) < 2:
             table = torch.stack([shift.flatten(), factor.flatten()]).float()
             value.anchors = (table,)
-            inner = max(1, x.stride(1)) if shift.dim() == 1 else math.prod(x.shape[2:])
-            return adopt(value, Fused(fusable.root, (Slot(table), inner)))
+            inner = value.layout.strides[1] if shift.dim() == 1 else math.prod(x.shape[2:])
+            return adopt(value, Fused(fusable.root, Rescaling(Slot(table), inner)))
         shape = (-1, x.shape[1]) + (1,) * (x.dim() - 2)
         self.derive(value, _AFFINE, x, factor.view(shape), shift.view(shape))
 

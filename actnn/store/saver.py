@@ -48,6 +48,7 @@ class Saver:
         self._values, self._step, self._place = values, step, (module, operator)
         self.tensors: dict[Slot, Tensor] = {}
         self.rows: list[Row] = []
+        self.normalized: PackedSource | None = None  # packed by this norm's own statistics
         self.kind = Kind.PLAIN  # a rule sets it before it keeps anything
         # What PyTorch's own operator would keep, if known. The program may overwrite all else.
         self.plain_storages: set[torch.UntypedStorage] | None = None
@@ -280,6 +281,7 @@ class Saver:
             value.source = Derived(COPY, [Window(packed, packed.layout)], value.layout, value.dtype)
         else:
             value.source, value.packed = packed, (packed, row)
+            self.normalized = packed if prepared.is_normalized and packed.tables else None
         return value.source
 
 

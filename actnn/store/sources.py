@@ -81,6 +81,14 @@ class Mask(NamedTuple):
         return masks.apply(dense, self.bits, on, off, self.first, in_place=True)
 
 
+class Rescaling(NamedTuple):
+    """A shift and a factor for each channel, as in an `Axis`."""
+
+    table: Slot
+    inner: int
+    is_of_normalized: bool = False  # it applies to the root less its mean, over its deviation
+
+
 class Constant(Source):
     """A small exact tensor of the store's own."""
 
@@ -117,13 +125,14 @@ class PackedSource(Source):
         start: int,
         stop: int,
         mask: Slot | None,
-        rescaling: Axis | None = None,
+        rescaling: Rescaling | None = None,
         addend: Source | None = None,
     ) -> Tensor:
         packed, first = self.codes.packed(tensors), start - start % GROUP
+        axis = Axis(tensors[rescaling.table], rescaling.inner) if rescaling else None
         if compiled.AFTER in tensors:
             fused_mask = tensors[mask] if mask and addend is None else None
-            out = compiled.rebuilt(packed, rescaling, fused_mask, tensors[compiled.AFTER])
+            out = compiled.rebuilt(packed, axis, fused_mask, tensors[compiled.AFTER])
             if addend is not None:
                 out = out + addend.build(tensors, start, stop)
                 out = Mask(tensors[mask]).apply_(out) if mask else out
@@ -133,32 +142,32 @@ class PackedSource(Source):
         else:
             out = addend.build(tensors, first, stop)
         bits = tensors[mask] if mask else None
-        payloads.read_into(packed, rescaling, first, out, addend is not None, bits)
+        stays_normalized = rescaling is not None and rescaling.is_of_normalized
+        payloads.read_into(packed, axis, first, out, addend is not None, bits, stays_normalized)
         return out[start - first :] if start > first else out
 
 
 class Fused(Source):
     """`mask * (addend + root * factor + shift)`, any part optional, in the one pass of unpacking.
 
-    That is norm, residual sum and ReLU: the output of a convolutional block.
+    That is the output of a norm, and with a residual sum and ReLU, of a convolutional block.
     """
 
     def __init__(
         self,
         root: PackedSource,
-        rescaling: tuple[Slot, int] | None = None,
+        rescaling: Rescaling | None = None,
         addend: Source | None = None,
         mask: Slot | None = None,
     ) -> None:
         self.layout, self.dtype = root.layout, root.dtype
         self.root, self.rescaling, self.addend, self.mask = root, rescaling, addend, mask
-        extra = rescaling[0] if rescaling else None, mask
+        extra = rescaling.table if rescaling else None, mask
         self.inherit([root, addend] if addend else [root], filter(None, extra))
         self.cost += 2 * (addend is not None)  # as much as the unfused steps: the noise adds up too
 
     def build(self, tensors: Tensors, start: int, stop: int) -> Tensor:
-        axis = Axis(tensors[self.rescaling[0]], self.rescaling[1]) if self.rescaling else None
-        return self.root.unpack(tensors, start, stop, self.mask, axis, self.addend)
+        return self.root.unpack(tensors, start, stop, self.mask, self.rescaling, self.addend)
 
 
 @dataclass(frozen=True)

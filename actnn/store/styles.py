@@ -25,6 +25,7 @@ class Prepared(NamedTuple):
     isolates: Hashable = None  # names the slices whose noise follows their own size
     rotate: bool = False
     rounding: Rounding = "dither"
+    is_normalized: bool = False  # the first axis holds the statistics of the norm that packs it
 
 
 class Style(NamedTuple):
@@ -79,7 +80,7 @@ def _normalized_channels(shape: tuple[int, ...], moments: Moments, dense: Tensor
     if dense.shape != shape:  # a part of a concatenation
         return _by_channel(dense)
     axis = standardize.from_moments(*moments, max(1, dense.stride(1)))
-    return Prepared(dense, [axis], BY_CHANNEL, rotate=dense.stride(1) == 1)
+    return Prepared(dense, [axis], BY_CHANNEL, rotate=dense.stride(1) == 1, is_normalized=True)
 
 
 def normalized_channels(x: Tensor, moments: Moments) -> Style:
@@ -95,7 +96,7 @@ def normalized_groups(x: Tensor, moments: Moments) -> Style:
         if dense.shape != shape:  # a broadcast
             return _channels(dense)
         axis = standardize.from_moments(*moments, dense.numel() // moments[0].numel())
-        return Prepared(dense.contiguous(), [axis], name)
+        return Prepared(dense.contiguous(), [axis], name, is_normalized=True)
 
     return Style(prepare, name)
 
@@ -116,7 +117,7 @@ def normalized_rows(x: Tensor, dims: Sequence[int], moments: Moments | None = No
         mean, inverse = (_in_memory_order(each, order) for each in moments)
         rows = standardize.from_moments(mean, inverse, width)
         axes = standardize.rows_and_columns(flat(dense).view(-1, width), rows)
-        return Prepared(dense, axes, name, rotate=True)
+        return Prepared(dense, axes, name, rotate=True, is_normalized=True)
 
     return Style(prepare, name)
 
