@@ -8,17 +8,16 @@ gone. Noise is the squared gradient error over the exact gradient's variance, on
 
 from __future__ import annotations
 
-import argparse
 import itertools
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import torch
+from arguments import add_some_of, parser_for
 from measuring import keep_freed_memory, write_results
 from tasks import TASKS, Baseline, gradient
 from tqdm import tqdm
@@ -56,14 +55,10 @@ def table(runs: Sequence[dict[str, Any]]) -> Iterator[str]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("tasks", nargs="*", default=list(TASKS))
-    parser.add_argument("--device", type=torch.device, default="cpu")
+    parser = parser_for(__doc__)
+    add_some_of(parser, "tasks", TASKS)
     parser.add_argument("--steps", type=int, default=12)
-    parser.add_argument("--output", type=Path)
     args = parser.parse_args()
-    if unknown := set(args.tasks) - set(TASKS):
-        parser.error(f"unknown: {sorted(unknown)}; choose from {list(TASKS)}")
     warnings.filterwarnings("ignore", "at bits=")
     keep_freed_memory()
     runs, baselines = [], {}

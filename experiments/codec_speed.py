@@ -7,13 +7,12 @@ Every contender allocates its own output, from an allocator that keeps freed mem
 
 from __future__ import annotations
 
-import argparse
 import statistics
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 
 import torch
+from arguments import parser_for
 from loading import DTYPES
 from measuring import interleaved_seconds, keep_freed_memory, write_results
 
@@ -46,12 +45,10 @@ def measure(
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", type=torch.device, default="cpu")
+    parser = parser_for(__doc__)
     parser.add_argument("--dtype", choices=DTYPES, default="float32")
     parser.add_argument("--mib", type=int, default=128)
     parser.add_argument("--rounds", type=int, default=30)
-    parser.add_argument("--output", type=Path)
     args = parser.parse_args()
     keep_freed_memory()
     results = measure(args.device, DTYPES[args.dtype], args.mib, args.rounds)

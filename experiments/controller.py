@@ -9,15 +9,14 @@ more steps over that of a copy, run in turn, which has the same widths and does 
 
 from __future__ import annotations
 
-import argparse
 import itertools
 import warnings
 from copy import deepcopy
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
+from arguments import add_some_of, parser_for
 from measuring import interleaved_seconds, keep_freed_memory, write_results
 from tasks import TASKS, Baseline, Task, gradient
 from torch import nn
@@ -52,14 +51,10 @@ def measure(task: Task, device: torch.device, steps: int) -> dict[str, Any]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("tasks", nargs="*", default=list(TASKS))
-    parser.add_argument("--device", type=torch.device, default="cpu")
+    parser = parser_for(__doc__)
+    add_some_of(parser, "tasks", TASKS)
     parser.add_argument("--steps", type=int, default=100)
-    parser.add_argument("--output", type=Path)
     args = parser.parse_args()
-    if unknown := set(args.tasks) - set(TASKS):
-        parser.error(f"unknown: {sorted(unknown)}; choose from {list(TASKS)}")
     warnings.simplefilter("ignore")
     keep_freed_memory()
     results = {}

@@ -8,17 +8,16 @@ pair. Each finished run is written at once, and a second call goes on from there
 
 from __future__ import annotations
 
-import argparse
 import itertools
 import math
 import warnings
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import data
 import torch
 import torch.nn.functional as F
+from arguments import add_some_of, parser_for
 from measuring import RESULTS, keep_freed_memory, read_results, write_results
 from torch import Tensor, nn
 from tqdm import tqdm, trange
@@ -165,15 +164,11 @@ def table(runs: list[dict[str, Any]]) -> list[str]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("tasks", nargs="*", default=list(TASKS))
-    parser.add_argument("--device", type=torch.device, default="cpu")
+    parser = parser_for(__doc__, RESULTS / "convergence.json")
+    add_some_of(parser, "tasks", TASKS)
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--length", type=float, default=1.0, help="a factor on the steps")
-    parser.add_argument("--output", type=Path, default=RESULTS / "convergence.json")
     args = parser.parse_args()
-    if unknown := set(args.tasks) - set(TASKS):
-        parser.error(f"unknown: {sorted(unknown)}; choose from {list(TASKS)}")
     warnings.filterwarnings("ignore", "at bits=")
     keep_freed_memory()
     runs = read_results(args.output, args.device)

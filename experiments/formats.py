@@ -9,15 +9,14 @@ digits. Bias is the part of that noise which is left in the mean of 256 draws, s
 
 from __future__ import annotations
 
-import argparse
 import statistics
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import tasks
 import torch
 import torch.nn.functional as F
+from arguments import parser_for
 from measuring import interleaved_seconds, keep_freed_memory, step_memory, write_results
 from torch import Tensor, nn
 from tqdm import tqdm
@@ -116,9 +115,7 @@ def train_graph(options: dict[str, Any] | None, seed: int, device: torch.device)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", type=torch.device, default="cpu")
-    parser.add_argument("--output", type=Path)
+    parser = parser_for(__doc__)
     args = parser.parse_args()
     keep_freed_memory()
     torch.manual_seed(0)

@@ -22,6 +22,7 @@ from typing import Any
 
 import loading
 import torch
+from arguments import parser_for
 from measuring import write_results
 from methods import METHODS, applied
 from tqdm import tqdm
@@ -90,13 +91,12 @@ def table(runs: Sequence[dict[str, Any]]) -> Iterator[str]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_for(__doc__)
     loading.add_arguments(parser, ["resnet50", "vit", "graphsage"])
     usual = ["plain", "checkpoint", "actnn"]
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=usual)
     parser.add_argument("--dtype", choices=loading.DTYPES, default="float32")
     parser.add_argument("--cap-mib", type=int, default=192)
-    parser.add_argument("--output", type=Path)
     args = parser.parse_args()
     changes = dict(args.set)
     shapes = {name: loading.shape_of(name, args.size, changes) for name in args.models}

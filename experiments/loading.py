@@ -115,4 +115,3 @@ def add_arguments(parser: argparse.ArgumentParser, models: list[str]) -> None:
     parser.add_argument("models", nargs="*", default=models, help=_NAMES)
     parser.add_argument("--size", choices=SIZES, default="small")
     parser.add_argument("--set", type=_number, nargs="+", default=[], metavar="NAME=NUMBER")
-    parser.add_argument("--device", type=torch.device, default="cpu")

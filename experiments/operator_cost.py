@@ -8,15 +8,14 @@ large enough. On a GPU this cost shows whenever the kernels are quicker than it.
 
 from __future__ import annotations
 
-import argparse
 import statistics
 import warnings
 from collections.abc import Iterator, Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
+from arguments import parser_for
 from measuring import interleaved_seconds, write_results
 from methods import METHODS, applied
 from torch import Tensor, nn
@@ -48,10 +47,8 @@ def table(runs: Sequence[dict[str, Any]]) -> Iterator[str]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", type=torch.device, default="cpu")
+    parser = parser_for(__doc__)
     parser.add_argument("--rounds", type=int, default=60)
-    parser.add_argument("--output", type=Path)
     args = parser.parse_args()
     warnings.filterwarnings("ignore", "actnn has compressed nothing")
     runs = [{"tensors": name} | measure(n, args.device, args.rounds) for name, n in _ROWS.items()]

@@ -30,14 +30,14 @@ _TABLES = {
     "convergence": convergence.table,
     "ablation": ablation.table,
 }
-_MARKED_TABLE = re.compile(r"(<!-- (\w+)\.json -->\n\n)(?:\|.*\n)*")
+_MARKED_TABLE = re.compile(r"(<!-- (\w+)\.json -->\n\n)(?:\|.*\n)*\n?")
 
 
 def with_tables(page: str, results: Path) -> str:
     def table(marked: re.Match[str]) -> str:
         runs = json.loads((results / f"{marked[2]}.json").read_text())["results"]
         lines = (re.sub(r"(?<=\d)x\b", "\u00d7", line) for line in _TABLES[marked[2]](runs))
-        return marked[1] + "".join(f"{line}\n" for line in lines)
+        return marked[1] + "".join(f"{line}\n" for line in lines) + "\n"
 
     return _MARKED_TABLE.sub(table, page)
 

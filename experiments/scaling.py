@@ -5,14 +5,13 @@ python experiments/scaling.py [--device cuda --size large] [--output FILE]
 
 from __future__ import annotations
 
-import argparse
 import statistics
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import loading
 import torch
+from arguments import parser_for
 from measuring import keep_freed_memory, write_results
 from methods import METHODS
 from models import SIZES
@@ -44,13 +43,11 @@ def table(runs: Sequence[dict[str, Any]]) -> Iterator[str]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_for(__doc__)
     parser.add_argument("--size", choices=SIZES, default="small")
-    parser.add_argument("--device", type=torch.device, default="cpu")
     ours = [name for name, method in METHODS.items() if method.compress is not None]
     parser.add_argument("--method", choices=ours, default="actnn")
     parser.add_argument("--rounds", type=int, default=6)
-    parser.add_argument("--output", type=Path)
     args = parser.parse_args()
     keep_freed_memory()
     base, runs = _BASES[args.size], []

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from architectures import ARCHITECTURES
+from arguments import add_some_of
 from measuring import step_memory, write_results
 from torch import Tensor
 from tqdm import tqdm
@@ -112,11 +113,9 @@ def _cell(result: dict[str, Any]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", default=list(ARCHITECTURES))
+    add_some_of(parser, "names", ARCHITECTURES)
     parser.add_argument("--output", type=Path)
     args = parser.parse_args()
-    if unknown := set(args.names) - set(ARCHITECTURES):
-        parser.error(f"unknown: {sorted(unknown)}; choose from {list(ARCHITECTURES)}")
     warnings.simplefilter("ignore")
     results = {}
     print("| model | held | " + " | ".join(PRECISIONS) + " |\n" + "|---" * 5 + "|")

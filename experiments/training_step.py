@@ -10,18 +10,17 @@ first method's. A second call with the same output goes on from there.
 
 from __future__ import annotations
 
-import argparse
 import itertools
 import statistics
 import time
 from collections.abc import Iterator, Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import bfloat16
 import loading
 import torch
+from arguments import parser_for
 from measuring import (
     interleaved_seconds,
     keep_freed_memory,
@@ -92,14 +91,11 @@ def table(runs: Sequence[dict[str, Any]]) -> Iterator[str]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = parser_for(__doc__)
     loading.add_arguments(parser, _MODELS)
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=_USUAL)
     parser.add_argument("--dtypes", nargs="+", choices=loading.DTYPES, default=["float32"])
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--output", type=Path)
     args = parser.parse_args()
     shapes = {name: loading.shape_of(name, args.size, dict(args.set)) for name in args.models}
     keep_freed_memory()
