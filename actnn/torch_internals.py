@@ -60,7 +60,7 @@ _EVAL_FRAME = _feature("_C._dynamo.eval_frame")
 _SAVED_TENSOR = _feature("_C._autograd.SavedTensor")
 _REENTRANT: types.CodeType = CheckpointFunction.forward.__code__
 
-DATA_GETTER = _feature("_C.TensorBase.data.__get__")
+DATA_ACCESSORS = _feature("_C.TensorBase.data.__get__"), _feature("_C.TensorBase.data.__set__")
 GROUPED_MM = _feature("_grouped_mm")  # what F.grouped_mm calls, and a mode sees
 SYNC_BATCH_NORM = _feature("nn.modules._functions.SyncBatchNorm")
 SCOPED_FORWARD = "_scoped_forward"  # the code name of the forward that `compress` swaps in

@@ -1,3 +1,4 @@
+import gc
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -32,6 +33,13 @@ def pytest_generate_tests(metafunc):
         on_cpu = metafunc.config.getoption("device") == "cpu"
         names = ["reference", "native", *(["portable", "emulated"] if on_cpu else [])]
         metafunc.parametrize("backend", names, indirect=True)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def quick_collections():
+    """Or every full collection would walk through all that the libraries have imported."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

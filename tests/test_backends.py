@@ -62,8 +62,9 @@ def test_a_library_of_another_version_falls_back(monkeypatch, first_use):
     assert "another version" in first_use()
 
 
-def test_kernels_that_disagree_fall_back(monkeypatch, first_use):
-    monkeypatch.setattr(Native, "apply_mask", lambda *_: None)
+@pytest.mark.parametrize("kernel", ["apply_mask", "scale_matrix"])
+def test_kernels_that_disagree_fall_back(kernel, monkeypatch, first_use):
+    monkeypatch.setattr(Native, kernel, lambda *_: None)
     assert "self-check disagrees" in first_use()
 
 

@@ -110,6 +110,22 @@ def test_a_norm_of_slices_that_are_empty_tiny_or_huge(norm, odd_one, level, shar
     check(function, x, weight(14), weight(4, 16, 1, 1), floor=30)
 
 
+@pytest.mark.parametrize(
+    ("norm", "empty"),
+    [
+        (lambda x: F.layer_norm(x, [14]), (..., 2, slice(None))),
+        (lambda x: F.layer_norm(x.mT, [14]).mT, (..., 2)),
+        (lambda x: F.rms_norm(x, [14], eps=1e-6), (..., 2, slice(None))),
+        (lambda x: F.batch_norm(x, None, None, training=True), (slice(None), 3)),
+        (lambda x: F.group_norm(x, 4), (1, slice(4))),
+    ],
+)
+def test_a_norm_of_a_norm_of_an_empty_slice(norm, empty):
+    x = activation(8, 16, 14, 14)
+    x.data[empty] = 0
+    check(lambda x, last: F.conv2d(norm(norm(x) * 2), last), x, weight(4, 16, 1, 1), floor=30)
+
+
 def set_item(x, fill):
     x[some(x)] = fill
     return x

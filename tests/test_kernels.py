@@ -6,14 +6,16 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.nn.functional as F
-from checking import same_bits
+from checking import decibels, same_bits
 from hypothesis import given
 from hypothesis import strategies as st
 
 import actnn
 from actnn.codec import masks, noise, operators, reference
+from actnn.codec.encoding import encode
 from actnn.codec.layout import DTYPES, GROUP, Axis, code_bytes, position_bits, sections_of
 from actnn.codec.packed import unpack_into
+from actnn.codec.standardize import rows_and_columns
 
 pytestmark = pytest.mark.usefixtures("backend")
 
@@ -212,6 +214,14 @@ def test_scales_and_their_reciprocals_are_finite_whatever_the_data(odd):
     x[3], x[5, 2] = odd, odd
     for table in operators.scale_matrix(x, None, True):
         assert torch.cat([table.flatten(), 1 / table[1]]).isfinite().all()
+
+
+@pytest.mark.parametrize("factor", [0.0, 1e-30, 1e-25, 1e-21, 1e15])
+def test_one_row_of_another_size_does_not_harm_the_rest(factor):
+    x = normal(40 * 50).view(40, 50)
+    x[0] *= factor
+    back = encode(x, 8, 0, "dither", True, rows_and_columns(x)).dequantize()
+    assert decibels(back[1:], x[1:]) > 40
 
 
 def test_every_half_precision_number_survives_the_conversions():

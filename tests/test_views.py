@@ -1,12 +1,15 @@
 """Every rule on views into larger tensors, between operators that share and derive with it."""
 
+from functools import partial
 from itertools import cycle
 
 import pytest
 import torch
 import torch.nn.functional as F
-from checking import check, skip_if_pytorch_cannot
+from checking import activation, check, run, skip_if_pytorch_cannot, weight
 from operator_cases import CASES
+
+import actnn
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -63,3 +66,48 @@ def test_a_rule_on_a_view(name, view, is_stored):
     inputs = make_inputs()
     skip_if_pytorch_cannot(on_views, inputs)
     check(on_views, *inputs, floor=min(floor, 24))
+
+
+@pytest.mark.parametrize("batch", [8, 9])  # at 8 the repeats are exactly as many as the gaps
+@pytest.mark.parametrize("step", [32, 4])
+@pytest.mark.parametrize("gap", [900.0, torch.nan])
+def test_overlapping_windows_with_gaps_between_them(batch, step, gap):
+    def function(x, w):
+        both = torch.stack([x, torch.full_like(x, gap)], 1)
+        return F.linear(both[:, 0].unfold(-1, 64, step), w)
+
+    check(function, activation(batch, 512), weight(8, 64), floor=38, saves=1)
+
+
+@pytest.mark.parametrize(
+    "norm",
+    [
+        lambda x: F.batch_norm(x, None, None, training=True),
+        lambda x: F.layer_norm(x, [8]),
+        lambda x: x * x.square().mean(-1, keepdim=True).rsqrt(),
+    ],
+)
+def test_a_norm_of_overlapping_windows(norm):
+    sizes = torch.logspace(-2, 2, 8)[:, None]
+    check(lambda x: norm((x * sizes).unfold(2, 8, 2)), activation(4, 8, 64), floor=34)
+
+
+def test_an_operand_that_its_own_operator_overwrites():
+    def function(x, w, change):
+        a = F.gelu(x)
+        return F.linear(change(a, a[:, -1:]), w)
+
+    inputs = activation(64, 64), weight(8, 64)
+    check(partial(function, change=torch.Tensor.sub_), *inputs, floor=34)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        run(partial(function, change=torch.Tensor.mul_), inputs, actnn.Compressor())
+
+
+def test_a_write_through_a_tensor_that_was_given_the_same_data():
+    def function(x, w):
+        y, alias = F.gelu(x), torch.empty(0)
+        alias.data = y
+        alias.neg_()
+        return F.linear(y, w)
+
+    check(function, activation(64, 64), weight(8, 64), floor=34)

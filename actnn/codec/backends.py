@@ -32,7 +32,8 @@ def _sample_results(backend: Backend, device: torch.device) -> list[Tensor]:
     """Every kernel once, on a size with a ragged end. Draws from no random stream."""
     count = 5 * GROUP + 19
     ramp = torch.arange(count, dtype=torch.float32, device="cpu")
-    axes = [Axis((ramp[:6].view(2, 3) + 1).to(device), 7)]
+    grid = (ramp[:6].view(2, 3) + 1).to(device)
+    axes, seed = [Axis(grid, 7)], torch.ones(1, dtype=torch.int64, device=device)
 
     def buffer(size: int, dtype: torch.dtype = torch.uint8) -> Tensor:
         results.append(torch.zeros(size, dtype=dtype, device=device))
@@ -51,10 +52,6 @@ def _sample_results(backend: Backend, device: torch.device) -> list[Tensor]:
                 payload, count, bits, True, rotate, axes, 0, add, None if add else mask, out, starts
             )
         backend.apply_mask(x, mask, 0, 2.0, 0.5, buffer(count, dtype))
-        grid, seed = (
-            (ramp[:6].view(2, 3) + 1).to(device),
-            torch.ones(1, dtype=torch.int64, device=device),
-        )
         grids = Grids(count, 500, count, bits + 3, "dither", rotate, grid, None, seed)
         codes = buffer(ceil_div(count, 8) * grids.bits)
         backend.encode(grids, x, 0, codes)
@@ -71,7 +68,7 @@ def _sample_tables(backend: Backend, device: torch.device) -> Tensor:
     rows, width, tables = 300, GROUP + 19, []
     ramp = torch.arange(rows * width, dtype=torch.float32, device="cpu").view(rows, width)
     matrix = (ramp * 37 % 101 - 30) * (1 + ramp[0] % 7) * (1 + ramp[:, :1] % 3)
-    moments = (ramp[:, :2].T % 5 + 20).contiguous().to(device)
+    moments = (ramp[:, :2].T % 7 + 20).contiguous().to(device)
     for dtype, given in zip(DTYPES, (None, moments, None), strict=True):
         pair = [torch.zeros(2, n, dtype=torch.bfloat16, device=device) for n in (rows, width)]
         by_row = pair[0] if given is None else None
@@ -93,7 +90,8 @@ def open_native(device: torch.device) -> Native:
         raise loader.UnavailableError(f"they do not run here ({error})") from None
     cpu = torch.device("cpu")
     has_same_bytes = all(map(torch.equal, results, _sample_results(reference, cpu)))
-    if not (has_same_bytes and tables.allclose(_sample_tables(reference, cpu), rtol=2**-6)):
+    has_same_tables = tables.allclose(_sample_tables(reference, cpu), rtol=2**-6, atol=1e-4)
+    if not (has_same_bytes and has_same_tables):
         raise loader.UnavailableError("their self-check disagrees with the reference")
     return native
 

@@ -178,8 +178,10 @@ def scale_matrix(matrix: Tensor, moments: Tensor | None, has_columns: bool) -> l
     if matrix.dim() != 2 or matrix.dtype not in DTYPES or not matrix.numel():
         raise ValueError(f"a matrix needs rows, columns and one of {DTYPES}")
     if moments is not None:
+        if moments.shape != (2, matrix.shape[0]):
+            raise ValueError(f"the moments must have two rows of {matrix.shape[0]}")
         moments = moments.contiguous()
-        _check("the moments", moments.view(-1), (torch.float32,), matrix, 2 * matrix.shape[0])
+        _check("the moments", moments.view(-1), (torch.float32,), matrix)
     tables = _new_tables(matrix, moments, has_columns)
     rows, columns = tables[0] if moments is None else None, tables[-1] if has_columns else None
     backend_for(matrix.device).scale_matrix(matrix.contiguous(), moments, rows, columns)

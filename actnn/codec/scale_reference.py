@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-TINY = 2.0**-100  # keeps the reciprocal of a scale finite
+_LEAST_LENGTH = 2.0**-63  # the squares of a shorter row may underflow
 _SAMPLED_ROWS = 128
 
 
@@ -29,8 +29,8 @@ def scale_matrix(
 ) -> None:
     usual_size, stride = 1.0, sample_stride(matrix)
     if rows is not None:
-        lengths = torch.linalg.vector_norm(matrix, dim=1, dtype=torch.float32).clamp_min_(TINY)
-        moments = rows.copy_(_table(torch.zeros_like(lengths), lengths))
+        lengths = torch.linalg.vector_norm(matrix, dim=1, dtype=torch.float32)
+        moments = rows.copy_(_table(torch.zeros_like(lengths), lengths.clamp_min(_LEAST_LENGTH)))
         usual_size = matrix.shape[1] ** -0.5
     if columns is not None and moments is not None:
         centres, scales = moments[:, ::stride, None].float()

@@ -1,6 +1,7 @@
 """Centres and scales that even out a tensor before it is packed.
 
-They need only be roughly right: unpacking undoes whichever were used, so they add no bias.
+They need only be roughly right: unpacking undoes whichever were used, so they add no bias. A norm's
+own moments are the exception, since its output is unpacked without undoing them.
 """
 
 from __future__ import annotations
@@ -10,14 +11,15 @@ from torch import Tensor
 
 from actnn.codec import operators
 from actnn.codec.layout import Axis
-from actnn.codec.scale_reference import TINY, column_table, sample_stride
+from actnn.codec.scale_reference import column_table, sample_stride
 
 _ROWS_WORTH_A_TABLE = 32  # from here on, a column's statistics cost at most a bit an element
 _NARROW_ELEMENTS_WORTH_THE_TIME = 2**16
+_TINY = 2.0**-100  # keeps the reciprocal of a scale finite
 
 
 def _axis(centre: Tensor, scale: Tensor, inner: int) -> Axis:
-    table = torch.stack([centre.flatten().float(), scale.flatten().float().clamp_min(TINY)])
+    table = torch.stack([centre.flatten().float(), scale.flatten().float().clamp_min(_TINY)])
     return Axis(table.nan_to_num_(1.0, 1.0, 1.0), max(1, inner))
 
 

@@ -47,7 +47,7 @@ class DataLoader(data.DataLoader[Any]):
     def __iter__(self) -> Any:
         # A copy does the loading, so that `dataset` and `collate_fn` stay what the user gave.
         if self._indexed is None or not self.persistent_workers:
-            self._indexed = None
+            self._indexed = None  # or each copy would hold on to the one before
             self._indexed = copy(self)
             collate_fn = partial(_collate, self.collate_fn)
             vars(self._indexed).update(dataset=_Indexed(self.dataset), collate_fn=collate_fn)

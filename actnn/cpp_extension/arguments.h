@@ -14,10 +14,6 @@ inline bool is_extent(int64_t count) { return count > 0 && count <= kMostElement
 inline bool is_width(int bits) { return bits >= 1 && bits <= 8; }
 inline bool is_dtype(int dtype) { return dtype >= ACTNN_FLOAT32 && dtype <= ACTNN_FLOAT16; }
 
-ACTNN_INLINE bool is_aligned(const void* pointer, uintptr_t bytes) {
-  return (reinterpret_cast<uintptr_t>(pointer) & (bytes - 1)) == 0;
-}
-
 inline int check_payload(const actnn_format& format, const void* payload, int64_t bytes,
                          int64_t start, int64_t stop) {
   if (!is_count(format.count) || !is_dtype(format.dtype) || !is_width(format.bits) ||

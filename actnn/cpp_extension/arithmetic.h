@@ -43,6 +43,10 @@ ACTNN_INLINE int64_t clamped(int64_t x, int64_t low, int64_t high) {
   return x < low ? low : least(x, high);
 }
 
+ACTNN_INLINE bool is_aligned(const void* pointer, uintptr_t bytes) {
+  return (reinterpret_cast<uintptr_t>(pointer) & (bytes - 1)) == 0;
+}
+
 // ---- Element types
 
 struct BFloat16 {
@@ -58,6 +62,12 @@ template <>
 constexpr float kLargest<BFloat16> = 3.3895313892515355e38f;
 template <>
 constexpr float kLargest<Float16> = 65504.0f;
+
+// Of any number but NaN.
+ACTNN_INLINE uint16_t nearest_bfloat16(float x) {
+  const uint32_t bits = bit_cast<uint32_t>(x);
+  return uint16_t((bits + 0x7FFFu + (bits >> 16 & 1)) >> 16);
+}
 
 // ---- Where things lie in a payload
 
@@ -280,13 +290,13 @@ struct alignas(16) IndexPair {
 };
 
 ACTNN_INLINE IndexPair load_pair(const int64_t* indices, int64_t first, int64_t count) {
-  if (first + 2 <= count && uintptr_t(indices) % 16 == 0)
+  if (first + 2 <= count && is_aligned(indices, 16))
     return *reinterpret_cast<const IndexPair*>(indices + first);
   return {{indices[first], indices[least(first + 1, count - 1)]}};
 }
 
 ACTNN_INLINE void store_pair(int64_t* indices, int64_t first, int64_t count, IndexPair pair) {
-  if (first + 2 <= count && uintptr_t(indices) % 16 == 0) {
+  if (first + 2 <= count && is_aligned(indices, 16)) {
     *reinterpret_cast<IndexPair*>(indices + first) = pair;
   } else {
     indices[first] = pair.each[0];

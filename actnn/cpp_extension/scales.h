@@ -8,7 +8,7 @@
 namespace {
 
 constexpr int64_t kSampledRows = 128;
-constexpr float kTinyScale = 0x1p-100f;  // keeps the reciprocal of a scale finite
+constexpr float kLeastLength = 0x1p-63f;  // the squares of a shorter row may underflow
 
 inline int prepare(ScalesJob& job) {
   if (!is_dtype(job.dtype) || !is_extent(job.rows) || !is_extent(job.width) ||
@@ -23,14 +23,13 @@ inline int prepare(ScalesJob& job) {
 
 // The nearest bfloat16, or 1 if that is not finite.
 ACTNN_INLINE uint16_t table_entry(float x) {
-  const uint32_t bits = bit_cast<uint32_t>(fabsf(x) <= kLargest<BFloat16> ? x : 1.0f);
-  return uint16_t((bits + 0x7FFFu + (bits >> 16 & 1)) >> 16);
+  return nearest_bfloat16(fabsf(x) <= kLargest<BFloat16> ? x : 1.0f);
 }
 
 ACTNN_INLINE void store_row(const ScalesJob& job, int64_t row, float squares) {
   const float length = sqrtf(squares);
   job.row_table[row] = 0;
-  job.row_table[job.rows + row] = table_entry(length < kTinyScale ? kTinyScale : length);
+  job.row_table[job.rows + row] = table_entry(length < kLeastLength ? kLeastLength : length);
 }
 
 struct RowTerms {

@@ -38,8 +38,8 @@ from actnn.store.weights import is_held_anyway, is_weight
 _BACKWARD_CALLS = {Tensor.backward, torch.autograd.backward, torch.autograd.grad}
 # Ways to write to a tensor that leave its version as it was: at once, or at any later time.
 _LENDS_MEMORY = {Tensor.data_ptr}
-_SHARES_MEMORY = {internals.DATA_GETTER, Tensor.numpy, Tensor.__array__}
-_SHARES_MEMORY |= {Tensor.untyped_storage, Tensor.__dlpack__}
+_SHARES_MEMORY = {*internals.DATA_ACCESSORS, Tensor.numpy, Tensor.__array__}
+_SHARES_MEMORY |= {Tensor.storage, Tensor.untyped_storage, Tensor.__dlpack__}
 _SHARES_MEMORY |= set(spellings("unsafe_chunk", "unsafe_split", "unsafe_split_with_sizes"))
 _SPECIAL = _BACKWARD_CALLS | _LENDS_MEMORY | _SHARES_MEMORY
 
@@ -176,7 +176,7 @@ class Mode(TorchFunctionMode):
         elif func in REPLACEMENTS:  # it may run what a compiler cannot trace
             result = None if self.is_tracing else REPLACEMENTS[func](*args, **kwargs)
             reason = "kept by a registered rule"
-        elif not (reason := _why_no_rule_applies(tensors, RULES[func].takes_sparse)):
+        elif not (reason := _why_no_rule_applies(tensors, RULES[func].takes_sparse, call.in_place)):
             reason = "not covered by the rule"
             try:
                 result = RULES[func].function(call, *args, **kwargs)
@@ -249,8 +249,9 @@ class Mode(TorchFunctionMode):
             result = func(*args, **kwargs)
             self.watcher = Watcher()
             return result
-        if internals.is_ordinary(args[0]) and not args[0].is_inference():
-            self.watcher.values.block(args[0]).lend(for_good=func in _SHARES_MEMORY)
+        for x in tensors_in(args):
+            if internals.is_ordinary(x) and not x.is_inference():
+                self.watcher.values.block(x).lend(for_good=func in _SHARES_MEMORY)
         return func(*args, **kwargs)
 
 
@@ -280,7 +281,11 @@ def _glance_at(tensors: list[Tensor]) -> tuple[bool, bool]:
     return needs_gradient, is_small and has_activation
 
 
-def _why_no_rule_applies(tensors: list[Tensor], takes_sparse: bool) -> str:
+def _is_other_view(x: Tensor, of: Tensor) -> bool:
+    return x is not of and x.untyped_storage() is of.untyped_storage()
+
+
+def _why_no_rule_applies(tensors: list[Tensor], takes_sparse: bool, in_place: bool) -> str:
     is_small = True
     for x in tensors:
         size = x.numel()
@@ -297,6 +302,8 @@ def _why_no_rule_applies(tensors: list[Tensor], takes_sparse: bool) -> str:
     if is_small:
         return "small"
     first = tensors[0]
+    if in_place and any(_is_other_view(x, first) for x in tensors[1:]):
+        return "overwrites its own operand"
     if (
         first.dim() > 1
         and is_weight(first)

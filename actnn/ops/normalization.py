@@ -256,7 +256,9 @@ def _derive_by_row(call: Call, out: Tensor, x: Tensor, *operands: Optional) -> T
         return out
     steps = zip((Tensor.sub_, Tensor.mul_, Tensor.mul_, Tensor.add_), operands, strict=True)
     present = [(step, operand) for step, operand in steps if operand is not None]
-    recipe = Recipe(partial(_normalized, [step for step, _ in present]), cost=len(present))
+    recipe = Recipe(
+        partial(_normalized, [step for step, _ in present]), cost=len(present), is_norm=True
+    )
     call.recipes.derive(value, recipe, x, *(operand for _, operand in present))
     return out
 

@@ -69,20 +69,35 @@ class Geometry(_Numbers):
         return Geometry(self.shape, tuple(strides))
 
     @cached_property
+    def overlaps(self) -> bool:
+        """Whether, broadcasts apart, it has more elements than lie between its ends."""
+        return math.prod(self.shape[dim] for dim in self.moving_dims) > self.end - self.offset
+
+    @cached_property
+    def has_gaps(self) -> bool:
+        reach = 1
+        for dim in reversed(self.moving_dims):
+            if self.strides[dim] > reach:
+                return True
+            reach += (self.shape[dim] - 1) * self.strides[dim]
+        return False
+
+    @cached_property
     def without_repeats(self) -> Geometry:
-        """Each element once: broadcasts collapsed, and overlapping windows laid end to end."""
+        """Broadcasts collapsed, and overlapping windows laid end to end if they leave no gap."""
+        if self.overlaps and not self.has_gaps:
+            return Geometry((self.end - self.offset,), (1,), self.offset)
         shape = tuple(
             size if stride else 1 for size, stride in zip(self.shape, self.strides, strict=True)
         )
-        if math.prod(shape) > self.end - self.offset:
-            return Geometry((self.end - self.offset,), (1,), self.offset)
         return Geometry(shape, self.strides, self.offset)
 
     @cached_property
     def within_copy(self) -> Geometry:
         """The same view of a copy of `without_repeats`."""
-        has_no_gaps = self.without_repeats.numel == self.end - self.offset
-        return Geometry(self.shape, self.strides) if has_no_gaps else self.compacted
+        return (
+            Geometry(self.shape, self.strides) if self.without_repeats.is_dense else self.compacted
+        )
 
     def at(self, offset: int) -> Geometry:
         return shared_geometry(self.shape, self.strides, offset)

@@ -245,7 +245,7 @@ class Recipes:
         return x if isinstance(x, View) else self._values.find(x)
 
 
-_AFFINE = Recipe(lambda x, factor, shift: x.mul_(factor).add_(shift), cost=2)
+_AFFINE = Recipe(lambda x, factor, shift: x.mul_(factor).add_(shift), cost=2, is_norm=True)
 
 
 def _is_copy_of(out: Tensor, x: Tensor) -> bool:

@@ -37,10 +37,11 @@ def _stored(value: Value, must_isolate: Hashable = None) -> Source | None:
     source = source_of(value)
     if source is None or source.speculative:
         return None
+    if must_isolate is None:
+        return source
     roots = [source] if isinstance(source, PackedSource) else source.roots
-    return (
-        source if must_isolate is None or all(r.isolates == must_isolate for r in roots) else None
-    )
+    is_isolated = not source.follows_norm and all(r.isolates == must_isolate for r in roots)
+    return source if is_isolated else None
 
 
 class Saver:
@@ -53,7 +54,7 @@ class Saver:
         # What PyTorch's own operator would keep, if known. The program may overwrite all else.
         self.plain_storages: set[torch.UntypedStorage] | None = None
 
-    def reason_to_keep_exact(self, x: Tensor) -> str:
+    def reason_to_keep_exact(self, x: Tensor, style: Style = styles.by_rank) -> str:
         if weights.is_held_anyway(x):
             return "a leaf"
         if not is_packable(x):
@@ -63,14 +64,17 @@ class Saver:
             return "another operator keeps it"
         if self._values.sentinels(x) == Sentinels.YES:
             return "holds a mask's large values"
-        once = geometry_of(x).without_repeats
+        geometry = geometry_of(x)
+        if geometry.overlaps and (style.must_isolate or geometry.has_gaps):
+            return "overlapping windows"
+        once = geometry.without_repeats
         if once.numel < LEAST_ELEMENTS or not once.can_view(x):
             return "a broadcast"
         return "a computed weight" if weights.is_computed_weight(x) else ""
 
     def lossy(self, x: Tensor, style: Style = styles.by_rank) -> Kept:
         """Keeps an activation: by sharing or deriving it if possible, else packed."""
-        if reason := self.reason_to_keep_exact(x):
+        if reason := self.reason_to_keep_exact(x, style):
             return self.exact(x, reason)
         return Kept(self._window(x, style, self.row(x, "shared", 0)), token_for(x))
 
@@ -138,12 +142,12 @@ class Saver:
         return Kept(deferred.slot, token), deferred
 
     def release(self, deferred: Deferred, style: Style | None = None) -> None:
-        x = deferred.exact()
-        if x is not None and not self.reason_to_keep_exact(x):
+        x, style = deferred.exact(), style or deferred.style
+        if x is not None and not self.reason_to_keep_exact(x, style):
             saver, row = Saver(self._values, self._step, *self._place), deferred.row
             saver.plain_storages = set()
             row.kept, row.bits, row.reason = "shared", 0, ""
-            deferred.release((saver._window(x, style or deferred.style, row), saver.tensors))
+            deferred.release((saver._window(x, style, row), saver.tensors))
 
     def offer_output(self, value: Value) -> None:
         """If another operator keeps the output exact, that can replace all that this one keeps."""

@@ -33,6 +33,7 @@ class Source:
     cost = 1.0  # passes over the value that a rebuild takes
     sliceable = True
     speculative = False  # too dear to rebuild, unless a softmax follows
+    follows_norm = False  # a slice far below the norm's epsilon has the noise of a full-sized one
     roots: tuple[PackedSource, ...] = ()  # of a derived value
 
     def build(self, tensors: Tensors, start: int, stop: int) -> Tensor:
@@ -48,6 +49,7 @@ class Source:
         self.roots = tuple({r: None for some in roots for r in some if isinstance(r, PackedSource)})
         self.sliceable = all(each.sliceable for each in sources)
         self.speculative = any(each.speculative for each in sources)
+        self.follows_norm = any(each.follows_norm for each in sources)
         size = hint(self.layout.numel)
         self.cost = sum(each.cost * min(1.0, hint(each.layout.numel) / size) for each in sources)
 
@@ -82,7 +84,7 @@ class Mask(NamedTuple):
 
 
 class Rescaling(NamedTuple):
-    """A shift and a factor for each channel, as in an `Axis`."""
+    """A norm's shift and factor for each channel, as in an `Axis`."""
 
     table: Slot
     inner: int
@@ -164,6 +166,7 @@ class Fused(Source):
         self.root, self.rescaling, self.addend, self.mask = root, rescaling, addend, mask
         extra = rescaling.table if rescaling else None, mask
         self.inherit([root, addend] if addend else [root], filter(None, extra))
+        self.follows_norm |= rescaling is not None
         self.cost += 2 * (addend is not None)  # as much as the unfused steps: the noise adds up too
 
     def build(self, tensors: Tensors, start: int, stop: int) -> Tensor:
@@ -183,6 +186,7 @@ class Recipe:
     overwrites: bool = True
     whole_dims: tuple[int, ...] = ()
     cost: float = 1.0
+    is_norm: bool = False
 
 
 COPY = Recipe(lambda x: x, cost=0.5)
@@ -211,6 +215,7 @@ class Derived(Source):
         sources = [each.source for each in operands if isinstance(each, Window)]
         self.inherit(sources, (each for each in operands if isinstance(each, Slot)))
         self.cost += recipe.cost
+        self.follows_norm |= recipe.is_norm
         outer = (layout.moving_dims or (0,))[0]
         self._outer = outer - len(layout.shape)  # from the right, as broadcasting counts
         self._splits = all((outer - dim) % len(layout.shape) for dim in recipe.whole_dims)

@@ -161,7 +161,8 @@ def _find(values: list[Value], geometry: Geometry, dtype: torch.dtype) -> View |
             continue
         if placed.is_dense:
             inside = placed.offset <= geometry.offset and geometry.end <= placed.end
-            if inside and (geometry.without_repeats.numel == placed.numel or _is_known(value)):
+            once = geometry.without_repeats
+            if inside and ((once.is_dense and once.numel == placed.numel) or _is_known(value)):
                 return View(value, geometry.at(geometry.offset - placed.offset))
         elif placed.offset == geometry.offset and placed.runs == geometry.runs:
             return View(value, geometry.compacted)

@@ -19,9 +19,8 @@ ACTNN_INLINE float to_float(Float16 value) {
 ACTNN_INLINE void assign(float& out, float value) { out = value; }
 
 ACTNN_INLINE void assign(BFloat16& out, float value) {
-  const uint32_t bits = bit_cast<uint32_t>(value);
-  out.bits =
-      uint16_t((value != value ? bits | 0x400000u : bits + 0x7FFFu + (bits >> 16 & 1)) >> 16);
+  const uint16_t nan = uint16_t(bit_cast<uint32_t>(value) >> 16 | 0x40u);
+  out.bits = value != value ? nan : nearest_bfloat16(value);
 }
 
 ACTNN_INLINE void assign(Float16& out, float value) {
