@@ -183,7 +183,7 @@ def test_the_output_of_a_norm_is_unpacked_in_one_pass(norm, options, floor, monk
 def test_a_chain_of_recipes_is_bounded(x, w):
     def function(x, w):
         for _ in range(60):
-            x = F.leaky_relu(x + F.layer_norm(x, [256]), 0.9) / 2
+            x = F.leaky_relu(x + F.silu(x), 0.9) / 1.6
         return F.linear(x, w)
 
     report = check(function, x, w, floor=20)

@@ -22,7 +22,7 @@ FIRST_BITS = 4  # before anything is known
 _LEAST_BITS = {Kind.PLAIN: 2, Kind.UNEVEN: 2, Kind.PRODUCT: 3, Kind.CURVED: 3}
 _LEAST_BITS |= {Kind.EXPONENTIAL: 4, Kind.RECTIFIED: 4}
 # Multiples of `max_noise` for the parameters one by one: their mean, and one tensor's harm to one.
-_MEAN_ALLOWANCE, _WORST_ALLOWANCE = 2.0, 2.0
+_MEAN_ALLOWANCE, _WORST_ALLOWANCE = 2.0, 3.0
 _AIM = 0.8  # of `max_noise`, so that the scatter of the estimates does not change the plan
 _BYTES_WORTH_A_CHANGE, _NOISE_WORTH_A_CHANGE = 0.95, 0.85
 
