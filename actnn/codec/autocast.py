@@ -8,8 +8,6 @@ from typing import Any
 
 import torch
 
-_NOTHING = nullcontext()
-
 
 @functools.cache
 def _kind_of(device: torch.device) -> str | None:
@@ -17,7 +15,7 @@ def _kind_of(device: torch.device) -> str | None:
 
 
 def autocast_off(device: torch.device) -> AbstractContextManager[Any]:
-    return torch.autocast(device.type, enabled=False) if has_autocast(device) else _NOTHING
+    return torch.autocast(device.type, enabled=False) if has_autocast(device) else nullcontext()
 
 
 def has_autocast(device: torch.device) -> bool:

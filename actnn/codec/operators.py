@@ -66,9 +66,9 @@ def _check(
 def _checked_axes(bits: int, tables: list[Tensor], inners: list[int], beside: Tensor) -> list[Axis]:
     if not 1 <= bits <= 8:
         raise ValueError(f"bits must be from 1 to 8, not {bits}")
-    if len(tables) > 2 or len(tables) != len(inners):
+    axes = [Axis(*pair) for pair in zip(tables, inners, strict=True)]
+    if len(axes) > 2:
         raise ValueError("a tensor can be standardised along two axes at most")
-    axes = list(map(Axis, tables, inners))
     for table, inner in axes:
         shape = table.shape
         shaped = len(shape) == 2 and shape[0] == 2 and shape[1] > 0 and inner > 0

@@ -26,7 +26,7 @@ class Launch(ctypes.Structure):
     )
 
 
-# actnn_format, with its two axes. A nested ctypes.Structure takes ten times as long to fill.
+# actnn_format, with its two axes. A nested ctypes.Structure is slow to fill.
 FORMAT = struct.Struct("q4i Pqq Pqq P")
 
 
