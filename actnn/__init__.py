@@ -7,8 +7,8 @@ from actnn.codec.packed import Packed
 from actnn.codec.quantizing import quantize
 from actnn.compat import *  # noqa: F403
 from actnn.compressor import Compressor, compress, compressor_of, remove, report
-from actnn.ops.custom import register_rule, save_for_backward, saved_tensors
 from actnn.reporting import Report
+from actnn.run.custom import register_rule, save_for_backward, saved_tensors
 
 __version__ = "0.1.0"
 __all__ = [

@@ -7,24 +7,30 @@ import threading
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
-from actnn import scoped_class, torch_internals
+from actnn import scoped_class
+from actnn._torch import features
+from actnn._torch.checkpoints import running_checkpoint
+from actnn._torch.compiler import never_compiled, uncompiled_name
+from actnn._torch.dispatch import is_functionalizing, is_transformed
+from actnn._torch.modules import running_modules
 from actnn.codec.layout import GroupSize, Rounding
-from actnn.compiling.marks import Mark
-from actnn.control.controller import Controller
-from actnn.control.planning import Goal
-from actnn.control.state import VERSION, controller_from, state_of
-from actnn.control.step import Form, Step
-from actnn.ops import mode
-from actnn.ops.watcher import tensors_in
 from actnn.options import Exclusions, Options, checked_options
+from actnn.plan.widths import Goal
 from actnn.reporting import Report
+from actnn.run import runner
+from actnn.run.compiled.marks import Mark
+from actnn.run.controller import Controller
+from actnn.run.nodes import tensors_in
+from actnn.run.state import VERSION, controller_from, state_of
+from actnn.run.step import Form, Step
+from actnn.run.tapes import Tapes
 from actnn.scoped_class import MEMBER
 
 _Module = TypeVar("_Module", bound=nn.Module)
@@ -57,8 +63,9 @@ class Compressor:
         project: float | None = None,
         pack_checkpoints: bool = False,
         offload: bool = False,
+        plan_for: str | None = None,
     ) -> None:
-        form = Form(group_size, rounding, project, pack_checkpoints, offload)
+        form = Form(group_size, rounding, project, pack_checkpoints, offload, plan_for)
         options = checked_options(bits, adaptive, max_noise, activation_budget, form, exclude)
         if names := [each for each in options.exclude if isinstance(each, str)]:
             raise ValueError(
@@ -69,10 +76,12 @@ class Compressor:
 
     def _set_up(self, options: Options, controller: Controller) -> None:
         self._options, self._controller = options, controller
+        self._tapes = Tapes(options.form.plan_for, options.form.project is not None)
+        features.warn_of_missing()
         self._is_paused = self._has_checked_use = False
         self._mark = Mark(self, "", str(id(self)) if options.exclude else "")
 
-    @torch_internals.never_compiled
+    @never_compiled
     def __enter__(self) -> Compressor:
         if torch.compiler.is_compiling():
             self._mark.enter()
@@ -82,7 +91,7 @@ class Compressor:
             vars(_thread).setdefault("blocks", []).append(scope)
         return self
 
-    @torch_internals.never_compiled
+    @never_compiled
     def __exit__(self, *error: Any) -> None:
         if torch.compiler.is_compiling():
             self._mark.leave()
@@ -96,12 +105,18 @@ class Compressor:
     def _report(self, model: nn.Module | None) -> Report:
         return Report(self._controller, self._options.form.project is not None, model)
 
+    def freeze(self) -> None:
+        """Stops measuring, and keeps the widths as they are. Capturing a CUDA graph needs this."""
+        self._controller.is_frozen = True
+
     def state_dict(self) -> dict[str, Any]:
         """What a resumed run needs in order to go on bit for bit, as plain data."""
         return state_of(self._controller)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        is_frozen = self._controller.is_frozen
         self._controller = controller_from(state, self._options.goal)
+        self._controller.is_frozen |= is_frozen
 
     def __getstate__(self) -> dict[str, Any]:
         return {
@@ -125,14 +140,16 @@ class Compressor:
         finally:
             self._controller, self._is_paused = real, False
 
-    def _scope(self, opener: object, is_whole: bool) -> AbstractContextManager[mode.Mode | None]:
-        is_foreign = torch_internals.is_transformed() or torch_internals.is_functionalizing()
-        if not torch.is_grad_enabled() or self._is_paused or is_foreign:
+    def _scope(
+        self, opener: object, is_whole: bool
+    ) -> AbstractContextManager[runner.Runner | None]:
+        is_off = self._is_paused or not features.is_on(features.COMPRESSION)
+        if is_off or not torch.is_grad_enabled() or is_transformed() or is_functionalizing():
             return nullcontext()
-        current = mode.current_mode()
+        current = runner.thread.runner
         if current is not None and getattr(current.scopes[-1], "compressor", None) is self:
             return nullcontext(current)
-        return mode.opened(_Scope(self, id(opener), is_whole))
+        return runner.opened(_Scope(self, id(opener), is_whole))
 
     def _locate(self, modules: Iterable[nn.Module]) -> tuple[str, bool]:
         """The name of the first of some modules, each inside the next, and if it is excluded."""
@@ -149,41 +166,37 @@ class Compressor:
     def _check_use(self) -> None:
         """Once, after the first whole forward pass."""
         self._has_checked_use = True
-        ledger = self._controller.ledger
-        if 2 * ledger.checkpointed_layers > ledger.layers:
+        usage = self._controller.usage
+        if 2 * usage.checkpointed_layers > usage.layers:
             if not self._options.form.pack_checkpoints:
                 warnings.warn(_CHECKPOINTED, stacklevel=2)
-        elif not ledger.entries and (reason := self.report()._why_nothing_is_compressed()):
+        elif not usage.entries and (reason := self.report()._why_nothing_is_compressed()):
             warnings.warn(f"actnn has compressed nothing: {reason}.", stacklevel=2)
 
 
 class _Scope:
     def __init__(self, compressor: Compressor, opener: int, is_whole: bool) -> None:
         self.compressor, self._opener, self._is_whole = compressor, opener, is_whole
-        self._step: Step | None = None
-        self.may_exclude = bool(compressor._options.exclude)
+        self.may_exclude, self.tapes = bool(compressor._options.exclude), compressor._tapes
 
-    @property
+    @cached_property
     def step(self) -> Step:
-        if self._step is None:
-            self._step = Step(
-                self.compressor._controller, self._opener, self.compressor._options.form
-            )
-        return self._step
+        owner = self.compressor
+        return Step(owner._controller, self._opener, owner._options.form, owner._tapes)
 
     def end_step(self, has_failed: bool = False) -> None:
-        step, self._step = self._step, None
+        step = vars(self).pop("step", None)
         if step is not None:
             step.close(has_failed)
         if self._is_whole and not (has_failed or self.compressor._has_checked_use):
             self.compressor._check_use()
 
     def locate(self) -> tuple[str, bool]:
-        return self.compressor._locate(torch_internals.running_modules())
+        return self.compressor._locate(running_modules())
 
     def mark(self) -> Mark:
         """That of the innermost running module."""
-        members = (vars(module).get(MEMBER) for module in torch_internals.running_modules())
+        members = (vars(module).get(MEMBER) for module in running_modules())
         ours = (each.mark for each in members if each and each.compressor is self.compressor)
         return next(ours, self.compressor._mark)
 
@@ -195,6 +208,7 @@ class _Member:
         self, compressor: Compressor, name: str, excluded: bool, pattern: str = ""
     ) -> None:
         """`pattern` tells which modules inside it are excluded."""
+        self.is_block = name[-1:].isdigit()  # one of a series, which starts a tape
         self.compressor, self.name, self.excluded = compressor, name, excluded
         self.pattern, self.mark = pattern, Mark(compressor, name, pattern)
 
@@ -205,25 +219,46 @@ class _Member:
         """Of a model that was pickled before members had a pattern."""
         _Member.__init__(self, **state, pattern=state["name"])
 
-    @partial(torch_internals.never_compiled, with_callees=False)
+    @partial(never_compiled, with_callees=False)
     def run(self, module: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
+        current = self._open_runner(module, args)
+        if current is not None:
+            output = forward(module, *args, **kwargs)
+            current.account_outside([output])
+            return output
         with self._scope(module, args, kwargs) as current:
             output = forward(module, *args, **kwargs)
             if current is not None:
                 current.account_outside([output])
             return output
 
-    @torch_internals.never_compiled
+    @never_compiled
+    def _open_runner(self, module: nn.Module, args: Any) -> runner.Runner | None:
+        """The runner, if the module can simply go on in the scope that is open."""
+        current = runner.thread.runner
+        if current is None or not torch.is_grad_enabled() or _has_fast_path(module):
+            return None
+        if getattr(current.scopes[-1], "compressor", None) is not self.compressor:
+            return None
+        if self.is_block and module._modules:
+            current.start_block(args)
+        return current
+
+    @never_compiled
     def _scope(self, module: nn.Module, args: Any, kwargs: Any) -> AbstractContextManager[Any]:
-        will_have_backward = torch.is_grad_enabled() or torch_internals.running_checkpoint()
+        will_have_backward = torch.is_grad_enabled() or running_checkpoint()
         if not will_have_backward or _is_inference(module, args, kwargs):
-            return mode.suspended()
+            return runner.suspended()
         return self.compressor._scope(opener=module, is_whole=not self.name)
 
 
+def _has_fast_path(module: nn.Module) -> bool:
+    """As torch's transformer layers have for inference. A mode would bar it."""
+    return not module.training and type(module).__module__.startswith("torch.nn.")
+
+
 def _is_inference(module: nn.Module, args: Any, kwargs: Any) -> bool:
-    """Whether torch's transformer layers might take their fast path, which a mode would bar."""
-    if module.training or not type(module).__module__.startswith("torch.nn."):
+    if not _has_fast_path(module):
         return False
     tensors = chain(tensors_in([args, kwargs]), module.parameters())
     return not (torch.is_grad_enabled() and any(x.requires_grad for x in tensors))
@@ -242,6 +277,7 @@ def compress(
     project: float | None = None,
     pack_checkpoints: bool = False,
     offload: bool = False,
+    plan_for: str | None = None,
 ) -> _Module:
     """Makes `model` keep its activations in a few bits for backward. Returns the same object.
 
@@ -258,15 +294,16 @@ def compress(
         pack_checkpoints: also pack the inputs that `torch.utils.checkpoint` keeps. Backward then
             recomputes from lossy values, which can change data-dependent routing.
         offload: keep the packed tensors in pinned host memory.
+        plan_for: plan for this hardware, such as "h100", and not for the one that runs the model.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"compress takes a torch.nn.Module, not {type(model).__name__}")
-    form = Form(group_size, rounding, project, pack_checkpoints, offload)
+    form = Form(group_size, rounding, project, pack_checkpoints, offload, plan_for)
     options = checked_options(bits, adaptive, max_noise, activation_budget, form, exclude)
     excluded: set[nn.Module] = set()
     unmatched = list(options.exclude)
     for name, module in model.named_modules(remove_duplicate=False):
-        spellings = {name, torch_internals.uncompiled_name(name)}
+        spellings = {name, uncompiled_name(name)}
         if matches := [each for alias in spellings for each in options.matching(alias, module)]:
             excluded.update(module.modules())
             unmatched = [each for each in unmatched if each not in matches]
@@ -283,7 +320,7 @@ def compress(
         # No two steps may share their noise.
         controller.steps = earlier.compressor._controller.steps
     for name, module in model.named_modules():
-        name, inside = torch_internals.uncompiled_name(name), module.modules() if excluded else ()
+        name, inside = uncompiled_name(name), module.modules() if excluded else ()
         pattern = " ".join(str(index) for index, each in enumerate(inside) if each in excluded)
         vars(module)[MEMBER] = _Member(compressor, name, module in excluded, pattern)
         if not name or not scoped_class.is_stock_leaf(module):

@@ -12,8 +12,9 @@ from torch import nn
 
 from actnn.codec import arguments
 from actnn.codec.layout import ROUNDINGS
-from actnn.control.planning import Goal
-from actnn.control.step import Form
+from actnn.plan.hardware import PRESETS, preset_in
+from actnn.plan.widths import Goal
+from actnn.run.step import Form
 
 Exclusion = str | type[nn.Module]
 Exclusions = Exclusion | Iterable[Exclusion] | None
@@ -89,7 +90,18 @@ def checked_options(
     arguments.check_flag("offload", form.offload)
     if form.project is not None and goal.bits is None:
         raise ValueError("project needs bits: no choice of widths can bound the projection's noise")
+    form = form._replace(plan_for=_checked_hardware(form.plan_for))
     return Options(goal, form, _checked_exclusions(exclude))
+
+
+def _checked_hardware(name: object) -> str | None:
+    if name is None:
+        return None
+    if not isinstance(name, str):
+        raise TypeError(f'plan_for takes the name of some hardware, such as "h100", not {name!r}')
+    if (preset := preset_in(name)) is None:
+        raise ValueError(f"plan_for={name!r} names none of {', '.join(PRESETS)}")
+    return preset
 
 
 def _checked_exclusions(exclude: Exclusions) -> tuple[Exclusion, ...]:

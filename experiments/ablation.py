@@ -23,23 +23,29 @@ from tasks import TASKS, Baseline, gradient
 from tqdm import tqdm
 
 import actnn
-from actnn.store import payloads, recipes
+from actnn.codec.format import NO_AXIS
+from actnn.plan import planner
+from actnn.run import storing
 
 
-def _prepared_with(**changes: Any) -> AbstractContextManager[Any]:
-    describe = payloads.described
-    return mock.patch.object(
-        payloads, "described", lambda prepared, form: describe(prepared._replace(**changes), form)
-    )
+def _packed_with(**changes: Any) -> AbstractContextManager[Any]:
+    usual = storing.packing_for
+
+    def changed(*arguments: Any) -> Any:
+        packing = usual(*arguments)
+        return packing._replace(scheme=packing.scheme._replace(**changes))
+
+    return mock.patch.object(storing, "packing_for", changed)
 
 
+_UNSCALED = {"outer": NO_AXIS, "channels": 0, "has_columns": False, "affine_channels": 0}
 VARIANTS: dict[str, tuple[dict[str, Any], Callable[[], AbstractContextManager[Any]]]] = {
     "everything": ({}, nullcontext),
     "no dither": ({"rounding": "stochastic"}, nullcontext),
-    "no centring or scaling": ({}, partial(_prepared_with, axes=[])),
-    "no rotation": ({}, partial(_prepared_with, rotate=False)),
+    "no centring or scaling": ({}, partial(_packed_with, **_UNSCALED)),
+    "no rotation": ({}, partial(_packed_with, rotate=False)),
     # Then a recipe is always too dear, and its result is packed.
-    "no deriving": ({}, partial(mock.patch.object, recipes, "MOST_COST", 0.0)),
+    "no deriving": ({}, partial(mock.patch.object, planner, "MOST_PASSES", 0.0)),
     "no adaptive bits": ({"adaptive": False}, nullcontext),
 }
 

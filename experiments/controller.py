@@ -28,7 +28,7 @@ SETTINGS = {"default": {}, "bits=3": {"bits": 3}, "3 bits, fixed": {"bits": 3, "
 
 def cost(task: Task, device: torch.device, steps: int) -> float:
     models = {"measuring": task.model, "still": deepcopy(task.model)}
-    actnn.compressor_of(models["still"])._controller.is_learning = False
+    actnn.compressor_of(models["still"]).freeze()
 
     def step(model: nn.Module, numbers: Any) -> None:
         task.loss(model, next(numbers)).backward()

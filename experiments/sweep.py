@@ -92,7 +92,7 @@ def measure(name: str, precision: str) -> dict[str, Any]:
         return {"plain_pytorch_fails": str(error).splitlines()[0]}
     before = trial.held() if precision == "float32" else None
     actnn.compress(trial.model, bits=8, adaptive=False)
-    actnn.compressor_of(trial.model)._controller.is_learning = False  # it would only take time
+    actnn.compressor_of(trial.model).freeze()  # it would only take time
     output, lossy = trial.gradient()
     result = {
         "same_bits": torch.equal(output, expected),
@@ -100,7 +100,7 @@ def measure(name: str, precision: str) -> dict[str, Any]:
     }
     if before is not None:
         actnn.compress(trial.model, bits=4, adaptive=False)
-        actnn.compressor_of(trial.model)._controller.is_learning = False
+        actnn.compressor_of(trial.model).freeze()
         result["held"] = before / trial.held()
     return result
 

@@ -10,7 +10,7 @@ from hypothesis import HealthCheck, settings
 from actnn.codec import backends, layout, reference
 from actnn.codec.native import Native
 from actnn.cpp_extension import build, loader
-from actnn.store import saved
+from actnn.plan import hardware
 
 settings.register_profile(
     "quick",
@@ -80,5 +80,4 @@ def backend(request, device, monkeypatch):
 @pytest.fixture
 def tiny_slices(monkeypatch):
     """Makes backward run in slices even on the small tensors of the tests."""
-    monkeypatch.setattr(saved, "CPU_SLICE_BYTES", 4096)
-    monkeypatch.setattr(saved, "ACCELERATOR_SLICE_BYTES", 4096)
+    monkeypatch.setattr(hardware.Hardware, "slice_bytes", 4096)

@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
-from actnn.control.allocation import allocate
+from actnn.plan.allocation import allocate
 
 BITS = np.array([1, 2, 3, 4, 8])
 

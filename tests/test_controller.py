@@ -186,7 +186,7 @@ def test_a_layer_that_joins_later_is_measured_soon():
 def test_measuring_leaves_no_trace(plain):
     calls = []
     measured, unmeasured = (actnn.compress(copy.deepcopy(plain)) for _ in range(2))
-    actnn.compressor_of(unmeasured)._controller.is_learning = False
+    actnn.compressor_of(unmeasured).freeze()
     next(measured.parameters()).register_hook(calls.append)
     state = torch.get_rng_state()
     assert all(map(torch.equal, *(gradients(m, m.batch(0)) for m in (measured, unmeasured))))

@@ -60,9 +60,9 @@ def test_emulated_barriers_order_threads_and_a_missed_one_fails(tmp_path):
 def test_a_failed_launch_is_an_error_with_its_cause(emulated_folder):
     library, x = loader.load("cuda", emulated_folder), torch.zeros(8)
     arguments = 0, 8, x.data_ptr(), 0.0, 1.0, None, 0, x.data_ptr(), 1
-    library.call("pack_mask", loader.Launch(None, 1), *arguments)
+    library.call("pack_mask", loader.LAUNCH.pack(0, 1, 0, 0), *arguments)
     with pytest.raises(RuntimeError, match="invalid device"):
-        library.call("pack_mask", loader.Launch(None, 5), *arguments)
+        library.call("pack_mask", loader.LAUNCH.pack(0, 5, 0, 0), *arguments)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="preloads the sanitizers' runtime")

@@ -21,6 +21,7 @@ EXPECTED = {
     "positions": (2, ["(LDG|STG)"]),
     "grids": (9, []),
     "scales": (6, []),
+    "tables": (1, []),
 }
 
 

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from checking import activation, check, weight
 
 import actnn
-from actnn.torch_internals import SYNC_BATCH_NORM
+from actnn._torch.autograd import SYNC_BATCH_NORM
 
 
 class Snake(torch.autograd.Function):

@@ -12,10 +12,9 @@ from hypothesis import strategies as st
 
 import actnn
 from actnn.codec import masks, noise, operators, reference
-from actnn.codec.encoding import encode
+from actnn.codec.format import LENGTHS, Format, Scheme
 from actnn.codec.layout import DTYPES, GROUP, Axis, code_bytes, position_bits, sections_of
 from actnn.codec.packed import unpack_into
-from actnn.codec.standardize import rows_and_columns
 
 pytestmark = pytest.mark.usefixtures("backend")
 
@@ -198,10 +197,11 @@ def test_the_scales_of_a_matrix_are_its_lengths_and_moments(rows, width, has_mom
     x = normal(rows * width + 1, dtype)[1:].view(rows, width)
     x.mul_(torch.logspace(-1, 1, rows)[:, None]).mul_(torch.linspace(0, 4, width)).add_(2)
     moments = normal(2 * rows).view(2, rows).exp() if has_moments else None
-    *by_row, columns = operators.scale_matrix(x, moments, True)
+    by_row, columns = (torch.empty(2, size, dtype=torch.bfloat16) for size in x.shape)
+    operators.scale_matrix(x, moments, None if has_moments else by_row, columns)
     if not has_moments:
         lengths = F.pad(x.double().norm(dim=1)[None], (0, 0, 1, 0))
-        torch.testing.assert_close((moments := by_row[0]).double(), lengths, rtol=2**-7, atol=0)
+        torch.testing.assert_close((moments := by_row).double(), lengths, rtol=2**-7, atol=0)
     sample = ((x.double() - moments[0, :, None]) / moments[1, :, None])[:: 5 if rows > 512 else 1]
     floor = 1 / 3 if has_moments else width**-0.5 / 3
     expected = torch.stack([sample.mean(0), sample.std(0, correction=0).clamp_min(floor)])
@@ -212,7 +212,9 @@ def test_the_scales_of_a_matrix_are_its_lengths_and_moments(rows, width, has_mom
 def test_scales_and_their_reciprocals_are_finite_whatever_the_data(odd):
     x = normal(40 * 9).view(40, 9)
     x[3], x[5, 2] = odd, odd
-    for table in operators.scale_matrix(x, None, True):
+    tables = [torch.empty(2, size, dtype=torch.bfloat16) for size in x.shape]
+    operators.scale_matrix(x, None, *tables)
+    for table in tables:
         assert torch.cat([table.flatten(), 1 / table[1]]).isfinite().all()
 
 
@@ -220,7 +222,8 @@ def test_scales_and_their_reciprocals_are_finite_whatever_the_data(odd):
 def test_one_row_of_another_size_does_not_harm_the_rest(factor):
     x = normal(40 * 50).view(40, 50)
     x[0] *= factor
-    back = encode(x, 8, 0, "dither", True, rows_and_columns(x)).dequantize()
+    format = Format(Scheme(x.numel(), x.dtype, LENGTHS, 40, 50, True, True), 8, x.device)
+    format.unpack(format.pack(x, 0), back := torch.empty_like(x))
     assert decibels(back[1:], x[1:]) > 40
 
 

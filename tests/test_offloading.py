@@ -10,7 +10,7 @@ from small_models import ConvNet, Transformer, gradients, memory, twins, whole_g
 from torch.utils.checkpoint import checkpoint
 
 import actnn
-from actnn.store import offloading
+from actnn.saved import offloading
 
 
 @pytest.fixture(autouse=True)

@@ -164,11 +164,14 @@ def test_the_operators_pass_opcheck():
     )
     indices = torch.randint(4, (300,))
     codes = operators.pack_positions(indices, table[:1], table, 1)
+    rows, columns = (torch.ones(2, size, dtype=torch.bfloat16) for size in (50, 6))
     for operator, arguments in [
         (operators.pack, (x, 3, True, [torch.ones(2, 3)], [1], 1, None)),
         (operators.unpack, (payload, 300, 3, True, False, [], [], 0, True, mask, torch.ones(300))),
-        (operators.scale_matrix, (x.view(50, 6), None, True)),
-        (operators.scale_matrix, (x.view(50, 6), torch.ones(2, 50), True)),
+        (operators.pack_into, (x, 3, False, [], [], 1, None, None, payload.clone())),
+        (operators.scale_matrix, (x.view(50, 6), None, rows, columns)),
+        (operators.scale_matrix, (x.view(50, 6), torch.ones(2, 50), None, columns)),
+        (operators.fill_tables, ([None], [x], [torch.ones(2, 300)], [2])),
         (operators.pack_mask, (x, 0.0, 1.0, torch.empty(300))),
         (operators.apply_mask, (x, mask, 0, 1.0, 0.0, torch.empty(300))),
         (operators.pack_positions, (indices, table[:1], table, 1)),

@@ -13,8 +13,8 @@ from operator_cases import CASES
 from torch import nn
 
 import actnn
-from actnn.store import recipes
-from actnn.store.sources import Derived
+from actnn.plan import planner
+from actnn.saved.sources import Derived
 
 
 @pytest.fixture
@@ -167,7 +167,7 @@ def test_the_output_of_a_norm_is_unpacked_in_one_pass(norm, options, floor, monk
     def function(x, scale, shift, last):
         return F.linear(norm(x * 3 + 7, scale, shift), last)
 
-    monkeypatch.delattr(Derived, "around")
+    monkeypatch.delattr(Derived, "whole")
     inputs = (
         activation(6, 24, 5, 24),
         weight(24, frozen=True),
@@ -187,7 +187,7 @@ def test_a_chain_of_recipes_is_bounded(x, w):
         return F.linear(x, w)
 
     report = check(function, x, w, floor=20)
-    assert 60 / recipes.MOST_COST < kinds(report).count("packed") < 60
+    assert 60 / planner.MOST_PASSES < kinds(report).count("packed") < 60
 
 
 @pytest.mark.parametrize("order", [1, 2])

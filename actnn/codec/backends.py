@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from actnn.codec import noise, reference
-from actnn.codec.layout import DTYPES, GROUP, Axis, Grids, ceil_div, code_bytes, sections_of
+from actnn.codec.layout import DTYPES, GROUP, Axis, Grids, Table, ceil_div, code_bytes, sections_of
 from actnn.codec.native import Native
 from actnn.cpp_extension import loader
 
@@ -51,6 +51,9 @@ def _sample_results(backend: Backend, device: torch.device) -> list[Tensor]:
             backend.unpack(
                 payload, count, bits, True, rotate, axes, 0, add, None if add else mask, out, starts
             )
+        filled = [buffer(2 * size, torch.float32).view(2, -1) for size in (count, 7)]
+        how = DTYPES.index(dtype) + 1
+        backend.fill_tables([Table(x, x, filled[0], how), Table(None, x[:7], filled[1], 0)])
         backend.apply_mask(x, mask, 0, 2.0, 0.5, buffer(count, dtype))
         grids = Grids(count, 500, count, bits + 3, "dither", rotate, grid, None, seed)
         codes = buffer(ceil_div(count, 8) * grids.bits)

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from actnn.torch_internals import is_traced
+from actnn._torch.dispatch import is_traced
 
 GROUP = 256
 BLOCK = 64
@@ -34,6 +34,24 @@ class Axis(NamedTuple):
 
     table: Tensor
     inner: int
+
+
+# What becomes of a table's factors, as in actnn.h.
+COPY, INVERT, SCALES, INVERSE_SCALES = range(4)
+
+
+class Table(NamedTuple):
+    """How to fill the float32 table of an `Axis`. Missing shifts are 0, and missing factors 1."""
+
+    shifts: Tensor | None
+    factors: Tensor | None
+    out: Tensor
+    how: int
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """Of the vectors."""
+        return next((x.dtype for x in self[:2] if isinstance(x, Tensor)), torch.float32)
 
 
 class Grids(NamedTuple):
@@ -129,7 +147,10 @@ def are_alike(shape: Sequence[int], strides: Sequence[int], others: Sequence[int
 
 def with_strides(x: Tensor, strides: tuple[int, ...]) -> Tensor:
     """`x` laid out by the dense `strides`; a copy only if it is not so already."""
-    return x if are_alike(x.shape, x.stride(), strides) else copied(x, x.shape, strides, x.dtype)
+    own = x.stride()
+    if own == strides or are_alike(x.shape, own, strides):
+        return x
+    return copied(x, x.shape, strides, x.dtype)
 
 
 def copied(x: Tensor, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:

@@ -7,25 +7,43 @@ import math
 import torch
 from torch import Tensor
 
+from actnn._torch.dispatch import dispatch_modes, is_traced
 from actnn.codec import operators
+from actnn.codec.backends import backend_for
 from actnn.codec.layout import flat, unflat
-from actnn.torch_internals import is_traced
+from actnn.codec.native import Native
 
 
-def between(dense: Tensor, low: float, high: float = math.nan) -> Tensor:
-    """The mask that is clear where `dense <= low` or `dense >= high`; a NaN sets its bit."""
+def _native(x: Tensor) -> Native | None:
+    """The kernels, if they may be called directly."""
+    backend = None if dispatch_modes() else backend_for(x.device)
+    return backend if type(backend) is Native else None
+
+
+def between(
+    dense: Tensor, low: float, high: float = math.nan, relu: Tensor | None = None
+) -> Tensor:
+    """The mask that is clear where `dense <= low` or `dense >= high`; a NaN sets its bit.
+
+    `relu`, which may be the input, receives the input's ReLU in the same pass.
+    """
+    if (native := _native(dense)) is not None:
+        mask = dense.new_empty((dense.numel() + 7) // 8, dtype=torch.uint8)
+        native.pack_mask(dense, low, high, relu, mask)
+        return mask
+    values = flat(dense.detach())
     if is_traced(dense):
-        return operators.mask_of(flat(dense), low, high)
-    return operators.pack_mask(flat(dense), low, high, None)
+        return operators.mask_of(values, low, high)
+    return operators.pack_mask(values, low, high, None if relu is None else flat(relu.detach()))
+
+
+def relu(dense: Tensor, out: Tensor) -> Tensor:
+    """Writes the ReLU to `out` and returns its mask."""
+    return between(dense, 0.0, math.nan, out)
 
 
 def from_bools(dense: Tensor) -> Tensor:
     return between(dense.to(torch.bfloat16), 0.0)
-
-
-def relu(dense: Tensor, out: Tensor) -> Tensor:
-    """Writes the ReLU to `out`, which may be the input, and returns its mask, in one pass."""
-    return operators.pack_mask(flat(dense), 0.0, math.nan, flat(out))
 
 
 def apply(
@@ -36,6 +54,9 @@ def apply(
         return unflat(
             operators.masked(flat(dense), mask, first, on, off), dense.shape, dense.stride()
         )
-    out = dense if in_place else dense.new_empty_strided(dense.shape, dense.stride())
-    operators.apply_mask(flat(dense), mask, first, on, off, flat(out))
+    out = dense if in_place else torch.empty_like(dense)
+    if (native := _native(dense)) is not None:
+        native.apply_mask(dense, mask, first, on, off, out)
+    else:
+        operators.apply_mask(flat(dense), mask, first, on, off, flat(out))
     return out

@@ -7,9 +7,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from actnn.codec.layout import DTYPES, ROUNDINGS, Axis, Grids, position_bits
+from actnn._torch.dispatch import cuda_stream
+from actnn.codec.layout import DTYPES, ROUNDINGS, Axis, Grids, Table, position_bits
 from actnn.cpp_extension import loader
-from actnn.cpp_extension.loader import FORMAT, Launch, Library, Windows
+from actnn.cpp_extension.loader import FORMAT, LAUNCH, TABLE, Library, Windows
 
 
 def _address(x: Tensor | None) -> int:
@@ -54,16 +55,27 @@ class Native:
     def __init__(self, library: Library, device: torch.device, portable: bool = False) -> None:
         self.library, self._device, self._portable = library, device, portable
         self._is_cuda = device.type == "cuda"
+        self.needs_scratch = library.target.startswith("CUDA")
         # Devices differ on the sign of relu(-0), and the forward pass must keep its bits.
         probes = {dtype: torch.full((1,), -0.0, dtype=dtype, device=device) for dtype in DTYPES}
         self._keeps_negative_zero = {key: bool(x.relu().signbit()) for key, x in probes.items()}
 
-    def _call(self, kernel: str, *arguments: object) -> None:
+    def launch(self) -> bytes:
         if self._is_cuda:
-            launch = Launch(torch.cuda.current_stream(self._device).cuda_stream, self._device.index)
-        else:
-            launch = Launch(None, 0, torch.get_num_threads(), self._portable)
-        self.library.call(kernel, launch, *arguments)
+            return LAUNCH.pack(cuda_stream(self._device.index), self._device.index, 0, 0)
+        return LAUNCH.pack(0, 0, torch.get_num_threads(), self._portable)
+
+    def _call(self, kernel: str, *arguments: object) -> None:
+        self.library.call(kernel, self.launch(), *arguments)
+
+    def fill_tables(self, tables: Sequence[Table]) -> None:
+        described = (
+            TABLE.pack(
+                *map(_address, each[:3]), each.out.shape[1], DTYPES.index(each.dtype), each.how
+            )
+            for each in tables
+        )
+        self._call("fill_tables", b"".join(described), len(tables))
 
     def pack(
         self,

@@ -8,6 +8,7 @@ import itertools
 import torch
 from torch import Tensor
 
+from actnn._torch.dispatch import is_faking
 from actnn.codec.layout import BLOCK, GROUP, ceil_div
 
 # As signed numbers: torch has no unsigned 32-bit arithmetic, and the bits come out the same.
@@ -38,6 +39,8 @@ def is_capturing(device: torch.device | None = None) -> bool:
     """Whether a CUDA graph is being captured there, or on the current device."""
     if not (torch.cuda.is_initialized() and (device is None or device.type == "cuda")):
         return False
+    if device is None or device.index == torch.cuda.current_device():
+        return torch.cuda.is_current_stream_capturing()
     with torch.cuda.device(device):
         return torch.cuda.is_current_stream_capturing()
 
@@ -46,7 +49,7 @@ def replay_salt(device: torch.device) -> Tensor | None:
     """While a CUDA graph is captured, a number on the device that every replay changes."""
     counter = _replay_counters.get(device)
     if not is_capturing(device):
-        if counter is None:
+        if counter is None and not is_faking():
             with torch.inference_mode(False):
                 _replay_counters[device] = torch.zeros(1, dtype=torch.int64, device=device)
         return None

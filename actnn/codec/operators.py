@@ -8,12 +8,12 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from itertools import compress
 from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
 
+from actnn._torch.dispatch import is_dispatch_watched
 from actnn.codec.backends import backend_for
 from actnn.codec.layout import (
     DTYPES,
@@ -21,12 +21,12 @@ from actnn.codec.layout import (
     ROUNDINGS,
     Axis,
     Grids,
+    Table,
     ceil_div,
     code_bytes,
     position_bits,
     sections_of,
 )
-from actnn.torch_internals import is_dispatch_watched
 
 _Kernel = TypeVar("_Kernel", bound=Callable[..., Any])
 _LIBRARY = torch.library.Library("actnn", "DEF")
@@ -61,6 +61,15 @@ def _check(
         raise ValueError(f"{name} must be flat, contiguous, one of {dtypes} and on {beside.device}")
     if size is not None and x.numel() != size:
         raise ValueError(f"{name} is truncated or damaged: its size is {x.numel()}, not {size}")
+
+
+def _check_table(
+    name: str, x: Tensor | None, dtype: torch.dtype, channels: int, beside: Tensor
+) -> None:
+    if x is not None:
+        if x.shape != (2, channels) or not x.is_contiguous():
+            raise ValueError(f"{name} must be contiguous, with two rows of {channels}")
+        _check(name, x.view(-1), (dtype,), beside)
 
 
 def _checked_axes(bits: int, tables: list[Tensor], inners: list[int], beside: Tensor) -> list[Axis]:
@@ -102,12 +111,13 @@ def _nothing(*_: object) -> None:
     return None
 
 
-@operator(
-    "(Tensor values, int bits, bool rotate, Tensor[] tables, int[] inners, int seed, Tensor? salt,"
-    " Tensor? starts=None) -> Tensor",
-    _new_payload,
+_PACKING = (
+    "Tensor values, int bits, bool rotate, Tensor[] tables, int[] inners, int seed, Tensor? salt"
 )
-def pack(
+
+
+@operator(f"({_PACKING}, Tensor? starts, Tensor(a!) payload) -> ()", _nothing)
+def pack_into(
     values: Tensor,
     bits: int,
     rotate: bool,
@@ -115,18 +125,25 @@ def pack(
     inners: list[int],
     seed: int,
     salt: Tensor | None,
-    starts: Tensor | None = None,
-) -> Tensor:
+    starts: Tensor | None,
+    payload: Tensor,
+) -> None:
     _check("values", values, DTYPES, values)
     if salt is not None:
         _check("salt", salt, _INDICES, values, 1)
     axes = _checked_axes(bits, tables, inners, values)
-    payload = _new_payload(values, bits)
+    _check("the payload", payload, _BYTES, values, sections_of(values.numel(), bits).end)
     if starts is not None:
         _check("starts", starts, _INDICES, values, ceil_div(len(values), GROUP) + 1)
         payload.zero_()  # the widths need not fill it
     if values.numel():
         backend_for(values.device).pack(values, bits, rotate, axes, seed, salt, payload, starts)
+
+
+@operator(f"({_PACKING}, Tensor? starts=None) -> Tensor", _new_payload)
+def pack(values: Tensor, bits: int, *how: Any) -> Tensor:
+    payload = _new_payload(values, max(bits, 1))
+    pack_into(values, bits, *(*how, None)[:6], payload)
     return payload
 
 
@@ -167,25 +184,32 @@ def unpack(
         )
 
 
-def _new_tables(matrix: Tensor, moments: Tensor | None, has_columns: bool) -> list[Tensor]:
-    wanted = compress(matrix.shape, (moments is None, has_columns))
-    return [matrix.new_empty((2, size), dtype=torch.bfloat16) for size in wanted]
-
-
-@operator("(Tensor matrix, Tensor? moments, bool has_columns) -> Tensor[]", _new_tables)
-def scale_matrix(matrix: Tensor, moments: Tensor | None, has_columns: bool) -> list[Tensor]:
-    """A table for the rows, unless `moments` is one, and if wanted a table for the columns."""
+@operator("(Tensor matrix, Tensor? moments, Tensor(a!)? rows, Tensor(b!)? columns) -> ()", _nothing)
+def scale_matrix(
+    matrix: Tensor, moments: Tensor | None, rows: Tensor | None, columns: Tensor | None
+) -> None:
+    """Fills a table for the rows, unless `moments` is one, and if wanted one for the columns."""
     if matrix.dim() != 2 or matrix.dtype not in DTYPES or not matrix.numel():
         raise ValueError(f"a matrix needs rows, columns and one of {DTYPES}")
-    if moments is not None:
-        if moments.shape != (2, matrix.shape[0]):
-            raise ValueError(f"the moments must have two rows of {matrix.shape[0]}")
-        moments = moments.contiguous()
-        _check("the moments", moments.view(-1), (torch.float32,), matrix)
-    tables = _new_tables(matrix, moments, has_columns)
-    rows, columns = tables[0] if moments is None else None, tables[-1] if has_columns else None
+    if (moments is None) == (rows is None):
+        raise ValueError("a matrix needs either moments or a table for its rows")
+    _check_table("the moments", moments, torch.float32, matrix.shape[0], matrix)
+    _check_table("the rows' table", rows, torch.bfloat16, matrix.shape[0], matrix)
+    _check_table("the columns' table", columns, torch.bfloat16, matrix.shape[1], matrix)
     backend_for(matrix.device).scale_matrix(matrix.contiguous(), moments, rows, columns)
-    return tables
+
+
+@operator("(Tensor?[] shifts, Tensor?[] factors, Tensor(a!)[] tables, int[] how) -> ()", _nothing)
+def fill_tables(
+    shifts: list[Tensor | None], factors: list[Tensor | None], tables: list[Tensor], how: list[int]
+) -> None:
+    """One or two, each as a `Table` says."""
+    jobs = [Table(*each) for each in zip(shifts, factors, tables, how, strict=True)]
+    for job in jobs:
+        _check_table("a table", job.out, torch.float32, job.out.shape[-1], tables[0])
+        for vector in (x for x in (job.shifts, job.factors) if x is not None):
+            _check("a table's vector", vector, (job.dtype,), job.out, job.out.shape[1])
+    backend_for(tables[0].device).fill_tables(jobs)
 
 
 _GRIDS = (
@@ -202,9 +226,7 @@ def _checked_grids(
     if not (is_possible and grids.bits <= 16 and grids.rounding in ROUNDINGS):
         raise ValueError(f"no such format: {grids[:6]}")
     rows, groups = grids.elements // grids.row, ceil_div(grids.elements, grids.group)
-    if grids.table.shape != (2, groups) or not grids.table.is_contiguous():
-        raise ValueError(f"the table must be contiguous, with two rows of {groups}")
-    _check("the table", grids.table.view(-1), (torch.float32,), codes)
+    _check_table("the table", grids.table, torch.float32, groups, codes)
     _check("the seed", grids.seed, _INDICES, codes, 1)
     size = rows * ceil_div(grids.row, 8) * grids.bits
     _check("the codes", codes, _BYTES, codes, size if grids.starts is None else None)

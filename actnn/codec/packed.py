@@ -173,15 +173,12 @@ def unpack_into(
     out: Tensor,
     add: bool = False,
     mask: Tensor | None = None,
-    axes: tuple[Axis, ...] | None = None,
 ) -> None:
     """Fills `out`, or adds to it, in memory order from `first`, which begins a group.
 
-    `mask` covers the whole tensor, and zeroes the result where it is clear. `axes` take the place
-    of the tensor's own.
+    `mask` covers the whole tensor, and zeroes the result where it is clear.
     """
-    payload, count, starts = packed.payload, packed.shape.numel(), None
-    axes = packed.axes if axes is None else axes
+    payload, count, axes, starts = packed.payload, packed.shape.numel(), packed.axes, None
     if packed.general is not None:
         grids, codes = packed.general.grids(payload, count, packed.bits, packed.rounding)
         is_plain = not (axes or add or mask is not None)

@@ -16,7 +16,7 @@ from torch import Tensor
 from actnn.codec import noise
 from actnn.codec.grid_reference import decode, encode, rectify  # noqa: F401
 from actnn.codec.layout import BLOCK, GROUP, Axis, ceil_div, chunks, position_bits, sections_of
-from actnn.codec.scale_reference import scale_matrix  # noqa: F401
+from actnn.codec.scale_reference import fill_tables, scale_matrix  # noqa: F401
 
 
 def _groups(start: int, stop: int) -> slice:

@@ -1,10 +1,15 @@
-"""The centres and scales of a matrix in plain PyTorch, as scales.h defines them."""
+"""The centres and scales in plain PyTorch, as scales.h and tables.h define them."""
 
 from __future__ import annotations
+
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from actnn.codec.layout import INVERSE_SCALES, INVERT, SCALES, Table
+
+LEAST_SCALE = 2.0**-100  # its reciprocal is finite
 _LEAST_LENGTH = 2.0**-63  # the squares of a shorter row may underflow
 _SAMPLED_ROWS = 128
 
@@ -35,3 +40,13 @@ def scale_matrix(
     if columns is not None and moments is not None:
         centres, scales = moments[:, ::stride, None].float()
         columns.copy_(column_table((matrix[::stride] - centres).div_(scales), usual_size / 3))
+
+
+def fill_tables(tables: Sequence[Table]) -> None:
+    for shifts, factors, out, how in tables:
+        out[0], out[1] = 0.0 if shifts is None else shifts, 1.0 if factors is None else factors
+        if how in (INVERT, INVERSE_SCALES):
+            out[1].reciprocal_()
+        if how in (SCALES, INVERSE_SCALES):
+            out[1].clamp_min_(LEAST_SCALE)
+            out.nan_to_num_(1.0, 1.0, 1.0)

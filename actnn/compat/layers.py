@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from actnn.compat.settings import current_options, swapping
 from actnn.compressor import Compressor
-from actnn.ops.mode import current_mode
+from actnn.run import runner
 
 __all__ = [
     "QAvgPool2d",
@@ -39,7 +39,8 @@ def _compressor_for(options: dict[str, Any]) -> Compressor:
     if key not in _compressors:
         # A layer sees too little of the model to measure noise, or to trade bits with another.
         compressor = Compressor(**options)
-        compressor._controller.is_learning, compressor._has_checked_use = False, True
+        compressor.freeze()
+        compressor._has_checked_use = True
         _compressors[key] = compressor
     return _compressors[key]
 
@@ -50,7 +51,7 @@ class _Layer(nn.Module):
 
     def forward(self, input: Tensor, *args: Any, **kwargs: Any) -> Any:
         plain: Callable[..., Any] = super().forward
-        if torch.compiler.is_compiling() or current_mode() is not None:
+        if torch.compiler.is_compiling() or runner.thread.runner is not None:
             return plain(input, *args, **kwargs)
         with swapping([input]):
             if (options := current_options()) is None:

@@ -5,7 +5,7 @@
 
 #include <stdint.h>
 
-#define ACTNN_ABI_VERSION 2
+#define ACTNN_ABI_VERSION 3
 #define ACTNN_API __attribute__((visibility("default")))
 
 #ifdef __cplusplus
@@ -72,6 +72,61 @@ typedef struct {
   const uint64_t* seed;
 } actnn_grids;
 
+/* What becomes of the factors of a table: they are copied, or inverted; or they are scales, or
+ * inverse scales, from which come scales that are positive and finite. */
+enum { ACTNN_COPY = 0, ACTNN_INVERT = 1, ACTNN_SCALES = 2, ACTNN_INVERSE_SCALES = 3 };
+
+/* Makes the table of an actnn_axis from two vectors. Null shifts are 0, and null factors 1. */
+typedef struct {
+  const void* shifts;
+  const void* factors;
+  float* table;
+  int64_t channels;
+  int32_t dtype; /* of the vectors */
+  int32_t how;
+} actnn_table;
+
+/* Beside ACTNN_SCALES and ACTNN_INVERSE_SCALES, which the caller gives: none, or rows' lengths. */
+enum { ACTNN_NO_AXIS = 0, ACTNN_LENGTHS = 1 };
+
+/* A value in one buffer: the table of the outer axis at 0, then those of the columns and of a
+ * norm's bias and weight, if it has them, then the payload. Offsets are multiples of 16. */
+typedef struct {
+  int64_t count;
+  int32_t dtype, bits, dither, rotate;
+  int32_t outer;
+  int32_t has_columns; /* then the value is a matrix of `channels` rows of `inner` elements */
+  int64_t channels, inner;
+  int64_t affine_channels, affine_inner;
+  int64_t columns_at, affine_at, payload_at, bytes;
+} actnn_layout;
+
+/* `scratch` has room for 2 * (channels + inner) + 2 floats, or without columns for 2 * channels.
+ * The CPU library finds its own. */
+typedef struct {
+  uint8_t* buffer;
+  int64_t bytes;
+  float* scratch;
+  const void* values;
+  uint64_t seed;
+  const uint64_t* salt;
+  const void *centres, *scales; /* of the outer axis, if the caller gives it */
+  const void *bias, *weight;
+  int32_t axis_dtype, affine_dtype;
+} actnn_keep_job;
+
+/* As for actnn_unpack. With `affine`, bias and weight apply in place of the outer axis. */
+typedef struct {
+  const uint8_t* buffer;
+  int64_t bytes;
+  float* scratch;
+  void* out;
+  int64_t start, stop;
+  const uint8_t* mask;
+  int64_t mask_bytes;
+  int32_t add, affine;
+} actnn_rebuild_job;
+
 ACTNN_API int actnn_abi_version(void);
 ACTNN_API const char* actnn_target(void);
 ACTNN_API const char* actnn_error_text(int status);
@@ -94,6 +149,17 @@ ACTNN_API int actnn_unpack(const actnn_launch* launch, const actnn_format* forma
 ACTNN_API int actnn_scale_matrix(const actnn_launch* launch, int32_t dtype, int64_t rows,
                                  int64_t width, const void* values, const float* moments,
                                  uint16_t* row_table, uint16_t* column_table);
+
+/* One or two tables. */
+ACTNN_API int actnn_fill_tables(const actnn_launch* launch, const actnn_table* tables,
+                                int32_t count);
+
+/* These two call the functions above, so that the host makes one call for a value. */
+ACTNN_API int actnn_keep(const actnn_launch* launch, const actnn_layout* layout,
+                         const actnn_keep_job* job);
+
+ACTNN_API int actnn_rebuild(const actnn_launch* launch, const actnn_layout* layout,
+                            const actnn_rebuild_job* job);
 
 /* Bit i is 0 where values[i] <= low or values[i] >= high. `relu` is null, or receives the ReLU of
  * the values and may be `values` itself; -0 stays -0 there if `keep_negative_zero` is set. */

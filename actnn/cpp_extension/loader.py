@@ -10,24 +10,20 @@ from typing import Any
 
 from actnn.cpp_extension.build import SOURCES, library_name, note_name
 
-ABI_VERSION = 2
+ABI_VERSION = 3
 
 
 class UnavailableError(Exception):
     """A native library cannot be used. The message says why."""
 
 
-class Launch(ctypes.Structure):
-    _fields_ = (
-        ("stream", c_void_p),
-        ("device", c_int32),
-        ("threads", c_int32),
-        ("portable", c_int32),
-    )
-
-
-# actnn_format, with its two axes. A nested ctypes.Structure is slow to fill.
+# The structures of every step. As bytes they are made in a fraction of a ctypes.Structure's time.
+LAUNCH = struct.Struct("P3i0P")
 FORMAT = struct.Struct("q4i Pqq Pqq P")
+TABLE = struct.Struct("PPPq2i")
+LAYOUT = struct.Struct("q6i8q")
+KEEP_JOB = struct.Struct("PqPPQP4P2i")
+REBUILD_JOB = struct.Struct("PqPPqqPq2i")
 
 
 class Windows(ctypes.Structure):
@@ -56,6 +52,9 @@ _KERNELS: dict[str, tuple[Any, ...]] = {
     "pack": (c_char_p, c_void_p, c_uint64, c_void_p, *_BUFFER),
     "unpack": (c_char_p, *_BUFFER, c_int64, c_int64, c_int32, *_BUFFER, c_void_p),
     "scale_matrix": (c_int32, c_int64, c_int64, *[c_void_p] * 4),
+    "fill_tables": (c_char_p, c_int32),
+    "keep": (c_char_p, c_char_p),
+    "rebuild": (c_char_p, c_char_p),
     "encode": (POINTER(Grids), *_BUFFER, c_void_p, c_int64, c_int64),
     "decode": (POINTER(Grids), *_BUFFER, c_void_p, c_int64, c_int64),
     "rectify": (POINTER(Grids), *_BUFFER),
@@ -72,19 +71,21 @@ class Library:
             self._c = ctypes.CDLL(str(path))
             if self._c.actnn_abi_version() != ABI_VERSION:
                 raise UnavailableError(f"{path} was built for another version of actnn")
-            self._kernels = {name: getattr(self._c, f"actnn_{name}") for name in _KERNELS}
+            self.kernels = {name: getattr(self._c, f"actnn_{name}") for name in _KERNELS}
         except (OSError, AttributeError) as error:
             raise UnavailableError(f"the library does not load: {error}") from None
-        for name, kernel in self._kernels.items():
-            kernel.argtypes = (POINTER(Launch), *_KERNELS[name])
+        for name, kernel in self.kernels.items():
+            kernel.argtypes = (c_char_p, *_KERNELS[name])
         self._c.actnn_target.restype = self._c.actnn_error_text.restype = c_char_p
         self.target: str = self._c.actnn_target().decode()
 
-    def call(self, kernel: str, launch: Launch, *arguments: object) -> None:
-        status = self._kernels[kernel](launch, *arguments)
-        if status:
-            text = self._c.actnn_error_text(status).decode()
-            raise (ValueError if status < 0 else RuntimeError)(f"actnn {kernel}: {text}")
+    def call(self, kernel: str, launch: bytes, *arguments: object) -> None:
+        if status := self.kernels[kernel](launch, *arguments):
+            raise self.error(kernel, status)
+
+    def error(self, kernel: str, status: int) -> Exception:
+        text = self._c.actnn_error_text(status).decode()
+        return (ValueError if status < 0 else RuntimeError)(f"actnn {kernel}: {text}")
 
 
 def load(kind: str, folder: Path = SOURCES) -> Library:

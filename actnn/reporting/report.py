@@ -1,4 +1,4 @@
-"""`Report`: the ledger of a step, as a table, a picture and plain data."""
+"""`Report`: what a step has kept, as a table, a picture and plain data."""
 
 from __future__ import annotations
 
@@ -13,10 +13,12 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
-from actnn.control.controller import Controller
-from actnn.control.entry import average_bits
+from actnn.codec.format import EXACT
 from actnn.reporting import plotting, tables
 from actnn.reporting.tables import printable, size
+from actnn.run.controller import Controller
+from actnn.run.usage import Row
+from actnn.saved.entry import Entry, average_bits
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -47,6 +49,23 @@ def _local_bytes(tensors: Iterable[Tensor]) -> int:
     return sum(x.numel() * x.element_size() for x in parts)
 
 
+def _bytes(row: Row) -> dict[str, int]:
+    live = row.bytes_after - row.bytes_freed
+    return {"bytes_before": row.bytes_before, "bytes_after": row.bytes_after, "bytes_live": live}
+
+
+def _described(row: Row, shares: dict[Entry, float]) -> dict[str, Any]:
+    kept, bits, reason = row.kept, row.bits, row.reason
+    if kept == "packed":
+        entry = row.entries[-1]
+        bits = entry.bits
+        if bits == EXACT:
+            kept, bits, reason = "exact", 8 * entry.size.itemsize, "the controller's choice"
+    known = [shares[entry] for entry in row.entries if entry in shares]
+    fields = row.module, row.operator, tuple(row.shape), kept, bits, *_bytes(row).values(), reason
+    return dict(zip(_FIELDS, fields, strict=True)) | {"noise_share": sum(known) if known else None}
+
+
 def _written(text: str, path: File | None) -> str:
     if path is not None:
         Path(path).write_bytes(text.encode(errors="backslashreplace"))
@@ -60,32 +79,31 @@ class Report:
         self, controller: Controller, is_projected: bool, model: nn.Module | None = None
     ) -> None:
         self._is_projected = is_projected
-        ledger, estimates = controller.ledger, controller.estimates
-        stored = [entry for entry in ledger.entries if entry.is_stored]
+        usage, estimates = controller.usage, controller.estimates
+        self.bytes_live: int = controller.meter.live
+        stored = [entry for entry in usage.entries if entry.is_stored]
         repeats = Counter(entry.key for entry in stored)
         errors = {
-            entry.row: estimates.error_of([entry]) / repeats[entry.key]
+            entry: estimates.error_of([entry]) / repeats[entry.key]
             for entry in stored
             if estimates.sensitivity(entry.key)
         }
         whole = sum(errors.values()) or 1.0
-        self.rows: list[dict[str, Any]] = [
-            {name: getattr(row, name) for name in _FIELDS}
-            | {"noise_share": errors[row] / whole if row in errors else None}
-            for row in ledger.rows
-        ]
-        self.bytes_before: int = sum(row.bytes_before for row in ledger.rows)
-        self.bytes_after: int = sum(row.bytes_after for row in ledger.rows)
-        self.bytes_live: int = ledger.total.live
-        self.bytes_peak: int = ledger.peak
+        shares = {entry: error / whole for entry, error in errors.items()}
+        self.rows: list[dict[str, Any]] = [_described(row, shares) for row in usage.rows]
+        self.bytes_before: int = sum(row.bytes_before for row in usage.rows)
+        self.bytes_after: int = sum(row.bytes_after for row in usage.rows)
+        self.bytes_peak: int = usage.peak
         self.noise: float | None = controller.noise_of(stored)
-        packed = [entry for entry in stored if entry.row.kept == "packed"]
+        packed = [entry for entry in stored if entry.bits != EXACT]
         self.average_bits: float | None = average_bits(packed) or None
         self.layers: dict[str, dict[str, int]] = {}
-        for row in ledger.rows:
+        for row in usage.rows:
             layer = self.layers.setdefault(row.module, {})
-            for name in ("bytes_before", "bytes_after", "bytes_live", "bytes_peak"):
-                layer[name] = layer.get(name, 0) + getattr(row, name)
+            for name, count in (
+                _bytes(row) | {"bytes_peak": row.bytes_after + row.bytes_cut}
+            ).items():
+                layer[name] = layer.get(name, 0) + count
         self.step: int = controller.steps
         weights = [] if model is None else list(model.parameters())
         self.bytes_weights = _local_bytes(weights)

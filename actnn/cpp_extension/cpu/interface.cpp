@@ -1,6 +1,11 @@
 // The C interface on the CPU: checks the arguments, picks the instruction set, shares out groups.
+#include <memory>
+#include <new>
+
+#include "../buffers.h"
 #include "../grids.h"
 #include "../scales.h"
+#include "../tables.h"
 #include "conversions.h"
 #include "kernels.h"
 
@@ -107,6 +112,15 @@ int run_octets(const actnn_launch* launch, GridJob given) {
   });
 }
 
+template <class Job>
+int with_scratch(int (*run)(const actnn_launch*, const actnn_layout&, const Job&),
+                 const actnn_launch* launch, const actnn_layout& layout, Job job) {
+  if (int status = check_layout(layout, job.buffer, job.bytes)) return status;
+  const std::unique_ptr<float[]> scratch(new (std::nothrow) float[scratch_floats(layout)]);
+  job.scratch = scratch.get();
+  return run(launch, layout, job);
+}
+
 }  // namespace
 
 ACTNN_DEFINE_GRID_INTERFACE
@@ -149,6 +163,27 @@ int actnn_scale_matrix(const actnn_launch* launch, int32_t dtype, int64_t rows, 
   if (!column_table) return ACTNN_OK;
   return share_units(launch, ceil_div(width, kGroup), rows / job.stride * width,
                      [&](int64_t first, int64_t end) { chosen.scale_columns(job, first, end); });
+}
+
+int actnn_fill_tables(const actnn_launch*, const actnn_table* tables, int32_t count) {
+  if (int status = check_tables(tables, count)) return status;
+  for (int nth = 0; nth < count; ++nth) {
+    const actnn_table table = tables[nth];
+    with_dtype(table.dtype, [&](auto t) {
+      for (int64_t channel = 0; channel < table.channels; ++channel)
+        fill_channel<decltype(t), HostAccess>(table, channel);
+    });
+  }
+  return ACTNN_OK;
+}
+
+int actnn_keep(const actnn_launch* launch, const actnn_layout* layout, const actnn_keep_job* job) {
+  return with_scratch(keep, launch, *layout, *job);
+}
+
+int actnn_rebuild(const actnn_launch* launch, const actnn_layout* layout,
+                  const actnn_rebuild_job* job) {
+  return with_scratch(rebuild, launch, *layout, *job);
 }
 
 int actnn_pack_mask(const actnn_launch* launch, int32_t dtype, int64_t count, const void* values,

@@ -124,4 +124,16 @@ ACTNN_DEVICE void store_eight(T* out, int64_t first, int64_t count, const float 
     store_narrow(out, first, count, x);
 }
 
+struct DeviceAccess {
+  template <class T>
+  static ACTNN_DEVICE float load(const T* in) {
+    return load_one(in);
+  }
+
+  template <class T>
+  static ACTNN_DEVICE void store(T* out, float x) {
+    store_one(out, x);
+  }
+};
+
 }  // namespace

@@ -5,18 +5,6 @@
 
 namespace {
 
-struct DeviceAccess {
-  template <class T>
-  static ACTNN_DEVICE float load(const T* in) {
-    return load_one(in);
-  }
-
-  template <class T>
-  static ACTNN_DEVICE void store(T* out, float x) {
-    store_one(out, x);
-  }
-};
-
 template <class Kernel, class T>
 __global__ void __launch_bounds__(kThreads, 2) octets_kernel(const GridJob job) {
   for (int64_t nth = thread_index(); nth < job.octets; nth += thread_count())

@@ -1,0 +1,143 @@
+"""Modes, transforms and kinds of tensor: all that stands between an operator and its kernel."""
+
+from __future__ import annotations
+
+import functools
+import types
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from actnn._torch import features
+from actnn._torch.autograd import backward_pass_id
+from actnn._torch.features import CHECKPOINTS, COMPILE, COMPRESSION, SPEED, private
+
+
+def _never(*_: object) -> bool:
+    return False
+
+
+dispatch_modes: Callable[[], int] = private("_C._len_torch_dispatch_stack", SPEED, lambda: 1)
+is_any_autocast_on: Callable[[], bool] = private("_C._is_any_autocast_enabled", SPEED, lambda: True)
+_transforms_active = private("_C._are_functorch_transforms_active", COMPRESSION, _never)
+_is_batched = private("_C._functorch.is_legacy_batchedtensor", COMPRESSION, _never)
+_is_tracing = private("_C._is_tracing", SPEED, torch.jit.is_tracing)
+_function_modes = private("overrides._get_current_function_mode_stack", COMPRESSION, list)
+_pop_mode = private("overrides._pop_mode", COMPRESSION)
+_push_mode = private("overrides._push_mode", COMPRESSION)
+_without_dispatch_modes = private(
+    "utils._python_dispatch._disable_current_modes", CHECKPOINTS, nullcontext
+)
+torch_functions_off = private("_C.DisableTorchFunction", COMPRESSION, nullcontext)
+_infrastructure_mode = private("_C._get_dispatch_mode", COMPRESSION)
+_MODE_KEYS = private("_C._TorchDispatchModeKey", COMPRESSION)
+_TRACED = private("_subclasses.functional_tensor.FunctionalTensor", COMPILE)
+_FAKE = private("_subclasses.fake_tensor.FakeTensor", COMPILE)
+_is_zero = private("Tensor._is_zerotensor", COMPRESSION, _never)
+private("autograd.forward_ad._current_level", COMPRESSION)
+_FORWARD_AD: Any = torch.autograd.forward_ad
+
+ORDINARY_TYPES = frozenset({Tensor, nn.Parameter, _TRACED, _FAKE})
+GROUPED_MM = private("_grouped_mm", features.GROUPED_MM)  # what F.grouped_mm calls, and a mode sees
+
+
+def _public_stream(device: int) -> int:
+    return int(torch.cuda.current_stream(device).cuda_stream)
+
+
+# The handle of a device's current stream. Only CUDA builds have the short way.
+cuda_stream: Callable[[int], int] = getattr(torch._C, "_cuda_getCurrentRawStream", _public_stream)
+
+
+def is_transformed() -> bool:
+    """Whether operators run in a setting that needs PyTorch's own graph, node for node."""
+    return bool(
+        backward_pass_id() != -1  # a checkpoint's recomputation
+        or _transforms_active()
+        or _FORWARD_AD._current_level >= 0
+        or _is_tracing()
+    )
+
+
+def is_ordinary(x: Tensor) -> bool:
+    """Whether `x` is plain memory that a kernel may read through a pointer, or stands for such."""
+    return (
+        type(x) in ORDINARY_TYPES
+        and x.layout is torch.strided
+        and not (x.is_nested or x.is_meta or x.is_neg() or _is_zero(x) or _is_batched(x))
+        and not _transforms_active()
+    )
+
+
+def is_traced(x: object) -> bool:
+    """Whether it stands for a tensor while the compiler derives a backward graph."""
+    return type(x) is _TRACED
+
+
+def is_fake(x: object) -> bool:
+    """Whether it is a stand-in with no memory."""
+    return type(x) is _FAKE
+
+
+def is_functionalizing() -> bool:
+    return _infrastructure_mode(_MODE_KEYS.FUNCTIONAL) is not None
+
+
+def is_faking() -> bool:
+    return _infrastructure_mode(_MODE_KEYS.FAKE) is not None
+
+
+def is_dispatch_watched(args: Sequence[object]) -> bool:
+    """Whether a mode, a subclass or a transform has to see an operator call."""
+    if dispatch_modes() or _transforms_active() or _is_tracing():
+        return True
+    for x in args:
+        if isinstance(x, Tensor) and (type(x) is not Tensor or x.is_meta or x.requires_grad):
+            return True
+    return False
+
+
+def without_dispatch_modes() -> AbstractContextManager[Any]:
+    return _without_dispatch_modes() if dispatch_modes() else nullcontext()
+
+
+def parts_of(x: Tensor) -> tuple[Tensor, ...]:
+    """The indices and values of a sparse tensor; any other tensor itself."""
+    x = x.detach()
+    if x.layout == torch.sparse_coo:
+        return x._indices(), x._values()
+    if x.layout in (torch.sparse_csr, torch.sparse_bsr):
+        return x.crow_indices(), x.col_indices(), x.values()
+    if x.layout in (torch.sparse_csc, torch.sparse_bsc):
+        return x.ccol_indices(), x.row_indices(), x.values()
+    return (x,)
+
+
+@contextmanager
+def without_mode(kind: type[TorchFunctionMode]) -> Iterator[None]:
+    modes = _function_modes()
+    others = [each for each in modes if not isinstance(each, kind)]
+    try:
+        _set_modes(modes, others)
+        yield
+    finally:
+        _set_modes(others, modes)
+
+
+def _set_modes(old: list[TorchFunctionMode], new: list[TorchFunctionMode]) -> None:
+    if len(old) != len(new):
+        for _ in old:
+            _pop_mode()
+        for each in new:
+            _push_mode(each)
+
+
+@functools.cache
+def body_of(function: Any) -> Callable[..., Any]:
+    """A Python function of torch's, without the check that hands the whole of it to a mode."""
+    names = {**function.__globals__, "has_torch_function": _never}
+    return types.FunctionType(function.__code__, names, None, function.__defaults__)

@@ -1,0 +1,27 @@
+"""Which modules are running, read from the call stack.
+
+Hooks would have to sit on every layer, and they outlive Ctrl-C.
+"""
+
+from __future__ import annotations
+
+import sys
+import types
+from collections.abc import Iterator
+
+from torch import nn
+
+from actnn._torch.features import COMPRESSION, private
+
+SCOPED_FORWARD = "_scoped_forward"  # the code name of the forward that `compress` swaps in
+_MODULE_CALL: types.CodeType = private("nn.Module._call_impl.__code__", COMPRESSION)
+
+
+def running_modules() -> Iterator[nn.Module]:
+    """Those whose forward is running in this thread, innermost first."""
+    frame: types.FrameType | None = sys._getframe(1)
+    while frame is not None:
+        code = frame.f_code
+        if code is _MODULE_CALL or code.co_name == SCOPED_FORWARD:
+            yield frame.f_locals["self"]
+        frame = frame.f_back

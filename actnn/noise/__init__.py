@@ -1,0 +1,1 @@
+"""Measures each packed tensor's sensitivity, and the gradient's own variance."""

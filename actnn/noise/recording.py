@@ -1,0 +1,76 @@
+"""What a probe has seen of one backward pass. Sizes are indices into its `lengths`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from actnn.saved.entry import Entry
+
+
+@dataclass
+class Edge:
+    """A gradient that a node hands to another node, or to a leaf."""
+
+    target: int = -1
+    size: int = -1
+    errors: dict[Entry, int] = field(default_factory=dict)  # what a trial of each changes in it
+    # For a weight: its gradient had the node's own come with random signs, and its error from the
+    # trial of an entry at the node just before.
+    incoherent: int | None = None
+    carried: dict[Entry, int] = field(default_factory=dict)
+
+
+class Visit(NamedTuple):
+    node: int
+    inflow: list[int]
+    edges: list[Edge]
+
+
+def stacked(tensors: Sequence[Tensor]) -> Tensor:
+    """On an accelerator if any is on one: a copy to the host would have to be waited for."""
+    device = next((x.device for x in tensors if not x.is_cpu), tensors[0].device)
+    return torch.stack([x.to(device, non_blocking=True) for x in tensors])
+
+
+class Transfer:
+    """Numbers on their way to the host. Only `read` waits for them."""
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        values = stacked(tensors)
+        device = values.device
+        self._values, self._arrival = values.tolist() if values.is_cpu else values, None
+        if device.type == "cuda":
+            self._values = values.to("cpu", non_blocking=True)
+            self._arrival = torch.cuda.current_stream(device).record_event()
+
+    def read(self) -> NDArray[np.float64]:
+        if self._arrival is not None:
+            self._arrival.synchronize()
+        values = self._values
+        return np.array(values.tolist() if isinstance(values, Tensor) else values, np.float64)
+
+
+class Drift(NamedTuple):
+    """How far a checkpoint's recomputation has strayed, because its inputs were packed."""
+
+    variances: dict[Entry, float]  # of the noise in those inputs
+    # The error and the size of each operand of a product, and of the signs of each ReLU.
+    operands: list[tuple[int, int]]
+    signs: list[tuple[int, int]]
+
+
+class Recording(NamedTuple):
+    sketch: Transfer  # of the whole gradient
+    parameters: dict[int, int]  # the elements of each, by the number of its node
+    visits: list[Visit]  # in the order in which they ran; none if only the sketch was taken
+    lengths: Transfer | None
+    energies: dict[int, int]  # the length of each parameter's gradient
+    trial_variances: dict[Entry, float]
+    drifts: list[Drift]

@@ -1,0 +1,68 @@
+"""The cost model: four figures for each kind of hardware. They are nominal, not measured."""
+
+from __future__ import annotations
+
+import functools
+import re
+from typing import NamedTuple
+
+import torch
+
+# Slices smaller than this lower no peak that matters, and this still fits a CPU's last cache.
+LEAST_SLICE_BYTES = 8 << 20
+_CALLS_IN_A_SLICE = 2  # a rebuild and its reader
+
+
+class Hardware(NamedTuple):
+    bandwidth: float  # bytes a second
+    product_rate: float  # operations a second, in the usual type for training
+    launch_seconds: float  # of the shortest kernel
+    host_seconds: float  # of the Python that starts one
+
+    def passes_of_product(self, flops: float) -> float:
+        """Its time in passes that read and write its result, given its flops for each byte."""
+        return flops / self.product_rate * self.bandwidth / 2
+
+    @property
+    def slice_bytes(self) -> int:
+        """The least that keeps the device busy for as long as it takes to start the next slice."""
+        seconds = _CALLS_IN_A_SLICE * (self.launch_seconds + self.host_seconds)
+        return max(LEAST_SLICE_BYTES, round(seconds * self.bandwidth))
+
+
+def _gpu(terabytes: float, teraflops: float) -> Hardware:
+    """From a data sheet, of which kernels reach about five sixths and products two thirds."""
+    return Hardware(terabytes * 1e12 * 5 / 6, teraflops * 1e12 * 2 / 3, 3e-6, 9e-6)
+
+
+PRESETS = {
+    "cpu": Hardware(20e9, 100e9, 0.0, 0.0),
+    "t4": _gpu(0.32, 65),
+    "v100": _gpu(0.9, 125),
+    "a10": _gpu(0.6, 125),
+    "a100": _gpu(2.0, 312),
+    "l4": _gpu(0.3, 121),
+    "l40s": _gpu(0.86, 362),
+    "h100": _gpu(3.35, 989),
+    "h200": _gpu(4.8, 989),
+    "b200": _gpu(8.0, 2250),
+    "rtx3090": _gpu(0.94, 71),
+    "rtx4090": _gpu(1.0, 165),
+    "rtx5090": _gpu(1.8, 210),
+}
+_UNKNOWN_ACCELERATOR = "a100"
+
+
+def preset_in(name: str) -> str | None:
+    """The preset for a name such as "H100" or "NVIDIA GeForce RTX 4090"."""
+    words = re.findall(r"[a-z0-9]+", re.sub(r"rtx[\s_-]*", "rtx", name.lower()))
+    found = {word.removesuffix("g") for word in words} & PRESETS.keys()  # the A10G is an A10
+    return found.pop() if len(found) == 1 else None
+
+
+@functools.cache
+def hardware_for(device: torch.device, plan_for: str | None = None) -> Hardware:
+    if plan_for is None:
+        is_named = device.type == "cuda" and torch.cuda.is_available()
+        plan_for = preset_in(torch.cuda.get_device_name(device) if is_named else device.type)
+    return PRESETS[plan_for or _UNKNOWN_ACCELERATOR]

@@ -1,0 +1,169 @@
+"""Smooth elementwise functions. They keep their input, and their output is derived from it.
+
+Keeping the output instead, as PyTorch does for tanh and sigmoid, would not survive the noise:
+1 - y^2 is all cancellation where they saturate.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from actnn.codec import masks
+from actnn.codec.layout import with_strides
+from actnn.rules import styles
+from actnn.rules.registry import rule_for
+from actnn.rules.rerun import bind_options, gradients_of, replace_by_rerun
+from actnn.rules.rule import Gradients, Operand, Rule, is_number
+from actnn.rules.slices import load_as, map_slices
+from actnn.rules.squares import square
+from actnn.saved.reading import Reading
+from actnn.saved.sources import Mask, Recipe
+from actnn.tape import Kind
+
+_FUNCTIONS: dict[str, Callable[..., Tensor]] = {
+    "gelu": F.gelu,
+    "silu": F.silu,
+    "mish": F.mish,
+    "hardswish": F.hardswish,
+    "softplus": F.softplus,
+    "elu": F.elu,
+    "celu": F.celu,
+    "selu": F.selu,
+    "tanh": torch.tanh,
+    "sigmoid": torch.sigmoid,
+    "erf": torch.erf,
+}
+# These spare the commonest two a second forward.
+_KERNELS = {
+    "gelu": torch.ops.aten.gelu_backward.grad_input,
+    "silu": torch.ops.aten.silu_backward.grad_input,
+}
+
+# PyTorch's backward from the output y = f(x), and f(x + t) from y, which gives y a history.
+_FROM_OUTPUT: dict[str, tuple[Callable[..., Tensor], Callable[[Tensor, Tensor], Tensor]]] = {
+    "sigmoid": (torch.ops.aten.sigmoid_backward, lambda y, t: y * t.exp() / (1 + y * t.expm1())),
+    "tanh": (torch.ops.aten.tanh_backward, lambda y, t: (y + t.tanh()) / (1 + y * t.tanh())),
+}
+
+Kernel = Callable[..., Tensor]  # (grad, x, grad_input=...) writes the gradient to grad_input
+
+
+def _backward(
+    name: str,
+    function: Callable[[Tensor], Tensor],
+    kernel: Kernel | None,
+    grad: Tensor,
+    saved: Reading,
+) -> Gradients:
+    if (y := saved.output()) is not None:
+        (from_output, shifted), history = _FROM_OUTPUT[name], saved.history(0)
+        return [from_output(grad, y if history is None else shifted(y, history))]
+    if kernel is not None and saved.is_scratch(0):
+        scratch = load_as(saved, 0, grad)
+        return [kernel(grad, scratch, grad_input=scratch)]
+
+    def one_slice(grad: Tensor, x: Tensor) -> Any:
+        x = x.to(grad.dtype)
+        if kernel is not None and saved.is_simple:
+            return kernel(grad, x, grad_input=torch.empty_like(x))
+        return gradients_of(function, [x], [True], grad)[0]
+
+    return [map_slices(one_slice, grad, 0, saved)]
+
+
+def _elementwise(
+    rule: Rule,
+    x: Operand,
+    function: Callable[[Tensor], Tensor],
+    in_place: Callable[[Tensor], Tensor] | None,
+    kernel: Kernel | None,
+) -> None:
+    rule.kind, rule.may_read_result = Kind.CURVED, rule.name in _FROM_OUTPUT
+    read = rule.lossy(x, is_elementwise=True)
+    rule.replace(partial(_backward, rule.name, function, kernel), x, needs_one_of=[read])
+    rule.derive(Recipe(in_place or function, overwrites=in_place is not None, passes=2), x)
+
+
+@rule_for(*_FUNCTIONS, *(f"{name}_" for name in _FUNCTIONS))
+def activation(rule: Rule, input: Operand, *args: Any, **options: Any) -> None:
+    rule.in_place |= bool(options.pop("inplace", False))
+    has_scales = rule.name == "elu" and (len(args) > 1 or set(options) - {"alpha"})  # only elu_ has
+    if len(rule.operands) > 1 or has_scales:
+        return
+    kernel = partial(_KERNELS[rule.name], **options) if rule.name in _KERNELS else None
+    function = bind_options(_FUNCTIONS[rule.name], *args, **options)
+    overwriting = getattr(torch.ops.aten, f"{rule.name}_", None)
+    in_place = overwriting and bind_options(overwriting.default, *args, **options)
+    _elementwise(rule, input, function, in_place, kernel)
+
+
+def _power_backward(exponent: float, grad: Tensor, x: Tensor, grad_input: Tensor) -> Tensor:
+    return torch.pow(x, exponent - 1, out=grad_input).mul_(grad).mul_(exponent)
+
+
+@rule_for("pow", "pow_", "__pow__", "__ipow__")
+def power(rule: Rule, input: Operand, exponent: float) -> None:
+    # Other powers have a pole or an end of their domain at 0, which noise would cross.
+    is_whole = is_number(exponent) and exponent >= 2 and exponent % 1 == 0
+    if not (isinstance(input, Operand) and is_whole):
+        return
+    if exponent == 2:
+        return square(rule, input)
+    function, in_place = (bind_options(each, exponent) for each in (Tensor.pow, Tensor.pow_))
+    _elementwise(rule, input, function, in_place, partial(_power_backward, exponent))
+
+
+def _by_channel(slopes: Tensor, rank: int) -> Tensor:
+    return slopes.reshape(-1, *[1] * (rank - 2))
+
+
+def _prelu_forward(
+    x: Operand, run: Callable[[], Tensor], tensors: Sequence[Tensor]
+) -> tuple[Tensor, Sequence[Any]]:
+    """Noise in the input would flip its sign near 0, so the sign is kept apart, exactly."""
+    out = run()
+    signs = masks.between(with_strides(tensors[x.position].detach(), out.stride()), 0.0)
+    return out, (signs, out.stride())
+
+
+def _prelu_backward(x: int, weight: int, grad: Tensor, saved: Reading) -> Gradients:
+    bits, strides, slopes = saved.extra(0), saved.holdings.extras[1], saved.load(weight)
+    ones = bits.new_empty_strided(grad.shape, strides, dtype=grad.dtype).fill_(1)
+    positive, shaped = Mask(bits).apply_(ones) != 0, _by_channel(slopes, grad.dim())
+    grad_slopes = None
+    if saved.needs[1]:
+        terms = (grad * saved.load(x)).masked_fill(positive, 0)
+        grad_slopes = terms.sum_to_size(shaped.shape).view(slopes.shape)
+    return torch.where(positive, grad, grad * shaped), grad_slopes
+
+
+def _prelu(x: Tensor, slopes: Tensor, mask: Mask) -> Tensor:
+    return x.mul_(torch.where(mask.apply_(torch.ones_like(x)) != 0, 1.0, slopes))
+
+
+@rule_for("prelu")
+def prelu(rule: Rule, input: Operand, weight: Operand) -> None:
+    if input.ndim < 2:
+        return
+    x = rule.lossy(input, styles.channels, is_elementwise=True)
+    backward = partial(_prelu_backward, x, rule.exact(weight))
+    rule.replace(backward, input, weight, forward=partial(_prelu_forward, input), needs_one_of=[x])
+    if 8 * weight.numel <= input.numel:
+        at, rank = weight.position, input.ndim
+        rule.constants = lambda tensors, _: [_by_channel(tensors[at].detach().clone(), rank)]
+        rule.takes_mask = True
+        rule.derive(Recipe(_prelu, passes=3), input, is_elementwise=False)
+
+
+@rule_for("glu")
+def glu(rule: Rule, input: Operand, dim: int = -1) -> None:
+    rule.kind, function = Kind.CURVED, bind_options(F.glu, dim)
+    x = rule.lossy(input, is_elementwise=True)
+    replace_by_rerun(rule, function, (input, x), needs_one_of=[x])
+    rule.derive(Recipe(function, False, (dim,), passes=2), input, is_elementwise=False)

@@ -1,0 +1,160 @@
+"""Cross-entropy over many classes. It keeps packed probabilities, and the target's exactly."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from actnn.codec.layout import ceil_div
+from actnn.rules import styles
+from actnn.rules.registry import rule_for
+from actnn.rules.rule import Gradients, Operand, Pieces, Rule
+from actnn.rules.softmax import with_history
+from actnn.saved.reading import History, Kept, Part, Reading, history_of, split
+from actnn.tape import Kind
+
+# A small head saves nothing worth the noise, which would enter every gradient of the model.
+_LEAST_CLASSES, _LEAST_LOGITS = 16, 2**14
+_ROW_ALIGNMENT = 16  # a kernel's order of summation can depend on where its input starts
+
+
+class _Loss(NamedTuple):
+    logits: Operand
+    target: Operand
+    weight: Operand | None
+    ignore_index: int
+    reduction: str
+    smoothing: float
+    chunks: list[Part]
+
+
+class _Extras(NamedTuple):
+    probabilities: Any  # by chunk, with 0 at the target
+    target: Any
+    target_probability: Any
+    row_weight: Any  # 0 for an ignored row; divided by the total for a mean
+    smoothed_by_row: Any  # the smoothed target's weights
+    smoothed_by_class: Any
+    history: History
+
+
+def _rows_of(logits: Tensor) -> Tensor:
+    return logits.movedim(1, -1).reshape(-1, logits.shape[1])
+
+
+def _backward(loss: _Loss, grad: Tensor, saved: Reading) -> Gradients:
+    kept, shape = _Extras(*saved.holdings.extras), loss.logits.shape
+    target, at_target = kept.target.get(), kept.target_probability.get()
+    grad = grad.float().reshape(-1, 1)
+    hard = total = grad * kept.row_weight.get()
+    soft = share = None
+    if loss.smoothing:
+        soft, share = grad * kept.smoothed_by_row.get(), kept.smoothed_by_class.get()
+        total = hard + soft * share.sum()
+    zeros = kept.history.zeros
+    history = None if zeros is None or saved.is_simple else _rows_of(zeros)
+
+    def chunk_gradient(part: Part, chunk: Kept) -> Tensor:
+        p = chunk.load(saved).scatter_(1, part.of(target), part.of(at_target))
+        if saved.is_simple:
+            rows = p.mul_(part.of(total)).scatter_add_(1, part.of(target), -part.of(hard))
+        else:
+            p = with_history(p, None if history is None else part.of(history), 1)
+            rows = (p * part.of(total)).scatter_add(1, part.of(target), -part.of(hard))
+        return rows if soft is None or share is None else rows - part.of(soft) * share
+
+    chunks = zip(loss.chunks, kept.probabilities, strict=True)
+    if saved.is_simple:
+        rows = grad.new_empty(target.shape[0], shape[1], dtype=loss.logits.dtype)
+        for part, chunk in chunks:
+            part.of(rows).copy_(chunk_gradient(part, chunk))
+    else:
+        rows = torch.cat([chunk_gradient(*pair) for pair in chunks])
+    return [rows.view(shape[0], *shape[2:], -1).movedim(-1, 1)]
+
+
+def _value_in_chunks(loss: _Loss, rows: Tensor, target: Tensor) -> Tensor:
+    """PyTorch's own bits, without its log-probabilities of the whole batch."""
+    each = partial(F.cross_entropy, ignore_index=loss.ignore_index, reduction="none")
+    losses = torch.cat([each(part.of(rows), part.of(target)) for part in loss.chunks])
+    counted = torch.where(target == loss.ignore_index, -1, 0)
+    return F.nll_loss(-losses[:, None], counted, ignore_index=-1, reduction=loss.reduction)
+
+
+def _probabilities(
+    loss: _Loss, rows: Tensor, classes: Tensor, at_target: Tensor
+) -> Iterator[Tensor]:
+    for part in loss.chunks:
+        p = F.softmax(part.of(rows), 1, dtype=torch.float32)
+        part.of(at_target).copy_(p.gather(1, part.of(classes)))
+        yield p.scatter_(1, part.of(classes), 0.0)
+        del p
+
+
+def _forward(
+    loss: _Loss, run: Callable[[], Tensor], tensors: Sequence[Tensor]
+) -> tuple[Tensor, _Extras]:
+    logits, target = tensors[loss.logits.position], tensors[loss.target.position]
+    rows = _rows_of(logits.detach())
+    if logits.dim() == 2 and loss.weight is None and not loss.smoothing:
+        value = _value_in_chunks(loss, rows, target)
+    else:  # these sum in an order that only the whole batch gives
+        with torch.no_grad():
+            value = run()
+    counted = (target != loss.ignore_index).reshape(-1, 1)
+    classes = target.reshape(-1, 1) * counted
+    at_target = torch.empty_like(classes, dtype=torch.float32)
+    chunks = _probabilities(loss, rows, classes, at_target)
+    if loss.weight is None:
+        class_weight = rows.new_ones(rows.shape[1], dtype=torch.float32)
+    else:
+        class_weight = tensors[loss.weight.position].float()
+    row_weight = class_weight[classes] * counted
+    scale = torch.where(counted, 1 / row_weight.sum() if loss.reduction == "mean" else 1.0, 0.0)
+    return value, _Extras(
+        Pieces(chunks, rows.numel(), torch.float32, styles.uneven_probabilities),
+        classes,
+        at_target,
+        row_weight * scale * (1 - loss.smoothing),
+        scale * loss.smoothing if loss.smoothing else None,
+        class_weight / rows.shape[1] if loss.smoothing else None,
+        History(history_of(logits)),
+    )
+
+
+def _chunks(rule: Rule, logits: Operand) -> list[Part]:
+    rows = logits.numel // logits.shape[1]
+    if rule.setting.is_traced:
+        return [Part(0, 0, rows)]
+    blocks = split(0, ceil_div(rows, _ROW_ALIGNMENT), 4 * logits.numel, rule.setting.slice_bytes)
+    return [Part(0, a * _ROW_ALIGNMENT, min(b * _ROW_ALIGNMENT, rows)) for _, a, b in blocks]
+
+
+@rule_for(F.cross_entropy)
+def cross_entropy(
+    rule: Rule,
+    input: Operand,
+    target: Operand,
+    weight: Operand | None = None,
+    size_average: bool | None = None,
+    ignore_index: int = -100,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+) -> None:
+    is_large = input.ndim >= 2 and input.shape[1] >= _LEAST_CLASSES and input.numel >= _LEAST_LOGITS
+    is_usual = size_average is None and reduce is None and reduction in ("mean", "sum", "none")
+    if not (is_large and is_usual and input.is_packable and target.dtype == torch.int64):
+        return
+    if target.shape != (input.shape[0], *input.shape[2:]) or (weight and weight.requires_grad):
+        return
+    options = ignore_index, reduction, label_smoothing
+    loss = _Loss(input, target, weight, *options, _chunks(rule, input))
+    rule.kind, rule.own = Kind.UNEVEN, ("packed", 0)
+    rule.plain_keeps(nbytes=4 * input.numel if rule.setting.has_autocast else input.nbytes)
+    rule.replace(partial(_backward, loss), input, forward=partial(_forward, loss))

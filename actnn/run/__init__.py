@@ -1,0 +1,1 @@
+"""Follows a forward pass along its tape, and carries out the plan."""

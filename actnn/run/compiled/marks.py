@@ -1,0 +1,91 @@
+"""Shows, in the graph that Dynamo traces, where each compressed module begins and ends."""
+
+from __future__ import annotations
+
+import warnings
+import weakref
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from actnn._torch import compiler as internals
+from actnn.codec.operators import operator
+from actnn.run.tracing import ON_COMPILE, notice_compilation
+
+
+class Owner(Protocol):
+    """What compiled code needs of a Compressor."""
+
+    _options: Any
+
+    def _scope(self, opener: object, is_whole: bool) -> AbstractContextManager[Any]: ...
+
+    def _locate(self, modules: Iterable[nn.Module]) -> tuple[str, bool]: ...
+
+
+@operator("(Tensor tag, str signature) -> ()", lambda *_: None)
+def enter_module(tag: Tensor, signature: str) -> None:
+    """It does nothing but stand in the graph."""
+
+
+@operator("(Tensor tag) -> ()", lambda *_: None)
+def leave_module(tag: Tensor) -> None:
+    """Likewise."""
+
+
+def _take_over_compilation() -> None:
+    from actnn.run.compiled.graph import Graph  # it needs all else, which needs the marks
+
+    if not internals.wrap_backend(
+        lambda backend, modules: lambda *job: Graph(backend, modules, *job).run
+    ):
+        warnings.warn(
+            f"actnn cannot compress compiled code under torch {torch.__version__}; it stays exact",
+            stacklevel=2,
+        )
+
+
+ON_COMPILE.append(_take_over_compilation)
+
+
+class Mark:
+    """Its tag is an input of the graph, so blocks that share one graph are still told apart."""
+
+    def __init__(self, owner: Owner, name: str, pattern: str) -> None:
+        self._owner, self.name = weakref.ref(owner), name
+        self.signature = f"{tuple(owner._options.form)} {pattern}"  # all that a graph is built on
+        self.tag = torch.empty(0, device="cpu")
+        vars(self.tag)["actnn_mark"] = weakref.ref(self)
+
+    @staticmethod
+    def of(tag: Tensor) -> Mark:
+        mark: Mark = vars(tag)["actnn_mark"]()
+        return mark
+
+    @property
+    def owner(self) -> Owner:
+        owner = self._owner()
+        assert owner is not None
+        return owner
+
+    def enter(self) -> None:
+        if _is_wanted():
+            notice_compilation()
+            enter_module(self.tag, self.signature)
+
+    def leave(self) -> None:
+        if _is_wanted():
+            leave_module(self.tag)
+
+
+@internals.run_while_tracing  # traced, it would always be true in torch 2.11
+def _is_exporting() -> bool:
+    return torch.compiler.is_exporting()
+
+
+def _is_wanted() -> bool:
+    is_compiling = torch.compiler.is_dynamo_compiling() and not _is_exporting()
+    return is_compiling and torch.is_grad_enabled()

@@ -1,0 +1,195 @@
+"""Chooses each tensor's width, from the goal and from what the steps so far have shown."""
+
+from __future__ import annotations
+
+import math
+import statistics
+import threading
+import warnings
+from collections.abc import Callable, Iterable
+
+import torch
+
+from actnn._torch import features
+from actnn.codec.format import EXACT
+from actnn.codec.noise import is_capturing
+from actnn.noise.estimates import LEAST_VARIANCE, Estimates
+from actnn.noise.observer import Observer
+from actnn.plan import widths as planning
+from actnn.plan.widths import FIRST_BITS, Goal
+from actnn.run.budget import Budget, Forecast
+from actnn.run.squeezing import cheapest_cuts
+from actnn.run.usage import Meter, Usage
+from actnn.saved.entry import Entry, Size, sizes_of
+
+_SHARE_OF_NEW_TENSORS = 0.05  # from which on they are measured out of turn
+_PAIRS_BEFORE_A_WARNING = 3
+
+
+def _elements(sizes: planning.Sizes, keys: Iterable[str]) -> int:
+    return sum(sizes[key].elements for key in keys)
+
+
+class Controller:
+    def __init__(self, goal: Goal) -> None:
+        self.goal = goal
+        self.meter = Meter()
+        self.usage = Usage(self.meter)
+        self.estimates = Estimates()
+        self.observer = Observer()
+        self.is_frozen = False  # it measures no more, and keeps its widths
+        self.is_rehearsal = False
+        self.budget = Budget(goal.budget, self.meter, Forecast()) if goal.budget else None
+        self.widths: planning.Widths = {}
+        self.sizes: dict[str, Size] = {}
+        self.is_plan_stale = True
+        self.seed: int | None = None
+        self.steps = 0
+        self.is_idle = False  # the last step has packed nothing, so no pass was worth a probe
+        self.small_share: float | None = None  # of small operators' results, what they hold
+        self.lock = threading.RLock()  # DataParallel runs a step in several threads
+        self._has_warned = False
+        self._has_closed_a_scope = False
+        self._is_first_step = True  # until one has come to its end, and another begins
+
+    @property
+    def is_learning(self) -> bool:
+        return not self.is_frozen and features.is_on(features.MEASURING)
+
+    def usage_for(self, opener: int) -> Usage:
+        """An encoder and a decoder that are called one after the other make one step."""
+        with self.lock:
+            if (
+                self.usage.backward_has_run
+                or opener in self.usage.openers
+                or not self.usage.openers
+            ):
+                self._begin_step()
+            self.usage.openers.add(opener)
+            return self.usage
+
+    def take_stream(self) -> tuple[int, int]:
+        """Names the rounding noise of a scope."""
+        with self.lock:
+            self.seed = torch.initial_seed() if self.seed is None else self.seed
+            self.steps += 1
+            return self.seed, self.steps
+
+    def width_for(self, key: str, size: Size) -> int:
+        if self.budget is None:
+            return self.widths.get(key) or self._planned(key)
+        with self.lock:
+            return self.budget.width_for(key, size, self.estimates, self._planned)
+
+    def close_scope(self, entries: list[Entry], next_seed: Callable[[], int]) -> None:
+        with self.lock:
+            stored = [entry for entry in entries if entry.is_stored]
+            self._note_sizes(stored)
+            if self.goal.bits is not None and self.goal.adaptive:
+                self._hold_average(self.goal.bits, stored, next_seed)
+            if self.budget is not None:
+                self.budget.close_scope(self._is_first_step and not self.observer.schedule.passes)
+            self._has_closed_a_scope = True
+
+    def noise_of(self, entries: list[Entry]) -> float | None:
+        """Over the gradient's own variance; None before that and the sensitivities are known."""
+        variance = self.estimates.variance
+        if variance is None or not self.estimates.tensors:
+            return None
+        return self.estimates.error_of(each for each in entries if each.is_stored) / variance
+
+    def rehearsal(self) -> Controller:
+        """One that gives every tensor the width that it had last, whatever the batch."""
+        planned = self.budget.forecast.widths if self.budget else self.widths
+        latest = {entry.key: entry.bits for entry in self.usage.entries}
+        widths = {key: self._planned(key) for key in self.sizes} | planned | latest
+        other = Controller(Goal(max_noise=math.inf) if widths and self.goal.adaptive else self.goal)
+        other.is_frozen = other.is_rehearsal = True
+        if widths:
+            other.widths, other.is_plan_stale = widths, False
+            other.seed, other.steps = self.seed, self.steps
+        return other
+
+    def _planned(self, key: str) -> int:
+        if self.goal.bits is not None:
+            return self.widths.get(key) or int(self.goal.bits)
+        if self.goal.max_noise is None:
+            return EXACT
+        if key in self.widths:
+            return self.widths[key]
+        usual = statistics.median_high(self.widths.values() or [0])
+        return max(FIRST_BITS, min(usual, 8))
+
+    def _begin_step(self) -> None:
+        last, self.usage = self.usage, Usage(self.meter)
+        self.meter.settle()
+        last.release_if_done()
+        self.is_idle = bool(last.openers) and not last.entries
+        self._is_first_step = not self._has_closed_a_scope
+        if self.budget is not None:
+            (self.budget.end_round if last.backward_has_run else self.budget.end_round_if_dropped)()
+        has_news = False
+        for measurement in self.observer.due() if self.is_learning and not is_capturing() else ():
+            self.estimates.absorb(measurement)
+            has_news = self.is_plan_stale = True
+        if self.is_plan_stale and self.sizes and not (self.is_frozen and self.widths):
+            self._plan()
+        if has_news:
+            self._warn_of_noise(last.entries)
+
+    def _plan(self) -> None:
+        self.is_plan_stale = False
+        bits, adaptive, max_noise, _ = self.goal
+        if max_noise is not None:
+            self.widths = planning.within_noise(self.estimates, self.sizes, max_noise, self.widths)
+        elif bits is not None and adaptive:
+            self.widths = planning.within_bits(self.estimates, self.sizes, bits, self.widths)
+
+    def _note_sizes(self, stored: list[Entry]) -> None:
+        """Tensors that this step lacks stay in the plan, at the scale of those that it has."""
+        if not self.goal.adaptive:
+            return
+        sizes, known = sizes_of(stored), self.estimates.tensors
+        if sizes == self.sizes and known.keys() >= sizes.keys():
+            return
+        both = sizes.keys() & self.sizes.keys()
+        scale = _elements(sizes, both) / _elements(self.sizes, both) if both else 1.0
+        absent = self.sizes.keys() - sizes.keys()
+        self.sizes = {
+            key: size.scaled(scale)
+            for key, size in self.sizes.items()
+            if key in absent and key in known
+        } | sizes
+        new = _elements(sizes, sizes.keys() - known.keys())
+        if known and new > _SHARE_OF_NEW_TENSORS * _elements(sizes, sizes):
+            self.observer.schedule.note_new_tensors()
+
+    def _hold_average(self, bits: float, stored: list[Entry], next_seed: Callable[[], int]) -> None:
+        """The plan was made for other sizes, or for tensors that this step has skipped."""
+        if (excess := sum(entry.size.elements * (entry.bits - bits) for entry in stored)) > 0:
+            known, guess = planning.harm_per_element(self.estimates, self.sizes)
+            live = filter(Entry.is_alive, stored)
+            cuts, _ = cheapest_cuts(live, lambda key: known.get(key, guess), excess, Size.bits_at)
+            for entry, width in cuts.items():
+                entry.repack(width, next_seed())
+            self.is_plan_stale = True
+
+    def _warn_of_noise(self, entries: list[Entry]) -> None:
+        bits, adaptive, max_noise, budget = self.goal
+        noise = self.noise_of(entries)
+        is_chosen = bits is not None or budget is not None
+        if self._has_warned or not is_chosen or self.estimates.pairs < _PAIRS_BEFORE_A_WARNING:
+            return
+        # An error that is tiny beside the gradient is harmless, even where there is no variance.
+        variance = self.estimates.variance or 0.0
+        if noise and noise > max(1, max_noise or 0) and noise * variance > 2 * LEAST_VARIANCE:
+            self._has_warned = True
+            setting = f"bits={bits:g}" if bits else f"activation_budget={budget}"
+            remedy = "Raise the budget or use a smaller batch" if budget else "Raise bits"
+            warnings.warn(
+                f"at {setting}, compression adds about {noise:.2g} times the gradient's own "
+                f"variance, which may harm training. {remedy}"
+                + ("" if adaptive else ", leave out adaptive=False")
+                + f", or leave out {setting.split('=')[0]} and let actnn choose.",
+                stacklevel=2,
+            )

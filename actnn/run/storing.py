@@ -1,0 +1,207 @@
+"""Carries out the instructions of a plan that store a value: pack, derive, join and share."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from actnn._torch.dispatch import is_traced
+from actnn.codec.format import NO_VECTORS
+from actnn.codec.geometry import Geometry, geometry_of
+from actnn.codec.layout import GROUP, copied, with_strides
+from actnn.codec.projection import Projection
+from actnn.plan.actions import Derive, Instruction, Join, Pack, PackOperand, Share
+from actnn.rules import styles
+from actnn.rules.rule import Pieces, Reader
+from actnn.rules.styles import Packing, Style
+from actnn.run.activations import Activation, Memories, View
+from actnn.run.step import Form, Step
+from actnn.run.usage import Row
+from actnn.saved.entry import Size
+from actnn.saved.reading import Kept
+from actnn.saved.sources import (
+    COPY,
+    Concatenated,
+    Constant,
+    Derived,
+    Recipe,
+    Source,
+    Window,
+    derived,
+)
+from actnn.tape import Kind
+
+
+def packing_for(style: Style, layout: Geometry, dtype: torch.dtype, form: Form) -> Packing:
+    """The style's, with the group size and the rounding that the user has chosen."""
+    packing = style.prepare(layout, dtype, *style.parameters)
+    scheme, size, layout = packing.scheme, form.group_size, packing.layout
+    # Where a style has its own rounding, the values pile up at one end and need it.
+    if scheme.rounding != "dither" or (size is None and form.rounding is None):
+        return packing
+    if size == "row":  # a token or a node; of images, a sample
+        dims = layout.moving_dims
+        group = layout.shape[dims[-1]] if len(layout.shape) <= 3 else layout.strides[dims[0]]
+    elif size in (None, GROUP):
+        group = GROUP if form.rounding == "nearest" else 0
+    else:
+        group = layout.numel if size == "tensor" else int(size or 0)
+    rounding = form.rounding or scheme.rounding
+    scheme = scheme._replace(rounding=rounding, group=group, rotate=scheme.rotate and not group)
+    return packing._replace(scheme=scheme)
+
+
+def follow(instruction: Instruction, numbered: Sequence[Any]) -> None:
+    """For those that touch no tensor. `numbered` has the activations of the tape."""
+    if (activation := numbered[instruction.number or 0]) is None:
+        return  # the result was of a kind that is never stored
+    if type(instruction) is Derive:
+        recipe, operands, mask = activation.origin[:3]
+        windows = [(each.source, geometry) for each, geometry in operands]
+        activation.source = derived(recipe, windows, activation.layout, activation.dtype, mask)
+        activation.stored, activation.origin = instruction.stored, None
+    elif type(instruction) is Share:
+        twin = numbered[instruction.twin]
+        activation.source, activation.stored = twin.source, twin.stored
+
+
+def copy_of(
+    x: Tensor, memories: Memories, step: Step, row: Row | None
+) -> tuple[Constant, Geometry]:
+    """A copy, because FSDP frees weights and fused optimizers change them unannounced."""
+    geometry, traced = geometry_of(x), is_traced(x)
+    key: Any = geometry.offset, geometry.runs, x.dtype
+    key = repr(key) if traced else key  # symbolic sizes have no hash
+    copies = {}
+    if not x.is_inference():
+        memory = memories.of(x)
+        copies = memory.copies = memory.copies or copies
+    if (constant := copies.get(key)) is None:
+        placement = geometry.without_repeats
+        layout = placement.compacted
+        if geometry is layout and not traced:
+            dense = x.detach().clone()
+        else:
+            dense = copied(placement.of(x.detach()), layout.shape, layout.strides, x.dtype)
+        constant = copies[key] = Constant(dense, layout)
+        step.hold(constant, row)
+    return constant, geometry.within_copy
+
+
+class Storing:
+    """For one read of one call."""
+
+    __slots__ = ("extras", "kind", "reader", "row", "step", "tensors")
+
+    def __init__(
+        self,
+        step: Step,
+        row: Row,
+        kind: Kind,
+        reader: Reader,
+        tensors: Sequence[Tensor],
+        extras: Sequence[Any],
+    ) -> None:
+        self.step, self.row, self.kind, self.reader = step, row, kind, reader
+        self.tensors, self.extras = tensors, extras
+
+    def run(
+        self,
+        instructions: Sequence[Instruction],
+        x: Tensor,
+        view: View,
+        numbered: Sequence[Any],
+        memories: Memories,
+    ) -> View:
+        """Stores `x`, which is `view`, and returns the view that it is afterwards."""
+        activation, geometry = view
+        for each in instructions:
+            if type(each) is Pack:
+                if each.number is None:
+                    whole = geometry_of(x)
+                    activation = memories.of(x).add(Activation(whole.without_repeats, x.dtype))
+                    geometry = whole.within_copy
+                is_whole = geometry is activation.layout
+                self.pack(activation, x if is_whole else activation.placement.of(x.detach()))
+                activation.stored = each.stored
+            elif type(each) is PackOperand:
+                assert activation.origin is not None
+                assert activation.origin.first is not None
+                operand, tensor = numbered[each.number], activation.origin.first()
+                assert tensor is not None
+                self.pack(operand, operand.placement.of(tensor.detach()))
+                operand.stored = each.stored
+            elif type(each) is Join:
+                self._join(activation, activation.placement.of(x.detach()), each)
+            else:
+                follow(each, numbered)
+        return activation, geometry
+
+    def pack(self, activation: Activation, elements: Tensor) -> Source:
+        step, reader, layout, dtype = self.step, self.reader, activation.layout, activation.dtype
+        known = reader.packing
+        if known is None or known[0] is not layout or known[1].scheme.dtype is not dtype:
+            known = reader.packing = layout, packing_for(reader.style, layout, dtype, step.form)
+        packing, axis, affine = known[1], NO_VECTORS, NO_VECTORS
+        if packing.layout is not layout or not activation.placement.is_dense:
+            elements = with_strides(elements.detach(), packing.layout.strides)
+        if packing.clean is not None:
+            elements = packing.clean(elements.detach())
+        if packing.axis is not None:
+            axis = packing.axis(elements, self.extras)
+        if packing.scheme.affine_channels:
+            bias, weight = reader.affine
+            affine = bias and self.tensors[bias.position], weight and self.tensors[weight.position]
+        entry = step.entry(self.row, Size(layout.numel, dtype.itemsize, self.kind))
+        source = codes = step.pack(elements, packing, entry, self.row, axis, affine)
+        if packing.layout is layout or packing.layout.is_like(layout):
+            codes.zeros, activation.packed = activation.zeros, (codes, self.row)
+        else:
+            source = Derived(COPY, [(codes, packing.layout)], layout, dtype)  # type: ignore[assignment]
+        activation.source, activation.origin = source, None
+        return source
+
+    def _join(self, activation: Activation, whole: Tensor, join: Join) -> None:
+        """Stores a concatenation by its parts, which other operators may share."""
+        assert activation.origin is not None
+        parts, dim = activation.origin.operands, activation.origin.dim
+        pieces, windows = whole.split([geometry.shape[dim] for _, geometry in parts], dim), []
+        for (part, geometry), piece, pack in zip(parts, pieces, join.parts, strict=True):
+            assert isinstance(part, Activation)
+            if pack is not None:
+                if pack.number is None:
+                    part = Activation(geometry_of(piece).compacted, activation.dtype)
+                    geometry = part.layout
+                self.pack(part, with_strides(piece, part.layout.strides))
+                part.stored = pack.stored
+            assert part.source is not None
+            windows.append((part.source, geometry))
+        activation.source = Concatenated(windows, dim, activation.layout, activation.dtype)
+        activation.stored, activation.origin = join.stored, None
+
+    def project(self, x: Tensor, view: View) -> Window:
+        """Only a linear reader bears a projection's noise, so the value does not count as stored."""
+        (activation, geometry), share = view, self.step.form.project
+        assert share is not None
+        known = activation.projections = activation.projections or {}
+        if geometry not in known:
+            projection = Projection.of(x.shape[-1], share, self.step.next_seed())
+            small = projection.down(x.detach()).contiguous()
+            self.reader = Reader(styles.projected, (), None)
+            root = self.pack(Activation(geometry_of(small), x.dtype), small)
+            layout, recipe = geometry.ordered(()), Recipe(projection.up, False, (-1,))
+            known[geometry] = Derived(recipe, [(root, root.layout)], layout, x.dtype), layout
+        return known[geometry]
+
+
+def pack_pieces(step: Step, row: Row, kind: Kind, pieces: Pieces) -> list[Kept]:
+    """All at one width."""
+    entry, kept = step.entry(row, Size(pieces.elements, pieces.dtype.itemsize, kind)), []
+    for dense in pieces.tensors:
+        packing = packing_for(pieces.style, geometry_of(dense), pieces.dtype, step.form)
+        kept.append(Kept(step.pack(dense, packing, entry, row), packing.layout, None))
+        del dense
+    return kept

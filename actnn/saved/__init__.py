@@ -1,0 +1,1 @@
+"""What the autograd graph holds for backward, and how backward reads it."""

@@ -1,0 +1,208 @@
+"""What one node keeps, and its backward's way of reading that."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from actnn._torch.autograd import with_history_of
+from actnn._torch.dispatch import is_fake, is_traced
+from actnn.codec.geometry import Geometry
+from actnn.codec.layout import ceil_div, flat, with_strides
+from actnn.saved.buffers import Saved
+from actnn.saved.entry import Entry
+from actnn.saved.sources import Codes, Context, Original, Source
+
+_MOST_SLICES = 16
+
+
+@functools.cache
+def _zero(dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.zeros((), dtype=dtype, device=device)
+
+
+@functools.lru_cache(maxsize=1024)
+def _zeros(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return _zero(dtype, device).expand(shape)
+
+
+def history_of(x: Tensor) -> Tensor | None:
+    """Zeros that take no memory and have the autograd history of `x`.
+
+    An unpacked value has none, so a second derivative would miss all that flows through it.
+    Adding these zeros mends that.
+    """
+    if not x.requires_grad or (type(x) is not Tensor and (is_traced(x) or is_fake(x))):
+        return None
+    return with_history_of(x, _zeros(x.shape, x.dtype, x.device))
+
+
+class History(NamedTuple):
+    """The result of `history_of` among a rule's extras, where a bare tensor would be saved."""
+
+    zeros: Tensor | None
+
+
+class Part(NamedTuple):
+    """A stretch of one dimension."""
+
+    dim: int
+    start: int
+    stop: int
+
+    def of(self, x: Tensor) -> Tensor:
+        return x.narrow(self.dim, self.start, self.stop - self.start)
+
+
+def split(dim: int, length: int, nbytes: int, slice_bytes: int) -> list[Part]:
+    """Even parts of a dimension of a tensor of `nbytes`."""
+    count = max(1, min(nbytes // slice_bytes, _MOST_SLICES, length))
+    size = max(1, ceil_div(length, count))
+    return [Part(dim, start, min(start + size, length)) for start in range(0, length, size)]
+
+
+class Kept:
+    """A tensor that backward reads: a view of a source, or without one, the original."""
+
+    __slots__ = ("__weakref__", "geometry", "history", "original", "source")
+
+    def __init__(self, source: Source | None, geometry: Geometry, history: Tensor | None) -> None:
+        self.source, self.geometry, self.history = source, geometry, history
+        self.original: Original | None = None
+
+    @property
+    def entries(self) -> tuple[Entry, ...]:
+        return self.source.entries if self.source else ()
+
+    def forbid_trials(self) -> None:
+        """For a backward that is not ours: it may have side effects, so it must run only once."""
+        for entry in self.entries:
+            entry.is_measurable = False
+
+    def without_history(self) -> Kept:
+        return Kept(self.source, self.geometry, None)
+
+    def load(self, context: Context | None = None, part: Part | None = None) -> Tensor:
+        """Rebuilds the tensor, or a part of it. Nothing is cached, so it is freed after use."""
+        source = self.source
+        geometry = self.geometry if part is None else self.geometry.narrowed(*part)
+        if source is None:
+            assert self.original is not None
+            x = self.original.get() if part is None else part.of(self.original.get())
+        elif source.original is None:
+            x = source.read(context or Context(), geometry)
+        else:
+            x = _view_of(source.original.get(), source, geometry)
+        if self.history is not None and torch.is_grad_enabled():
+            x = x + (self.history if part is None else part.of(self.history))
+        return x
+
+
+def _view_of(original: Tensor, source: Source, geometry: Geometry) -> Tensor:
+    dense = with_strides(original, source.layout.strides)
+    if is_traced(dense):
+        return geometry.within(flat(dense))
+    shape, strides, offset = geometry
+    return dense.as_strided(shape, strides, dense.storage_offset() + offset)
+
+
+class Holdings:
+    """All that one of our nodes holds, beside the exact tensors that autograd saves for it."""
+
+    __slots__ = ("__weakref__", "extras", "output", "reads")
+
+    def __init__(self, reads: Sequence[Kept | None], extras: Sequence[Any]) -> None:
+        self.reads = reads  # None where the tensor is exact
+        self.extras = extras  # what the rule's forward has made, each `Saved` or a list of `Kept`
+        self.output: Original | None = None  # replaces both, if another node keeps it anyway
+
+    def replace_by(self, output: Original) -> None:
+        for kept in filter(None, self.reads):
+            if kept.source is not None:
+                kept.source.make_spare()
+            kept.source = None
+        for each in self.extras:
+            if isinstance(each, Saved) and each.counted is not None:
+                each.counted.is_spare = True
+        self.output, self.extras = output, ()
+
+    def entries(self) -> list[Entry]:
+        """The packed tensors that may be measured."""
+        pieces = (kept for each in self.extras if isinstance(each, list) for kept in each)
+        found = (entry for kept in (*self.reads, *pieces) if kept for entry in kept.entries)
+        return [entry for entry in dict.fromkeys(found) if entry.is_measurable]
+
+
+class Reading(Context):
+    """What a rule's backward gets. It names a tensor by the number of its read."""
+
+    def __init__(
+        self,
+        holdings: Holdings,
+        exact: Sequence[Tensor],
+        needs: tuple[bool, ...],
+        is_simple: bool,
+        slice_bytes: int,
+    ) -> None:
+        self.holdings, self.exact, self.slice_bytes = holdings, exact, slice_bytes
+        self.needs = needs  # for each input, whether it wants a gradient
+        self.is_simple = is_simple  # no graph is built and no vmap runs: kernels may work in place
+
+    def for_trial(self, disturbed: Entry | None, needs: tuple[bool, ...]) -> Reading:
+        other = Reading(self.holdings, self.exact, needs, self.is_simple, self.slice_bytes)
+        other.disturbed, other.stand_ins = disturbed, {}
+        return other
+
+    def load(self, read: int, part: Part | None = None) -> Tensor:
+        if (kept := self.holdings.reads[read]) is not None:
+            return kept.load(self, part)
+        return self.exact[read] if part is None else part.of(self.exact[read])
+
+    def extra(self, index: int) -> Tensor:
+        tensor: Tensor = self.holdings.extras[index].get()
+        return tensor
+
+    def output(self) -> Tensor | None:
+        """The operator's own result, if that has replaced all else."""
+        return None if self.holdings.output is None else self.holdings.output.get()
+
+    def history(self, read: int) -> Tensor | None:
+        kept = self.holdings.reads[read]
+        return None if kept is None or self.is_simple else kept.history
+
+    def geometry(self, read: int) -> Geometry | None:
+        """Of a tensor that is rebuilt."""
+        kept = self.holdings.reads[read]
+        return kept.geometry if kept is not None and kept.source is not None else None
+
+    def is_scratch(self, read: int) -> bool:
+        """Whether `load` makes it in new memory that a kernel may overwrite, with no more beside."""
+        kept = self.holdings.reads[read]
+        if kept is None or not self.is_simple or self.after is not None:
+            return False
+        source, geometry = kept.source, kept.geometry
+        if source is None or not (source.entries and geometry.is_dense):
+            return False
+        is_small = geometry.numel * source.dtype.itemsize < 2 * self.slice_bytes
+        return is_small or isinstance(source, Codes)
+
+    def parts(self, read: int, but: Iterable[int] = (), beside: int = 0) -> Sequence[Part | None]:
+        """Slices along the outermost dimension in memory, or None for the whole at once.
+
+        Dimensions in `but` are not cut. `beside` is the size of another tensor that is cut too.
+        """
+        kept = self.holdings.reads[read]
+        if kept is None or kept.source is None or not self.is_simple or self.after is not None:
+            return (None,)
+        source, geometry = kept.source, kept.geometry
+        nbytes = max(beside, geometry.numel * source.dtype.itemsize)
+        if nbytes < 2 * self.slice_bytes or not (source.is_sliceable and geometry.moving_dims):
+            return (None,)
+        dim = geometry.moving_dims[0]
+        may_cut = all((dim - other) % len(geometry.shape) for other in but)
+        parts = split(dim, geometry.shape[dim], nbytes, self.slice_bytes) if may_cut else []
+        return parts if len(parts) > 1 else (None,)

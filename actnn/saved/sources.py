@@ -1,0 +1,384 @@
+"""The ways in which backward gets a value back: unpacked, derived from others, or as it is.
+
+A source yields any stretch of its value alone, flat and in memory order, which lets a large
+backward run in slices.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from actnn._torch.autograd import version_of
+from actnn.codec import masks
+from actnn.codec.format import EXACT, Format, format_for
+from actnn.codec.geometry import Geometry, geometry_of
+from actnn.codec.layout import GROUP, ceil_div, copied, flat, stretch, with_strides
+from actnn.saved.buffers import Saved
+from actnn.saved.entry import TRIAL_BITS, Entry
+from actnn.tape import Form
+
+
+class Context:
+    """What is special about one run of a backward."""
+
+    after: Tensor | None = None  # under a compiler, a number that unpacking waits for
+    disturbed: Entry | None = None  # in a trial, the tensor that reads with more noise
+    stand_ins: dict[Source, tuple[Format, Tensor]]
+
+
+class Source:
+    layout: Geometry
+    dtype: torch.dtype
+    entries: tuple[Entry, ...] = ()  # the packed tensors that it reads
+    isolates: Hashable = None  # names the slices whose noise follows their own size
+    is_sliceable = True
+    original: Original | None = None  # has taken its place: a node keeps it anyway
+
+    def build(self, context: Context, start: int, stop: int) -> Tensor:
+        """Elements `start` to `stop`, in new memory unless the source is a Constant."""
+        raise NotImplementedError
+
+    def whole(self, context: Context) -> Tensor:
+        """All of it, in its layout."""
+        shape, strides, _ = self.layout
+        return self.build(context, 0, self.layout.numel).as_strided(shape, strides)
+
+    def read(self, context: Context, geometry: Geometry) -> Tensor:
+        """A view of the value."""
+        if context.after is not None:
+            return geometry.within(self.build(context, 0, self.layout.numel))
+        if geometry is self.layout:
+            return self.whole(context)
+        shape, strides, offset = geometry
+        return self.build(context, offset, geometry.end).as_strided(shape, strides)
+
+    def make_spare(self) -> None:
+        """A reader has gone. What no other one holds was then never needed."""
+        for entry in self.entries:
+            entry.make_spare()
+
+    def inherit(self, sources: Sequence[Source]) -> None:
+        first = sources[0]
+        self.entries, self.isolates = first.entries, first.isolates
+        self.is_sliceable = first.is_sliceable
+        for other in sources[1:]:
+            if other.entries:
+                self.entries += other.entries
+                self.isolates = self.isolates if other.isolates == self.isolates else None
+                self.is_sliceable &= other.is_sliceable
+
+
+Window = tuple[Source, Geometry]  # a view of a source's value
+
+
+class Original(NamedTuple):
+    """A tensor as the forward pass left it."""
+
+    tensor: Tensor
+    version: int
+
+    @classmethod
+    def of(cls, x: Tensor) -> Original:
+        return cls(x, version_of(x))
+
+    def is_intact(self) -> bool:
+        return version_of(self.tensor) == self.version
+
+    def get(self) -> Tensor:
+        if not self.is_intact():
+            raise RuntimeError(
+                "one of the variables needed for gradient computation has been modified by an "
+                f"inplace operation: a tensor of shape {tuple(self.tensor.shape)} is at version "
+                f"{version_of(self.tensor)}; expected version {self.version} instead"
+            )
+        return self.tensor
+
+
+class Mask(NamedTuple):
+    """The bits of a mask from element `first` on."""
+
+    bits: Tensor
+    first: int = 0
+
+    def apply_(self, dense: Tensor, on: float = 1.0, off: float = 0.0) -> Tensor:
+        return masks.apply(dense, self.bits, on, off, self.first, in_place=True)
+
+
+class Constant(Saved, Source):
+    """A small exact tensor of our own."""
+
+    def __init__(self, dense: Tensor, layout: Geometry | None = None) -> None:
+        self.buffer, self.layout, self.dtype = dense, layout or geometry_of(dense), dense.dtype
+
+    @property
+    def source(self) -> Source:
+        """So that it can stand among activations."""
+        return self
+
+    def whole(self, context: Context) -> Tensor:
+        return self.get() if self.fetch is None else with_strides(self.get(), self.layout.strides)
+
+    def build(self, context: Context, start: int, stop: int) -> Tensor:
+        return stretch(flat(self.whole(context)), start, stop)
+
+
+class Codes(Saved, Source):
+    """A packed value."""
+
+    zeros: Saved | None = None  # a mask that is clear where the value is exactly 0
+
+    def __init__(
+        self, buffer: Tensor, format: Format, layout: Geometry, isolates: Hashable, entry: Entry
+    ) -> None:
+        self.buffer, self.format, self.layout, self.isolates = buffer, format, layout, isolates
+        self.scheme, self.dtype, self.entries = format.scheme, format.scheme.dtype, (entry,)
+        entry.pieces.append(weakref.ref(self))
+
+    def whole(self, context: Context) -> Tensor:
+        format, buffer = self._contents(context)
+        shape, strides, _ = self.layout
+        out = buffer.new_empty_strided(shape, strides, dtype=self.dtype)
+        format.unpack(buffer, out, 0, False, self.zeros and self.zeros.get())
+        return out
+
+    def build(self, context: Context, start: int, stop: int) -> Tensor:
+        return self.unpack(context, start, stop, self.zeros)
+
+    def unpack(
+        self,
+        context: Context,
+        start: int,
+        stop: int,
+        mask: Saved | None,
+        affine: bool = False,
+        addend: Source | None = None,
+    ) -> Tensor:
+        (format, buffer), first = self._contents(context), start - start % GROUP
+        if addend is None:
+            out = buffer.new_empty(stop - first, dtype=self.dtype)
+        else:
+            out = addend.build(context, first, stop)
+        format.unpack(buffer, out, first, addend is not None, mask and mask.get(), affine)
+        return out[start - first :] if start > first else out
+
+    def repack(self, bits: int, seed: int) -> None:
+        is_offloaded = self.fetch is not None
+        self.format, self.buffer = self.format.repack(self.get(), bits, seed)
+        if is_offloaded:
+            self.offload()
+        if self.counted is not None:
+            self.counted.resize(self.format.nbytes)
+
+    def give_way_to(self, original: Tensor) -> None:
+        """Frees the buffer. No derived value may be read from it any more."""
+        self.original, self.buffer, self.zeros = Original.of(original), None, None
+        self.entries[0].pieces.clear()
+        self.entries = ()
+        if self.counted is not None:
+            self.counted.resize(0)
+
+    def _contents(self, context: Context) -> tuple[Format, Tensor]:
+        if context.disturbed is not self.entries[0]:
+            return self.format, self.get()
+        if self not in context.stand_ins:
+            context.stand_ins[self] = _with_more_noise(self.format, self.get())
+        return context.stand_ins[self]
+
+
+def _with_more_noise(format: Format, buffer: Tensor) -> tuple[Format, Tensor]:
+    """By `Entry.trial_variance`."""
+    scheme, bits = format.scheme, format.bits
+    if bits == EXACT:
+        return format.repack(buffer, TRIAL_BITS, 0, per_group=False)
+    if scheme.rounding == "stochastic" and bits > 1 and not format.has_group_widths:
+        # Its variance depends on the values, which lie on the grid by now. A coarser one stands in.
+        return format.repack(buffer, bits - 1, 0, per_group=False)
+    # Subtracting the dither or not is a difference with the very variance of its noise.
+    scheme = scheme._replace(rounding="stochastic" if scheme.rounding == "dither" else "dither")
+    return format_for(scheme, bits, format.device), buffer
+
+
+class Fused(Source):
+    """`mask * (addend + root * weight + bias)`, any part optional, in the one pass of unpacking.
+
+    That is the output of a norm, and with a residual sum and ReLU, of a convolutional block.
+    """
+
+    def __init__(
+        self, root: Codes, affine: bool, addend: Source | None = None, mask: Saved | None = None
+    ) -> None:
+        self.layout, self.dtype = root.layout, root.dtype
+        self.root, self.affine, self.addend, self.mask = root, affine, addend, mask
+        self.inherit((root, addend) if addend else (root,))
+        if affine:  # a slice far below the norm's epsilon has the noise of a full-sized one
+            self.isolates = None
+
+    def build(self, context: Context, start: int, stop: int) -> Tensor:
+        return self.root.unpack(context, start, stop, self.mask, self.affine, self.addend)
+
+
+class Recipe(NamedTuple):
+    """The function that gives an operator's result from its operands.
+
+    The operands broadcast against the result, so a slice of it needs only their slices, except
+    along `whole_dims`. With `overwrites`, the function gets its first operand as new memory
+    with the result's shape, strides and dtype, and works in place.
+    """
+
+    function: Callable[..., Tensor]
+    overwrites: bool = True
+    whole_dims: tuple[int, ...] = ()
+    passes: float = 1.0
+    form: Form = Form.PLAIN
+
+
+COPY = Recipe(lambda x: x, passes=0.5)
+
+
+def _slabs(start: int, stop: int, layout: Geometry, outer: int) -> tuple[int, int]:
+    """The stretch of the outermost dimension that holds some elements."""
+    if stop - start == layout.numel:
+        return 0, layout.shape[outer]
+    slab = layout.numel // layout.shape[outer]
+    return start // slab, ceil_div(stop, slab)
+
+
+class Derived(Source):
+    """A value that a recipe computes again."""
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        operands: Sequence[Window],
+        layout: Geometry,
+        dtype: torch.dtype,
+        mask: Saved | None = None,
+    ) -> None:
+        """`mask`, in the result's memory order, is the recipe's last argument."""
+        self.recipe, self.operands, self.mask = recipe, operands, mask
+        self.layout, self.dtype = layout, dtype
+        self.inherit([source for source, _ in operands])
+        if recipe.form == Form.NORM:
+            self.isolates = None
+        self._splits = not recipe.whole_dims or all(
+            (self._outer - dim) % len(layout.shape) for dim in recipe.whole_dims
+        )
+        self.is_sliceable &= self._splits
+
+    @property
+    def _outer(self) -> int:
+        """Counted from the right, as in broadcasting."""
+        return (self.layout.moving_dims or (0,))[0] - len(self.layout.shape)
+
+    def read(self, context: Context, geometry: Geometry) -> Tensor:
+        if geometry is self.layout or (context.after is not None and geometry == self.layout):
+            return self.whole(context)
+        return super().read(context, geometry)
+
+    def whole(self, context: Context) -> Tensor:
+        operands = [source.read(context, geometry) for source, geometry in self.operands]
+        return self._computed(operands, self.layout.shape, 0)
+
+    def build(self, context: Context, start: int, stop: int) -> Tensor:
+        dim, layout = self._outer, self.layout
+        low, high = _slabs(start, stop, layout, dim) if self._splits else (0, layout.shape[dim])
+        if high - low == layout.shape[dim]:
+            return stretch(flat(self.whole(context)), start, stop)
+        operands = []
+        for source, geometry in self.operands:
+            if len(geometry.shape) >= -dim and geometry.shape[dim] > 1:
+                geometry = geometry.narrowed(dim, low, high)
+            operands.append(source.read(context, geometry))
+        first = low * (layout.numel // layout.shape[dim])
+        slabs = self._computed(operands, layout.narrowed(dim, low, high).shape, first)
+        return stretch(flat(slabs), start - first, stop - first)
+
+    def _computed(self, operands: list[Any], shape: tuple[int, ...], first: int) -> Tensor:
+        strides, dtype = self.layout.strides, self.dtype
+        if self.mask is not None:
+            operands.append(Mask(self.mask.get(), first))
+        if self.recipe.overwrites:
+            x = operands[0]
+            fits = x.shape == shape and x.dtype is dtype
+            operands[0] = with_strides(x, strides) if fits else copied(x, shape, strides, dtype)
+        x = self.recipe.function(*operands)
+        return with_strides(x if x.dtype is dtype else x.to(dtype), strides)
+
+
+def derived(
+    recipe: Recipe,
+    operands: Sequence[Window],
+    layout: Geometry,
+    dtype: torch.dtype,
+    mask: Saved | None,
+) -> Source:
+    """Within the pass that unpacks an operand, if it can be."""
+    if recipe.form == Form.MASK:
+        if term := _open_unpacking(operands[0], layout, dtype):
+            return Fused(*term, mask)
+    elif recipe.form == Form.SUM:
+        for one, other in (operands, operands[::-1]):
+            term = _open_unpacking(one, layout, dtype)
+            if term and term[2] is None and is_aligned(other, layout, dtype):
+                return Fused(term[0], term[1], other[0])
+    return Derived(recipe, operands, layout, dtype, mask)
+
+
+def is_aligned(operand: Window, layout: Geometry, dtype: torch.dtype) -> bool:
+    """Whether element i in its source's memory is element i in `layout`."""
+    source, geometry = operand
+    if source.dtype is not dtype or not source.entries:
+        return False
+    return source.layout.numel == layout.numel and (geometry is layout or geometry.is_like(layout))
+
+
+def _open_unpacking(
+    operand: Window, layout: Geometry, dtype: torch.dtype
+) -> tuple[Codes, bool, Source | None] | None:
+    """The root, affine and addend of an unpacking that has not come to its last step, the mask."""
+    source = operand[0]
+    if is_aligned(operand, layout, dtype):
+        if isinstance(source, Fused):
+            return None if source.mask else (source.root, source.affine, source.addend)
+        if isinstance(source, Codes) and source.zeros is None:
+            return source, False, None
+    return None
+
+
+class Concatenated(Source):
+    """A value that is stored as its parts."""
+
+    def __init__(
+        self, parts: Sequence[Window], dim: int, layout: Geometry, dtype: torch.dtype
+    ) -> None:
+        self._parts, self._dim, self.layout, self.dtype = parts, dim, layout, dtype
+        self.inherit([source for source, _ in parts])
+
+    def build(self, context: Context, start: int, stop: int) -> Tensor:
+        if context.after is not None:
+            whole = torch.cat([each.read(context, at) for each, at in self._parts], self._dim)
+            return flat(with_strides(whole, self.layout.strides))
+        outer = self.layout.moving_dims[0]
+        slab = self.layout.strides[outer]
+        low, high = _slabs(start, stop, self.layout, outer)
+        shape, out, at = self.layout.narrowed(outer, low, high).shape, None, 0
+        for source, geometry in self._parts:
+            size = geometry.shape[self._dim]
+            if outer != self._dim:
+                place, wanted = (at, size), (low, high)
+            else:
+                begin, end = max(low, at), min(high, at + size)
+                place, wanted = (begin - low, end - begin), (begin - at, end - at)
+            at += size
+            if place[1] > 0:
+                piece = source.read(context, geometry.narrowed(outer, *wanted))
+                out = piece.new_empty_strided(shape, self.layout.strides) if out is None else out
+                out.narrow(self._dim, *place).copy_(piece)
+                del piece
+        assert out is not None
+        return stretch(flat(out), start - low * slab, stop - low * slab)

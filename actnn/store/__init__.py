@@ -1,1 +1,0 @@
-"""What is kept for backward: one entry per value, packed or derived."""
