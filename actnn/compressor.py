@@ -19,7 +19,7 @@ from actnn._torch import features
 from actnn._torch.checkpoints import running_checkpoint
 from actnn._torch.compiler import never_compiled, uncompiled_name
 from actnn._torch.dispatch import is_functionalizing, is_transformed
-from actnn._torch.modules import running_modules
+from actnn._torch.modules import innermost_module, running_modules
 from actnn.codec.layout import GroupSize, Rounding
 from actnn.options import Exclusions, Options, checked_options
 from actnn.plan.widths import Goal
@@ -178,6 +178,7 @@ class _Scope:
     def __init__(self, compressor: Compressor, opener: int, is_whole: bool) -> None:
         self.compressor, self._opener, self._is_whole = compressor, opener, is_whole
         self.may_exclude, self.tapes = bool(compressor._options.exclude), compressor._tapes
+        self.counts_layers = not compressor._has_checked_use
 
     @cached_property
     def step(self) -> Step:
@@ -191,7 +192,10 @@ class _Scope:
         if self._is_whole and not (has_failed or self.compressor._has_checked_use):
             self.compressor._check_use()
 
-    def locate(self) -> tuple[str, bool]:
+    def locate(self, skipped: int = 0) -> tuple[str, bool]:
+        member = innermost_module(skipped).get(MEMBER)
+        if member is not None and member.compressor is self.compressor:
+            return member.name, member.excluded
         return self.compressor._locate(running_modules())
 
     def mark(self) -> Mark:

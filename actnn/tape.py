@@ -134,6 +134,7 @@ class Operator(NamedTuple):
 
     name: str
     device: torch.device
+    roles: tuple[Role, ...]  # as far as types and sizes tell; activations are looked up
     gradients: tuple[bool, ...]  # which operands need one
     reads: tuple[Read, ...] = ()
     has_function: bool = False

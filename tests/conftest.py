@@ -8,6 +8,7 @@ from emulation import build_emulated
 from hypothesis import HealthCheck, settings
 
 from actnn.codec import backends, layout, reference
+from actnn.codec.format import format_for
 from actnn.codec.native import Native
 from actnn.cpp_extension import build, loader
 from actnn.plan import hardware
@@ -74,7 +75,9 @@ def backend(request, device, monkeypatch):
         library = loader.load(device.type, prebuilt or build.SOURCES)
         chosen = Native(library, device, portable=request.param == "portable")
     monkeypatch.setitem(backends._chosen, device, chosen)
-    return chosen
+    format_for.cache_clear()  # a format remembers its kernels
+    yield chosen
+    format_for.cache_clear()
 
 
 @pytest.fixture

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from operator import attrgetter, methodcaller
 from typing import Any
@@ -29,6 +30,9 @@ after_backward_pass: Callable[[Callable[[], None]], None] = private(
 )
 running_node: Callable[[], Node] = private("_C._current_autograd_node", MEASURING)
 _untracked_view = private("ops.aten._unsafe_view.default._op", COMPRESSION)
+# Twice as quick where it exists, from torch 2.14 on.
+_saved_tensor = getattr(torch._C._autograd, "_make_saved_tensor", None)
+_described = attrgetter("shape", "dtype", "device")
 _FUNCTION_BASE = private("_C._FunctionBase", SPEED)
 for _path in "_C._autograd.SavedTensor.data", "Tensor._version", "Tensor._base":
     private(_path, COMPRESSION)
@@ -56,11 +60,24 @@ def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     return apply
 
 
-def with_history_of(x: Tensor, values: Tensor) -> Tensor:
-    """A tensor that passes its gradient on to `x`, and does not keep the memory of `x` alive."""
+def _zeros(described: tuple[torch.Size, torch.dtype, torch.device]) -> Tensor:
+    shape, dtype, device = described
+    return torch.zeros((), dtype=dtype, device=device).expand(shape)
+
+
+def lazy_zeros_behind(x: Tensor) -> Callable[[], Tensor]:
+    """Gives zeros that pass their gradient on to `x`. It does not keep the memory of `x` alive."""
+    if _saved_tensor is not None and top_saved_tensor_hooks(False) is None:
+        saved = _saved_tensor(x, False)
+        saved.register_hooks(_described, _zeros)
+        unpack: Callable[[], Tensor] = saved.unpack
+        return unpack
     alias: Tensor = _untracked_view(x, x.shape)
-    alias.data = values
-    return alias
+    alias.data = _shared_zeros(_described(x)) if type(x) is Tensor else _zeros(_described(x))
+    return lambda: alias
+
+
+_shared_zeros = functools.lru_cache(maxsize=1024)(_zeros)
 
 
 def gradient_shapes(node: Node) -> list[Sequence[int] | None]:

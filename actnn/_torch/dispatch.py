@@ -41,6 +41,7 @@ _is_zero = private("Tensor._is_zerotensor", COMPRESSION, _never)
 private("autograd.forward_ad._current_level", COMPRESSION)
 _FORWARD_AD: Any = torch.autograd.forward_ad
 
+_STRIDED = torch.strided
 ORDINARY_TYPES = frozenset({Tensor, nn.Parameter, _TRACED, _FAKE})
 GROUPED_MM = private("_grouped_mm", features.GROUPED_MM)  # what F.grouped_mm calls, and a mode sees
 
@@ -67,10 +68,24 @@ def is_ordinary(x: Tensor) -> bool:
     """Whether `x` is plain memory that a kernel may read through a pointer, or stands for such."""
     return (
         type(x) in ORDINARY_TYPES
-        and x.layout is torch.strided
+        and x.layout is _STRIDED
         and not (x.is_nested or x.is_meta or x.is_neg() or _is_zero(x) or _is_batched(x))
         and not _transforms_active()
     )
+
+
+def is_plain_gradient(x: Tensor) -> bool:
+    """`is_ordinary`, for a gradient of a tensor that was."""
+    return (
+        type(x) in ORDINARY_TYPES
+        and x.layout is _STRIDED
+        and not (x.is_neg() or _is_zero(x) or _is_batched(x) or _transforms_active())
+    )
+
+
+def is_lazy(x: Tensor) -> bool:
+    """Whether its memory does not hold its values: it is negated on reading, or all zeros."""
+    return x.is_neg() or _is_zero(x)
 
 
 def is_traced(x: object) -> bool:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import sys
 import types
 from collections.abc import Iterator
+from typing import Any
 
 from torch import nn
 
@@ -25,3 +26,17 @@ def running_modules() -> Iterator[nn.Module]:
         if code is _MODULE_CALL or code.co_name == SCOPED_FORWARD:
             yield frame.f_locals["self"]
         frame = frame.f_back
+
+
+def innermost_module(skipped: int) -> dict[str, Any]:
+    """The attributes of the first of `running_modules`, quickly; empty if there is none.
+
+    So many frames above the caller are known to be no module's.
+    """
+    frame: types.FrameType | None = sys._getframe(2 + skipped)
+    while frame is not None:
+        code = frame.f_code
+        if code is _MODULE_CALL or code.co_name == SCOPED_FORWARD:
+            return vars(frame.f_locals["self"])
+        frame = frame.f_back
+    return {}

@@ -105,6 +105,7 @@ class Format:
             payload = sections_of(count, bits).end + self.has_group_widths * ceil_div(count, GROUP)
         self.nbytes = self._payload_at + payload
         self._is_fast = not (bits == EXACT or self._general or self.has_group_widths)
+        self._native: Native | None = None
         self._is_cuda = device.type == "cuda"
         self._scratch = 2 * channels + (2 * inner + 2) * has_columns
         self._reads_scratch = outer == LENGTHS or has_columns
@@ -122,8 +123,8 @@ class Format:
         axis_dtype = affine_dtype = 0
         if axis is not NO_VECTORS:
             (axis, axis_dtype), (affine, affine_dtype) = _alike(axis), _alike(affine)
-        native = None if dispatch_modes() or not self._is_fast else backend_for(self.device)
-        if type(native) is not Native:
+        native = None if dispatch_modes() else self._native or self._find_native()
+        if native is None:
             return self._pack_in_steps(flat(dense.detach()), seed, axis, affine)
         buffer = torch.empty(self.nbytes, dtype=torch.uint8, device=self.device)
         scratch = self._new_scratch() if native.needs_scratch and self._scratch else None
@@ -161,8 +162,8 @@ class Format:
         With `affine`, the norm's bias and weight apply in place of the outer axis. `mask` covers
         the whole value, and zeroes the result where it is clear.
         """
-        native = None if dispatch_modes() or not self._is_fast else backend_for(self.device)
-        if type(native) is not Native:
+        native = None if dispatch_modes() else self._native or self._find_native()
+        if native is None:
             return self._unpack_in_steps(buffer, flat(out), first, add, mask, affine)
         scratch = self._new_scratch() if native.needs_scratch and self._reads_scratch else None
         job = REBUILD_JOB.pack(
@@ -195,6 +196,11 @@ class Format:
         repacked[: self._payload_at] = buffer[: self._payload_at]
         other._fill_payload(repacked, values, seed)
         return other, repacked
+
+    def _find_native(self) -> Native | None:
+        backend = backend_for(self.device) if self._is_fast else None
+        self._native = backend if isinstance(backend, Native) else None
+        return self._native
 
     def _new_scratch(self) -> Tensor:
         return torch.empty(self._scratch, dtype=torch.float32, device=self.device)

@@ -6,7 +6,7 @@ import codecs
 import json
 import math
 import os
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,7 +17,7 @@ from actnn.codec.format import EXACT
 from actnn.reporting import plotting, tables
 from actnn.reporting.tables import printable, size
 from actnn.run.controller import Controller
-from actnn.run.usage import Row
+from actnn.run.usage import Row, Usage
 from actnn.saved.entry import Entry, average_bits
 
 if TYPE_CHECKING:
@@ -36,6 +36,7 @@ _FIELDS = (
     "bytes_live",
     "reason",
 )
+_BYTES = "bytes_before", "bytes_after", "bytes_live", "bytes_peak"
 _TOTALS = "step", "average_bits", "bytes_before", "bytes_after", "bytes_peak", "noise"
 _EMPTY = "Nothing has been kept for backward yet. Run a forward pass with gradients enabled."
 _ADAM_STATES = 2
@@ -49,12 +50,19 @@ def _local_bytes(tensors: Iterable[Tensor]) -> int:
     return sum(x.numel() * x.element_size() for x in parts)
 
 
-def _bytes(row: Row) -> dict[str, int]:
-    live = row.bytes_after - row.bytes_freed
-    return {"bytes_before": row.bytes_before, "bytes_after": row.bytes_after, "bytes_live": live}
+def _bytes_by_row(usage: Usage) -> dict[Row | None, Counter[str]]:
+    found: dict[Row | None, Counter[str]] = defaultdict(Counter)
+    for row, count in usage.plain_bytes().items():
+        found[row]["bytes_before"] = count
+    for holding in (*usage.own, *usage.shared):
+        most = max(holding.nbytes, holding.first_bytes)
+        found[usage.row_of(holding)].update(bytes_after=holding.nbytes, bytes_peak=most)
+    for holding in usage.alive():
+        found[usage.row_of(holding)]["bytes_live"] += holding.nbytes
+    return found
 
 
-def _described(row: Row, shares: dict[Entry, float]) -> dict[str, Any]:
+def _described(row: Row, counts: Counter[str], shares: dict[Entry, float]) -> dict[str, Any]:
     kept, bits, reason = row.kept, row.bits, row.reason
     if kept == "packed":
         entry = row.entries[-1]
@@ -62,7 +70,15 @@ def _described(row: Row, shares: dict[Entry, float]) -> dict[str, Any]:
         if bits == EXACT:
             kept, bits, reason = "exact", 8 * entry.size.itemsize, "the controller's choice"
     known = [shares[entry] for entry in row.entries if entry in shares]
-    fields = row.module, row.operator, tuple(row.shape), kept, bits, *_bytes(row).values(), reason
+    fields = (
+        row.module,
+        row.operator,
+        tuple(row.shape),
+        kept,
+        bits,
+        *map(counts.__getitem__, _BYTES[:3]),
+        reason,
+    )
     return dict(zip(_FIELDS, fields, strict=True)) | {"noise_share": sum(known) if known else None}
 
 
@@ -80,7 +96,7 @@ class Report:
     ) -> None:
         self._is_projected = is_projected
         usage, estimates = controller.usage, controller.estimates
-        self.bytes_live: int = controller.meter.live
+        self.bytes_live: int = controller.meter.count()
         stored = [entry for entry in usage.entries if entry.is_stored]
         repeats = Counter(entry.key for entry in stored)
         errors = {
@@ -88,22 +104,21 @@ class Report:
             for entry in stored
             if estimates.sensitivity(entry.key)
         }
+        counts = _bytes_by_row(usage)
         whole = sum(errors.values()) or 1.0
         shares = {entry: error / whole for entry, error in errors.items()}
-        self.rows: list[dict[str, Any]] = [_described(row, shares) for row in usage.rows]
-        self.bytes_before: int = sum(row.bytes_before for row in usage.rows)
-        self.bytes_after: int = sum(row.bytes_after for row in usage.rows)
-        self.bytes_peak: int = usage.peak
+        self.rows: list[dict[str, Any]] = [_described(r, counts[r], shares) for r in usage.rows]
+        self.bytes_before: int = sum(row["bytes_before"] for row in self.rows)
+        self.bytes_after: int = sum(row["bytes_after"] for row in self.rows)
+        self.bytes_peak: int = max(usage.peak, self.bytes_after)
         self.noise: float | None = controller.noise_of(stored)
         packed = [entry for entry in stored if entry.bits != EXACT]
         self.average_bits: float | None = average_bits(packed) or None
         self.layers: dict[str, dict[str, int]] = {}
         for row in usage.rows:
             layer = self.layers.setdefault(row.module, {})
-            for name, count in (
-                _bytes(row) | {"bytes_peak": row.bytes_after + row.bytes_cut}
-            ).items():
-                layer[name] = layer.get(name, 0) + count
+            for name in _BYTES:
+                layer[name] = layer.get(name, 0) + counts[row][name]
         self.step: int = controller.steps
         weights = [] if model is None else list(model.parameters())
         self.bytes_weights = _local_bytes(weights)

@@ -87,6 +87,7 @@ def _elementwise(
     rule.kind, rule.may_read_result = Kind.CURVED, rule.name in _FROM_OUTPUT
     read = rule.lossy(x, is_elementwise=True)
     rule.replace(partial(_backward, rule.name, function, kernel), x, needs_one_of=[read])
+    rule.needs_no_graph = True
     rule.derive(Recipe(in_place or function, overwrites=in_place is not None, passes=2), x)
 
 

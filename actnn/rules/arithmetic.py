@@ -104,6 +104,7 @@ def multiply(rule: Rule, input: Operand, other: Operand | float) -> None:
     if lossy:
         backward = partial(_multiply_backward, [input.shape, other.shape], reads)
         rule.replace(backward, input, other, needs_one_of=lossy)
+        rule.needs_no_graph = True
     a, b = (other, input) if input.numel < other.numel else (input, other)
     rule.derive(_MULTIPLY, a, b, nbytes=_size(a, b), needs_function=False)
 

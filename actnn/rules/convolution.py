@@ -94,6 +94,7 @@ def _replace(
     rule.release(x)
     read = rule.lossy(x, styles.channels) if weight.requires_grad else Blank.like(x)
     rule.replace(partial(_backward, options, read, rule.exact(weight)), x, weight, bias)
+    rule.needs_no_graph = True
 
 
 @rule_for(F.conv1d, F.conv2d, F.conv3d)

@@ -24,6 +24,7 @@ MOSTLY_VIEWS.update(_CASTS, spellings("contiguous", *_RESHAPES))
 def copy(rule: Rule, input: Operand, *args: Any, **options: Any) -> None:
     """A copy of a broadcast is served by packing what was broadcast."""
     if input.is_packable:
+        rule.may_convert = rule.function in _CASTS
         repeats = bool(input.geometry.without_repeats.numel < input.numel)
         rule.derive(COPY, input, waits=True, packs_operand=repeats)
 
@@ -41,7 +42,7 @@ def repeat_interleave(rule: Rule, input: Operand, repeats: int, dim: int) -> Non
         rule.derive(recipe, input, nbytes=repeats * input.nbytes, waits=True, packs_operand=True)
 
 
-@rule_for(torch.cat, torch.concat, torch.concatenate)
+@rule_for(torch.cat, torch.concat, torch.concatenate, takes_sequences=True)
 def concatenate(rule: Rule, tensors: Sequence[Operand], dim: int = 0) -> None:
     rule.is_elementwise, first = True, tensors[0]
     if len(tensors) <= _MOST_PARTS and all(

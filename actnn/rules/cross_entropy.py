@@ -40,7 +40,7 @@ class _Extras(NamedTuple):
     row_weight: Any  # 0 for an ignored row; divided by the total for a mean
     smoothed_by_row: Any  # the smoothed target's weights
     smoothed_by_class: Any
-    history: History
+    history: History | None
 
 
 def _rows_of(logits: Tensor) -> Tensor:
@@ -56,8 +56,7 @@ def _backward(loss: _Loss, grad: Tensor, saved: Reading) -> Gradients:
     if loss.smoothing:
         soft, share = grad * kept.smoothed_by_row.get(), kept.smoothed_by_class.get()
         total = hard + soft * share.sum()
-    zeros = kept.history.zeros
-    history = None if zeros is None or saved.is_simple else _rows_of(zeros)
+    history = None if kept.history is None or saved.is_simple else _rows_of(kept.history())
 
     def chunk_gradient(part: Part, chunk: Kept) -> Tensor:
         p = chunk.load(saved).scatter_(1, part.of(target), part.of(at_target))
@@ -123,7 +122,7 @@ def _forward(
         row_weight * scale * (1 - loss.smoothing),
         scale * loss.smoothing if loss.smoothing else None,
         class_weight / rows.shape[1] if loss.smoothing else None,
-        History(history_of(logits)),
+        history_of(logits),
     )
 
 

@@ -41,7 +41,7 @@ def index_select(rule: Rule, input: Operand, dim: int, index: Operand) -> None:
         _derive_selection(rule, input, dim % input.ndim, index)
 
 
-@rule_for(Tensor.__getitem__)
+@rule_for(Tensor.__getitem__, takes_sequences=True)
 def get_item(rule: Rule, input: Operand, index: Any) -> None:
     picks_rows = isinstance(index, Operand) and index.ndim == 1 and index.dtype == torch.int64
     if picks_rows and index.device == input.device:

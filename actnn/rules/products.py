@@ -25,19 +25,18 @@ def _linear_backward(
     x: int | None, weight: int | None, transposed: bool, grad: Tensor, saved: Reading
 ) -> Gradients:
     grad_x = grad_weight = None
-    shape, needs = grad.shape, saved.needs
-    rows = grad.reshape(-1, shape[-1])
+    needs = saved.needs
     if x is not None and needs[1]:  # first, so that x is gone before its gradient is made
         for part in saved.parts(x, (-1,)):
-            left = rows if part is None else part.of(grad).reshape(-1, shape[-1])
-            right = load_as(saved, x, grad, part)
-            right = right.reshape(-1, right.shape[-1])
+            left, right = grad if part is None else part.of(grad), load_as(saved, x, grad, part)
+            if left.dim() > 2:
+                left, right = left.reshape(-1, left.shape[-1]), right.reshape(-1, right.shape[-1])
             left, right = (left.t(), right) if transposed else (right.t(), left)
             grad_weight = left.mm(right) if grad_weight is None else grad_weight.addmm_(left, right)
             del left, right
     if weight is not None and needs[0]:
         matrix = load_as(saved, weight, grad)
-        grad_x = rows.mm(matrix if transposed else matrix.t()).view(*shape[:-1], -1)
+        grad_x = grad.matmul(matrix if transposed else matrix.t())
     return grad_x, grad_weight, grad if needs[2] else None  # autograd sums a broadcast
 
 
@@ -54,6 +53,7 @@ def linear(rule: Rule, input: Operand, weight: Operand, bias: Operand | None = N
         x = rule.lossy(input, styles.features, may_project=True) if weight.requires_grad else None
         matrix = rule.exact(weight) if input.requires_grad else None
         rule.replace(partial(_linear_backward, x, matrix, True), input, weight, bias)
+        rule.needs_no_graph = input.geometry.is_contiguous  # else gradients decide how it folds
 
 
 def _style(x: Operand) -> styles.Style:
@@ -176,7 +176,7 @@ def _einsum_scores(equation: str, a: Tensor, b: Tensor) -> Tensor:
     return torch.einsum(equation, a, b.to(a.dtype))
 
 
-@rule_for(torch.einsum)
+@rule_for(torch.einsum, takes_sequences=True)
 def einsum(rule: Rule, equation: str, *operands: Operand) -> None:
     if len(operands) == 1 and isinstance(operands[0], tuple):
         operands = operands[0]

@@ -16,6 +16,7 @@ class Registered(NamedTuple):
     # Called as function(rule, *args, **kwargs), with an Operand in place of each tensor.
     function: Callable[..., None]
     takes_sparse: bool
+    takes_sequences: bool  # of tensors
 
 
 RULES: dict[Any, Registered] = {}
@@ -33,13 +34,15 @@ def spellings(*names: str) -> list[Any]:
     return [each for each in found if callable(each)]
 
 
-def rule_for(*operators: Any, takes_sparse: bool = False) -> Callable[[_Function], _Function]:
+def rule_for(
+    *operators: Any, takes_sparse: bool = False, takes_sequences: bool = False
+) -> Callable[[_Function], _Function]:
     """Registers a function for torch's functions, or for names in all their spellings."""
 
     def register(function: _Function) -> _Function:
         for operator in filter(None, operators):
             for each in spellings(operator) if isinstance(operator, str) else [operator]:
-                RULES[each] = Registered(function, takes_sparse)
+                RULES[each] = Registered(function, takes_sparse, takes_sequences)
         return function
 
     return register

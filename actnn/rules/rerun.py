@@ -49,6 +49,23 @@ def under_autocast(
         return function(*xs)
 
 
+def _from_one_node(
+    output: Tensor, inputs: Sequence[Tensor], needs: Sequence[bool], grad: Tensor
+) -> Gradients | None:
+    """If one node leads to all the inputs, calling it spares a start of the engine."""
+    node: Any = output.grad_fn
+    leaves = [getattr(each, "variable", each) for each, _ in node.next_functions]
+    wanted = [x if need else None for x, need in zip(inputs, needs, strict=True)]
+    padding = [None] * (len(wanted) - len(leaves))
+    if [*map(id, leaves + padding)] != [*map(id, wanted)] or grad.dtype is not output.dtype:
+        return None
+    found = node(grad)
+    found = [*found, *padding] if isinstance(found, tuple) else [found, *padding]
+    # Under `autograd.grad`, a node that the running pass does not know computes nothing.
+    is_whole = all(x is not None for x, need in zip(found, needs, strict=True) if need)
+    return found if is_whole else None
+
+
 def gradients_of(
     function: Callable[..., Tensor], inputs: Sequence[Tensor], needs: Sequence[bool], grad: Tensor
 ) -> Gradients:
@@ -60,6 +77,8 @@ def gradients_of(
             for x, need in zip(inputs, needs, strict=True)
         ]
         output = function(*aliases)
+    if not builds_graph and (direct := _from_one_node(output, aliases, needs, grad)):
+        return direct
     wanted = [x for x, need in zip(aliases, needs, strict=True) if need]
     found = iter(torch.autograd.grad(output, wanted, grad, create_graph=builds_graph))
     return [next(found) if need else None for need in needs]

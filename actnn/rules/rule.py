@@ -9,19 +9,33 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor, nn
 
 from actnn._torch.compiler import hint
+from actnn.codec.format import Format
 from actnn.codec.geometry import Geometry, shared_geometry
 from actnn.codec.layout import DTYPES
 from actnn.rules import styles
 from actnn.rules.styles import Packing, Style
+from actnn.saved.entry import Size
 from actnn.saved.reading import Reading
 from actnn.saved.sources import Recipe
-from actnn.tape import LEAST_ELEMENTS, RESULT, Derivation, Form, Kind, Need, Operator, Read, Term
+from actnn.tape import (
+    LEAST_ELEMENTS,
+    RESULT,
+    Derivation,
+    Form,
+    Kind,
+    Need,
+    Operator,
+    Read,
+    Role,
+    Term,
+)
 
 Gradients = Sequence[Tensor | None]
 Backward = Callable[[Tensor, Reading], Gradients]
@@ -35,10 +49,6 @@ Constants = Callable[[Sequence[Tensor], Sequence[Any]], Sequence[Tensor]]
 class Operand:
     """A tensor argument, as far as the signature tells."""
 
-    is_followed = False  # the runner looks its value up
-    needs_role = False  # and must tell whether it is a weight
-    must_isolate: Hashable = None
-
     def __init__(self, position: int, x: Tensor) -> None:
         self.position, self.shape, self.dtype, self.device = position, x.shape, x.dtype, x.device
         self.requires_grad, self.is_parameter = x.requires_grad, type(x) is nn.Parameter
@@ -46,21 +56,36 @@ class Operand:
         self.geometry = shared_geometry(x.shape, (0,) * x.dim() if self.is_sparse else x.stride())
         self.ndim, self.numel = len(self.shape), self.geometry.numel
         self.is_packable = bool(self.dtype in DTYPES and self.numel >= LEAST_ELEMENTS)
+        self.is_followed = False  # the runner looks its value up
+        self.needs_role = False  # and must tell whether it is a weight
+        self.must_isolate: Hashable = None
 
     @property
     def nbytes(self) -> int:
         return self.numel * self.dtype.itemsize
 
 
-class Reader:
-    """What goes with a `Read` and depends on sizes."""
+@dataclass(slots=True)
+class Prepared:
+    """How a reader packs values of one layout and type."""
 
-    packing: tuple[Geometry, Packing] | None = None  # the latest, and the layout that it was for
+    layout: Geometry
+    dtype: torch.dtype
+    packing: Packing
+    is_as_it_lies: bool  # in the value's own memory order
+    size: Size
+    formats: dict[int, Format]  # by width
+
+
+class Reader:
+    """What goes with a `Read` and is not on the tape."""
 
     def __init__(
-        self, style: Style, affine: Sequence[Operand | None], masked: Style | None
+        self, style: Style, affine: Sequence[Operand | None] = (), masked: Style | None = None
     ) -> None:
         self.style, self.affine, self.masked_style = style, affine, masked
+        self.needs_history = False
+        self.prepared: Prepared | None = None  # for the latest value
 
 
 class Pieces(NamedTuple):
@@ -77,7 +102,12 @@ class Plain(NamedTuple):
 
     operands: tuple[int, ...] = ()
     has_result: bool = False
-    other_bytes: int = 0
+    other_bytes: int = 0  # with those of small operands
+
+    @classmethod
+    def of(cls, operands: Sequence[Operand], has_result: bool, other_bytes: int) -> Plain:
+        small = sum(x.nbytes for x in operands if not (x.is_packable or x.is_parameter))
+        return cls(tuple(x.position for x in operands), has_result, other_bytes + small)
 
 
 def is_number(x: object) -> TypeGuard[float]:
@@ -97,7 +127,8 @@ def _named(name: str) -> tuple[str, bool]:
     return name.removeprefix("__i").strip("_"), in_place
 
 
-class Setting(NamedTuple):
+@dataclass(slots=True)
+class Setting:
     """The circumstances of a call."""
 
     has_autocast: bool
@@ -106,10 +137,20 @@ class Setting(NamedTuple):
     slice_bytes: int
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class Rule:
     """A function of `rules/` fills it in. One that it leaves empty leaves the call to PyTorch."""
 
-    kind = Kind.PLAIN  # of what backward reads
+    function: Any
+    operands: Sequence[Operand]
+    setting: Setting
+    name: str = ""
+    in_place: bool = False
+    reads: list[Read] = field(default_factory=list)
+    readers: list[Reader] = field(default_factory=list)
+    _needs_one_of: tuple[int, ...] = ()
+    _subject: int = 0
+    kind: Kind = Kind.PLAIN  # of what backward reads
     backward: Backward | None = None
     forward: Forward | None = None
     inputs: tuple[int | None, ...] = ()  # the operand behind each of backward's results
@@ -118,28 +159,35 @@ class Rule:
     recipe: Recipe | None = None
     derivation: Derivation | None = None
     constants: Constants | None = None
-    takes_mask = False  # the recipe's last argument is the first extra
+    takes_mask: bool = False  # the recipe's last argument is the first extra
     result_layout: Geometry | None = None  # if the recipe sees the result in another shape
-    dim = 0  # of a concatenation
-    has_exact_zeros = False  # the result is 0 wherever the mask is clear
-    may_read_result = False  # backward can do with the result alone
-    is_elementwise = False  # whatever divides by the result may in effect divide by an operand
+    dim: int = 0  # of a concatenation
+    has_exact_zeros: bool = False  # the result is 0 wherever the mask is clear
+    may_read_result: bool = False  # backward can do with the result alone
+    is_elementwise: bool = (
+        False  # whatever divides by the result may in effect divide by an operand
+    )
     released: tuple[int, ...] = ()
     reduced: tuple[int, ...] | None = None  # the dimensions of a sum or mean; () for all
+    may_convert: bool = False  # the result may be of any type, or on another device
+    needs_no_graph: bool = False  # PyTorch computes the same bits with gradients off
+    # Set by `finish`.
+    operator: Operator | None = None  # None if there is nothing to plan
+    followed: Sequence[tuple[int, Operand, Geometry]] = ()
+    terms: Sequence[int] = ()  # the derivation's operands
+    needs_stored: int | None = None  # an operand without which there is nothing to do
+    runs_plainly: bool = False  # PyTorch's own call is all of the forward
+    runs_in_function: bool = False  # and the Function makes it
     # Set by the runner.
-    operator: Operator | None = None
-    number = 0
-    left_because = "not covered by the rule"
+    number: int = 0
+    inputs_of: Callable[[Sequence[Any]], Sequence[Any]] = tuple
+    left_because: str = "not covered by the rule"
     left_keeps: tuple[tuple[str, int], ...] | None = None  # operands, with their nodes' names
-    may_add_fills = False
+    may_add_fills: bool = False
+    passes_fills: bool = False
 
-    def __init__(self, function: Any, operands: Sequence[Operand], setting: Setting) -> None:
-        self.function, self.operands, self.setting = function, operands, setting
-        self.name, self.in_place = _named(getattr(function, "__name__", ""))
-        self.reads: list[Read] = []
-        self.readers: list[Reader] = []
-        self._needs_one_of: tuple[int, ...] = ()
-        self._subject = 0
+    def __post_init__(self) -> None:
+        self.name, self.in_place = _named(getattr(self.function, "__name__", ""))
 
     def lossy(
         self,
@@ -160,7 +208,7 @@ class Rule:
         takes_parts = not isolates or style.must_isolate == styles.BY_CHANNEL
         reasons = self._obstacle(x, isolates), exact_unless_stored
         flags = is_elementwise, isolates, takes_parts, is_deferred, may_project
-        return self._add(Read(x.position, *reasons, *flags), Reader(style, affine, None))
+        return self._add(Read(x.position, *reasons, *flags), Reader(style, affine))
 
     def factor(self, x: Operand, style: Style, may_project: bool = False) -> int:
         """Of a product. One that needs no gradient is a mask, a table or a graph."""
@@ -168,7 +216,7 @@ class Rule:
         return self.lossy(x, style, exact_unless_stored=unless, may_project=may_project)
 
     def exact(self, x: Operand, reason: str = "a computed weight") -> int:
-        return self._add(Read(x.position, reason), Reader(styles.by_rank, (), None))
+        return self._add(Read(x.position, reason), Reader(styles.by_rank))
 
     def lossy_result(self, style: Style, masked_style: Style) -> int:
         """Backward reads the result: derived if it can be, else exact until it is released."""
@@ -180,7 +228,7 @@ class Rule:
 
     def plain_keeps(self, *operands: Operand, result: bool = False, nbytes: int = 0) -> None:
         """For a forward that never builds PyTorch's node."""
-        self.plain = Plain(tuple(x.position for x in operands), result, nbytes)
+        self.plain = Plain.of(operands, result, nbytes)
 
     def replace(
         self,
@@ -223,27 +271,44 @@ class Rule:
         rounded = 2 ** math.ceil(math.log2(flops)) if flops >= 1 else 0
         self.derivation = Derivation(terms, recipe.passes, recipe.form, *flags, rounded)
 
-    def described(self) -> Operator | None:
-        """For the tape. None if there is nothing to plan."""
-        if self.backward is None and self.derivation is None:
-            return None
+    def finish(self) -> None:
+        """Works out what the tape and the runner need."""
+        has_function, derivation = self.backward is not None, self.derivation
+        if not (has_function or derivation):
+            return
+        is_joined = derivation is not None and derivation.form == Form.CONCATENATION
+        roles = []
         for x in self.operands:
             x.is_followed |= x.is_packable and not (x.is_parameter or x.is_sparse)
-            x.needs_role = self.backward is not None or self.recipe.form == Form.CONCATENATION  # type: ignore[union-attr]
-        return Operator(
+            x.needs_role = has_function or is_joined
+            unfollowed = Role.PARAMETER if x.is_parameter else Role.OTHER
+            roles.append(Role.ACTIVATION if x.is_followed else unfollowed)
+        self.followed = [(x.position, x, x.geometry) for x in self.operands if x.is_followed]
+        self.runs_plainly = self.forward is None and not self.setting.has_hooks
+        # Autocast would cache a weight's copy that has no history.
+        is_usual = not (self.in_place or self.setting.has_autocast or self.setting.is_traced)
+        self.runs_in_function = self.needs_no_graph and self.runs_plainly and is_usual
+        if derivation is not None:
+            self.terms = [term.operand for term in derivation.terms]
+            may_wait = derivation.waits or is_joined or derivation.form == Form.CENTRING
+            self.needs_stored = None if has_function or may_wait else self.terms[0]
+        self.operator = Operator(
             self.name,
             self.operands[0].device,
+            tuple(roles),
             tuple(x.requires_grad for x in self.operands),
             tuple(self.reads),
-            self.backward is not None,
+            has_function,
             self._needs_one_of,
             self._subject,
-            self.derivation,
+            derivation,
         )
 
     def _add(self, read: Read, reader: Reader) -> int:
         self.reads.append(read)
         self.readers.append(reader)
+        if read.operand != RESULT and not self.setting.is_traced:
+            reader.needs_history = self.operands[read.operand].requires_grad
         return len(self.reads) - 1
 
     def _share(self, x: Operand, size: int) -> float:

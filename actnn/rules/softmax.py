@@ -14,7 +14,7 @@ from actnn.rules import styles
 from actnn.rules.registry import rule_for
 from actnn.rules.rule import Gradients, Operand, Rule
 from actnn.rules.slices import map_slices
-from actnn.saved.reading import History, Reading, history_of
+from actnn.saved.reading import Reading, history_of
 from actnn.saved.sources import Recipe
 from actnn.tape import Form, Kind
 
@@ -31,12 +31,15 @@ def with_history(probabilities: Tensor, history: Tensor | None, dim: int) -> Ten
 
 
 def _forward(run: Callable[[], Tensor], tensors: Sequence[Tensor]) -> tuple[Tensor, Sequence[Any]]:
-    return run(), (History(history_of(tensors[0])),)
+    return run(), (history_of(tensors[0]),)
 
 
 def _backward(dim: int, grad: Tensor, saved: Reading) -> Gradients:
+    history = saved.holdings.extras[0]
+    zeros = None if history is None or saved.is_simple else history()
+
     def one_slice(grad: Tensor, p: Tensor) -> Tensor:
-        p = with_history(p.float(), saved.holdings.extras[0].zeros, dim)
+        p = with_history(p.float(), zeros, dim)
         weighted = grad * p
         # Lossy probabilities do not sum to 1, and a constant in `grad` must still cancel.
         mean = weighted.sum(dim, keepdim=True) / p.sum(dim, keepdim=True).clamp_min(_TINY)

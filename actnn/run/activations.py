@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 from weakref import ref
 
 import torch
@@ -11,41 +11,55 @@ from torch import Tensor
 
 from actnn._torch.autograd import version_of
 from actnn.codec.geometry import Geometry
-from actnn.run.deferred import Deferred, Unchanged
-from actnn.run.usage import Row
+from actnn.rules.rule import Rule
+from actnn.run.usage import Row, Storage
 from actnn.saved.buffers import Saved
 from actnn.saved.reading import Holdings
-from actnn.saved.sources import Codes, Constant, Recipe, Source, Window
+from actnn.saved.sources import Codes, Constant, Source, Window
 from actnn.tape import Stored
 
+_ALIASED = -1  # in place of a version: it may change with no new one
 _MOST_IN_A_STORAGE = 32  # a loop over a thousand time steps must not search them all
 
 
-class Origin(NamedTuple):
+class Unchanged:
+    """Gives a tensor back for as long as it lives and is not written to."""
+
+    def __init__(self, x: Tensor) -> None:
+        self._tensor, self._version = ref(x), version_of(x)
+
+    def __call__(self) -> Tensor | None:
+        x = self._tensor()
+        return x if x is not None and version_of(x) == self._version else None
+
+
+class Origin:
     """What a result is made of, until it is derived from that."""
 
-    recipe: Recipe
-    operands: Sequence[tuple[Activation | Constant, Geometry]]
-    mask: Saved | None = None
     first: Unchanged | None = None  # the first operand, if it is better packed than the result
-    dim: int = 0  # of a concatenation
+
+    def __init__(
+        self, rule: Rule, operands: Sequence[tuple[Activation | Constant, Geometry]], mask: Any
+    ) -> None:
+        self.rule, self.operands, self.mask = rule, operands, mask
 
 
 class Activation:
     """A value of the running step: some elements of a storage, as they were at one version."""
 
-    number = -1  # counts through all tapes of the scope
-    stored: Stored | None = None
-    source: Source | None = None
-    origin: Origin | None = None
-    zeros: Saved | None = None  # a mask that is clear where it is exactly 0
-    is_no_weight = False  # known, so that its history need not be searched again
+    storage: Storage
     packed: tuple[Codes, Row] | None = None
     maker: tuple[Callable[[], Holdings | None], Row] | None = None  # a node that could read this
     projections: dict[Geometry, Window] | None = None
 
     def __init__(self, placement: Geometry, dtype: torch.dtype) -> None:
         self.placement, self.layout, self.dtype = placement, placement.compacted, dtype
+        self.number = -1  # counts through all tapes of the scope
+        self.is_no_weight = False  # known, so that its history need not be searched again
+        self.stored: Stored | None = None
+        self.source: Source | None = None
+        self.origin: Origin | None = None
+        self.zeros: Saved | None = None  # a mask that is clear where it is exactly 0
 
     def is_isolated(self, slices: Hashable) -> bool:
         """Whether it is stored with these slices apart, or else all that is stored of its parts."""
@@ -61,29 +75,36 @@ View = tuple[Activation, Geometry]  # within the activation's layout
 class Memory:
     """What is known of one storage."""
 
-    kept: Callable[[], Tensor | None] | None = None  # a node of PyTorch's holds this tensor of it
-    is_counted_as_plain = False
     is_counted = False
-    is_aliased = False  # it may change with no new version
-    deferred: tuple[Deferred, ...] = ()  # of the operators that it has come through
     keeps_alive: tuple[Tensor, ...] = ()
     lent: tuple[Activation, ...] = ()  # packed before the memory was lent; may yet give way to it
+    _lent_at = 0
     copies: dict[Hashable, Constant] | None = None
 
-    def __init__(self, version: int) -> None:
-        self.version = version
-        self.activations: list[Activation] = []
+    def __init__(self, storage: Storage, version: int) -> None:
+        self.storage, self.version = storage, version
+        self.activations: tuple[Activation, ...] = ()
+        self.kept: Callable[[], Tensor | None] | None = None  # some node holds this tensor of it
 
     def is_kept(self) -> bool:
         return self.kept is not None and self.kept() is not None
 
-    def lend(self, for_good: bool) -> None:
+    def lend(self, version: int, for_good: bool) -> None:
+        self._lent_at = version
         self.lent += tuple(each for each in self.activations if each.packed is not None)
-        self.is_aliased |= for_good
         self.forget()
+        if for_good:
+            self.version = _ALIASED
+
+    def change_to(self, version: int) -> None:
+        self.forget()
+        if self.version != _ALIASED:
+            self.version = version
+        if version != self._lent_at:
+            self.lent = ()
 
     def forget(self) -> None:
-        self.activations, self.copies, self.kept = [], None, None
+        self.activations, self.copies, self.kept = (), None, None
 
     def find(self, geometry: Geometry, dtype: torch.dtype) -> View | None:
         """A part of a stored value is found in it. A part of any other is a value of its own."""
@@ -101,8 +122,8 @@ class Memory:
         return None
 
     def add(self, activation: Activation) -> Activation:
-        self.activations.insert(0, activation)
-        del self.activations[_MOST_IN_A_STORAGE:]
+        activation.storage = self.storage
+        self.activations = (activation, *self.activations[:_MOST_IN_A_STORAGE])
         return activation
 
 
@@ -116,16 +137,16 @@ class ByStorage(dict[Any, Any]):
 class Memories(ByStorage):
     def of(self, x: Tensor) -> Memory:
         storage, version = x.untyped_storage(), version_of(x)
-        memory: Memory | None = self.get(ref(storage))
+        memory: Memory | None = self.get(key := ref(storage))
         if memory is None:
-            memory = self[ref(storage, self.pop)] = Memory(version)
-        elif memory.version != version or memory.is_aliased:
-            memory.forget()
-            memory.lent = memory.lent if memory.version == version else ()
-            memory.version = version
+            memory = self[ref(storage, self.pop)] = Memory((key, storage.nbytes()), version)
+        elif memory.version != version:
+            memory.change_to(version)
         return memory
 
-    def known(self, x: Tensor) -> Memory | None:
-        """Of whatever version."""
-        memory: Memory | None = self.get(ref(x.untyped_storage()))
-        return memory
+    def is_known(self, x: Tensor) -> bool:
+        """If not, nothing of it is stored."""
+        try:
+            return ref(x.untyped_storage()) in self
+        except RuntimeError:  # it has no storage
+            return False

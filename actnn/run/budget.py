@@ -78,7 +78,10 @@ class Budget:
         self.enforce(next_seed, entry)
 
     def enforce(self, next_seed: Callable[[], int], coming: Entry | None = None) -> None:
-        while (excess := self._meter.live + _bytes(coming) - _USABLE * self.limit) > 0:
+        room = _USABLE * self.limit - _bytes(coming)
+        if self._meter.most <= room:
+            return
+        while (excess := self._meter.count() + _bytes(coming) - _USABLE * self.limit) > 0:
             live = [entry for entry in self._live if entry is coming or entry.is_alive()]
             cuts, price = cheapest_cuts(live, self._harm, excess)
             if not cuts:
@@ -89,15 +92,16 @@ class Budget:
 
     def close_scope(self, is_first_step: bool) -> None:
         stored = [entry for entry in self._round if entry.is_alive()]
+        live = self._meter.count()
         if stored:
             self.forecast.sizes, self.forecast.first_elements = (
                 sizes_of(stored),
                 self._round[0].size.elements,
             )
-            self.forecast.other_bytes = max(0, self._meter.live - round(sum(map(_bytes, stored))))
-        if self._meter.live <= _USABLE * self.limit:
+            self.forecast.other_bytes = max(0, live - round(sum(map(_bytes, stored))))
+        if live <= _USABLE * self.limit:
             return
-        least = math.ceil(self._meter.live / _USABLE)
+        least = math.ceil(live / _USABLE)
         problem = (
             f"activation_budget={self.limit} bytes cannot be met: with every tensor at 1 bit this "
             f"step needs activation_budget={least} ({least / 2**20:.1f} MiB). Raise the budget, "

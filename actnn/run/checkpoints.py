@@ -21,6 +21,7 @@ from actnn._torch.compiler import never_compiled
 from actnn._torch.dispatch import is_ordinary
 from actnn.rules.rule import Operand, Rule
 from actnn.run.executor import Executor
+from actnn.run.readers import keep_for_others
 from actnn.run.step import Scope, Step
 from actnn.run.tracing import traced_call
 from actnn.run.witness import Witness
@@ -117,7 +118,7 @@ class Checkpoints:
             return None
         step, (module, is_excluded), kept = scope.step, scope.locate(), None
         if step.form.pack_checkpoints and x.requires_grad and not is_excluded:
-            kept, _ = self._executor.keep_for_others(step, module, "checkpoint", x, _read)
+            kept, _ = keep_for_others(self._executor, step, module, "checkpoint", x, _read)
         if kept is None:
             self._executor.exact.add(step, module, "checkpoint", x, _INPUT)
         step.keep_within_budget()

@@ -34,7 +34,7 @@ class Controller:
     def __init__(self, goal: Goal) -> None:
         self.goal = goal
         self.meter = Meter()
-        self.usage = Usage(self.meter)
+        self.usage = self.meter.new_step()
         self.estimates = Estimates()
         self.observer = Observer()
         self.is_frozen = False  # it measures no more, and keeps its widths
@@ -121,9 +121,7 @@ class Controller:
         return max(FIRST_BITS, min(usual, 8))
 
     def _begin_step(self) -> None:
-        last, self.usage = self.usage, Usage(self.meter)
-        self.meter.settle()
-        last.release_if_done()
+        last, self.usage = self.usage, self.meter.new_step()
         self.is_idle = bool(last.openers) and not last.entries
         self._is_first_step = not self._has_closed_a_scope
         if self.budget is not None:

@@ -15,6 +15,7 @@ from actnn._torch.dispatch import is_ordinary
 from actnn.rules.registry import REPLACEMENTS
 from actnn.rules.rule import Operand, Rule
 from actnn.run import runner
+from actnn.run.readers import keep_for_others
 from actnn.saved.reading import Kept
 
 
@@ -53,7 +54,7 @@ def save_for_backward(ctx: Any, *tensors: Tensor | None, lossy: Iterable[Tensor]
         for index, x in enumerate(tensors):
             kept, reason = None, "saved exact by its Function"
             if x is not None and id(x) in chosen and not is_excluded and is_ordinary(x):
-                kept, reason = executor.keep_for_others(step, module, name, x, _read)
+                kept, reason = keep_for_others(executor, step, module, name, x, _read)
             if kept is not None:
                 kept.forbid_trials()
                 ctx.actnn_kept[index] = kept

@@ -7,41 +7,34 @@ cancels. A product with values, or a mean over a row, does not divide.
 
 from __future__ import annotations
 
-import weakref
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
+from weakref import ref
 
+import torch
 from torch import Tensor
 
-from actnn._torch.autograd import version_of
+from actnn._torch.compiler import hint
+from actnn.codec.geometry import geometry_of
+from actnn.rules.rule import Rule
 from actnn.rules.styles import Style
+from actnn.run.activations import Activation, ByStorage, Memories, Unchanged
 from actnn.run.step import Step
 from actnn.run.usage import Row
-from actnn.saved.reading import Kept
+from actnn.saved.reading import History, Kept
 from actnn.saved.sources import Original
 
-REASON = "a later operator may divide by it"
-
-
-class Unchanged:
-    """Gives a tensor back for as long as it lives and is not written to."""
-
-    def __init__(self, x: Tensor) -> None:
-        self._tensor, self._version = weakref.ref(x), version_of(x)
-
-    def __call__(self) -> Tensor | None:
-        x = self._tensor()
-        return x if x is not None and version_of(x) == self._version else None
+_MOST_BEHIND_A_VALUE = 8
 
 
 class Deferred:
     """A tensor that a node keeps exact for now."""
 
     original: Unchanged  # as the program has it
-    square: Any = None  # weakly, the activation that is its square: a mean over that releases it
+    square: Callable[[], Activation | None] | None = None  # if it is a square's input
 
-    def __init__(self, kept: Kept, style: Style, row: Row, step: Step) -> None:
-        self._kept, self.style, self.row, self.step = weakref.ref(kept), style, row, step
-        self._bits = row.bits
+    def __init__(self, kept: Kept, style: Style, step: Step, row: Row) -> None:
+        self._kept, self.style, self.step, self.row = ref(kept), style, step, row
 
     def exact(self) -> Tensor | None:
         """The tensor, while its node keeps it exact."""
@@ -64,4 +57,77 @@ class Deferred:
         if kept is not None and original is not None and kept.source is not None:
             kept.source.make_spare()
             kept.source, kept.original = None, Original.of(original.detach())
-            self.row.kept, self.row.bits, self.row.reason = "exact", self._bits, REASON
+
+
+class Deferrals:
+    def __init__(self, memories: Memories) -> None:
+        self._memories = memories
+        self._all: list[Deferred] = []
+        self.behind = ByStorage()  # the deferred tensors that a storage's values have come through
+
+    def add(self, x: Tensor, style: Style, step: Step, row: Row, history: History | None) -> Kept:
+        kept = Kept(None, None, history)
+        kept.original = Original.of(x.detach())
+        row.kept = "shared"
+        self._all.append(Deferred(kept, style, step, row))
+        return kept
+
+    def follow(self, out: Tensor, squared: Tensor | None, result: Activation | None) -> None:
+        """After the operator of the latest: a softmax, or with `squared` a square."""
+        latest = self._all[-1]
+        latest.original = Unchanged(out if squared is None else squared)
+        if squared is not None:
+            latest.square = ref(result) if result else lambda: None
+        self.behind.put(out.untyped_storage(), (latest,))
+
+    def _behind(self, tensors: Sequence[Tensor]) -> list[Deferred]:
+        found: list[Deferred] = []
+        for x in tensors:
+            if x.layout is torch.strided:
+                found += self.behind.get(ref(x.untyped_storage()), ())
+        return found
+
+    def pass_on(self, tensors: Sequence[Tensor], out: Any) -> None:
+        """Whatever divides by an elementwise result may in effect divide by its operands."""
+        if (behind := self._behind(tensors)) and isinstance(out, Tensor):
+            storage, waiting = out.untyped_storage(), filter(Deferred.may_change, behind)
+            self.behind.put(
+                storage, latest := tuple(dict.fromkeys(waiting))[-_MOST_BEHIND_A_VALUE:]
+            )
+            originals = (each.original() for each in latest)
+            self._memories.of(out).keeps_alive += tuple(
+                x
+                for x in originals
+                if x is not None
+                and hint(x.numel()) == hint(out.numel())
+                and x.untyped_storage() is not storage
+            )
+
+    def released_by(self, rule: Rule, tensors: Sequence[Tensor]) -> list[Deferred]:
+        """Those in which noise is safe, since this operator's backward does not divide by them."""
+        if rule.reduced is None:
+            return self._behind([tensors[at] for at in rule.released])
+        x, behind = tensors[0], self._behind(tensors[:1])
+        square = behind[0].square() if behind and behind[0].square else None
+        is_square = square is not None and square in self._memories.of(x).activations
+        return behind[:1] if is_square and geometry_of(x).is_like(square.placement) else []  # type: ignore[union-attr]
+
+    def restore_behind(self, x: Tensor) -> None:
+        """A node keeps `x` exact: it may be the logarithm or the root that was feared."""
+        for each in self._behind([x]):
+            each.restore()
+
+    def still_exact(self) -> Iterator[tuple[Step, Row, Tensor]]:
+        """At the end of a scope."""
+        for each in self._all:
+            if each.square is None:  # a result: what is done to it outside cannot be seen
+                each.restore()
+            if (x := each.exact()) is not None:
+                row = each.row
+                row.kept, row.bits = "exact", 8 * x.element_size()
+                row.reason = "a later operator may divide by it"
+                yield each.step, row, x
+
+    def forget(self) -> None:
+        self._all.clear()
+        self.behind.clear()

@@ -14,8 +14,9 @@ from torch import Tensor
 from actnn._torch.autograd import saved_by
 from actnn._torch.dispatch import is_ordinary, parts_of
 from actnn.codec.layout import DTYPES
-from actnn.rules.rule import Plain
-from actnn.run.activations import Activation, Memories
+from actnn.rules.rule import Operand, Plain
+from actnn.run.activations import Activation, Memories, Memory
+from actnn.run.deferred import Deferrals
 from actnn.run.step import Step
 from actnn.run.usage import Row
 from actnn.run.weights import is_held_anyway
@@ -39,20 +40,22 @@ def kind_of(x: Tensor) -> str:
     return ""
 
 
-def plain_of(nodes: Sequence[Any], tensors: Sequence[Tensor], result: Tensor) -> Plain:
+def plain_of(
+    nodes: Sequence[Any], operands: Sequence[Operand], tensors: Sequence[Tensor], result: Tensor
+) -> Plain:
     """What PyTorch's own nodes keep of a call."""
     given = [x.untyped_storage() if is_ordinary(x) else None for x in tensors]
-    operands: set[int] = set()
+    kept: set[int] = set()
     others: dict[Any, int] = {}
     for x in (x for node in nodes for x in saved_by(node, with_hooked=True)):
         if not is_ordinary(x):
             others[id(x)] = _unusual_bytes(x)
         elif (storage := x.untyped_storage()) in given:
-            operands.update(at for at, each in enumerate(given) if each is storage)
+            kept.update(at for at, each in enumerate(given) if each is storage)
         elif x.dim():
             others[storage] = storage.nbytes()
     has_result = others.pop(result.untyped_storage(), None) is not None
-    return Plain(tuple(operands), has_result, sum(others.values()))
+    return Plain.of([operands[at] for at in kept], has_result, sum(others.values()))
 
 
 def _unusual_bytes(x: Tensor) -> int:
@@ -60,22 +63,12 @@ def _unusual_bytes(x: Tensor) -> int:
 
 
 class ExactTensors:
-    def __init__(self, memories: Memories, on_change: Callable[[], None]) -> None:
+    def __init__(
+        self, memories: Memories, deferrals: Deferrals, on_change: Callable[[], None]
+    ) -> None:
         """`on_change` is called when a value that was stored is so no longer."""
-        self._memories, self._on_change = memories, on_change
+        self._memories, self._deferrals, self._on_change = memories, deferrals, on_change
         self._unusual: set[int] = set()
-
-    def plain_bytes(self, x: Tensor) -> int:
-        """The bytes that keeping `x` adds to what plain PyTorch keeps."""
-        if is_held_anyway(x):
-            return 0
-        if not is_ordinary(x) or x.is_inference():
-            is_new = id(x) not in self._unusual
-            self._unusual.add(id(x))
-            return _unusual_bytes(x) if is_new else 0
-        memory = self._memories.of(x)
-        is_new, memory.is_counted_as_plain = not memory.is_counted_as_plain, True
-        return x.untyped_storage().nbytes() if is_new else 0
 
     def add(
         self, step: Step, module: str, operator: str, x: Tensor, reason: str, as_plain: bool = True
@@ -85,31 +78,29 @@ class ExactTensors:
             return None
         shape = () if x.is_nested else x.shape
         row = step.usage.add_row(module, operator, shape, "exact", 8 * x.element_size(), reason)
-        if not is_ordinary(x) or x.is_inference():
-            size = self.plain_bytes(x)
-            row.bytes_before = size * as_plain
+        if is_ordinary(x) and not x.is_inference():
+            memory = self.count(step, row, x)
+            row.plain_storages = [memory.storage] * as_plain
+        elif id(x) not in self._unusual:
+            self._unusual.add(id(x))
+            row.plain_bytes = (size := _unusual_bytes(x)) * as_plain
             step.count(step.usage, size, row)
-        else:
-            self.count(step, row, x, as_plain)
         return row
 
-    def count(self, step: Step, row: Row, x: Tensor, as_plain: bool = False) -> None:
+    def count(self, step: Step, row: Row, x: Tensor) -> Memory:
         """Notes that a node holds `x`, and with it all of its storage."""
         memory = self._memories.of(x)
         if not memory.is_kept():
             memory.kept = weakref.ref(x)
-        for deferred in memory.deferred:  # it may be the logarithm or the root that was feared
-            deferred.restore()
+        if self._deferrals.behind:
+            self._deferrals.restore_behind(x)
         for each in (*memory.lent, *memory.activations):
             if (each.packed or each.maker) and each.dtype is x.dtype and each.placement.can_view(x):
                 self._serve(each, x, f"kept exact elsewhere: {row.reason}", each not in memory.lent)
-        if not (memory.is_counted and memory.is_counted_as_plain):
-            storage = x.untyped_storage()
-            if as_plain and not memory.is_counted_as_plain:
-                memory.is_counted_as_plain, row.bytes_before = True, storage.nbytes()
-            if not memory.is_counted:
-                memory.is_counted = True
-                step.count(storage, storage.nbytes(), row)
+        if not memory.is_counted:
+            memory.is_counted = True
+            step.count(x.untyped_storage(), memory.storage[1], row)
+        return memory
 
     def _serve(self, activation: Activation, x: Tensor, reason: str, is_unchanged: bool) -> None:
         """Drops what was packed of the value, and what its maker keeps if the value will do."""

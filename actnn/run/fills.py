@@ -34,7 +34,7 @@ _SUMS = _functions("add sub rsub baddbmm")
 _WRITES = _SUMS | _functions("where masked_fill setitem fill fill_diagonal index_fill")
 TAKES_A_NUMBER = _WRITES | _functions("mul pad full full_like new_full")
 # Their results are bounded, or mix so many elements that a fill would have ruined them anyway.
-_STOPS = _functions(
+STOPS = _functions(
     "linear matmul mm bmm addmm einsum conv1d conv2d conv3d conv_transpose1d conv_transpose2d "
     "conv_transpose3d batch_norm group_norm instance_norm layer_norm rms_norm softmax sigmoid tanh "
     "exp sin cos scaled_dot_product_attention cross_entropy embedding"
@@ -73,6 +73,12 @@ class FillTracker(ByStorage):
         level: Fills = self.get(ref(x.untyped_storage()), Fills.NO)
         return level
 
+    def among(self, tensors: Sequence[Tensor]) -> bool:
+        try:
+            return not self.keys().isdisjoint(map(ref, map(Tensor.untyped_storage, tensors)))
+        except RuntimeError:  # one has no storage
+            return True
+
     def mark(self, x: Tensor, level: Fills) -> None:
         self.put(x.untyped_storage(), max(level, self.of(x)))
 
@@ -85,7 +91,7 @@ class FillTracker(ByStorage):
         is_active: Callable[[Tensor], bool] = attrgetter("requires_grad"),
     ) -> None:
         """Marks the result of a call that has just run. An active tensor will get a gradient."""
-        if function in _STOPS:
+        if function in STOPS:
             return
         written = _written(function, args, kwargs) if function in TAKES_A_NUMBER else ()
         has_large_number = _has_large_number(written)

@@ -8,29 +8,32 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from actnn._torch.autograd import direct_apply, retains_graph
+from actnn._torch.autograd import backward_pass_id, direct_apply, retains_graph
 from actnn._torch.compiler import never_compiled
-from actnn._torch.dispatch import is_any_autocast_on, is_ordinary
+from actnn._torch.dispatch import is_any_autocast_on, is_plain_gradient
 from actnn.codec.autocast import autocast_off
 from actnn.noise.probe import Probe
 from actnn.noise.trials import Trials
-from actnn.rules.rule import Gradients, Rule
-from actnn.run.step import Step
+from actnn.rules.rule import Gradients
 from actnn.saved.entry import Entry
 from actnn.saved.reading import Holdings, Reading
 
-Job = tuple[Tensor, Rule, Step, Holdings, Sequence[Tensor | None]]
+# The result or the call that gives it, what the node holds, and what autograd saves for it.
+Job = tuple[Any, Holdings, Sequence[Tensor | None]]
 
 
 class Compressed(torch.autograd.Function):
-    """Gives a result that has been computed already a backward that reads what was saved."""
+    """Gives an operator a backward that reads what was saved."""
 
     makes_activations = True
 
     @staticmethod
     def forward(ctx: Any, job: Job, *inputs: Tensor | None) -> Tensor:
-        output, ctx.rule, ctx.step, ctx.holdings, exact = job
+        output, ctx.holdings, exact = job
         ctx.save_for_backward(*exact)
+        if type(output) is tuple:
+            result: Tensor = output[0](*output[1], **output[2])
+            return result
         if output is inputs[0]:
             ctx.mark_dirty(output)
             return output
@@ -39,17 +42,20 @@ class Compressed(torch.autograd.Function):
     @staticmethod
     @never_compiled
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        exact, rule, step = ctx.saved_tensors, ctx.rule, ctx.step
-        is_simple = not torch.is_grad_enabled() and is_ordinary(grad)
+        exact, holdings = ctx.saved_tensors, ctx.holdings
+        rule, step = holdings.rule, holdings.step
+        is_simple = not torch.is_grad_enabled() and is_plain_gradient(grad)
         needs, slice_bytes = ctx.needs_input_grad[1:], rule.setting.slice_bytes
-        saved = Reading(ctx.holdings, exact, needs, is_simple, slice_bytes)
+        saved = Reading(holdings, exact, needs, is_simple, slice_bytes)
         if step.is_traced:
             # Unpacking waits for this number, or the compiler could do it all at the start.
             saved.after = grad[(0,) * grad.dim()].isnan()
         elif not retains_graph():
             ctx.holdings = None
-        step.usage.backward_has_run = True
-        probe = step.probe(grad) if is_simple else None
+        probe = None
+        if step.unprobed_pass != backward_pass_id():
+            step.usage.backward_has_run = True
+            probe = step.probe(grad) if is_simple else None
         if probe is None and not is_any_autocast_on():
             return None, *rule.backward(grad, saved)
         with autocast_off(grad.device):
@@ -62,7 +68,8 @@ apply = direct_apply(Compressed)
 
 
 def _probed(probe: Probe, node: Any, grad: Tensor, saved: Reading) -> Gradients:
-    compute, has_edge = node.rule.backward, [at is not None for at in node.rule.inputs]
+    rule, step = saved.holdings.rule, saved.holdings.step
+    compute, has_edge = rule.backward, [at is not None for at in rule.inputs]
 
     def backward(
         grad: Tensor, disturbed: Entry | None = None, needs: tuple[bool, ...] | None = None
@@ -75,7 +82,7 @@ def _probed(probe: Probe, node: Any, grad: Tensor, saved: Reading) -> Gradients:
     probe.watch(node)
     if probe.measures_noise:
         try:
-            trials = Trials(probe, node, backward, node.step.room_for_trials())
+            trials = Trials(probe, node, backward, step.room_for_trials())
             found = iter(trials.run(grad, saved.holdings.entries()))
             return [next(found) if has else None for has in has_edge]
         except torch.OutOfMemoryError:

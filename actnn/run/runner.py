@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, is_grad_enabled, nn
 from torch.autograd.graph import Node
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
 from actnn import rules  # noqa: F401  (registers them)
@@ -22,6 +22,7 @@ from actnn._torch.autograd import (
     next_node_number,
     saved_by,
     top_saved_tensor_hooks,
+    version_of,
 )
 from actnn._torch.compiler import never_compiled
 from actnn._torch.dispatch import (
@@ -33,15 +34,16 @@ from actnn._torch.dispatch import (
     without_mode,
 )
 from actnn.rules.registry import COMPOSITES, MOSTLY_VIEWS, REPLACEMENTS, RULES, spellings
-from actnn.rules.rule import Rule, Setting
+from actnn.rules.rule import Operand, Rule, Setting
 from actnn.run import sync_batch_norm
 from actnn.run.checkpoints import Checkpoints
 from actnn.run.exact import FLAGS, kind_of, plain_name
 from actnn.run.executor import Executor
-from actnn.run.fills import TAKES_A_NUMBER, may_add_fills
+from actnn.run.fills import STOPS, TAKES_A_NUMBER, may_add_fills
 from actnn.run.function import Compressed
 from actnn.run.nodes import tensors_in
-from actnn.run.signatures import UnusualTensorError, rule_for_call, signature_of
+from actnn.run.readers import release
+from actnn.run.signatures import facts_of, flattened, pattern_of, rule_for_call
 from actnn.run.step import Scope
 from actnn.run.tracing import traced_call
 from actnn.run.weights import may_overwrite
@@ -62,7 +64,6 @@ _SHARES_MEMORY = {Tensor.data.__get__, Tensor.data.__set__, Tensor.numpy, Tensor
 _SHARES_MEMORY |= {Tensor.storage, Tensor.untyped_storage, Tensor.__dlpack__}
 _SHARES_MEMORY |= set(spellings("unsafe_chunk", "unsafe_split", "unsafe_split_with_sizes"))
 _SPECIAL = _BACKWARD_CALLS | _LENDS_MEMORY | _SHARES_MEMORY
-_NOT_TENSORS = frozenset({nn.Parameter, int, float, bool, str, type(None)})
 _NO_KEYWORDS: dict[str, Any] = {}
 
 
@@ -93,120 +94,137 @@ class Runner(TorchFunctionMode):
         args: Sequence[Any] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
-        if torch.compiler.is_dynamo_compiling():
+        if is_dynamo_compiling():
             return traced_call(func, args, kwargs or {})
+        if func in _QUERIES:
+            return func(*args, **kwargs) if kwargs else func(*args)
         kwargs = kwargs or _NO_KEYWORDS
-        if func in _QUERIES or (is_compiling() and not self.is_tracing):
-            return func(*args, **kwargs)
-        if func in _SPECIAL:
-            return self._special(func, args, kwargs)
-        hooks = top_saved_tensor_hooks(False)
-        if hooks is not None or not is_grad_enabled():
+        hooks, nodes = top_saved_tensor_hooks(False), self.nodes
+        if hooks or not is_grad_enabled() or func in _SPECIAL:
+            if self._is_compiler_at_work():
+                return func(*args, **kwargs)
+            if func in _SPECIAL:
+                return self._special(func, args, kwargs)
             if not self.is_tracing and (checkpoint := checkpoints.running_checkpoint()):
                 return self._in_checkpoint(checkpoint, func, args, kwargs)
             if not is_grad_enabled():
                 return func(*args, **kwargs)
-        nodes = self.nodes
-        if nodes.unseen or next_node_number() != nodes.next:
+        if next_node_number() != nodes.next or nodes.unseen:
+            if self._is_compiler_at_work():
+                return func(*args, **kwargs)
             self.account_unseen([*args, *kwargs.values()])
         if REPLACEMENTS and func in REPLACEMENTS:
-            result = self._replaced(func, args, kwargs)
+            out = self._replaced(func, args, kwargs)
         elif func in _VIEWS:
-            result = func(*args, **kwargs)
+            out = func(*args, **kwargs)
+        elif func in MOSTLY_VIEWS and args:
+            out = func(*args, **kwargs)
+            if out is not args[0] and isinstance(out, Tensor) and _is_no_view_of(out, args[0]):
+                self._with_rule(func, args, kwargs, hooks, out)
         elif func in RULES:
-            result = self._with_rule(func, args, kwargs, hooks)
+            out = self._with_rule(func, args, kwargs, hooks, None)
         elif func in COMPOSITES and all(map(is_ordinary, tensors_in(args))):
             with self:
                 return body_of(func)(*args, **kwargs)
         else:
-            result = self._leave(func, args, kwargs, None, "no rule")
+            out = self._leave(func, args, kwargs, None, "no rule")
         nodes.next = next_node_number()
-        return result
+        return out
 
-    def _with_rule(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], hooks: Any) -> Any:
-        x, out = args[0] if args else None, None
-        if func in MOSTLY_VIEWS and args:
-            out = func(*args, **kwargs)
-            if out is x or not isinstance(out, Tensor) or base_of(out) is base_of(x):  # type: ignore[arg-type]
-                return out
-        scope = self.scopes[-1]
-        if func in LAYERS:
+    def _is_compiler_at_work(self) -> bool:
+        """Then the operators are its own, on its stand-ins."""
+        return torch.compiler.is_compiling() and not self.is_tracing
+
+    def _with_rule(
+        self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], hooks: Any, out: Any
+    ) -> Any:
+        """`out` is the result, if the operator has run already."""
+        scope, registered = self.scopes[-1], RULES[func]
+        flat = (*args, *kwargs.values()) if kwargs else args
+        pattern = pattern_of(*map(type, flat))
+        if pattern.has_lists or registered.takes_sequences:
+            flat = flattened(flat)
+            pattern = pattern_of(*map(type, flat))
+        if pattern.has_stand_ins and (pattern.has_subclass or self._is_compiler_at_work()):
+            return self._leave(func, args, kwargs, out, _why_unusual(args, kwargs))
+        if scope.counts_layers and func in LAYERS:
             scope.step.usage.layers += 1
-        if type(x) is Tensor and x.numel() < LEAST_ELEMENTS and _are_small(args, kwargs):
-            out = func(*args, **kwargs) if out is None else out
-            if next_node_number() != self.nodes.next:
-                step = scope.step
-                # Looking into each such node would cost more than the operator, so few steps do.
-                if step.itemizes or not _is_small_result(out):
-                    self._itemize(out, step)
-                else:
-                    step.usage.small_results += out.nbytes
-            if self.fills or func in TAKES_A_NUMBER:
-                self.fills.follow(func, args, kwargs, out)
-            return out
+        for at in pattern.activations:
+            if flat[at].numel() >= LEAST_ELEMENTS:
+                break
+        else:
+            if pattern.activations:
+                return self._small(func, args, kwargs, out, scope, pattern.tensors(flat))
         if is_transformed() or (hooks and checkpoints.are_checkpoints(hooks)):
             return func(*args, **kwargs) if out is None else out
         if scope.may_exclude and scope.locate()[1]:
             return self._leave(func, args, kwargs, out, "excluded")
-        parts: list[Any] = [func, hooks is None, is_any_autocast_on()]
-        tensors: list[Tensor] = []
+        tensors, signature, rule = pattern.tensors(flat), None, None
         try:
-            signature_of(args, parts, tensors)
-            if kwargs:
-                parts += kwargs
-                signature_of(kwargs.values(), parts, tensors)  # type: ignore[arg-type]
-            signature = None if self.is_tracing else tuple(parts)
-            rule = scope.tapes.rules.get(signature)
-        except (UnusualTensorError, RuntimeError, TypeError):  # nested, or with no hash
+            if not self.is_tracing:  # symbolic sizes have no hash
+                signature = (
+                    (func, pattern, not hooks, is_any_autocast_on(), tensors[0] is tensors[-1]),
+                    pattern.others(flat),
+                    *kwargs,
+                    *map(facts_of, tensors),
+                    *map(_any_stride if registered.takes_sparse else Tensor.stride, tensors),
+                )
+                rule = scope.tapes.rules.get(signature)
+        except (RuntimeError, TypeError, IndexError):  # sparse or nested, or with no hash
             return self._leave(func, args, kwargs, out, _why_unusual(args, kwargs))
-        if rule is None:
-            rule = self._new_rule(func, args, kwargs, tensors, hooks, signature)
+        rule = rule or self._new_rule(func, args, kwargs, tensors, hooks, signature)
         executor = self.executor
-        if executor.deferred and (rule.released or rule.reduced is not None):
-            executor.release_deferred(rule, tensors)
-        if rule.operator is None:
-            out = func(*args, **kwargs) if out is None else out
-            if rule.operands:
-                self._account_left(rule, rule.left_because, out, tensors, scope)
+        deferrals = executor.deferrals
+        if deferrals.behind and (rule.released or rule.reduced is not None):
+            for each in deferrals.released_by(rule, tensors):
+                release(executor, each, rule.reduced or ())
+        if rule.operator and (
+            rule.needs_stored is None or executor.memories.is_known(tensors[rule.needs_stored])
+        ):
+            out = self._planned(rule, scope, tensors, (func, args, kwargs), out)
         else:
-            try:
-                out = self._planned(rule, scope, (func, args, kwargs), tensors, out)
-            except BaseException:
-                executor.cursor.start()  # the action is half done
-                raise
-        if executor.deferred and rule.is_elementwise:
-            executor.pass_deferred_on(tensors, out)
-        if self.fills or rule.may_add_fills:
+            out = func(*args, **kwargs) if out is None else out
+            if rule.operands:  # it has none if no gradient is needed
+                self._account_left(rule, rule.left_because, out, tensors, scope)
+        if deferrals.behind and rule.is_elementwise:
+            deferrals.pass_on(tensors, out)
+        if rule.may_add_fills or (self.fills and rule.passes_fills and self.fills.among(tensors)):
             self.fills.follow(func, args, kwargs, out)
-        if rule.operands and scope.step.has_budget:  # it has none if no gradient is needed
-            scope.step.keep_within_budget()
         return out
 
     def _planned(
         self,
         rule: Rule,
         scope: Scope,
+        tensors: tuple[Tensor, ...],
         call: tuple[Any, Sequence[Any], dict[str, Any]],
-        tensors: list[Tensor],
         out: Any,
     ) -> Any:
-        executor, (func, args, kwargs) = self.executor, call
+        executor, step = self.executor, scope.step
         if rule.in_place and (reason := _why_not_in_place(rule, tensors)):
-            return self._leave(func, args, kwargs, out, reason)
+            return self._leave(*call, out, reason)
         try:
-            views, action = executor.look_up(rule, tensors, scope.step)
-        except (UnusualTensorError, RuntimeError):  # such as an inference tensor's version
+            views, recorded = executor.advance(rule, tensors, step)
+        except RuntimeError:  # an unusual tensor, such as one of inference mode, with no version
             executor.cursor.start()
-            return self._leave(func, args, kwargs, out, _why_unusual(args, kwargs))
-        if action.left_because:
-            out = func(*args, **kwargs) if out is None else out
-            if action.result is not None:
-                executor.note_result(rule, action.result, scope.step, views, out, tensors)
-            self._account_left(rule, action.left_because, out, tensors, scope)
-            return out
-        out, is_replaced = executor.run_replaced(rule, scope, views, action, call, tensors)
-        if not is_replaced:
-            self.account(self.nodes.of_operator(out), rule.left_because)
+            return self._leave(*call, out, _why_unusual(*call[1:]))
+        try:
+            if recorded.left_because:
+                out = call[0](*call[1], **call[2]) if out is None else out
+                if recorded.result and (
+                    result := executor.derive(rule, recorded.result, step, views, tensors, out)
+                ):
+                    executor.attach(result, out)
+                self._account_left(rule, recorded.left_because, out, tensors, scope)
+            else:
+                out, is_replaced = executor.replace(rule, recorded, scope, views, tensors, call)
+                if not is_replaced:
+                    self.account(self.nodes.of_operator(out), rule.left_because)
+        except BaseException:
+            executor.cursor.start()  # the action is half done
+            raise
+        if step.has_budget:
+            step.keep_within_budget()
         return out
 
     def _new_rule(
@@ -214,20 +232,43 @@ class Runner(TorchFunctionMode):
         func: Any,
         args: Sequence[Any],
         kwargs: dict[str, Any],
-        tensors: list[Tensor],
+        tensors: Sequence[Tensor],
         hooks: Any,
         signature: Any,
     ) -> Rule:
         tapes = self.scopes[-1].tapes
-        if any(x.requires_grad for x in tensors):
-            slice_bytes = tapes.hardware(tensors[0].device).slice_bytes
-            setting = Setting(is_any_autocast_on(), hooks is not None, self.is_tracing, slice_bytes)
-            rule = rule_for_call(*RULES[func], func, args, kwargs, tensors, setting)
-        else:
-            rule = Rule(func, (), Setting(False, False, self.is_tracing, 0))
+        slice_bytes = tapes.hardware(tensors[0].device).slice_bytes if tensors else 0
+        setting = Setting(is_any_autocast_on(), hooks is not None, self.is_tracing, slice_bytes)
+        rule = rule_for_call(RULES[func], func, args, kwargs, tensors, setting)
+        if rule is None:
+            rule, signature = Rule(func, [Operand(0, x) for x in tensors[:1]], setting), None
         rule.may_add_fills = may_add_fills(func, args, kwargs)
+        rule.passes_fills = func not in STOPS
         tapes.add_rule(signature, rule)
         return rule
+
+    def _small(
+        self,
+        func: Any,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        out: Any,
+        scope: Scope,
+        tensors: Sequence[Tensor],
+    ) -> Any:
+        """Looking into each such node would cost more than the operator, so few steps do."""
+        out = func(*args, **kwargs) if out is None else out
+        if next_node_number() != self.nodes.next:
+            step = scope.step
+            if step.itemizes or self.executor.deferrals.behind or not _is_small_result(out):
+                self._itemize(out, step)
+            else:
+                step.usage.small_results += out.nbytes
+        if func in TAKES_A_NUMBER or (
+            self.fills and func not in STOPS and self.fills.among(tensors)
+        ):
+            self.fills.follow(func, args, kwargs, out)
+        return out
 
     # ---- Operators that keep PyTorch's node
 
@@ -235,6 +276,8 @@ class Runner(TorchFunctionMode):
         self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], out: Any, reason: str
     ) -> Any:
         out = func(*args, **kwargs) if out is None else out
+        if self._is_compiler_at_work():
+            return out
         if next_node_number() != self.nodes.next:
             self.account(
                 self.nodes.of_operator(args[0] if func is Tensor.__setitem__ else out), reason
@@ -263,6 +306,7 @@ class Runner(TorchFunctionMode):
             for name, at in rule.left_keeps:
                 x = tensors[at]
                 self.executor.exact.add(step, scope.locate()[0], name, x, kind_of(x) or reason)
+                step.keep_within_budget()
             return
         nodes = self.nodes.of_operator(out)
         self.account(nodes, reason)
@@ -270,11 +314,11 @@ class Runner(TorchFunctionMode):
             rule.left_keeps = _operands_kept_by(nodes, tensors)
 
     def _itemize(self, out: Any, step: Any) -> None:
-        usage, first_row = step.usage, len(step.usage.rows)
+        usage, first = step.usage, len(step.usage.shared)
         self.account(self.nodes.of_operator(out), "small")
-        if _is_small_result(out):
+        if step.itemizes and _is_small_result(out):
             usage.small_results += out.nbytes
-            usage.small_held += sum(row.bytes_after for row in usage.rows[first_row:])
+            usage.small_held += sum(each.nbytes for each in usage.shared[first:])
 
     def account(self, nodes: Iterable[Node], reason: str) -> None:
         """Counts what nodes that are not ours keep."""
@@ -347,7 +391,7 @@ class Runner(TorchFunctionMode):
                 self.nodes.next, self.nodes.unseen = next_node_number(), set()
         for x in tensors_in(args):
             if is_ordinary(x) and not x.is_inference():
-                self.executor.memories.of(x).lend(for_good=func in _SHARES_MEMORY)
+                self.executor.memories.of(x).lend(version_of(x), for_good=func in _SHARES_MEMORY)
         return func(*args, **kwargs)
 
     @contextmanager
@@ -361,17 +405,13 @@ class Runner(TorchFunctionMode):
             self.scopes.pop()
 
 
-def _are_small(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
-    """Whether all tensors but parameters are too small to pack, and no views of larger ones."""
-    for x in (*args, *kwargs.values()) if kwargs else args:
-        kind = type(x)
-        if kind is Tensor:
-            if base_of(x).numel() >= LEAST_ELEMENTS:
-                return False
-        elif kind not in _NOT_TENSORS:
-            if isinstance(x, Tensor) or (kind in (tuple, list) and not _are_small(x, _NO_KEYWORDS)):
-                return False
-    return True
+def _is_no_view_of(out: Tensor, x: Tensor) -> bool:
+    base = base_of(out)
+    return base is out or base is not base_of(x)
+
+
+def _any_stride(x: Tensor) -> tuple[int, ...] | None:
+    return x.stride() if x.layout is torch.strided else None
 
 
 def _is_small_result(out: Any) -> bool:
@@ -392,7 +432,7 @@ def _why_not_in_place(rule: Rule, tensors: Sequence[Tensor]) -> str:
     if rule.backward is not None and not may_overwrite(target):
         return "not covered by the rule"  # PyTorch may refuse it, and is left to say so
     for x in tensors[1:]:
-        if x.untyped_storage() is target.untyped_storage():
+        if x is not target and x.untyped_storage() is target.untyped_storage():
             return "overwrites its own operand"
     return ""
 

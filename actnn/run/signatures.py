@@ -2,54 +2,65 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from operator import attrgetter, itemgetter
 from typing import Any
 
-import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from actnn._torch.dispatch import ORDINARY_TYPES
 from actnn.codec.layout import DTYPES
+from actnn.rules.registry import Registered
 from actnn.rules.rule import Operand, Rule, Setting
+from actnn.run.nodes import tensors_in
 from actnn.tape import LEAST_ELEMENTS
 
-_STRIDED = torch.strided
-_PLAIN = frozenset({int, float, bool, str, type(None), torch.dtype})
+# With the strides, what a signature has of a tensor.
+facts_of = attrgetter("shape", "dtype", "requires_grad", "device", "layout")
+Getter = Callable[[Sequence[Any]], Any]
 
 
-class UnusualTensorError(Exception):
-    """No rule applies beside this tensor."""
+def getter(positions: Sequence[int]) -> Getter:
+    """Gives those items of a tuple, as a tuple, and runs no Python for it."""
+    if len(positions) > 1:
+        return itemgetter(*positions)
+    first = positions[0] if positions else 0
+    return itemgetter(slice(first, first + len(positions) or None) if positions else slice(0))
 
 
-def signature_of(things: Sequence[Any], parts: list[Any], tensors: list[Tensor]) -> None:
-    """Appends a part for each thing to `parts`, and the tensors among them to `tensors`."""
-    for x in things:
-        kind = type(x)
-        if kind in ORDINARY_TYPES:
-            if tensors and x is tensors[0]:
-                parts.append(Tensor)
-                continue
-            tensors.append(x)
-            order = x.stride() if x.layout is _STRIDED else x.layout
-            parts.append((kind, x.shape, order, x.dtype, x.requires_grad, x.device))
-        elif kind in _PLAIN:
-            parts.append(x)
-        elif kind is list or kind is tuple:
-            parts.append((list, len(x)))
-            signature_of(x, parts, tensors)
-        elif isinstance(x, Tensor):
-            raise UnusualTensorError
-        elif isinstance(x, (list, tuple)):
-            signature_of([tuple(x)], parts, tensors)
-        else:
-            parts.append(x)
+class Pattern:
+    """The types of a call's arguments."""
+
+    def __init__(self, *types: type) -> None:
+        places = [at for at, kind in enumerate(types) if issubclass(kind, Tensor)]
+        kinds = [types[at] for at in places]
+        self.tensors = getter(places)
+        self.others = getter([at for at in range(len(types)) if at not in places])
+        self.has_lists = any(issubclass(kind, list) for kind in types)
+        self.has_subclass = not set(kinds) <= ORDINARY_TYPES
+        self.has_stand_ins = not set(kinds) <= {Tensor, nn.Parameter}
+        # Those that decide whether the call is small; none if it never counts as such.
+        plain = [at for at in places if types[at] is Tensor]
+        self.activations = () if self.has_stand_ins else tuple(plain)
 
 
-def _described(x: Any, first: Tensor, operands: list[Operand], rest: Iterator[Operand]) -> Any:
+pattern_of = functools.lru_cache(maxsize=1024)(Pattern)
+
+
+def flattened(things: Iterable[Any]) -> tuple[Any, ...]:
+    """With each list or tuple spread out behind its length."""
+    flat: list[Any] = []
+    for each in things:
+        flat += (f"{len(each)} of", *flattened(each)) if isinstance(each, (list, tuple)) else [each]
+    return tuple(flat)
+
+
+def _described(x: Any, operands: Iterator[Operand]) -> Any:
     if isinstance(x, Tensor):
-        return operands[0] if x is first else next(rest)
+        return next(operands)
     if isinstance(x, (list, tuple)):  # as a tuple, since the caller may reuse a list
-        return tuple(_described(each, first, operands, rest) for each in x)
+        return tuple(_described(each, operands) for each in x)
     return x
 
 
@@ -66,26 +77,30 @@ def _why_no_rule_applies(operands: Sequence[Operand], takes_sparse: bool) -> str
 
 
 def rule_for_call(
-    fill_in: Callable[..., None],
-    takes_sparse: bool,
+    registered: Registered,
     function: Any,
     args: Sequence[Any],
     kwargs: dict[str, Any],
     tensors: Sequence[Tensor],
     setting: Setting,
-) -> Rule:
-    """`tensors` are those that `signature_of` has found."""
+) -> Rule | None:
+    """None if tensors stand where the signature has not looked for any, as in a tuple of sizes."""
+    if len(tensors_in([*args, *kwargs.values()])) != len(tensors):
+        return None
+    if not any(x.requires_grad for x in tensors):
+        return Rule(function, (), setting)
     operands = [Operand(position, x) for position, x in enumerate(tensors)]
     rule = Rule(function, operands, setting)
-    if reason := _why_no_rule_applies(operands, takes_sparse):
+    if reason := _why_no_rule_applies(operands, registered.takes_sparse):
         rule.left_because = reason
         return rule
-    rest = iter(operands[1:])
-    given, named = (_described(x, tensors[0], operands, rest) for x in (args, [*kwargs.values()]))
+    # As in x * x. The signature tells whether the first and the last are one tensor.
+    each = iter([*operands[:-1], operands[0] if tensors[0] is tensors[-1] else operands[-1]])
+    given, named = _described(args, each), _described([*kwargs.values()], each)
     try:
-        fill_in(rule, *given, **dict(zip(kwargs, named, strict=True)))
+        registered.function(rule, *given, **dict(zip(kwargs, named, strict=True)))
     except (TypeError, ValueError, LookupError, ArithmeticError, AttributeError, RuntimeError):
         # Arguments that the rule lacks, such as `out`, or that PyTorch is about to refuse.
         return Rule(function, operands, setting)
-    rule.operator = rule.described()
+    rule.finish()
     return rule

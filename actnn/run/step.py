@@ -13,7 +13,7 @@ from torch.autograd.graph import Node
 from actnn._torch.autograd import backward_pass_id, running_node, top_saved_tensor_hooks
 from actnn._torch.compiler import never_compiled
 from actnn._torch.dispatch import is_fake
-from actnn.codec.format import NO_VECTORS, Vectors, format_for
+from actnn.codec.format import NO_VECTORS, Format, Vectors, format_for
 from actnn.codec.layout import GroupSize, Rounding
 from actnn.codec.noise import is_capturing, scramble
 from actnn.noise.probe import Probe
@@ -26,6 +26,7 @@ from actnn.saved.buffers import Saved
 from actnn.saved.entry import Entry, Size
 from actnn.saved.sources import Codes
 
+_COUNTS_IN_A_PASS = 256  # of the live bytes, each of which looks at every buffer
 _SEED_STRIDE = 0x9E3779B97F4A7C15  # odd, and it changes both halves, which the kernels hash apart
 _MOST_OCCURRENCES = 256  # in one module; later ones, as of a long loop, share a name
 
@@ -45,14 +46,18 @@ class Scope(Protocol):
     """What the runner needs of the innermost open compressor."""
 
     may_exclude: bool
+    counts_layers: bool
     tapes: Tapes
 
     @property
     def step(self) -> Step:
         """It begins when it is first asked for."""
 
-    def locate(self) -> tuple[str, bool]:
-        """The name of the running module, and whether it is excluded."""
+    def locate(self, skipped: int = 0) -> tuple[str, bool]:
+        """The name of the running module, and whether it is excluded.
+
+        The search for it skips so many frames, the caller's first.
+        """
 
     def end_step(self, has_failed: bool = False) -> None: ...
 
@@ -61,18 +66,18 @@ class Scope(Protocol):
 
 
 class Step:
-    is_traced = False
-
     def __init__(self, controller: Controller, opener: int, form: Form, tapes: Tapes) -> None:
+        self.is_traced = False
         self.form, self.tapes = form, tapes
         self.usage = controller.usage_for(opener)
         self.usage.open_scopes += 1
         self._controller = controller
         self._entries: list[Entry] = []
-        self._occurrences: dict[tuple[str, str], int] = {}
+        self._occurrences: dict[str, int] = {}
         self._number: int | None = None  # among the steps that have packed something
-        self._seed = 0
+        self._seed = self._trials = 0
         self._latest_pass: tuple[int, Probe | None] = (-1, None)
+        self.unprobed_pass: int | None = None  # a backward pass that is known to have no probe
         schedule = controller.observer.schedule
         is_watched = controller.is_learning and not controller.is_idle
         # A probe must meet PyTorch's nodes too, such as a small head's.
@@ -94,31 +99,34 @@ class Step:
 
     def name(self, module: str, operator: str) -> str:
         """For the next tensor there. It depends on no shape, and on nothing that others do."""
-        place = module, operator
-        count = self._occurrences[place] = self._occurrences.get(place, 0) + 1
-        return f"{module}:{operator}:{count if count < _MOST_OCCURRENCES else _MOST_OCCURRENCES}"
+        key = f"{module}:{operator}:"
+        count = self._occurrences[key] = self._occurrences.get(key, 0) + 1
+        return f"{key}{count if count < _MOST_OCCURRENCES else _MOST_OCCURRENCES}"
 
     def entry(self, row: Row, size: Size, key: str = "") -> Entry:
         controller, key = self._controller, key or self.name(row.module, row.operator)
         entry = Entry(key, size, controller.width_for(key, size))
-        row.kept, row.entries = "packed", (*row.entries, entry)
+        row.kept = "packed"
+        row.entries += (entry,)
         self._entries.append(entry)
-        self.usage.entries.append(entry)
-        if controller.budget is not None:
+        if self.has_budget:
             with controller.lock:
-                controller.budget.admit(entry, self.next_seed)
+                controller.budget.admit(entry, self.next_seed)  # type: ignore[union-attr]
         return entry
 
     def pack(
         self,
         dense: Tensor,
         packing: Packing,
+        formats: dict[int, Format],
         entry: Entry,
         row: Row,
         axis: Vectors = NO_VECTORS,
         affine: Vectors = NO_VECTORS,
     ) -> Codes:
-        format = format_for(packing.scheme, entry.bits, dense.device)
+        """`formats` has those of this packing that were needed before."""
+        if (format := formats.get(entry.bits)) is None:
+            format = formats[entry.bits] = format_for(packing.scheme, entry.bits, dense.device)
         buffer = format.pack(dense, self.next_seed(), axis, affine)
         codes = Codes(buffer, format, packing.layout, packing.isolates, entry)
         if not self.hold(codes, row, self.form.offload and offloading.is_worthwhile(dense)):
@@ -129,14 +137,14 @@ class Step:
         """Counts a new buffer, and sends it where it is to wait. False if hooks have taken it."""
         buffer, hooks = saved.buffer, top_saved_tensor_hooks(False)
         # What hooks copy away is live no longer.
-        saved.counted = self.usage.hold(saved if hooks is None else buffer, buffer.nbytes, row)
+        saved.counted = self.usage.hold(buffer if hooks else saved, buffer.nbytes, row)
         if offloads:
             saved.offload()
         elif buffer.is_cuda:
             saved.note_stream()
-        if hooks is not None:
+        if hooks:
             saved.hand_to(hooks)
-        return hooks is None
+        return not hooks
 
     def count(self, holder: object, nbytes: int, row: Row) -> None:
         """For memory that is not our own."""
@@ -146,7 +154,6 @@ class Step:
         if (budget := self._controller.budget) is not None:
             with self._controller.lock:
                 budget.enforce(self.next_seed)
-            self.usage.note_peak()
 
     def next_seed(self) -> int:
         if self._number is None:  # late, so that a pass which packs nothing changes no later noise
@@ -154,18 +161,16 @@ class Step:
             distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
             rank = torch.distributed.get_rank() if distributed else 0
             self._seed = scramble(seed, rank, self._number)
-        self._seed = (self._seed + _SEED_STRIDE + 2**63) % 2**64 - 2**63
-        return self._seed
+        seed = self._seed = (self._seed + _SEED_STRIDE) & 0x7FFFFFFFFFFFFFFF
+        return seed
 
     def close(self, has_failed: bool) -> None:
         usage = self.usage
         self._count_small_tensors()
         if not has_failed:
             self.keep_within_budget()
-        usage.note_peak()
-        if usage.rows:
-            usage.place_rest(usage.rows[-1])
-        usage.open_scopes -= 1
+        usage.entries += self._entries
+        usage.end_scope()
         for entry in self._entries:
             if entry.is_spare and not entry.is_alive():
                 entry.is_stored = False
@@ -179,8 +184,8 @@ class Step:
             controller.small_share = usage.small_held / (usage.small_results or 1)
         elif results := usage.small_results - self._small_before:
             row = usage.add_row("", "several", (), "exact", 0, "small, estimated")
-            row.bytes_before = round(results * (controller.small_share or 1.0))
-            self.count(usage, row.bytes_before, row)
+            row.plain_bytes = round(results * (controller.small_share or 1.0))
+            self.count(usage, row.plain_bytes, row)
 
     def notice(self, node: Node) -> None:
         """A node of PyTorch's, such as a small head's, may run before the first of ours."""
@@ -206,12 +211,15 @@ class Step:
                     self._number, self._entries, controller.goal.adaptive, can_measure
                 )
             self._latest_pass = backward_pass_id(), probe
+            self.unprobed_pass = backward_pass_id() if probe is None else None
         return probe if probe is not None and probe.is_open else None
 
     def room_for_trials(self) -> float:
         """What backward has freed so far, and a fifth of what the step's peak is at least."""
-        usage = self.usage
-        return usage.peak - usage.meter.live + (usage.peak + 3 * self._largest) / 5
+        usage, self._trials = self.usage, self._trials + 1
+        if self._trials % (1 + len(usage.own) // _COUNTS_IN_A_PASS) == 0:
+            usage.meter.count()
+        return usage.peak - usage.meter.most + (usage.peak + 3 * self._largest) / 5
 
     @functools.cached_property
     def _largest(self) -> int:

@@ -15,10 +15,11 @@ from actnn.codec.layout import GROUP, copied, with_strides
 from actnn.codec.projection import Projection
 from actnn.plan.actions import Derive, Instruction, Join, Pack, PackOperand, Share
 from actnn.rules import styles
-from actnn.rules.rule import Pieces, Reader
+from actnn.rules.rule import Pieces, Prepared, Reader
 from actnn.rules.styles import Packing, Style
 from actnn.run.activations import Activation, Memories, View
 from actnn.run.step import Form, Step
+from actnn.run.tapes import Cursor
 from actnn.run.usage import Row
 from actnn.saved.entry import Size
 from actnn.saved.reading import Kept
@@ -33,6 +34,10 @@ from actnn.saved.sources import (
     derived,
 )
 from actnn.tape import Kind
+
+# For one read of one call: the step, its row, the reader's kind, the reader, the call's tensors,
+# and its extras.
+Job = tuple[Step, Row, Kind, Reader, Sequence[Tensor], Any]
 
 
 def packing_for(style: Style, layout: Geometry, dtype: torch.dtype, form: Form) -> Packing:
@@ -59,9 +64,11 @@ def follow(instruction: Instruction, numbered: Sequence[Any]) -> None:
     if (activation := numbered[instruction.number or 0]) is None:
         return  # the result was of a kind that is never stored
     if type(instruction) is Derive:
-        recipe, operands, mask = activation.origin[:3]
-        windows = [(each.source, geometry) for each, geometry in operands]
-        activation.source = derived(recipe, windows, activation.layout, activation.dtype, mask)
+        origin, layout = activation.origin, activation.layout
+        windows = [(each.source, geometry) for each, geometry in origin.operands]
+        activation.source = derived(
+            origin.rule.recipe, windows, layout, activation.dtype, origin.mask
+        )
         activation.stored, activation.origin = instruction.stored, None
     elif type(instruction) is Share:
         twin = numbered[instruction.twin]
@@ -91,110 +98,104 @@ def copy_of(
     return constant, geometry.within_copy
 
 
-class Storing:
-    """For one read of one call."""
+def store(
+    job: Job,
+    instructions: Sequence[Instruction],
+    x: Tensor,
+    view: View,
+    cursor: Cursor,
+    memories: Memories,
+) -> View:
+    """Stores `x`, which is `view`, and returns the view that it is afterwards."""
+    activation, geometry = view
+    for each in instructions:
+        if type(each) is Pack:
+            if each.number is None:
+                whole = geometry_of(x)
+                activation = memories.of(x).add(Activation(whole.without_repeats, x.dtype))
+                geometry = whole.within_copy
+            is_whole = geometry is activation.layout
+            _pack(job, activation, x if is_whole else activation.placement.of(x.detach()))
+            activation.stored = each.stored
+        elif type(each) is PackOperand:
+            operand, tensor = cursor.activations[each.number], activation.origin.first()  # type: ignore[union-attr,misc]
+            assert tensor is not None
+            _pack(job, operand, operand.placement.of(tensor.detach()))
+            operand.stored = each.stored
+        elif type(each) is Join:
+            _join(job, activation, activation.placement.of(x.detach()), each)
+        else:
+            follow(each, cursor.activations)
+    return activation, geometry
 
-    __slots__ = ("extras", "kind", "reader", "row", "step", "tensors")
 
-    def __init__(
-        self,
-        step: Step,
-        row: Row,
-        kind: Kind,
-        reader: Reader,
-        tensors: Sequence[Tensor],
-        extras: Sequence[Any],
-    ) -> None:
-        self.step, self.row, self.kind, self.reader = step, row, kind, reader
-        self.tensors, self.extras = tensors, extras
+def _prepare(job: Job, layout: Geometry, dtype: torch.dtype) -> Prepared:
+    step, _, kind, reader, *_ = job
+    packing = packing_for(reader.style, layout, dtype, step.form)
+    is_as_it_lies = packing.layout is layout or packing.layout.is_like(layout)
+    size = Size(layout.numel, dtype.itemsize, kind)
+    reader.prepared = prepared = Prepared(layout, dtype, packing, is_as_it_lies, size, {})
+    return prepared
 
-    def run(
-        self,
-        instructions: Sequence[Instruction],
-        x: Tensor,
-        view: View,
-        numbered: Sequence[Any],
-        memories: Memories,
-    ) -> View:
-        """Stores `x`, which is `view`, and returns the view that it is afterwards."""
-        activation, geometry = view
-        for each in instructions:
-            if type(each) is Pack:
-                if each.number is None:
-                    whole = geometry_of(x)
-                    activation = memories.of(x).add(Activation(whole.without_repeats, x.dtype))
-                    geometry = whole.within_copy
-                is_whole = geometry is activation.layout
-                self.pack(activation, x if is_whole else activation.placement.of(x.detach()))
-                activation.stored = each.stored
-            elif type(each) is PackOperand:
-                assert activation.origin is not None
-                assert activation.origin.first is not None
-                operand, tensor = numbered[each.number], activation.origin.first()
-                assert tensor is not None
-                self.pack(operand, operand.placement.of(tensor.detach()))
-                operand.stored = each.stored
-            elif type(each) is Join:
-                self._join(activation, activation.placement.of(x.detach()), each)
-            else:
-                follow(each, numbered)
-        return activation, geometry
 
-    def pack(self, activation: Activation, elements: Tensor) -> Source:
-        step, reader, layout, dtype = self.step, self.reader, activation.layout, activation.dtype
-        known = reader.packing
-        if known is None or known[0] is not layout or known[1].scheme.dtype is not dtype:
-            known = reader.packing = layout, packing_for(reader.style, layout, dtype, step.form)
-        packing, axis, affine = known[1], NO_VECTORS, NO_VECTORS
-        if packing.layout is not layout or not activation.placement.is_dense:
-            elements = with_strides(elements.detach(), packing.layout.strides)
-        if packing.clean is not None:
-            elements = packing.clean(elements.detach())
-        if packing.axis is not None:
-            axis = packing.axis(elements, self.extras)
+def _pack(job: Job, activation: Activation, elements: Tensor) -> Source:
+    step, row, _, reader, tensors, extras = job
+    prepared, layout = reader.prepared, activation.layout
+    if prepared is None or prepared.layout is not layout or prepared.dtype is not activation.dtype:
+        prepared = _prepare(job, layout, activation.dtype)
+    packing, axis, affine = prepared.packing, NO_VECTORS, NO_VECTORS
+    if not (prepared.is_as_it_lies and activation.placement.is_dense):
+        elements = with_strides(elements.detach(), packing.layout.strides)
+    if packing.clean:
+        elements = packing.clean(elements.detach())
+    if packing.axis:
+        axis = packing.axis(elements, extras)
         if packing.scheme.affine_channels:
             bias, weight = reader.affine
-            affine = bias and self.tensors[bias.position], weight and self.tensors[weight.position]
-        entry = step.entry(self.row, Size(layout.numel, dtype.itemsize, self.kind))
-        source = codes = step.pack(elements, packing, entry, self.row, axis, affine)
-        if packing.layout is layout or packing.layout.is_like(layout):
-            codes.zeros, activation.packed = activation.zeros, (codes, self.row)
-        else:
-            source = Derived(COPY, [(codes, packing.layout)], layout, dtype)  # type: ignore[assignment]
-        activation.source, activation.origin = source, None
-        return source
+            affine = bias and tensors[bias.position], weight and tensors[weight.position]
+    entry = step.entry(row, prepared.size)
+    source: Source
+    source = codes = step.pack(elements, packing, prepared.formats, entry, row, axis, affine)
+    if prepared.is_as_it_lies:
+        codes.zeros, activation.packed = activation.zeros, (codes, row)
+    else:
+        source = Derived(COPY, [(codes, packing.layout)], layout, activation.dtype)
+    activation.source, activation.origin = source, None
+    return source
 
-    def _join(self, activation: Activation, whole: Tensor, join: Join) -> None:
-        """Stores a concatenation by its parts, which other operators may share."""
-        assert activation.origin is not None
-        parts, dim = activation.origin.operands, activation.origin.dim
-        pieces, windows = whole.split([geometry.shape[dim] for _, geometry in parts], dim), []
-        for (part, geometry), piece, pack in zip(parts, pieces, join.parts, strict=True):
-            assert isinstance(part, Activation)
-            if pack is not None:
-                if pack.number is None:
-                    part = Activation(geometry_of(piece).compacted, activation.dtype)
-                    geometry = part.layout
-                self.pack(part, with_strides(piece, part.layout.strides))
-                part.stored = pack.stored
-            assert part.source is not None
-            windows.append((part.source, geometry))
-        activation.source = Concatenated(windows, dim, activation.layout, activation.dtype)
-        activation.stored, activation.origin = join.stored, None
 
-    def project(self, x: Tensor, view: View) -> Window:
-        """Only a linear reader bears a projection's noise, so the value does not count as stored."""
-        (activation, geometry), share = view, self.step.form.project
-        assert share is not None
-        known = activation.projections = activation.projections or {}
-        if geometry not in known:
-            projection = Projection.of(x.shape[-1], share, self.step.next_seed())
-            small = projection.down(x.detach()).contiguous()
-            self.reader = Reader(styles.projected, (), None)
-            root = self.pack(Activation(geometry_of(small), x.dtype), small)
-            layout, recipe = geometry.ordered(()), Recipe(projection.up, False, (-1,))
-            known[geometry] = Derived(recipe, [(root, root.layout)], layout, x.dtype), layout
-        return known[geometry]
+def _join(job: Job, activation: Activation, whole: Tensor, join: Join) -> None:
+    """Stores a concatenation by its parts, which other operators may share."""
+    assert activation.origin is not None
+    parts, dim = activation.origin.operands, activation.origin.rule.dim
+    pieces, windows = whole.split([geometry.shape[dim] for _, geometry in parts], dim), []
+    for (part, geometry), piece, pack in zip(parts, pieces, join.parts, strict=True):
+        assert isinstance(part, Activation)
+        if pack is not None:
+            if pack.number is None:
+                part = Activation(geometry_of(piece).compacted, activation.dtype)
+                geometry = part.layout
+            _pack(job, part, with_strides(piece, part.layout.strides))
+            part.stored = pack.stored
+        assert part.source is not None
+        windows.append((part.source, geometry))
+    activation.source = Concatenated(windows, dim, activation.layout, activation.dtype)
+    activation.stored, activation.origin = join.stored, None
+
+
+def project(step: Step, row: Row, x: Tensor, view: View) -> Window:
+    """Only a linear reader bears a projection's noise, so the value does not count as stored."""
+    (activation, geometry), share = view, step.form.project
+    assert share is not None
+    known = activation.projections = activation.projections or {}
+    if geometry not in known:
+        projection = Projection.of(x.shape[-1], share, step.next_seed())
+        small = projection.down(x.detach()).contiguous()
+        job = step, row, Kind.PLAIN, Reader(styles.projected), (), ()
+        root = _pack(job, Activation(geometry_of(small), x.dtype), small)
+        layout, recipe = geometry.ordered(()), Recipe(projection.up, False, (-1,))
+        known[geometry] = Derived(recipe, [(root, root.layout)], layout, x.dtype), layout
+    return known[geometry]
 
 
 def pack_pieces(step: Step, row: Row, kind: Kind, pieces: Pieces) -> list[Kept]:
@@ -202,6 +203,6 @@ def pack_pieces(step: Step, row: Row, kind: Kind, pieces: Pieces) -> list[Kept]:
     entry, kept = step.entry(row, Size(pieces.elements, pieces.dtype.itemsize, kind)), []
     for dense in pieces.tensors:
         packing = packing_for(pieces.style, geometry_of(dense), pieces.dtype, step.form)
-        kept.append(Kept(step.pack(dense, packing, entry, row), packing.layout, None))
+        kept.append(Kept(step.pack(dense, packing, {}, entry, row), packing.layout, None))
         del dense
     return kept

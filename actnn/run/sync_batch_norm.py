@@ -12,6 +12,7 @@ from actnn._torch.dispatch import is_ordinary
 from actnn.rules import styles
 from actnn.rules.rule import Operand, Rule
 from actnn.run.executor import Executor
+from actnn.run.readers import keep_for_others
 from actnn.run.step import Step
 from actnn.saved.reading import Kept
 
@@ -30,7 +31,7 @@ def pack_input(
         return False
     if not is_ordinary(x := saved[0]) or autograd.top_saved_tensor_hooks(False):
         return False
-    kept, _ = executor.keep_for_others(step, module, "SyncBatchNorm", x, _read, saved[-3:-1])
+    kept, _ = keep_for_others(executor, step, module, "SyncBatchNorm", x, _read, saved[-3:-1])
     if kept is not None:
         kept.forbid_trials()
         autograd.replace_saved(autograd.saved_slots(node)[0], kept.without_history(), Kept.load)

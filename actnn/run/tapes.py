@@ -8,36 +8,49 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Hashable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-from actnn.plan.actions import Action
+from actnn.plan.actions import DEFERRED, EXACT, HELD_ANYWAY, Action
 from actnn.plan.hardware import Hardware, hardware_for
 from actnn.plan.planner import Planner
 from actnn.rules.rule import Rule
-from actnn.tape import Call, Operator, Tape, Value
+from actnn.run.signatures import getter
+from actnn.tape import RESULT, Call, Operator, Role, Value
 
 LONGEST_TAPE = 512  # a longer block, or a loop, goes on with another
 MOST_CALLS = 8192  # on all tapes together; then they are recorded afresh
 MOST_RULES = 2048
 
-Branches = dict[Hashable, "Recorded"]
 
+class Recorded:
+    """A call on a tape, with its action laid out for running."""
 
-class Recorded(NamedTuple):
-    """A call on a tape, its action, and the calls that have come next, by their guards."""
-
-    call: Call
-    action: Action
-    next: Branches
+    def __init__(self, call: Call, action: Action, depth: int) -> None:
+        self.call, self.action = call, action
+        self.next: dict[Hashable, Recorded] = {}  # the calls that have followed, by their guards
+        self.is_last = depth + 1 >= LONGEST_TAPE
+        self.left_because, keeps, self.result = action
+        places = [read.operand for read in call.operator.reads]
+        reads = list(zip(itertools.count(), places, keeps))
+        self.exact = [each for each in reads if each[2].how == EXACT]
+        self.stored = [
+            (index, at, keep)
+            for index, at, keep in reads
+            if keep.how not in (EXACT, HELD_ANYWAY) and at != RESULT
+        ]
+        self.reads_result = bool(keeps) and places[0] == RESULT
+        self.defers = bool(keeps) and keeps[0].how == DEFERRED
+        # From the tensors and a last None, what autograd is to save for each read.
+        self.saved = getter([at if k.how in (EXACT, HELD_ANYWAY) else -1 for _, at, k in reads])
 
 
 class Tapes:
     def __init__(self, plan_for: str | None = None, projects: bool = False) -> None:
         self.plan_for, self.projects = plan_for, projects
         self.rules: dict[Hashable, Rule] = {}  # by signature
-        self.first: Branches = {}
+        self.first: dict[Hashable, Recorded] = {}
         self.calls = 0
         self._operators: dict[Operator, int] = {}
         self._numbers = itertools.count()
@@ -51,6 +64,7 @@ class Tapes:
             self._operators = {}
         if rule.operator is not None:
             rule.number = self._operators.setdefault(rule.operator, next(self._numbers))
+            rule.inputs_of = getter([-1 if at is None else at for at in rule.inputs])
         if len(self.rules) >= MOST_RULES:
             self.rules = {}
         if signature is not None:
@@ -69,41 +83,32 @@ class Cursor:
         self.tapes: Tapes | None = None
         self.activations: list[Any] = []  # None for a result that is never stored
         self.offset = 0  # an activation's own number, less its number on this tape
-        self.tape: Tape = []
-        self._next: Branches = {}
-        self._planner: Planner | None = None  # while recording
+        self.path: list[Recorded] = []
+        self.next: dict[Hashable, Recorded] = {}
+        self._planner: tuple[Planner, int] | None = None  # and how many calls it has seen
 
     def start(self, tapes: Tapes | None = None) -> None:
         """Ends this tape. Without `tapes`, the next operator starts a new one."""
         self.offset += len(self.activations)
-        self.tapes, self.activations, self.tape, self._planner = tapes, [], [], None
-        self._next = tapes.first if tapes else {}
+        self.tapes, self.activations, self.path, self._planner = tapes, [], [], None
+        self.next = tapes.first if tapes else {}
 
-    def advance(self, rule: Rule, guard: tuple[Any, ...]) -> Action:
-        """`guard` is the operator's number, then the fields of a `Value` for each operand."""
-        recorded = self._next.get(guard)
-        if recorded is None:
-            recorded = self._record(rule, guard)
-        else:
-            self._planner = None
-        call, action, self._next = recorded
-        self.tape.append(call)
-        if rule.derivation is not None:
-            self.activations.append(None)  # the result's place
-        if len(self.tape) >= LONGEST_TAPE:
-            self.tapes = None
-        return action
-
-    def _record(self, rule: Rule, guard: tuple[Any, ...]) -> Recorded:
+    def record(self, rule: Rule, guard: tuple[Any, ...]) -> Recorded:
+        """`guard` is the operator's number, then a `Value`'s fields for each followed operand."""
         tapes, operator = self.tapes, rule.operator
         assert tapes is not None
         assert operator is not None
-        if self._planner is None:
-            self._planner = Planner(tapes.projects)
-            for earlier in self.tape:
-                self._planner.add(earlier, tapes.hardware(earlier.operator.device))
-        call = Call(operator, tuple(map(Value._make, guard[1:])), len(self.activations))
-        action = self._planner.add(call, tapes.hardware(operator.device))
-        recorded = self._next[guard] = Recorded(call, action, {})
+        planner, seen = self._planner or (Planner(tapes.projects), 0)
+        for earlier in self.path[seen:]:
+            planner.add(earlier.call, tapes.hardware(earlier.call.operator.device))
+        followed = iter(guard[1:])
+        values = tuple(
+            Value(*next(followed)) if role == Role.ACTIVATION else Value(-1, role)
+            for role in operator.roles
+        )
+        call = Call(operator, values, len(self.activations))
+        action = planner.add(call, tapes.hardware(operator.device))
+        self._planner = planner, len(self.path) + 1
+        recorded = self.next[guard] = Recorded(call, action, len(self.path))
         tapes.count_call()
         return recorded

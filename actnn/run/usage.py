@@ -1,70 +1,46 @@
-"""The bytes that steps hold for backward. The report shows them, and a budget reads their total."""
+"""The bytes that steps hold for backward. A step only notes them; whoever asks adds them up."""
 
 from __future__ import annotations
 
 import weakref
+from collections.abc import Iterable, Sequence
+from typing import Any
 
+from actnn._torch.compiler import hint
 from actnn.saved.entry import Entry
+
+Storage = tuple[Any, int]  # stands for a storage, by its identity, and has its bytes
+_FEW_STEPS = 16
 
 
 class Row:
     """A tensor that an operator needs in backward."""
 
+    bits = 0
+    reason = ""
     entries: tuple[Entry, ...] = ()  # what was packed for it
-    bytes_before = 0
-    bytes_after = 0
-    bytes_freed = 0  # of those, since
-    bytes_cut = 0  # no longer among them, as after repacking
+    # What plain PyTorch would keep. A storage counts at its first row.
+    plain_storages: Sequence[Storage] = ()
+    plain_bytes = 0
 
-    def __init__(
-        self, module: str, operator: str, shape: tuple[int, ...], kept: str, bits: int, reason: str
-    ) -> None:
-        self.module, self.operator, self.shape = module, operator, shape
-        self.kept, self.bits, self.reason = kept, bits, reason
+    def __init__(self, module: str, operator: str, shape: tuple[int, ...], kept: str) -> None:
+        self.module, self.operator, self.shape, self.kept = module, operator, shape, kept
 
 
 class Holding(weakref.ref[object]):
     """Counts some bytes for as long as an object lives."""
 
-    __slots__ = ("is_own", "is_spare", "nbytes", "row", "usage")
     nbytes: int
-    row: Row | None
-    usage: Usage | None  # None once it counts no longer
-    is_own: bool  # only the graph holds it
-    is_spare: bool  # backward may turn out not to need it
+    row: Row | int  # or the place of a row that is yet to come
+    is_spare = False  # if it is gone by the end of the forward pass, backward never needed it
+    first_bytes = 0  # before it was repacked
 
     def resize(self, nbytes: int) -> None:
-        if self.usage is not None:
-            change, self.nbytes = nbytes - self.nbytes, nbytes
-            self.usage.meter.counted += change
-            if self.row is not None:
-                self.row.bytes_after += change
-                self.row.bytes_cut -= change
+        self.first_bytes, self.nbytes = self.first_bytes or self.nbytes, nbytes
 
 
-class Meter:
-    """The live bytes of all steps of one compressor.
-
-    Freeing a buffer only appends to a list, so that backward runs no Python for it.
-    """
-
-    def __init__(self) -> None:
-        self.counted = 0
-        self.freed: list[Holding] = []
-        self.steps: set[Usage] = set()  # a weak reference must be held for its callback to run
-
-    @property
-    def live(self) -> int:
-        self.settle()
-        return self.counted
-
-    def settle(self) -> None:
-        while self.freed:
-            holding = self.freed.pop()
-            if (usage := holding.usage) is not None:
-                usage.release(holding)
-                if holding.is_own and not usage.own:
-                    usage.release_if_done()
+def _alive(holdings: Iterable[Holding]) -> list[Holding]:
+    return [each for each in holdings if each() is not None]
 
 
 class Usage:
@@ -74,6 +50,8 @@ class Usage:
         self.meter, self.peak = meter, 0
         self.rows: list[Row] = []
         self.entries: list[Entry] = []
+        self.own: list[Holding] = []  # only the graph holds these
+        self.shared: list[Holding] = []  # the program may hold on to these too
         self.openers: set[int] = set()  # ids of what has opened a scope for it
         self.open_scopes = 0
         self.backward_has_run = False
@@ -81,69 +59,77 @@ class Usage:
         # Of operators whose tensors are all small: their results' bytes, and those that they hold,
         # which only a step that looks into each node knows.
         self.small_results = self.small_held = 0
-        self.own = 0
-        self._holdings: list[Holding] = []
-        self._without_row: list[Holding] = []
 
     def add_row(
-        self,
-        module: str,
-        operator: str,
-        shape: tuple[int, ...],
-        kept: str,
-        bits: int = 0,
-        reason: str = "",
+        self, module: str, operator: str, shape: tuple[int, ...], kept: str, bits: int, reason: str
     ) -> Row:
-        row = Row(module, operator, shape, kept, bits, reason)
-        self.rows.append(row)
-        if self._without_row:
-            self.place_rest(row)
+        self.rows.append(row := Row(module, operator, shape, kept))
+        row.bits, row.reason = bits, reason
         return row
 
-    def place_rest(self, row: Row) -> None:
-        while self._without_row:
-            holding = self._without_row.pop()
-            if holding.usage is not None:
-                holding.row = row
-                row.bytes_after += holding.nbytes
-
     def hold(self, holder: object, nbytes: int, row: Row | None, is_own: bool = True) -> Holding:
-        """Without a row it is a recipe's constant, and counts in the next row.
-
-        The program may hold on to what is not our own, so that counts only until the last of our
-        own has gone.
-        """
-        meter = self.meter
-        holding = Holding(holder, meter.freed.append)  # type: ignore[arg-type]
-        holding.nbytes, holding.row, holding.usage = nbytes, row, self
-        holding.is_own, holding.is_spare = is_own, row is None
-        if not self._holdings:
-            meter.steps.add(self)
-        self._holdings.append(holding)
-        self.own += is_own
-        meter.counted += nbytes
+        """Without a row it is a recipe's constant, and counts in the next row."""
+        holding = Holding(holder)
+        holding.nbytes, holding.row = nbytes, row  # type: ignore[assignment]
         if row is None:
-            self._without_row.append(holding)
-        else:
-            row.bytes_after += nbytes
+            holding.row, holding.is_spare = len(self.rows), True
+        (self.own if is_own else self.shared).append(holding)
+        self.meter.most += nbytes
         return holding
 
-    def release(self, holding: Holding) -> None:
-        holding.usage, row = None, holding.row
-        self.own -= holding.is_own
-        self.meter.counted -= holding.nbytes
-        if row is not None and holding.is_spare and self.open_scopes:
-            row.bytes_after -= holding.nbytes
-        elif row is not None:
-            row.bytes_freed += holding.nbytes
+    def end_scope(self) -> None:
+        for holding in self.own:
+            if holding.is_spare and holding() is None:
+                holding.nbytes = 0
+        self.peak = max(self.peak, self.meter.estimate())
+        self.open_scopes -= 1
 
-    def release_if_done(self) -> None:
-        if not (self.own or self.open_scopes):
-            for holding in self._holdings:
-                if holding.usage is not None:
-                    self.release(holding)
-            self._holdings, self._without_row = [], []
-            self.meter.steps.discard(self)
+    def alive(self) -> list[Holding]:
+        """What is not our own counts only until the last of our own has gone."""
+        own = _alive(self.own)
+        is_current = self.open_scopes or (not self.own and self is self.meter.latest())
+        return own + _alive(self.shared) if own or is_current else []
 
-    def note_peak(self) -> None:
-        self.peak = max(self.peak, self.meter.live)
+    def row_of(self, holding: Holding) -> Row | None:
+        row = holding.row
+        if isinstance(row, Row):
+            return row
+        return self.rows[min(row, len(self.rows) - 1)] if self.rows else None
+
+    def plain_bytes(self) -> dict[Row, int]:
+        found, seen = {}, set()
+        for row in self.rows:
+            new = {id(each): each[1] for each in row.plain_storages if id(each) not in seen}
+            found[row] = hint(row.plain_bytes) + sum(map(hint, new.values()))
+            seen.update(new)
+        return found
+
+
+class Meter:
+    """The live bytes of all steps of one compressor."""
+
+    def __init__(self) -> None:
+        self.most = 0  # the latest count, and all that has come since
+        self._steps: list[Usage] = []
+        self._steps_counted = 0
+
+    def new_step(self) -> Usage:
+        self._steps.append(usage := Usage(weakref.proxy(self)))
+        self.estimate()
+        return usage
+
+    def latest(self) -> Usage:
+        return self._steps[-1]
+
+    def count(self) -> int:
+        found = [(usage, usage.alive()) for usage in self._steps]
+        self._steps = [u for u, alive in found if alive or u.open_scopes or u is found[-1][0]]
+        self.most = sum([each.nbytes for _, alive in found for each in alive])
+        self._steps_counted = len(self._steps)
+        return self.most
+
+    def estimate(self) -> int:
+        """The count, unless so many steps await their backward that counting would add up."""
+        steps = self._steps
+        is_due = len(steps) <= _FEW_STEPS or len(steps) >= 2 * self._steps_counted
+        return self.count() if is_due or steps[-2].backward_has_run else self.most

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import functools
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,16 +13,22 @@ from actnn._torch.dispatch import is_traced
 from actnn.tape import Role
 
 _MOST_NODES = 24
-_ACTIVATION = "actnn_activation"
 _INPUT = "actnn_input_is_weight"
 # What comes out of these depends on the batch, even if no input but the weight needs a gradient.
-_READS_DATA = ("Embedding", "Convolution", "Addmm", "Index", "Gather")
-_PRODUCTS = ("Mm", "Bmm")
+_READS_DATA = ("Embedding", "Convolution", "Addmm", "Index", "Gather", "ScaledDotProduct")
+_ACTIVATION = Role.ACTIVATION
+_LEAF, _DATA, _PRODUCT, _OTHER = range(4)
+_sorts: dict[type, int] = {}  # of nodes, by their type
 
 
-@functools.cache
-def _reads_data(name: str) -> bool:
-    return any(part in name for part in _READS_DATA)
+def _sort_of(node: Node) -> int:
+    if hasattr(node, "variable"):
+        return _LEAF
+    name = type(node).__name__
+    makes_activations = getattr(function_of(node), "makes_activations", False)
+    if makes_activations or any(part in name for part in _READS_DATA):
+        return _DATA
+    return _PRODUCT if name.startswith(("Mm", "Bmm")) else _OTHER
 
 
 def mark_input(x: Tensor, is_weight: bool) -> None:
@@ -42,11 +48,14 @@ def is_parameter(x: Tensor) -> bool:
 
 
 def role_of(x: Tensor) -> Role:
-    if is_parameter(x):
+    base = base_of(x)
+    if type(base) is not Tensor and is_parameter(x):
         return Role.PARAMETER
-    if is_held_anyway(x):
-        return Role.LEAF
-    return Role.COMPUTED_WEIGHT if is_computed_weight(x) else Role.ACTIVATION
+    if base.is_leaf:
+        return Role.LEAF if base.requires_grad and not is_traced(x) else Role.ACTIVATION
+    if _sorts.get(type(base.grad_fn)) == _DATA or not _is_made_of_parameters(base):
+        return _ACTIVATION
+    return Role.COMPUTED_WEIGHT
 
 
 def may_overwrite(x: Tensor) -> bool:
@@ -55,47 +64,37 @@ def may_overwrite(x: Tensor) -> bool:
 
 
 def is_weight(x: Tensor) -> bool:
-    return is_parameter(x) or is_computed_weight(x)
+    return role_of(x) in (Role.PARAMETER, Role.COMPUTED_WEIGHT)
 
 
 def is_held_anyway(x: Tensor) -> bool:
     """A parameter, or a leaf that the graph holds on to in order to give it its gradient."""
     base = base_of(x)
-    return is_parameter(x) or (base.requires_grad and base.grad_fn is None and not is_traced(x))
+    if type(base) is Tensor:
+        return base.requires_grad and base.is_leaf
+    return is_parameter(x) or (base.requires_grad and base.is_leaf and not is_traced(x))
 
 
-def is_computed_weight(x: Tensor) -> bool:
-    """A cast, a weight norm, a merged adapter: made of parameters, and no larger than they are."""
-    if (first := x.grad_fn) is None or _ACTIVATION in first.metadata:
-        return False
-    made_of = _parameters_behind(first)
-    if made_of is None:  # the walks from later nodes can stop here
-        first.metadata[_ACTIVATION] = True
-        return False
-    elements, is_product = made_of
-    return elements > 0 and (is_product or base_of(x).numel() <= elements)
-
-
-def _parameters_behind(first: Node) -> tuple[int, bool] | None:
-    """Their elements, and whether a matrix product combines them. None if data goes in too."""
-    pending, elements, is_product = [first], 0, False
-    for _ in range(_MOST_NODES):
-        if not pending:
-            return elements, is_product
-        node = pending.pop()
-        if (leaf := getattr(node, "variable", None)) is not None:
-            if not is_parameter(leaf):
-                return None
-            elements += leaf.numel()
+def _is_made_of_parameters(x: Tensor) -> bool:
+    """A cast, a weight norm, a merged adapter: no larger than they are, or their product."""
+    pending: list[Any] = [(x.grad_fn, 0)]
+    elements, is_product, visits = 0, False, 0
+    while pending:
+        if (node := pending.pop()[0]) is None:
             continue
-        if getattr(function_of(node), "makes_activations", False) or _ACTIVATION in node.metadata:
-            return None
-        name, inputs = node.name(), [each for each, _ in node.next_functions]
-        if _reads_data(name):
-            return None
-        if name.startswith(_PRODUCTS):
-            if None in inputs:
-                return None
+        if (sort := _sorts.get(type(node))) is None:
+            sort = _sorts[type(node)] = _sort_of(node)
+        if sort == _DATA or (visits := visits + 1) >= _MOST_NODES:
+            return False
+        if sort == _LEAF:
+            if not is_parameter(node.variable):
+                return False
+            elements += node.variable.numel()
+            continue
+        inputs = node.next_functions
+        if sort == _PRODUCT:
+            if any(each is None for each, _ in inputs):
+                return False
             is_product = True
-        pending.extend(filter(None, inputs))
-    return None
+        pending += inputs
+    return elements > 0 and (is_product or x.numel() <= elements)

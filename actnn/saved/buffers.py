@@ -23,13 +23,13 @@ class Counted(Protocol):
 class Saved:
     """A buffer, wherever it waits: on its device, on the host, or with the user's hooks."""
 
-    fetch: Callable[[Any], Tensor] | None = None
     counted: Counted | None = None
-    _stream: int | None = None
     _fetched: Callable[[], Tensor | None] | None = None
 
     def __init__(self, buffer: Tensor) -> None:
         self.buffer: Any = buffer
+        self.fetch: Callable[[Any], Tensor] | None = None
+        self._stream: int | None = None
 
     def get(self) -> Tensor:
         if self.fetch is not None:

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from actnn._torch.autograd import with_history_of
-from actnn._torch.dispatch import is_fake, is_traced
+from actnn._torch.autograd import lazy_zeros_behind
+from actnn._torch.dispatch import is_traced
 from actnn.codec.geometry import Geometry
 from actnn.codec.layout import ceil_div, flat, with_strides
 from actnn.saved.buffers import Saved
@@ -20,31 +19,16 @@ from actnn.saved.sources import Codes, Context, Original, Source
 _MOST_SLICES = 16
 
 
-@functools.cache
-def _zero(dtype: torch.dtype, device: torch.device) -> Tensor:
-    return torch.zeros((), dtype=dtype, device=device)
+History = Callable[[], Tensor]
 
 
-@functools.lru_cache(maxsize=1024)
-def _zeros(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:
-    return _zero(dtype, device).expand(shape)
-
-
-def history_of(x: Tensor) -> Tensor | None:
-    """Zeros that take no memory and have the autograd history of `x`.
+def history_of(x: Tensor) -> History | None:
+    """Gives zeros that take no memory and have the autograd history of `x`.
 
     An unpacked value has none, so a second derivative would miss all that flows through it.
     Adding these zeros mends that.
     """
-    if not x.requires_grad or (type(x) is not Tensor and (is_traced(x) or is_fake(x))):
-        return None
-    return with_history_of(x, _zeros(x.shape, x.dtype, x.device))
-
-
-class History(NamedTuple):
-    """The result of `history_of` among a rule's extras, where a bare tensor would be saved."""
-
-    zeros: Tensor | None
+    return lazy_zeros_behind(x) if x.requires_grad and not is_traced(x) else None
 
 
 class Part(NamedTuple):
@@ -70,7 +54,7 @@ class Kept:
 
     __slots__ = ("__weakref__", "geometry", "history", "original", "source")
 
-    def __init__(self, source: Source | None, geometry: Geometry, history: Tensor | None) -> None:
+    def __init__(self, source: Source | None, geometry: Any, history: History | None) -> None:
         self.source, self.geometry, self.history = source, geometry, history
         self.original: Original | None = None
 
@@ -88,8 +72,9 @@ class Kept:
 
     def load(self, context: Context | None = None, part: Part | None = None) -> Tensor:
         """Rebuilds the tensor, or a part of it. Nothing is cached, so it is freed after use."""
-        source = self.source
-        geometry = self.geometry if part is None else self.geometry.narrowed(*part)
+        source, geometry = self.source, self.geometry
+        if part is not None and source is not None:
+            geometry = geometry.narrowed(*part)
         if source is None:
             assert self.original is not None
             x = self.original.get() if part is None else part.of(self.original.get())
@@ -98,7 +83,7 @@ class Kept:
         else:
             x = _view_of(source.original.get(), source, geometry)
         if self.history is not None and torch.is_grad_enabled():
-            x = x + (self.history if part is None else part.of(self.history))
+            x = x + (self.history() if part is None else part.of(self.history()))
         return x
 
 
@@ -113,12 +98,14 @@ def _view_of(original: Tensor, source: Source, geometry: Geometry) -> Tensor:
 class Holdings:
     """All that one of our nodes holds, beside the exact tensors that autograd saves for it."""
 
-    __slots__ = ("__weakref__", "extras", "output", "reads")
+    output: Original | None = None  # replaces reads and extras, if another node keeps it anyway
 
-    def __init__(self, reads: Sequence[Kept | None], extras: Sequence[Any]) -> None:
+    def __init__(
+        self, rule: Any, step: Any, reads: Sequence[Kept | None], extras: Sequence[Any]
+    ) -> None:
+        self.rule, self.step = rule, step
         self.reads = reads  # None where the tensor is exact
         self.extras = extras  # what the rule's forward has made, each `Saved` or a list of `Kept`
-        self.output: Original | None = None  # replaces both, if another node keeps it anyway
 
     def replace_by(self, output: Original) -> None:
         for kept in filter(None, self.reads):
@@ -149,6 +136,7 @@ class Reading(Context):
         slice_bytes: int,
     ) -> None:
         self.holdings, self.exact, self.slice_bytes = holdings, exact, slice_bytes
+        self.after = self.disturbed = None
         self.needs = needs  # for each input, whether it wants a gradient
         self.is_simple = is_simple  # no graph is built and no vmap runs: kernels may work in place
 
@@ -158,9 +146,12 @@ class Reading(Context):
         return other
 
     def load(self, read: int, part: Part | None = None) -> Tensor:
-        if (kept := self.holdings.reads[read]) is not None:
-            return kept.load(self, part)
-        return self.exact[read] if part is None else part.of(self.exact[read])
+        kept = self.holdings.reads[read]
+        if kept is None:
+            return self.exact[read] if part is None else part.of(self.exact[read])
+        if part is None and self.is_simple and (source := kept.source) and not source.original:
+            return source.read(self, kept.geometry)
+        return kept.load(self, part)
 
     def extra(self, index: int) -> Tensor:
         tensor: Tensor = self.holdings.extras[index].get()
@@ -172,7 +163,7 @@ class Reading(Context):
 
     def history(self, read: int) -> Tensor | None:
         kept = self.holdings.reads[read]
-        return None if kept is None or self.is_simple else kept.history
+        return None if kept is None or kept.history is None or self.is_simple else kept.history()
 
     def geometry(self, read: int) -> Geometry | None:
         """Of a tensor that is rebuilt."""

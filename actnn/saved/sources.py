@@ -20,7 +20,7 @@ from actnn.codec.geometry import Geometry, geometry_of
 from actnn.codec.layout import GROUP, ceil_div, copied, flat, stretch, with_strides
 from actnn.saved.buffers import Saved
 from actnn.saved.entry import TRIAL_BITS, Entry
-from actnn.tape import Form
+from actnn.tape import Form, Kind
 
 
 class Context:
@@ -56,6 +56,13 @@ class Source:
             return self.whole(context)
         shape, strides, offset = geometry
         return self.build(context, offset, geometry.end).as_strided(shape, strides)
+
+    def note_reader(self, kind: Kind, pins: bool) -> None:
+        """One that `pins` could not read the original in place of the codes."""
+        for entry in self.entries:
+            entry.is_pinned |= pins
+            if kind > entry.size.kind:
+                entry.note_reader(kind)
 
     def make_spare(self) -> None:
         """A reader has gone. What no other one holds was then never needed."""
@@ -113,7 +120,8 @@ class Constant(Saved, Source):
     """A small exact tensor of our own."""
 
     def __init__(self, dense: Tensor, layout: Geometry | None = None) -> None:
-        self.buffer, self.layout, self.dtype = dense, layout or geometry_of(dense), dense.dtype
+        Saved.__init__(self, dense)
+        self.layout, self.dtype = layout or geometry_of(dense), dense.dtype
 
     @property
     def source(self) -> Source:
@@ -135,15 +143,26 @@ class Codes(Saved, Source):
     def __init__(
         self, buffer: Tensor, format: Format, layout: Geometry, isolates: Hashable, entry: Entry
     ) -> None:
-        self.buffer, self.format, self.layout, self.isolates = buffer, format, layout, isolates
+        Saved.__init__(self, buffer)
+        self.format, self.layout, self.isolates = format, layout, isolates
         self.scheme, self.dtype, self.entries = format.scheme, format.scheme.dtype, (entry,)
         entry.pieces.append(weakref.ref(self))
 
     def whole(self, context: Context) -> Tensor:
-        format, buffer = self._contents(context)
+        return self.unpack_whole(context, self.zeros, False, None)
+
+    def unpack_whole(
+        self, context: Context, mask: Saved | None, affine: bool, addend: Source | None
+    ) -> Tensor:
+        format, buffer = self._contents(context) if context.disturbed else (self.format, self.get())
         shape, strides, _ = self.layout
-        out = buffer.new_empty_strided(shape, strides, dtype=self.dtype)
-        format.unpack(buffer, out, 0, False, self.zeros and self.zeros.get())
+        if addend is None:
+            out = buffer.new_empty_strided(shape, strides, dtype=self.dtype)
+        elif addend.layout is self.layout:
+            out = addend.whole(context)
+        else:
+            out = addend.build(context, 0, self.layout.numel).as_strided(shape, strides)
+        format.unpack(buffer, out, 0, addend is not None, mask and mask.get(), affine)
         return out
 
     def build(self, context: Context, start: int, stop: int) -> Tensor:
@@ -214,9 +233,16 @@ class Fused(Source):
     ) -> None:
         self.layout, self.dtype = root.layout, root.dtype
         self.root, self.affine, self.addend, self.mask = root, affine, addend, mask
-        self.inherit((root, addend) if addend else (root,))
+        self.entries = root.entries
+        if addend:
+            self.inherit((root, addend))
+        elif not affine:
+            self.isolates = root.isolates
         if affine:  # a slice far below the norm's epsilon has the noise of a full-sized one
             self.isolates = None
+
+    def whole(self, context: Context) -> Tensor:
+        return self.root.unpack_whole(context, self.mask, self.affine, self.addend)
 
     def build(self, context: Context, start: int, stop: int) -> Tensor:
         return self.root.unpack(context, start, stop, self.mask, self.affine, self.addend)

@@ -113,7 +113,8 @@ class TracedCodes(Codes):
         self.scheme, self.layout, self.isolates = packing.scheme, packing.layout, packing.isolates
         self.dtype, self.entries = dense.dtype, (entry,)
         given = (None if x is None else x.detach() for x in vectors)
-        self.buffer = keep(flat(dense.detach()), site, offloads, *given, *_arguments(self.scheme))
+        buffer = keep(flat(dense.detach()), site, offloads, *given, *_arguments(self.scheme))
+        Saved.__init__(self, buffer)
         entry.pieces.append(weakref.ref(self))
 
     def unpack(

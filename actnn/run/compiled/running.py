@@ -94,8 +94,8 @@ class Run:
         known, (module, key), count = self._tracer.sites()[site], self._names[site], len(values)
         step = self._steps[known.place.root][0]
         shape = known.shape if count == known.elements else (count,)
-        row = step.usage.add_row(module, known.operator, shape, "packed")
-        row.bytes_before = known.plain_bytes * count // known.elements
+        row = step.usage.add_row(module, known.operator, shape, "packed", 0, "")
+        row.plain_bytes = known.plain_bytes * count // known.elements
         entry = step.entry(row, Size(count, values.element_size(), known.kind), key)
         format, exact = (format_for(scheme, bits, values.device) for bits in (entry.bits, EXACT))
         format = exact if format.nbytes == exact.nbytes else format  # its size tells its width

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from actnn._torch.compiler import hint
 from actnn._torch.dispatch import is_ordinary
-from actnn.codec.format import NO_VECTORS, Vectors
+from actnn.codec.format import NO_VECTORS, Format, Vectors
 from actnn.plan.widths import FIRST_BITS, Goal
 from actnn.rules.styles import Packing
 from actnn.run.compiled.operators import TracedCodes
@@ -73,22 +73,22 @@ class Site(NamedTuple):
 class PlacedScope:
     """The scope of one operator of a graph."""
 
+    counts_layers = True
+
     def __init__(self, step: Step, name: str, is_excluded: bool) -> None:
         self.step, self._location = step, (name, is_excluded)
         self.may_exclude, self.tapes = is_excluded, step.tapes
 
-    def locate(self) -> tuple[str, bool]:
+    def locate(self, skipped: int = 0) -> tuple[str, bool]:
         return self._location
 
 
 class _TracedStep(Step):
     """It has no widths, and its seeds number the sites."""
 
-    is_traced = True
-
     def __init__(self, executor: Executor, form: Form) -> None:
         super().__init__(Controller(Goal()), 0, form, Tapes(form.plan_for))
-        self._executor = executor
+        self.is_traced, self._executor = True, executor
         self.sites: dict[int, tuple[Entry, Row, Place]] = {}
         self.place, self.next_site = Place(None, "", True, False), 0
 
@@ -103,6 +103,7 @@ class _TracedStep(Step):
         self,
         dense: Tensor,
         packing: Packing,
+        formats: dict[int, Format],
         entry: Entry,
         row: Row,
         axis: Vectors = NO_VECTORS,
@@ -129,10 +130,10 @@ class _TracedStep(Step):
     def finished_sites(self) -> dict[int, Site]:
         sites = {row: number for number, (entry, row, _) in self.sites.items() if entry.is_stored}
         plain, latest = dict.fromkeys(self.sites, 0), next(iter(sites.values()), None)
-        for row in self.usage.rows:
+        for row, count in self.usage.plain_bytes().items():
             latest = sites.get(row, latest)
             if latest is not None and row.kept != "exact":
-                plain[latest] += hint(row.bytes_before)
+                plain[latest] += count
         return {
             number: Site(
                 place,
