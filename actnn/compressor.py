@@ -24,13 +24,16 @@ from actnn.codec.layout import GroupSize, Rounding
 from actnn.options import Exclusions, Options, checked_options
 from actnn.plan.widths import Goal
 from actnn.reporting import Report
-from actnn.run import runner
+from actnn.run import scopes
+from actnn.run.compiled.graph import take_over_compilation
 from actnn.run.compiled.marks import Mark
 from actnn.run.controller import Controller
 from actnn.run.nodes import tensors_in
+from actnn.run.runner import Runner
 from actnn.run.state import VERSION, controller_from, state_of
 from actnn.run.step import Form, Step
 from actnn.run.tapes import Tapes
+from actnn.run.tracing import ON_COMPILE
 from actnn.scoped_class import MEMBER
 
 _Module = TypeVar("_Module", bound=nn.Module)
@@ -41,6 +44,8 @@ _CHECKPOINTED = (
     "gradient_checkpointing=False or use_gradient_checkpointing=False). For the least memory, "
     "keep it and pass pack_checkpoints=True to actnn."
 )
+
+ON_COMPILE.append(take_over_compilation)
 
 
 class Compressor:
@@ -140,16 +145,14 @@ class Compressor:
         finally:
             self._controller, self._is_paused = real, False
 
-    def _scope(
-        self, opener: object, is_whole: bool
-    ) -> AbstractContextManager[runner.Runner | None]:
+    def _scope(self, opener: object, is_whole: bool) -> AbstractContextManager[Runner | None]:
         is_off = self._is_paused or not features.is_on(features.COMPRESSION)
         if is_off or not torch.is_grad_enabled() or is_transformed() or is_functionalizing():
             return nullcontext()
-        current = runner.thread.runner
+        current = scopes.thread.runner
         if current is not None and getattr(current.scopes[-1], "compressor", None) is self:
             return nullcontext(current)
-        return runner.opened(_Scope(self, id(opener), is_whole))
+        return scopes.opened(_Scope(self, id(opener), is_whole))
 
     def _locate(self, modules: Iterable[nn.Module]) -> tuple[str, bool]:
         """The name of the first of some modules, each inside the next, and if it is excluded."""
@@ -237,9 +240,9 @@ class _Member:
             return output
 
     @never_compiled
-    def _open_runner(self, module: nn.Module, args: Any) -> runner.Runner | None:
+    def _open_runner(self, module: nn.Module, args: Any) -> Runner | None:
         """The runner, if the module can simply go on in the scope that is open."""
-        current = runner.thread.runner
+        current = scopes.thread.runner
         if current is None or not torch.is_grad_enabled() or _has_fast_path(module):
             return None
         if getattr(current.scopes[-1], "compressor", None) is not self.compressor:
@@ -252,7 +255,7 @@ class _Member:
     def _scope(self, module: nn.Module, args: Any, kwargs: Any) -> AbstractContextManager[Any]:
         will_have_backward = torch.is_grad_enabled() or running_checkpoint()
         if not will_have_backward or _is_inference(module, args, kwargs):
-            return runner.suspended()
+            return scopes.suspended()
         return self.compressor._scope(opener=module, is_whole=not self.name)
 
 

@@ -69,6 +69,17 @@ def step_memory(
     return Memory(sum(sizes[: names.index("backward starts")]), peak)
 
 
+def bytes_left_by(function: Callable[[], Any], device: torch.device) -> tuple[Any, int]:
+    """Its result, and the tensor bytes that it leaves allocated, before a GPU rounds them up."""
+    if device.type == "cuda":
+        before = torch.cuda.memory_stats(device).get("requested_bytes.all.current", 0)
+        return function(), torch.cuda.memory_stats(device)["requested_bytes.all.current"] - before
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as trace:
+        result = function()
+    events = trace.profiler.kineto_results.events()
+    return result, sum(event.nbytes() for event in events if event.name() == "[memory]")
+
+
 def interleaved_seconds(
     contenders: Mapping[str, Callable[[], object]], device: torch.device, rounds: int
 ) -> dict[str, list[float]]:

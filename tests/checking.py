@@ -1,12 +1,14 @@
 """Compares a computation under actnn with plain PyTorch."""
 
 import math
+from collections import Counter
 from contextlib import nullcontext
 from typing import NamedTuple
 
 import pytest
 import torch
-from measuring import step_memory
+from measuring import bytes_left_by
+from torch.autograd.graph import get_gradient_edge
 
 import actnn
 
@@ -32,8 +34,10 @@ def random_state():
 
 class Outcome(NamedTuple):
     output: torch.Tensor
+    strides: tuple
     gradients: tuple
     random_state: list
+    held: int  # for backward, by the allocator's count
 
 
 def as_activation(x):
@@ -44,10 +48,15 @@ def as_activation(x):
 def run(function, inputs, scope, order=1):
     torch.manual_seed(1)
     leaves = [x for x in inputs if x.requires_grad]
-    with scope:
-        output = function(*map(as_activation, inputs))
+
+    def forward():
+        with scope:
+            output = function(*map(as_activation, inputs))
+        return output.detach().clone(), output.stride(), get_gradient_edge(output)
+
+    (output, strides, edge), held = bytes_left_by(forward, inputs[0].device)
     weights = torch.randn(output.shape).to(output.dtype)
-    gradients = torch.autograd.grad(output, leaves, weights, create_graph=order == 2)
+    gradients = torch.autograd.grad(edge, leaves, weights, create_graph=order == 2)
     if order == 2:
         penalty = sum(g.square().sum() for g in gradients)
         gradients = (
@@ -55,37 +64,40 @@ def run(function, inputs, scope, order=1):
             if penalty.requires_grad
             else ()
         )
-    return Outcome(output.detach(), gradients, random_state())
+    return Outcome(output, strides, gradients, random_state(), held - output.nbytes)
 
 
-def held_bytes(function, inputs, scope):
-    def forward():
-        with scope:
-            return function(*map(as_activation, inputs)).sum()
-
-    device = inputs[0].device
-    # A GPU's allocator rounds every small tensor up, so count the bytes that were asked for.
-    return step_memory(forward, device, requested=True).held - 4  # less the loss
+def check_exact(function, *inputs, **options):
+    """For a program in which nothing may be compressed."""
+    return check(function, *inputs, **{"kept": "", "saves": 1} | options)
 
 
-def check(function, *inputs, floor=math.inf, saves=None, bits=8, order=1, **options):
+def compressed_in(report):
+    return Counter(row["kept"] for row in report.rows if row["kept"] not in ("exact", "shared"))
+
+
+def check(function, *inputs, floor=math.inf, kept="packed", saves=1.5, bits=8, order=1, **options):
     """The same forward bits and random streams, and gradients at least `floor` dB above the noise.
 
-    `saves` is the least factor by which the allocator's count of held bytes must fall.
+    Plain PyTorch passes that too, so this also checks what became of the tensors. `kept` lists
+    what must be among the report's rows, is empty if all must stay exact, and is None in a test
+    that looks for itself. `saves` is the least
+    factor by which the allocator's count of held bytes must fall.
     """
     compressor = actnn.Compressor(bits=bits, adaptive=False, **options)
     plain, ours = (run(function, inputs, scope, order) for scope in (nullcontext(), compressor))
     assert same_bits(ours.output, plain.output)
-    assert ours.output.stride() == plain.output.stride()
+    assert ours.strides == plain.strides
     assert all(map(torch.equal, ours.random_state, plain.random_state))
     for index, (found, expected) in enumerate(zip(ours.gradients, plain.gradients, strict=True)):
         assert decibels(found, expected) >= floor, (
             f"gradient {index}: {decibels(found, expected):.1f} dB"
         )
-    if saves is not None:
-        before, after = (held_bytes(function, inputs, each) for each in (nullcontext(), compressor))
-        assert after * saves <= before + 60, f"{before} -> {after}\n{compressor.report()}"
-    return compressor.report()
+    report, wanted = compressor.report(), Counter((kept or "").split())
+    found = compressed_in(report)
+    assert not found if kept == "" else found >= wanted, f"{dict(found)}, not {kept!r}\n{report}"
+    assert ours.held * saves <= plain.held + 60, f"{plain.held} -> {ours.held}\n{report}"
+    return report
 
 
 def skip_if_pytorch_cannot(function, inputs):

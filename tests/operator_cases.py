@@ -19,14 +19,22 @@ class Case(NamedTuple):
     inputs: Callable
     floor: float
     saves: float
+    kept: str  # what the report must show
+    family: str  # the file of rules that it is about
 
 
 CASES = {}
+_usual = {}
 
 
-def case(name, function, inputs, floor, saves):
+def section(family, kept):
+    """For the cases that follow, unless they say otherwise."""
+    _usual.update(family=family, kept=kept)
+
+
+def case(name, function, inputs, floor, saves, **unusual):
     assert name not in CASES
-    CASES[name] = Case(function, inputs, floor, saves)
+    CASES[name] = Case(function, inputs, floor, saves, **_usual | unusual)
 
 
 def image(dims=2):
@@ -41,11 +49,11 @@ def channels_last():
     return image().detach().contiguous(memory_format=torch.channels_last).requires_grad_()
 
 
-def alone(name, function, floor, saves, make=image):
-    case(name, function, lambda: [make()], floor, saves)
+def alone(name, function, floor, saves, make=image, **unusual):
+    case(name, function, lambda: [make()], floor, saves, **unusual)
 
 
-# ---- Products
+section("products", "packed")
 
 case("linear", F.linear, lambda: [tokens(), W(40, 96), W(40)], LINEAR, 3.5)
 case(
@@ -62,7 +70,7 @@ case(
     LINEAR,
     3.5,
 )
-case("linear, frozen", F.linear, lambda: [tokens(), W(40, 96, frozen=True)], EXACT, 1)
+case("linear, frozen", F.linear, lambda: [tokens(), W(40, 96, frozen=True)], EXACT, 1, kept="")
 case("matmul with a weight", torch.matmul, lambda: [tokens(), W(96, 40)], LINEAR, 3.5)
 case("addmm", torch.addmm, lambda: [W(40), A(512, 96), W(96, 40)], LINEAR, 3.5)
 case(
@@ -88,7 +96,7 @@ case(
     LINEAR,
     3.5,
 )
-case("matmul, vector", torch.matmul, lambda: [tokens(), W(96)], EXACT, 1)
+case("matmul, vector", torch.matmul, lambda: [tokens(), W(96)], EXACT, 1, kept="")
 case(
     "einsum",
     lambda a, b: torch.einsum("bid,bjd->bij", a, b),
@@ -104,7 +112,7 @@ case(
     3.5,
 )
 
-# ---- Convolutions
+section("convolution", "packed")
 
 for dims in (1, 2, 3):
     forward, backward = (getattr(F, f"conv{kind}{dims}d") for kind in ("", "_transpose"))
@@ -150,9 +158,16 @@ case(
     LINEAR,
     3.5,
 )
-case("conv, frozen", F.conv2d, lambda: [image(), W(8, 16, 3, 3, frozen=True)], ROUND_OFF, 100)
+case(
+    "conv, frozen",
+    F.conv2d,
+    lambda: [image(), W(8, 16, 3, 3, frozen=True)],
+    ROUND_OFF,
+    100,
+    kept="nothing",
+)
 
-# ---- Norms
+section("normalization", "packed")
 
 
 def batch_norm(training):
@@ -191,6 +206,7 @@ case(
     lambda: [image(), W(16, frozen=True), W(16)],
     ROUND_OFF,
     100,
+    kept="nothing",
 )
 alone("batch norm, no affine", lambda x: F.batch_norm(x, None, None, training=True), LINEAR, 3.5)
 alone("instance norm, batch of one", F.instance_norm, LINEAR, 3.5, lambda: A(1, 8, 64, 64))
@@ -212,7 +228,7 @@ case(
 alone("layer norm, two dimensions", lambda x: F.layer_norm(x, [21, 19]), LINEAR, 3)
 case("rms norm", lambda x, w: F.rms_norm(x, [96], w), lambda: [tokens(), W(96)], SMOOTH, 3.3)
 
-# ---- Masks
+section("masking", "mask")
 
 for label, function in {
     "relu": F.relu,
@@ -246,7 +262,7 @@ alone("relu, channels last", F.relu, EXACT, 30, channels_last)
 alone("relu of a slice", lambda x: x[:, ::2].relu(), EXACT, 30)
 alone("hardsigmoid", lambda x: F.hardsigmoid(x * 3), ROUND_OFF, 30)
 
-# ---- Pooling, upsampling and padding
+section("max_pooling", "positions")
 
 for dims in (1, 2, 3):
     for label, name, arguments, saves in [
@@ -256,7 +272,9 @@ for dims in (1, 2, 3):
         ("adaptive average pool", f"adaptive_avg_pool{dims}d", (3,), 1000),
     ]:
         function = lambda x, name=name, arguments=arguments: getattr(F, name)(x, *arguments)  # noqa: E731
-        alone(f"{label} {dims}d", function, ROUND_OFF, saves, lambda dims=dims: image(dims))
+        unusual = {} if "max" in name else {"family": "resampling", "kept": "nothing"}
+        make = lambda dims=dims: image(dims)  # noqa: E731
+        alone(f"{label} {dims}d", function, ROUND_OFF, saves, make, **unusual)
 alone(
     "max pool, channels last",
     lambda x: F.max_pool2d(x, (3, 2), (1, 2)),
@@ -277,17 +295,20 @@ alone(
     EXACT,
     3,
 )
+section("resampling", "")
 for mode in ("nearest", "bilinear", "bicubic", "area"):
     alone(
         f"interpolate, {mode}",
         lambda x, mode=mode: F.interpolate(x, (30, 11), mode=mode),
         ROUND_OFF,
         1000,
+        kept="nothing" if mode == "area" else "",
     )
 for mode in ("constant", "reflect", "replicate", "circular"):
-    alone(f"pad, {mode}", lambda x, mode=mode: F.pad(x, (1, 2, 3, 0), mode), ROUND_OFF, 1000)
+    kept = "nothing" if mode in ("reflect", "replicate") else ""
+    alone(f"pad, {mode}", lambda x, m=mode: F.pad(x, (1, 2, 3, 0), m), ROUND_OFF, 1000, kept=kept)
 
-# ---- Smooth functions and arithmetic
+section("activations", "packed")
 
 for name in ("gelu", "silu", "tanh", "sigmoid", "elu", "celu", "selu", "mish", "softplus", "glu"):
     alone(name, getattr(F, name), 24 if name == "selu" else SMOOTH, 3.5, tokens)
@@ -299,9 +320,11 @@ alone("elu_", lambda x: F.elu_(x, 1.0), SMOOTH, 3.5)
 alone("softplus, options", lambda x: F.softplus(x, 2, 10), SMOOTH, 3.5)
 case("prelu", F.prelu, lambda: [image(), W(16)], SMOOTH, 3.1)
 case("prelu, one slope", F.prelu, lambda: [tokens(), W(1)], 20, 3.1)
-alone("square", lambda x: (x**2).mean(-1), LINEAR, 3.5, tokens)
+alone("square", lambda x: (x**2).mean(-1), LINEAR, 3.5, tokens, family="squares")
 alone("cube", lambda x: torch.pow(x, 3.0), SMOOTH, 3.5)
-alone("root", lambda x: x.abs() ** 0.5, EXACT, 1)
+alone("root", lambda x: x.abs() ** 0.5, EXACT, 1, kept="")
+
+section("arithmetic", "packed")
 case("mul", torch.mul, lambda: [tokens(), tokens()], LINEAR, 3.5)
 case("mul_", torch.Tensor.mul_, lambda: [tokens(), tokens()], LINEAR, 3.5)
 case("mul, gate", lambda g, x: g * x, lambda: [A(8, 16, 1, 1), image()], LINEAR, 3.5)
@@ -314,10 +337,17 @@ case(
     SMOOTH,
     3,
 )
-alone("div, by a constant", lambda x: x / torch.arange(1.0, 97), EXACT, 1, tokens)
-case("div, elementwise", lambda x, y: x / (y.abs() + 0.1), lambda: [tokens(), tokens()], EXACT, 1)
+alone("div, by a constant", lambda x: x / torch.arange(1.0, 97), EXACT, 1, tokens, kept="")
+case(
+    "div, elementwise",
+    lambda x, y: x / (y.abs() + 0.1),
+    lambda: [tokens(), tokens()],
+    EXACT,
+    1,
+    kept="",
+)
 
-# ---- Softmax, attention and the loss
+section("softmax", "packed")
 
 case("softmax", lambda x, w: F.linear(x.softmax(-1), w), lambda: [tokens(), W(8, 96)], SMOOTH, 3.5)
 case(
@@ -327,7 +357,7 @@ case(
     SMOOTH,
     3.5,
 )
-alone("softmax, alone", lambda x: x.softmax(-1), 120, 1, tokens)
+alone("softmax, alone", lambda x: x.softmax(-1), 120, 1, tokens, kept="")
 
 
 def heads(groups=4):
@@ -342,12 +372,14 @@ def attend(**options):
     return lambda *tensors: F.scaled_dot_product_attention(*tensors, **options)
 
 
+section("attention", "packed packed packed")
 case("attention", attend(), heads, SMOOTH, 4.4)
 case("attention, causal", attend(is_causal=True, scale=0.1), heads, SMOOTH, 4.4)
 case("attention, dropout", attend(dropout_p=0.4), heads, SMOOTH, 4.4)
 case("attention, grouped", attend(enable_gqa=True), lambda: heads(2), SMOOTH, 4.4)
 case("attention, mask", attend(), lambda: [*heads(), ~future()], SMOOTH, 4.4)
 case("attention, learnt bias", attend(), lambda: [*heads(), W(4, 128, 128)], SMOOTH, 4.4)
+section("softmax", "packed packed packed derived derived")
 case(
     "attention by hand",
     lambda q, k, v: F.dropout((q @ k.mT / 6).masked_fill(future(), -math.inf).softmax(-1), 0.2) @ v,
@@ -371,6 +403,9 @@ case(
     SMOOTH,
     8,
 )
+
+
+section("cross_entropy", "packed")
 
 
 def loss(shape=(200,), weighted=False, **options):
@@ -401,7 +436,7 @@ for reduction in ("mean", "sum", "none"):
         )
 alone("cross entropy, positions", loss((4, 50)), LINEAR, 3.5, lambda: A(4, 300, 50, scale=3))
 
-# ---- Graphs
+section("indexing", "")
 
 
 def edges(count=3000):
@@ -440,6 +475,8 @@ for label, turn in (("", lambda w: w), (", transposed", lambda w: w.mT)):
         lambda: [A(512, 64), W(3, 64, 64)],
         LINEAR,
         3.4,
+        family="products",
+        kept="packed",
     )
 case(
     "messages",
@@ -447,6 +484,7 @@ case(
     lambda: [nodes(), A(3000, 1)],
     LINEAR,
     8,
+    kept="packed",
 )
 for layout in ("coo", "csr"):
     alone(
@@ -458,9 +496,10 @@ for layout in ("coo", "csr"):
     )
 
 # ---- Recipes: the Linear or convolution at the end must add nothing to what is held
+section("normalization", "packed derived")
 
 
-def then_linear(name, function, saves, floor=CHAINED, width=96):
+def then_linear(name, function, saves, floor=CHAINED, width=96, **unusual):
     inputs = lambda: [tokens(), tokens(), W(96), W(8, width)]  # noqa: E731
     case(
         name,
@@ -468,6 +507,7 @@ def then_linear(name, function, saves, floor=CHAINED, width=96):
         inputs,
         floor,
         saves,
+        **unusual,
     )
 
 
@@ -487,9 +527,11 @@ def gelu_by_hand(x, *_):
 
 then_linear("derived: layer norm", lambda x, _, w: F.layer_norm(x, [96], w, w), 6.5)
 then_linear("derived: rms norm", lambda x, _, w: F.rms_norm(x, [96], w), 6.5)
+section("squares", "packed derived")
 then_linear("derived: rms norm by hand", rms_by_hand, 9.5)
 then_linear("derived: layer norm by hand", layer_norm_by_hand, 12)
 then_linear("derived: squared relu", lambda x, *_: x.relu().square(), 6)
+section("activations", "packed derived")
 then_linear("derived: gelu", lambda x, *_: F.gelu(x), 7)
 then_linear("derived: gelu by hand", gelu_by_hand, 17)
 then_linear("derived: gelu by erf", lambda x, *_: x * 0.5 * (1 + torch.erf(x / 2**0.5)), 14)
@@ -497,14 +539,26 @@ then_linear("derived: quick gelu", lambda x, *_: x * torch.sigmoid(1.702 * x), 1
 then_linear("derived: swiglu", lambda x, y, _: F.silu(x) * y, 7)
 then_linear("derived: glu", lambda x, *_: F.glu(x), 5.2, width=48)
 then_linear("derived: chunk", lambda x, *_: F.gelu(x).chunk(2, -1)[1], 7, width=48)
-then_linear("derived: concatenation", lambda x, y, _: torch.cat([F.gelu(x), y], -1), 5.2, width=192)
-then_linear("derived: dropout", lambda x, *_: F.dropout(F.gelu(x), 0.2), 7)
+then_linear("derived: dropout", lambda x, *_: F.dropout(F.gelu(x), 0.2), 7, family="masking")
+section("copies", "packed derived")
+then_linear(
+    "derived: concatenation",
+    lambda x, y, _: torch.cat([F.gelu(x), y], -1),
+    5.2,
+    width=192,
+    kept="packed packed",
+)
 then_linear("derived: cast", lambda x, *_: F.gelu(x).bfloat16().float(), 7)
 then_linear(
     "derived: copy", lambda x, *_: F.gelu(x).transpose(0, 1).contiguous().transpose(0, 1), 7
 )
-then_linear("derived: masked_fill", lambda x, y, _: F.gelu(x).masked_fill(y > 0, 0.5), 7)
-then_linear("derived: sum", lambda x, y, _: F.gelu(x).add_(F.silu(y), alpha=2), 5.2)
+then_linear(
+    "derived: masked_fill", lambda x, y, _: F.gelu(x).masked_fill(y > 0, 0.5), 7, family="masking"
+)
+then_linear(
+    "derived: sum", lambda x, y, _: F.gelu(x).add_(F.silu(y), alpha=2), 5.2, family="arithmetic"
+)
+section("normalization", "packed derived")
 for label, function, saves in [
     ("relu", F.relu_, 6.5),
     ("relu6", lambda x: F.relu6(x * 4, inplace=True), 6.5),
@@ -527,6 +581,7 @@ for label, function, saves in [
                 CHAINED,
                 saves,
             )
+section("copies", "packed packed packed")
 case(
     "derived: repeated heads",
     lambda q, *pair: attend()(

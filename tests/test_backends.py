@@ -62,7 +62,12 @@ def test_a_library_of_another_version_falls_back(monkeypatch, first_use):
     assert "another version" in first_use()
 
 
-@pytest.mark.parametrize("kernel", ["apply_mask", "scale_matrix"])
+def test_the_self_check_passes_under_autocast(device):
+    with torch.autocast(device.type, torch.float16):
+        assert isinstance(backends.open_native(device), Native)
+
+
+@pytest.mark.parametrize("kernel", ["apply_mask", "scale_matrix", "fill_tables"])
 def test_kernels_that_disagree_fall_back(kernel, monkeypatch, first_use):
     monkeypatch.setattr(Native, kernel, lambda *_: None)
     assert "self-check disagrees" in first_use()

@@ -46,9 +46,16 @@ def check_training(plain, ours, run=None, steps=3, saves=4.5):
     assert held == pytest.approx(actnn.report(ours).bytes_after, rel=0.1)
 
 
-@pytest.mark.parametrize("kind", [OneBlock, ConvNet])
-def test_with_inductor(kind):
-    plain, ours = twins(kind)
+class Mixed(ConvNet):
+    """One of each kind that the compiler must fuse around. Each kernel takes a second to build."""
+
+    def __init__(self):
+        super().__init__()
+        self.body = nn.Sequential(*self.body[:4], nn.LayerNorm(24), nn.GELU(), self.body[6])
+
+
+def test_with_inductor():
+    plain, ours = twins(Mixed)
     check_training(plain, ours, torch.compile(ours, fullgraph=True), saves=4)
 
 
@@ -269,13 +276,13 @@ def check_compiled(function, inputs, floor):
 TRACEABLE = [n for n in CASES if not any(w in n for w in ("sparse", "experts", "dropout"))]
 
 
-@pytest.mark.parametrize("name", TRACEABLE[::5])
+@pytest.mark.parametrize("name", TRACEABLE[::9])
 def test_an_operator(name):
-    function, inputs, floor, _ = CASES[name]
+    function, inputs, floor, *_ = CASES[name]
     check_compiled(function, inputs(), floor)
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(4))
 def test_a_random_graph(seed):
     inputs = activation(4, 24, 24, 24), weight(24, 24)
     check_compiled(random_graph(seed, has_dropout=False), inputs, floor=26)

@@ -6,7 +6,7 @@ from contextlib import nullcontext
 import pytest
 import torch
 import torch.nn.functional as F
-from checking import activation, check, decibels, weight
+from checking import activation, check, check_exact, decibels, weight
 from operator_cases import layer_norm_by_hand, rms_by_hand
 
 import actnn
@@ -16,6 +16,10 @@ ROWS = torch.arange(64, device="cpu")
 
 def some(x):
     return torch.arange(x.numel()).view(x.shape) % 7 == 0
+
+
+def kinds_of(report, operator):
+    return {row["kept"] for row in report.rows if row["operator"].lower() == operator}
 
 
 def used_twice(x):
@@ -51,7 +55,8 @@ def renormalised(x):
     ],
 )
 def test_a_logarithm_or_a_quotient_of_probabilities(function):
-    check(function, activation(64, 64, scale=3), floor=34)
+    report = check(function, activation(64, 64, scale=3), floor=34, kept=None, saves=1)
+    assert function is renormalised or kinds_of(report, "softmax") == {"exact"}
 
 
 def test_probabilities_that_leave_the_scope():
@@ -77,7 +82,7 @@ def test_probabilities_that_leave_the_scope():
     ],
 )
 def test_a_root_or_a_logarithm_of_squares(function):
-    check(function, activation(64, 64), floor=34)
+    check(function, activation(64, 64), floor=34, kept=None, saves=1)
 
 
 def over_channels(x, _, w):
@@ -146,13 +151,15 @@ def set_item(x, fill):
     ],
 )
 def test_the_large_values_of_a_mask_do_not_swamp_their_neighbours(masked, fill):
-    check(lambda x: masked(x, fill).sigmoid(), activation(64, 64), floor=34)
+    x = activation(64, 64)
+    report = check(lambda x: masked(x, fill).sigmoid(), x, floor=34, kept=None, saves=1)
+    assert kinds_of(report, "sigmoid") == {"exact"}
 
 
 @pytest.mark.parametrize("scale", [torch.mul, torch.div])
 def test_a_learnt_temperature_after_a_mask(scale):
     x, mask = activation(64, 64), torch.tensor([-1e9] + [0.0] * 63)
-    check(lambda x, t: scale(x + mask, t.exp()).softmax(-1), x, weight(1), floor=34)
+    check_exact(lambda x, t: scale(x + mask, t.exp()).softmax(-1), x, weight(1), floor=34)
 
 
 def test_a_row_that_is_masked_out_does_not_spread_nan():

@@ -353,3 +353,13 @@ def test_an_audit_refuses_a_batch_that_changes():
     model, numbers = actnn.compress(Transformer()), iter(range(2))
     with pytest.raises(ValueError, match="same batch"):
         actnn.audit(model, lambda: model(model.batch(next(numbers))))
+
+
+def test_the_sensitivities_of_version_1_find_their_tensors():
+    state = torch.load(Path(__file__).parent / "data/compressor_v1.pt")
+    model = actnn.compress(Transformer(), max_noise=0.1)
+    actnn.compressor_of(model).load_state_dict(state)
+    model(model.batch(0))
+    rows = [row for row in actnn.report(model).rows if row["kept"] == "packed"]
+    assert len(rows) == len(state["tensors"])
+    assert all(row["noise_share"] for row in rows)

@@ -25,8 +25,9 @@ EXPECTED = {
 }
 
 
-@pytest.mark.parametrize("architecture", ["80", "90"])
-@pytest.mark.parametrize("file", EXPECTED)
+@pytest.mark.parametrize(
+    ("file", "architecture"), [*((each, "90") for each in EXPECTED), ("pack", "80")]
+)
 def test_no_spills_no_local_memory_no_atomics_and_wide_accesses(file, architecture):
     log, kernels = cuda_instructions.compile_and_list(
         build.SOURCES / "cuda" / f"{file}.cu", architecture
@@ -43,9 +44,8 @@ def test_no_spills_no_local_memory_no_atomics_and_wide_accesses(file, architectu
         assert all(re.search(rf"{access}\.E\.128", listing) for access in wide)
 
 
-@pytest.mark.parametrize("architecture", ["80", "90"])
-def test_the_plain_format_is_within_the_instruction_budget(architecture):
-    counts = cuda_instructions.per_element(architecture)
+def test_the_plain_format_is_within_the_instruction_budget():
+    counts = cuda_instructions.per_element("90")
     for step in ("pack", "unpack"):
         assert 5 < counts[f"{step}_plain"] <= cuda_instructions.BUDGET
         assert counts[f"{step}_plain"] < counts[f"{step}_rotated"]

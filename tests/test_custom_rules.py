@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from checking import activation, check, weight
+from checking import activation, check, check_exact, weight
 
 import actnn
 from actnn._torch.autograd import SYNC_BATCH_NORM
@@ -61,7 +61,7 @@ def test_a_registered_rule_replaces_an_operator():
         check(torch.sin, x, floor=34, saves=3.5)
     finally:
         actnn.register_rule(torch.sin, None)
-    check(torch.sin, x, saves=1)
+    check_exact(torch.sin, x)
 
 
 def test_a_second_order_that_would_be_wrong_is_an_error():

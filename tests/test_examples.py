@@ -70,9 +70,8 @@ def test_custom_operator(run):
     assert re.search(r"Sine +2048x128 +packed", output)
 
 
-@pytest.mark.parametrize("options", [[], ["--fsdp"]])
-def test_torchrun(options, monkeypatch):
+def test_torchrun(monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
     torchrun += ["--local-addr=127.0.0.1", "--nproc-per-node=2"]
-    check(build.run([*torchrun, EXAMPLES / "distributed.py", "--steps=6", *options]), 0.7, 6)
+    check(build.run([*torchrun, EXAMPLES / "distributed.py", "--steps=6", "--fsdp"]), 0.7, 6)

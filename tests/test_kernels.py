@@ -13,7 +13,16 @@ from hypothesis import strategies as st
 import actnn
 from actnn.codec import masks, noise, operators, reference
 from actnn.codec.format import LENGTHS, Format, Scheme
-from actnn.codec.layout import DTYPES, GROUP, Axis, code_bytes, position_bits, sections_of
+from actnn.codec.layout import (
+    DTYPES,
+    GROUP,
+    INVERSE_SCALES,
+    SCALES,
+    Axis,
+    code_bytes,
+    position_bits,
+    sections_of,
+)
 from actnn.codec.packed import unpack_into
 
 pytestmark = pytest.mark.usefixtures("backend")
@@ -349,3 +358,38 @@ def test_random_bytes_unpack_without_a_crash():
     table, indices = torch.arange(5), torch.empty(256, dtype=torch.int64)
     operators.unpack_positions(payload[:96], table[:1], table, 1, indices)
     assert indices.max() == 4
+
+
+SCHEMES = {
+    "bare": {},
+    "rows": {"outer": LENGTHS, "channels": 37, "inner": 45},
+    "rows and columns": {"outer": LENGTHS, "channels": 37, "inner": 45, "has_columns": True},
+    "given scales": {"outer": SCALES, "channels": 5, "inner": 9},
+    "a norm": {"outer": INVERSE_SCALES, "channels": 37, "inner": 45, "has_columns": True}
+    | {"affine_channels": 45},
+}
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("name", SCHEMES)
+def test_one_call_gives_what_the_operators_give_one_by_one(name, dtype, monkeypatch):
+    scheme, x = Scheme(37 * 45, dtype, rotate=True, **SCHEMES[name]), normal(37 * 45, dtype)
+    is_norm, mask = name == "a norm", masks.between(normal(len(x) + 1)[1:], 0.0)
+    axis = normal(scheme.channels + 1, dtype)[1:], (normal(scheme.channels, dtype) / 4).exp()
+    affine = (None, normal(45, torch.bfloat16)) if is_norm else (None, None)
+
+    def values(format):
+        buffer = format.pack(x, 7, axis, affine)
+        whole, rest = torch.empty_like(x), torch.ones_like(x[GROUP:])
+        format.unpack(buffer, whole)
+        format.unpack(buffer, rest, GROUP, True, mask, is_norm)
+        return whole, rest
+
+    whole, rest = values(Format(scheme, 8, x.device))
+    expected = (
+        ((x.view(37, 45) - axis[0][:, None]) * axis[1][:, None] * affine[1]) if is_norm else x
+    )
+    expected = masks.apply(expected.flatten().to(dtype) + 1, mask, 1.0, 0.0)[GROUP:]
+    assert min(decibels(whole, x), decibels(rest, expected)) > 26
+    monkeypatch.setattr(Format, "_find_native", lambda _: None)
+    assert all(map(same_bits, (whole, rest), values(Format(scheme, 8, x.device))))

@@ -28,7 +28,6 @@ def moves(device, monkeypatch):
 
     def back(x, home):
         moved = to_device(x.flip(0) if x.untyped_storage() in scrambled else x, home)
-        vars(moved).update(vars(x))
         return moved
 
     monkeypatch.setattr(offloading, "is_worthwhile", lambda x: True)
@@ -53,8 +52,8 @@ def test_the_gradients_are_those_without_it(kind, options, moves):
 
 @pytest.mark.parametrize("name", [n for n in CASES if "by hand" in n or "concat" in n])
 def test_what_is_released_late_or_stored_in_parts_comes_back(name):
-    function, inputs, floor, _ = CASES[name]
-    check(function, *inputs(), floor=floor, offload=True)
+    case = CASES[name]
+    check(case.function, *case.inputs(), floor=case.floor, kept=case.kept, offload=True)
 
 
 def test_with_packed_checkpoints(moves):

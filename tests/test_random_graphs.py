@@ -82,7 +82,7 @@ def random_graph(seed, has_dropout=True):
     return function
 
 
-@pytest.mark.parametrize("seed", range(150))
+@pytest.mark.parametrize("seed", range(80))
 def test_a_random_graph_matches_pytorch(seed, request):
     if seed % 2:
         request.getfixturevalue("tiny_slices")

@@ -8,8 +8,6 @@ from pathlib import Path
 
 import pytest
 
-from actnn.cpp_extension import build
-
 pytestmark = pytest.mark.cpu
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -36,11 +34,12 @@ def code_in(page):
 
 
 @pytest.mark.parametrize("page", list(filter(code_in, PAGES)), ids=lambda page: page.name)
-def test_the_code_in_the_manual_runs(page, tmp_path, monkeypatch):
+def test_the_code_in_the_manual_runs(page, tmp_path, monkeypatch, capsys):
     if ".plot(" in code_in(page):
         pytest.importorskip("matplotlib")
     monkeypatch.chdir(tmp_path)
-    assert "packed" in build.run([sys.executable, "-c", code_in(page)])
+    exec(code_in(page), {"__name__": "__main__"})
+    assert "packed" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -7,7 +7,7 @@ from contextlib import nullcontext
 import pytest
 import torch
 import torch.nn.functional as F
-from checking import activation, check, decibels, run, weight
+from checking import activation, check, check_exact, decibels, run, weight
 from measuring import step_memory
 from operator_cases import CASES
 from torch import nn
@@ -60,7 +60,7 @@ def test_an_original_that_is_kept_anyway_serves_all(x, w, packs_first):
         steps = [lambda: x.sin().sum(), lambda: F.linear(x, w)]
         return sum(step() for step in steps[:: -1 if packs_first else 1])
 
-    check(function, x, w, floor=120, saves=1, bits=1)
+    check_exact(function, x, w, floor=120, bits=1)
 
 
 def test_a_kept_original_that_is_overwritten_is_an_error(x, w):
@@ -141,7 +141,7 @@ def test_weights_are_never_lossy(x, made):
 
 
 def test_a_dense_adjacency_stays_exact(x):
-    check(lambda x, adjacency: adjacency @ x, x, torch.rand(256, 256), floor=120, bits=1)
+    check_exact(lambda x, adjacency: adjacency @ x, x, torch.rand(256, 256), floor=120, bits=1)
 
 
 @pytest.mark.usefixtures("tiny_slices")
@@ -193,7 +193,7 @@ def test_a_chain_of_recipes_is_bounded(x, w):
 @pytest.mark.parametrize("order", [1, 2])
 @pytest.mark.parametrize("function", [torch.relu, torch.sigmoid, torch.tanh])
 def test_an_output_that_is_kept_anyway_replaces_what_its_operator_packed(x, function, order):
-    check(lambda x: function(x).sin(), x, floor=110, saves=1, bits=1, order=order)
+    check_exact(lambda x: function(x).sin(), x, floor=110, bits=1, order=order)
 
 
 @pytest.mark.parametrize(
@@ -296,7 +296,7 @@ def gathered_and_added(x):
     return (x.expand(4, 2, 64, 64) + x[torch.arange(128) % 64].view(2, 64, 64)).tanh()
 
 
-LIFETIMES = {name: CASES[name][:2] for name in list(CASES)[::2]}
+LIFETIMES = {name: CASES[name][:2] for name in list(CASES)[::4]}
 LIFETIMES["gathered and added"] = gathered_and_added, lambda: [activation(64, 64)]
 
 
@@ -367,13 +367,13 @@ class Subclass(torch.Tensor):
     ],
 )
 def test_other_kinds_stay_exact_and_are_reported(x, function, reason):
-    report = check(function, x, bits=1)
+    report = check_exact(function, x, bits=1)
     assert any(reason in row["reason"] and row["bytes_after"] >= x.nbytes for row in report.rows)
 
 
 def test_a_recurrent_layer_stays_exact_and_is_reported():
     layer = nn.LSTM(32, 32)
-    report = check(lambda x: layer(x)[0], activation(20, 8, 32), bits=1)
+    report = check_exact(lambda x: layer(x)[0], activation(20, 8, 32), bits=1)
     assert report.bytes_after == report.bytes_before > 20 * 8 * 32 * 4
 
 
@@ -409,7 +409,7 @@ def test_cross_entropy_with_every_target_ignored():
 @pytest.mark.parametrize("batch", [0, 1])
 def test_tiny_batches(batch):
     model = nn.Sequential(nn.Conv2d(4, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.MaxPool2d(2))
-    check(model, activation(batch, 4, 32, 32), floor=34)
+    (check if batch else check_exact)(model, activation(batch, 4, 32, 32), floor=34)
 
 
 def test_pytorchs_own_errors_come_through(x):

@@ -6,7 +6,7 @@ from itertools import cycle
 import pytest
 import torch
 import torch.nn.functional as F
-from checking import activation, check, run, skip_if_pytorch_cannot, weight
+from checking import activation, check, check_exact, run, skip_if_pytorch_cannot, weight
 from operator_cases import CASES
 
 import actnn
@@ -51,7 +51,7 @@ CHOSEN += [(name, view, True) for name, view in zip(CASES, cycle(VIEWS))]
 
 @pytest.mark.parametrize(("name", "view", "is_stored"), CHOSEN)
 def test_a_rule_on_a_view(name, view, is_stored):
-    function, make_inputs, floor, _ = CASES[name]
+    function, make_inputs, floor, *_ = CASES[name]
 
     def on_views(*inputs):
         operands, others = [], 0
@@ -65,7 +65,9 @@ def test_a_rule_on_a_view(name, view, is_stored):
 
     inputs = make_inputs()
     skip_if_pytorch_cannot(on_views, inputs)
-    check(on_views, *inputs, floor=min(floor, 24))
+    report = check(on_views, *inputs, floor=min(floor, 24), kept=None, saves=1)
+    if view != "repeated" and CASES[name].kept:  # a broadcast is smaller as it is
+        assert report.bytes_after < 0.9 * report.bytes_before
 
 
 @pytest.mark.parametrize("batch", [8, 9])  # at 8 the repeats are exactly as many as the gaps
@@ -76,7 +78,14 @@ def test_overlapping_windows_with_gaps_between_them(batch, step, gap):
         both = torch.stack([x, torch.full_like(x, gap)], 1)
         return F.linear(both[:, 0].unfold(-1, 64, step), w)
 
-    check(function, activation(batch, 512), weight(8, 64), floor=38, saves=1)
+    check(
+        function,
+        activation(batch, 512),
+        weight(8, 64),
+        floor=38,
+        kept="packed" * (step == 32),
+        saves=1,
+    )
 
 
 @pytest.mark.parametrize(
@@ -89,7 +98,7 @@ def test_overlapping_windows_with_gaps_between_them(batch, step, gap):
 )
 def test_a_norm_of_overlapping_windows(norm):
     sizes = torch.logspace(-2, 2, 8)[:, None]
-    check(lambda x: norm((x * sizes).unfold(2, 8, 2)), activation(4, 8, 64), floor=34)
+    check_exact(lambda x: norm((x * sizes).unfold(2, 8, 2)), activation(4, 8, 64), floor=34)
 
 
 def test_an_operand_that_its_own_operator_overwrites():

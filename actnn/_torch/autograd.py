@@ -45,6 +45,9 @@ version_of: Callable[[Tensor], int] = attrgetter("_version")
 # Counts up within a thread, in the order in which nodes were made.
 node_number: Callable[[Node], int] = methodcaller("_sequence_nr")
 
+# A dictionary that lives as long as the node does.
+notes_on: Callable[[Node], dict[Any, Any]] = attrgetter("metadata")
+
 _saved_names: dict[type, tuple[str, ...]] = {}
 
 
@@ -54,9 +57,9 @@ def base_of(x: Tensor) -> Tensor:
 
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`function.apply`, without the preparations for `torch.func` that double its cost."""
-    if _FUNCTION_BASE is None:
-        return function.apply
-    apply: Callable[..., Any] = vars(_FUNCTION_BASE)["apply"].__get__(None, function)
+    apply: Callable[..., Any] = function.apply
+    if _FUNCTION_BASE is not None:
+        apply = vars(_FUNCTION_BASE)["apply"].__get__(None, function)
     return apply
 
 

@@ -37,6 +37,7 @@ def innermost_module(skipped: int) -> dict[str, Any]:
     while frame is not None:
         code = frame.f_code
         if code is _MODULE_CALL or code.co_name == SCOPED_FORWARD:
-            return vars(frame.f_locals["self"])
+            attributes: dict[str, Any] = frame.f_locals["self"].__dict__
+            return attributes
         frame = frame.f_back
     return {}

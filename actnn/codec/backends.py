@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from actnn.codec import noise, reference
+from actnn.codec.autocast import autocast_off
 from actnn.codec.layout import DTYPES, GROUP, Axis, Grids, Table, ceil_div, code_bytes, sections_of
 from actnn.codec.native import Native
 from actnn.cpp_extension import loader
@@ -84,7 +85,11 @@ def open_native(device: torch.device) -> Native:
     """The checked native kernels for `device`; raises UnavailableError with the cause."""
     if device.type not in _FIXES or (device.type == "cuda" and torch.version.hip):
         raise loader.UnavailableError("actnn has none for this kind of device")
-    native = Native(loader.load(device.type), device)
+    with autocast_off(device), autocast_off(torch.device("cpu")):
+        return _checked(Native(loader.load(device.type), device), device)
+
+
+def _checked(native: Native, device: torch.device) -> Native:
     try:
         results, tables = _sample_results(native, device), _sample_tables(native, device)
     except RuntimeError as error:

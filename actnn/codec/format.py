@@ -14,6 +14,7 @@ from torch import Tensor
 
 from actnn._torch.dispatch import dispatch_modes
 from actnn.codec import operators
+from actnn.codec.autocast import autocast_off
 from actnn.codec.axes import finish_into, mapped
 from actnn.codec.backends import backend_for
 from actnn.codec.encoding import encode, encode_general
@@ -125,7 +126,8 @@ class Format:
             (axis, axis_dtype), (affine, affine_dtype) = _alike(axis), _alike(affine)
         native = None if dispatch_modes() else self._native or self._find_native()
         if native is None:
-            return self._pack_in_steps(flat(dense.detach()), seed, axis, affine)
+            with autocast_off(self.device):
+                return self._pack_in_steps(flat(dense.detach()), seed, axis, affine)
         buffer = torch.empty(self.nbytes, dtype=torch.uint8, device=self.device)
         scratch = self._new_scratch() if native.needs_scratch and self._scratch else None
         salt = replay_salt(self.device) if self._is_cuda else None
@@ -228,9 +230,10 @@ class Format:
             given.append(Table(*_flattened(affine), self._affine(buffer).table, COPY))
         _fill(given)
         if self._reads_scratch:
-            outer = (None, axes[0].table) if scheme.outer == LENGTHS else (axes[0].table, None)
+            outer = axes[0].table
+            moments, rows = (None, outer) if scheme.outer == LENGTHS else (outer, None)
             columns = axes[1].table if scheme.has_columns else None
-            operators.scale_matrix(values.view(-1, scheme.inner), *outer, columns)
+            operators.scale_matrix(values.view(-1, scheme.inner), moments, rows, columns)
         self._fill_payload(buffer, values, seed)
         return buffer
 

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from actnn._torch.dispatch import is_faking
 from actnn.codec.layout import GROUP, ceil_div, sections_of
 
 _LEVELS, _PER_OCTAVE = 1024, 4  # of a range, from the top bits of its span
@@ -31,7 +32,8 @@ def widths_by_range(payload: Tensor, count: int, payload_bits: int, bits: int) -
     groups, start = ceil_div(count, GROUP), sections_of(count, payload_bits).spans
     levels = (payload[start : start + 2 * groups].view(torch.int16).long() & 0xFFFF) >> 6
     tally = levels.new_zeros(_LEVELS + 1).scatter_add_(0, levels, torch.ones_like(levels))
-    at_least, thresholds = tally.flip(0).cumsum(0).flip(0), _thresholds(payload.device)
+    at_least = tally.flip(0).cumsum(0).flip(0)
+    thresholds = (_thresholds.__wrapped__ if is_faking() else _thresholds)(payload.device)
     too_cheap = (at_least[thresholds].sum(1) > (bits - 1) * groups).sum(0, keepdim=True)
     edges = thresholds.index_select(0, too_cheap)[0]
     return torch.bucketize(levels, edges, right=True).add_(1).to(torch.uint8)

@@ -141,9 +141,18 @@ def pack_into(
 
 
 @operator(f"({_PACKING}, Tensor? starts=None) -> Tensor", _new_payload)
-def pack(values: Tensor, bits: int, *how: Any) -> Tensor:
+def pack(
+    values: Tensor,
+    bits: int,
+    rotate: bool,
+    tables: list[Tensor],
+    inners: list[int],
+    seed: int,
+    salt: Tensor | None,
+    starts: Tensor | None = None,
+) -> Tensor:
     payload = _new_payload(values, max(bits, 1))
-    pack_into(values, bits, *(*how, None)[:6], payload)
+    pack_into(values, bits, rotate, tables, inners, seed, salt, starts, payload)
     return payload
 
 

@@ -9,11 +9,11 @@ from functools import partial
 
 from actnn._torch.autograd import after_backward_pass, backward_pass_id
 from actnn._torch.compiler import never_compiled
-from actnn.noise.estimates import Measurement
 from actnn.noise.probe import Probe
 from actnn.noise.recording import Recording
 from actnn.noise.schedule import Schedule
 from actnn.noise.tracing import sensitivities_in
+from actnn.plan.estimates import Measurement
 from actnn.saved.entry import Entry
 
 # A result is read once this many further passes have begun. The device has long finished by then,

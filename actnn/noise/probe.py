@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 
+from actnn._torch.autograd import notes_on
 from actnn._torch.compiler import never_compiled
 from actnn._torch.dispatch import is_ordinary
 from actnn.codec.packed import Packed
@@ -58,7 +59,7 @@ class Probe:
                     node.register_hook(partial(self._after, self.number_of(node), targets))
 
     def number_of(self, node: Node) -> int:
-        return int(node.metadata[self._mark])
+        return int(notes_on(node)[self._mark])
 
     def note(self, x: Tensor) -> int:
         """Records the length of `x`, and returns where."""
@@ -102,7 +103,9 @@ class Probe:
             return None
         leaf = getattr(node, "variable", None)
         # A leaf's node may outlive the graph, and must not gather marks.
-        known, key = (node.metadata, self._mark) if leaf is None else (self._leaf_numbers, id(leaf))
+        known, key = (
+            (notes_on(node), self._mark) if leaf is None else (self._leaf_numbers, id(leaf))
+        )
         if key not in known:
             known[key] = self._count = self._count + 1
             if leaf is None:

@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from actnn.noise.recording import Drift, Recording
+from actnn.plan.estimates import Sensitivity
 
 Vector = NDArray[np.float64]  # a squared error for each key, at a noise variance of 1
 
@@ -24,14 +25,6 @@ _MOSTLY_NOISE, _NEGLIGIBLE = 0.25, 0.03
 # The gradient's relative error over that of what a checkpoint recomputes. Fitted to three
 # pretrained transformers of 6 to 30 layers, and to a ResNet.
 _HARM_TO_OWN_LAYERS, _HARM_TO_EARLIER_LAYERS, _HARM_OF_A_FLIP = 0.6, 0.05, 0.5
-
-
-class Sensitivity(NamedTuple):
-    """The squared gradient error that a tensor causes at a noise variance of 1."""
-
-    total: float  # over the squared length of the whole gradient
-    mean: float  # over each parameter's own, averaged: what Adam sees
-    worst: float  # the same, for the parameter that suffers most
 
 
 class _Flow(NamedTuple):

@@ -9,9 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from actnn.codec.format import EXACT, WIDTHS
-from actnn.noise.estimates import Estimates
-from actnn.noise.tracing import Sensitivity
 from actnn.plan.allocation import Table, allocate
+from actnn.plan.estimates import Estimates, Sensitivity
 from actnn.saved.entry import Size
 from actnn.tape import Kind
 

@@ -83,8 +83,9 @@ def _derive_scores(
     """Attention's scores are rebuilt from queries and keys, if the product is quick enough."""
     if not (a.is_parameter or b.is_parameter):
         size, flops = elements * a.dtype.itemsize, 2 * hint(depth) / a.dtype.itemsize
-        terms = a, (b, Need.STORED), *bias
-        rule.derive(recipe, *terms, nbytes=size, flops=flops, is_elementwise=False)
+        rule.derive(
+            recipe, a, (b, Need.STORED), *bias, nbytes=size, flops=flops, is_elementwise=False
+        )
 
 
 def _product(

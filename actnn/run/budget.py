@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 
 from actnn._torch.autograd import top_saved_tensor_hooks
 from actnn.codec.format import EXACT
-from actnn.noise.estimates import Estimates
 from actnn.plan import widths as planning
+from actnn.plan.estimates import Estimates
 from actnn.run.squeezing import cheapest_cuts, narrower, price_of_narrowing
 from actnn.run.usage import Meter
 from actnn.saved.entry import Entry, Size, sizes_of

@@ -13,9 +13,9 @@ import torch
 from actnn._torch import features
 from actnn.codec.format import EXACT
 from actnn.codec.noise import is_capturing
-from actnn.noise.estimates import LEAST_VARIANCE, Estimates
 from actnn.noise.observer import Observer
 from actnn.plan import widths as planning
+from actnn.plan.estimates import LEAST_VARIANCE, Estimates
 from actnn.plan.widths import FIRST_BITS, Goal
 from actnn.run.budget import Budget, Forecast
 from actnn.run.squeezing import cheapest_cuts

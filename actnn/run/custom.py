@@ -14,7 +14,7 @@ from actnn._torch.checkpoints import must_stand_down
 from actnn._torch.dispatch import is_ordinary
 from actnn.rules.registry import REPLACEMENTS
 from actnn.rules.rule import Operand, Rule
-from actnn.run import runner
+from actnn.run import scopes
 from actnn.run.readers import keep_for_others
 from actnn.saved.reading import Kept
 
@@ -42,14 +42,14 @@ def save_for_backward(ctx: Any, *tensors: Tensor | None, lossy: Iterable[Tensor]
     chosen = {id(x) for x in lossy}
     if not chosen <= set(map(id, tensors)):
         raise ValueError("every tensor in `lossy` must also be among the tensors to save")
-    current = None if torch.compiler.is_compiling() else runner.thread.runner
+    current = None if torch.compiler.is_compiling() else scopes.thread.runner
     ctx.actnn_kept = [None] * len(tensors)
     if current is None or must_stand_down() or not any(ctx.needs_input_grad):
         ctx.save_for_backward(*tensors)
         return
     scope, executor, name = current.scopes[-1], current.executor, function_of(ctx).__name__  # type: ignore[union-attr]
     current.nodes.catch_up()
-    with runner.suspended(), torch.enable_grad():
+    with scopes.suspended(), torch.enable_grad():
         step, (module, is_excluded) = scope.step, scope.locate()
         for index, x in enumerate(tensors):
             kept, reason = None, "saved exact by its Function"

@@ -115,9 +115,9 @@ class ExactTensors:
                         each.source = each.stored = None
             codes.give_way_to(original)
             rows.append(row)
-        maker, row = activation.maker or (lambda: None, None)
-        if is_unchanged and row is not None and (holdings := maker()) is not None:
+        if is_unchanged and activation.maker and (holdings := activation.maker[0]()):
             holdings.replace_by(Original.of(original))
+            row = activation.maker[1]
             activation.maker = activation.source = activation.stored = activation.zeros = None
             rows.append(row)
         for row in rows:

@@ -100,7 +100,7 @@ class Executor:
         for at, operand, geometry in rule.followed:
             x = tensors[at]
             if offset := x.storage_offset():
-                geometry = geometry.at(offset)
+                geometry = geometry.at(offset)  # type: ignore[arg-type]
             memory = memories.of(x)
             known = memory.activations
             if not known and geometry.is_dense and not is_lazy(x):
@@ -187,6 +187,7 @@ class Executor:
         step, module = scope.step, scope.locate(_OWN_FRAMES)[0]
         rows = step.usage.rows
         reads: list[Kept | None] = [None] * len(rule.reads)
+        out: Any
         row = extras = result = others = None
         if rule.runs_in_function and rule.plain:
             out = call
@@ -208,8 +209,9 @@ class Executor:
             out, extras, others = self._forward(rule, tensors, call)
         held: Sequence[Any] = ()
         if extras:
-            shape = tensors[0].shape if rule.own[0] == "packed" else out.shape
-            row = row or step.usage.add_row(module, rule.name, shape, *rule.own, "")
+            if row is None and not recorded.exact:
+                shape = tensors[0].shape if rule.own[0] == "packed" else out.shape
+                row = step.usage.add_row(module, rule.name, shape, *rule.own, "")
             held = self._hold_extras(rule, step, extras, row)
         padded = (*tensors, None)
         saved = recorded.saved(padded)

@@ -46,10 +46,7 @@ def _written(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Sequ
 
 
 def _has_large_number(written: Sequence[Any]) -> bool:
-    for each in written:
-        if is_number(each) and abs(each) >= _LEAST_FILL:
-            return True
-    return False
+    return any(is_number(each) and abs(each) >= _LEAST_FILL for each in written)
 
 
 def may_add_fills(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:

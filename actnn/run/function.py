@@ -28,12 +28,11 @@ class Compressed(torch.autograd.Function):
     makes_activations = True
 
     @staticmethod
-    def forward(ctx: Any, job: Job, *inputs: Tensor | None) -> Tensor:
+    def forward(ctx: Any, job: Job, *inputs: Tensor | None) -> Any:
         output, ctx.holdings, exact = job
         ctx.save_for_backward(*exact)
         if type(output) is tuple:
-            result: Tensor = output[0](*output[1], **output[2])
-            return result
+            return output[0](*output[1], **output[2])
         if output is inputs[0]:
             ctx.mark_dirty(output)
             return output

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import threading
-import weakref
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor, is_grad_enabled, nn
-from torch.autograd.graph import Node
+from torch import Tensor, is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
@@ -18,9 +15,7 @@ from actnn import rules  # noqa: F401  (registers them)
 from actnn._torch import checkpoints
 from actnn._torch.autograd import (
     base_of,
-    function_of,
     next_node_number,
-    saved_by,
     top_saved_tensor_hooks,
     version_of,
 )
@@ -35,13 +30,12 @@ from actnn._torch.dispatch import (
 )
 from actnn.rules.registry import COMPOSITES, MOSTLY_VIEWS, REPLACEMENTS, RULES, spellings
 from actnn.rules.rule import Operand, Rule, Setting
-from actnn.run import sync_batch_norm
 from actnn.run.checkpoints import Checkpoints
-from actnn.run.exact import FLAGS, kind_of, plain_name
+from actnn.run.exact import kind_of
 from actnn.run.executor import Executor
 from actnn.run.fills import STOPS, TAKES_A_NUMBER, may_add_fills
-from actnn.run.function import Compressed
 from actnn.run.nodes import tensors_in
+from actnn.run.other_nodes import OtherNodes
 from actnn.run.readers import release
 from actnn.run.signatures import facts_of, flattened, pattern_of, rule_for_call
 from actnn.run.step import Scope
@@ -67,13 +61,6 @@ _SPECIAL = _BACKWARD_CALLS | _LENDS_MEMORY | _SHARES_MEMORY
 _NO_KEYWORDS: dict[str, Any] = {}
 
 
-class _Thread(threading.local):
-    runner: Runner | None = None
-
-
-thread = _Thread()
-
-
 class Runner(TorchFunctionMode):
     """One for each thread, however many scopes nest, so that they share what is stored."""
 
@@ -84,7 +71,7 @@ class Runner(TorchFunctionMode):
         self.executor = Executor()
         self.nodes, self.fills = self.executor.nodes, self.executor.fills
         self.checkpoints = Checkpoints(self.executor)
-        self.compiled_buffers: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        self.others = OtherNodes(self.executor, self.checkpoints)
 
     @never_compiled
     def __torch_function__(
@@ -112,17 +99,16 @@ class Runner(TorchFunctionMode):
         if next_node_number() != nodes.next or nodes.unseen:
             if self._is_compiler_at_work():
                 return func(*args, **kwargs)
-            self.account_unseen([*args, *kwargs.values()])
+            self.others.add_unseen([*args, *kwargs.values()], self.scopes[-1])
         if REPLACEMENTS and func in REPLACEMENTS:
             out = self._replaced(func, args, kwargs)
         elif func in _VIEWS:
             out = func(*args, **kwargs)
-        elif func in MOSTLY_VIEWS and args:
-            out = func(*args, **kwargs)
-            if out is not args[0] and isinstance(out, Tensor) and _is_no_view_of(out, args[0]):
-                self._with_rule(func, args, kwargs, hooks, out)
         elif func in RULES:
-            out = self._with_rule(func, args, kwargs, hooks, None)
+            if func not in MOSTLY_VIEWS or not args:
+                out = self._with_rule(func, args, kwargs, hooks, None)
+            elif (out := func(*args, **kwargs)) is not args[0] and _is_copy_of(out, args[0]):
+                self._with_rule(func, args, kwargs, hooks, out)
         elif func in COMPOSITES and all(map(is_ordinary, tensors_in(args))):
             with self:
                 return body_of(func)(*args, **kwargs)
@@ -185,7 +171,7 @@ class Runner(TorchFunctionMode):
         else:
             out = func(*args, **kwargs) if out is None else out
             if rule.operands:  # it has none if no gradient is needed
-                self._account_left(rule, rule.left_because, out, tensors, scope)
+                self.others.add_left(rule, rule.left_because, out, tensors, scope)
         if deferrals.behind and rule.is_elementwise:
             deferrals.pass_on(tensors, out)
         if rule.may_add_fills or (self.fills and rule.passes_fills and self.fills.among(tensors)):
@@ -215,11 +201,11 @@ class Runner(TorchFunctionMode):
                     result := executor.derive(rule, recorded.result, step, views, tensors, out)
                 ):
                     executor.attach(result, out)
-                self._account_left(rule, recorded.left_because, out, tensors, scope)
+                self.others.add_left(rule, recorded.left_because, out, tensors, scope)
             else:
                 out, is_replaced = executor.replace(rule, recorded, scope, views, tensors, call)
                 if not is_replaced:
-                    self.account(self.nodes.of_operator(out), rule.left_because)
+                    self.others.add_result(out, rule.left_because, scope)
         except BaseException:
             executor.cursor.start()  # the action is half done
             raise
@@ -256,14 +242,9 @@ class Runner(TorchFunctionMode):
         scope: Scope,
         tensors: Sequence[Tensor],
     ) -> Any:
-        """Looking into each such node would cost more than the operator, so few steps do."""
         out = func(*args, **kwargs) if out is None else out
         if next_node_number() != self.nodes.next:
-            step = scope.step
-            if step.itemizes or self.executor.deferrals.behind or not _is_small_result(out):
-                self._itemize(out, step)
-            else:
-                step.usage.small_results += out.nbytes
+            self.others.add_small(out, scope)
         if func in TAKES_A_NUMBER or (
             self.fills and func not in STOPS and self.fills.among(tensors)
         ):
@@ -279,9 +260,8 @@ class Runner(TorchFunctionMode):
         if self._is_compiler_at_work():
             return out
         if next_node_number() != self.nodes.next:
-            self.account(
-                self.nodes.of_operator(args[0] if func is Tensor.__setitem__ else out), reason
-            )
+            written = args[0] if func is Tensor.__setitem__ else out
+            self.others.add_result(written, reason, self.scopes[-1])
         if self.fills or func in TAKES_A_NUMBER:
             self.fills.follow(func, args, kwargs, out)
         return out
@@ -294,70 +274,16 @@ class Runner(TorchFunctionMode):
             self.is_tracing or checkpoints.must_stand_down() or scope.locate()[1]
         ):
             out = REPLACEMENTS[func](*args, **kwargs)
-            self.account_unseen([out], "kept by a registered rule")
+            self.others.add_unseen([out], scope, "kept by a registered rule")
         return self._leave(func, args, kwargs, out, "kept by a registered rule")
-
-    def _account_left(
-        self, rule: Rule, reason: str, out: Any, tensors: Sequence[Tensor], scope: Scope
-    ) -> None:
-        """What PyTorch's nodes keep follows from the signature, so one look into them will do."""
-        step = scope.step
-        if rule.left_keeps is not None and not step.watches_nodes:
-            for name, at in rule.left_keeps:
-                x = tensors[at]
-                self.executor.exact.add(step, scope.locate()[0], name, x, kind_of(x) or reason)
-                step.keep_within_budget()
-            return
-        nodes = self.nodes.of_operator(out)
-        self.account(nodes, reason)
-        if rule.left_keeps is None and not (rule.setting.has_hooks or rule.in_place):
-            rule.left_keeps = _operands_kept_by(nodes, tensors)
-
-    def _itemize(self, out: Any, step: Any) -> None:
-        usage, first = step.usage, len(step.usage.shared)
-        self.account(self.nodes.of_operator(out), "small")
-        if step.itemizes and _is_small_result(out):
-            usage.small_results += out.nbytes
-            usage.small_held += sum(each.nbytes for each in usage.shared[first:])
-
-    def account(self, nodes: Iterable[Node], reason: str) -> None:
-        """Counts what nodes that are not ours keep."""
-        self.checkpoints.settle()
-        scope, exact = self.scopes[-1], self.executor.exact
-        for node in nodes:
-            if function_of(node) is Compressed or hasattr(node, "keeps_own_account"):
-                continue
-            saved = [x for x in saved_by(node) if x.dim()]
-            if not saved or checkpoints.is_input_saver(node):
-                continue
-            step = scope.step
-            step.notice(node)
-            if buffers := self.compiled_buffers:
-                saved = [
-                    x for x in saved if kind_of(x) != FLAGS or x.untyped_storage() not in buffers
-                ]
-            module, is_excluded = scope.locate()
-            if not is_excluded and sync_batch_norm.pack_input(
-                self.executor, step, module, node, saved
-            ):
-                del saved[0]
-            for x in saved:
-                why = "excluded" if is_excluded else kind_of(x) or reason
-                exact.add(step, module, plain_name(node.name()), x, why)
-            if step.has_budget:
-                step.keep_within_budget()
-
-    def account_unseen(self, things: Iterable[object], reason: str = "no rule") -> None:
-        """For nodes that were made between operators, such as those of other people's Functions."""
-        self.account(self.nodes.unseen_behind(things), reason)
 
     @never_compiled
     def account_outside(self, things: Iterable[object]) -> None:
-        """`account_unseen`, from code that runs with the mode on."""
+        """Looks into the new nodes behind `things`, from code that runs with the mode on."""
         self.checkpoints.settle()
         if self.nodes.unseen or next_node_number() != self.nodes.next:
             with without_mode(Runner):
-                self.account_unseen(things)
+                self.others.add_unseen(things, self.scopes[-1])
 
     # ---- All else
 
@@ -381,7 +307,7 @@ class Runner(TorchFunctionMode):
 
     def _special(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if func in _BACKWARD_CALLS:  # a scope around a whole loop must not grow with it
-            self.account_unseen(args)
+            self.others.add_unseen(args, self.scopes[-1])
             self.executor.close()
             for scope in self.scopes:
                 scope.end_step()
@@ -405,17 +331,12 @@ class Runner(TorchFunctionMode):
             self.scopes.pop()
 
 
-def _is_no_view_of(out: Tensor, x: Tensor) -> bool:
-    base = base_of(out)
-    return base is out or base is not base_of(x)
+def _is_copy_of(out: object, x: Tensor) -> bool:
+    return isinstance(out, Tensor) and base_of(out) is not base_of(x)
 
 
 def _any_stride(x: Tensor) -> tuple[int, ...] | None:
     return x.stride() if x.layout is torch.strided else None
-
-
-def _is_small_result(out: Any) -> bool:
-    return type(out) is Tensor and out.numel() < LEAST_ELEMENTS and out.layout is torch.strided
 
 
 def _why_unusual(args: Sequence[Any], kwargs: dict[str, Any]) -> str:
@@ -435,56 +356,3 @@ def _why_not_in_place(rule: Rule, tensors: Sequence[Tensor]) -> str:
         if x is not target and x.untyped_storage() is target.untyped_storage():
             return "overwrites its own operand"
     return ""
-
-
-def _operands_kept_by(
-    nodes: Sequence[Node], tensors: Sequence[Tensor]
-) -> tuple[tuple[str, int], ...] | None:
-    """The node's name and the operand's position. None if they keep anything else but parameters."""
-    found, positions = [], {id(x): at for at, x in enumerate(tensors)}
-    for node in nodes:
-        for x in saved_by(node):
-            base = base_of(x)
-            if not x.dim() or (type(base) is nn.Parameter and id(base) in positions):
-                continue
-            if id(x) not in positions:
-                return None
-            found.append((plain_name(node.name()), positions[id(x)]))
-    return tuple(found)
-
-
-@contextmanager
-@never_compiled
-def opened(scope: Scope) -> Iterator[Runner]:
-    outer = thread.runner
-    runner = outer or Runner()
-    try:
-        thread.runner = runner
-        runner.scopes.append(scope)
-        with nullcontext() if outer else runner:
-            yield runner
-        runner.checkpoints.settle()
-        with without_mode(Runner):
-            if outer is None:
-                runner.executor.close()
-            scope.end_step()
-    finally:
-        if outer is None:
-            runner.executor.forget()
-        scope.end_step(has_failed=True)  # nothing is left to end after a success
-        thread.runner = outer
-        if scope in runner.scopes:
-            runner.scopes.remove(scope)
-
-
-@contextmanager
-@never_compiled
-def suspended() -> Iterator[None]:
-    """Plain PyTorch, with the fast paths that it takes only when no mode is on."""
-    outer = thread.runner
-    try:
-        thread.runner = None
-        with without_mode(Runner):
-            yield
-    finally:
-        thread.runner = outer

@@ -8,9 +8,8 @@ from dataclasses import asdict
 from typing import Any
 
 from actnn.codec.format import WIDTHS
-from actnn.noise.estimates import Estimates, Known, Measurement
 from actnn.noise.schedule import Schedule
-from actnn.noise.tracing import Sensitivity
+from actnn.plan.estimates import Estimates, Known, Measurement, Sensitivity
 from actnn.plan.widths import Goal
 from actnn.run.budget import Forecast
 from actnn.run.controller import Controller

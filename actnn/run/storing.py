@@ -82,7 +82,7 @@ def copy_of(
     geometry, traced = geometry_of(x), is_traced(x)
     key: Any = geometry.offset, geometry.runs, x.dtype
     key = repr(key) if traced else key  # symbolic sizes have no hash
-    copies = {}
+    copies: dict[Any, Constant] = {}
     if not x.is_inference():
         memory = memories.of(x)
         copies = memory.copies = memory.copies or copies
@@ -151,8 +151,8 @@ def _pack(job: Job, activation: Activation, elements: Tensor) -> Source:
     if packing.axis:
         axis = packing.axis(elements, extras)
         if packing.scheme.affine_channels:
-            bias, weight = reader.affine
-            affine = bias and tensors[bias.position], weight and tensors[weight.position]
+            bias, weight = [None if x is None else tensors[x.position] for x in reader.affine]
+            affine = bias, weight
     entry = step.entry(row, prepared.size)
     source: Source
     source = codes = step.pack(elements, packing, prepared.formats, entry, row, axis, affine)

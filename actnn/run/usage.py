@@ -97,7 +97,8 @@ class Usage:
         return self.rows[min(row, len(self.rows) - 1)] if self.rows else None
 
     def plain_bytes(self) -> dict[Row, int]:
-        found, seen = {}, set()
+        found: dict[Row, int] = {}
+        seen: set[int] = set()
         for row in self.rows:
             new = {id(each): each[1] for each in row.plain_storages if id(each) not in seen}
             found[row] = hint(row.plain_bytes) + sum(map(hint, new.values()))

@@ -171,7 +171,7 @@ class Reading(Context):
         return kept.geometry if kept is not None and kept.source is not None else None
 
     def is_scratch(self, read: int) -> bool:
-        """Whether `load` makes it in new memory that a kernel may overwrite, with no more beside."""
+        """Whether `load` makes it in new memory that a kernel may overwrite, and little else."""
         kept = self.holdings.reads[read]
         if kept is None or not self.is_simple or self.after is not None:
             return False

@@ -162,7 +162,7 @@ class Codes(Saved, Source):
             out = addend.whole(context)
         else:
             out = addend.build(context, 0, self.layout.numel).as_strided(shape, strides)
-        format.unpack(buffer, out, 0, addend is not None, mask and mask.get(), affine)
+        format.unpack(buffer, out, 0, addend is not None, mask.get() if mask else None, affine)
         return out
 
     def build(self, context: Context, start: int, stop: int) -> Tensor:
@@ -182,7 +182,7 @@ class Codes(Saved, Source):
             out = buffer.new_empty(stop - first, dtype=self.dtype)
         else:
             out = addend.build(context, first, stop)
-        format.unpack(buffer, out, first, addend is not None, mask and mask.get(), affine)
+        format.unpack(buffer, out, first, addend is not None, mask.get() if mask else None, affine)
         return out[start - first :] if start > first else out
 
     def repack(self, bits: int, seed: int) -> None:

@@ -16,12 +16,12 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from actnn._torch import checkpoints, compiler, dispatch
+from actnn._torch import checkpoints, compiler, dispatch, features
 from actnn._torch.modules import running_modules
 from actnn.run.compiled.marks import Mark
 from actnn.run.compiled.running import Run, running
 from actnn.run.compiled.tracing import Input, Operation, Place, Tracer
-from actnn.run.runner import thread
+from actnn.run.scopes import thread
 from actnn.run.weights import is_weight
 from actnn.tape import Fills
 
@@ -142,3 +142,12 @@ def _copy_of(graph: fx.Graph) -> fx.Graph:
     copied = fx.Graph()
     copied.output(copied.graph_copy(graph, {}))
     return copied
+
+
+def take_over_compilation() -> None:
+    """Puts a `Graph` between Dynamo and the back end, for the graph that is being traced."""
+    if not compiler.wrap_backend(
+        lambda backend, modules: lambda *job: Graph(backend, modules, *job).run
+    ):
+        features.switch_off(features.COMPILE, "a part of Dynamo that actnn relies on")
+        features.warn_of_missing()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 import weakref
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
@@ -13,7 +12,7 @@ from torch import Tensor, nn
 
 from actnn._torch import compiler as internals
 from actnn.codec.operators import operator
-from actnn.run.tracing import ON_COMPILE, notice_compilation
+from actnn.run.tracing import notice_compilation
 
 
 class Owner(Protocol):
@@ -34,21 +33,6 @@ def enter_module(tag: Tensor, signature: str) -> None:
 @operator("(Tensor tag) -> ()", lambda *_: None)
 def leave_module(tag: Tensor) -> None:
     """Likewise."""
-
-
-def _take_over_compilation() -> None:
-    from actnn.run.compiled.graph import Graph  # it needs all else, which needs the marks
-
-    if not internals.wrap_backend(
-        lambda backend, modules: lambda *job: Graph(backend, modules, *job).run
-    ):
-        warnings.warn(
-            f"actnn cannot compress compiled code under torch {torch.__version__}; it stays exact",
-            stacklevel=2,
-        )
-
-
-ON_COMPILE.append(_take_over_compilation)
 
 
 class Mark:

@@ -126,6 +126,7 @@ class TracedCodes(Codes):
         affine: bool = False,
         addend: Source | None = None,
     ) -> Tensor:
+        assert context.after is not None
         fused_mask = mask.get() if mask and addend is None else None
         out = rebuild(self.buffer, context.after, fused_mask, affine, *_arguments(self.scheme))
         if addend is not None:

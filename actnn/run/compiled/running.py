@@ -18,7 +18,8 @@ from actnn.run import checkpoints
 from actnn.run.compiled import operators
 from actnn.run.compiled.marks import Mark
 from actnn.run.compiled.tracing import Operation, PlacedScope, Tracer
-from actnn.run.runner import Runner, thread
+from actnn.run.runner import Runner
+from actnn.run.scopes import thread
 from actnn.run.step import Step
 from actnn.saved import offloading
 from actnn.saved.entry import Size
@@ -106,7 +107,7 @@ class Run:
         entry.pieces, entry.can_repack = [weakref.ref(storage)], False
         step.usage.hold(storage, buffer.nbytes, row)
         step.keep_within_budget()
-        self._mode.compiled_buffers.add(storage)
+        self._mode.others.compiled_buffers.add(storage)
         return buffer
 
     def finish(self, outputs: Sequence[Any]) -> None:
@@ -122,9 +123,8 @@ class Run:
                 elif level := known.get(operation):
                     fills.mark(x, level)
         if self._steps:
-            self._mode.account_unseen(
-                outputs, "kept by compiled code" if self._names else "no rule"
-            )
+            reason = "kept by compiled code" if self._names else "no rule"
+            self._mode.others.add_unseen(outputs, self._mode.scopes[-1], reason)
 
     def _has_new_fills(self, inputs: Sequence[Any]) -> bool:
         """A mask in an input that had none when the graph was compiled, and may be packed."""

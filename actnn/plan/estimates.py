@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from actnn.noise.tracing import Sensitivity
 from actnn.saved.entry import Entry
 
 # In full-batch training there is no variance, and this share of the squared gradient stands in.
@@ -19,6 +18,14 @@ _LEAST_SHARE_OF_SPREAD = 0.3
 _MOST_PASSES_APART = 4
 _RECENT_PASSES = 16
 _MOST_TENSORS = 20_000
+
+
+class Sensitivity(NamedTuple):
+    """The squared gradient error that a tensor causes at a noise variance of 1."""
+
+    total: float  # over the squared length of the whole gradient
+    mean: float  # over each parameter's own, averaged: what Adam sees
+    worst: float  # the same, for the parameter that suffers most
 
 
 class Measurement(NamedTuple):

@@ -1,0 +1,162 @@
+"""The planner on tapes alone, the cost model, and planning for other hardware."""
+
+import ast
+import copy
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from checking import activation, check, compressed_in, weight
+from small_models import Transformer, gradients, settled, widths
+from torch._subclasses import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import actnn
+from actnn.plan.actions import Derive, Pack
+from actnn.plan.hardware import PRESETS, preset_in
+from actnn.plan.planner import plan
+
+
+def recorded(function, *inputs):
+    """The one tape of a function, and the plan that ran."""
+    with actnn.Compressor() as compressor:
+        function(*inputs)
+    path, branches = [], compressor._tapes.first
+    while branches:
+        (each,) = branches.values()
+        path.append(each)
+        branches = each.next
+    return [each.call for each in path], [each.action for each in path]
+
+
+def block(x, scale, w):
+    return F.linear(F.gelu(0.5 * F.layer_norm(x * 1, [64], scale)), w)
+
+
+def test_a_plan_follows_from_the_tape_alone_which_has_no_sizes():
+    tape, ran = recorded(block, activation(128, 64), weight(64), weight(8, 64))
+    assert recorded(block, activation(333, 64), weight(64), weight(20, 64))[0] == tape
+    assert plan(copy.deepcopy(tape), PRESETS["cpu"]) == ran
+    assert [call.operator.name for call in tape] == ["mul", "layer_norm", "mul", "gelu", "linear"]
+    stores = [[type(step) for keep in each.keeps for step in keep.first] for each in ran]
+    assert stores == [[], [Pack], [], [], []]
+    assert [type(each.result.now) for each in ran[1:4]] == [Derive] * 3
+    for length in range(len(tape)):  # what comes later changes nothing
+        assert plan(tape[:length], PRESETS["cpu"]) == ran[:length]
+
+
+@pytest.mark.parametrize(("hardware", "kept"), [("cpu", "packed"), ("h100", "derived")])
+def test_wide_scores_are_rebuilt_only_where_products_are_cheap(hardware, kept):
+    def attention(q, k, v):
+        return (q @ k.mT / 32).softmax(-1) @ v
+
+    inputs = (activation(2, 64, width) for width in (1024, 1024, 32))
+    report = check(attention, *inputs, floor=30, plan_for=hardware)
+    assert [row["kept"] for row in report.rows if row["operator"] == "softmax"] == [kept]
+
+
+class Operators(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.names = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.names.append(func.name())
+        return func(*args, **(kwargs or {}))
+
+
+def test_a_gpus_plan_takes_larger_slices():
+    x, w, counts = activation(6144, 1024), weight(4, 1024), {}
+    for hardware in ("cpu", "NVIDIA H100 80GB HBM3"):
+        with actnn.Compressor(bits=4, adaptive=False, plan_for=hardware) as compressor:
+            compressor.freeze()
+            loss = F.linear(x * 1, w).sum()
+        with Operators() as seen:
+            loss.backward()
+        counts[hardware] = seen.names.count("actnn::unpack")
+    assert list(counts.values()) == [3, 1]
+
+
+def test_a_dispatch_mode_sees_the_kernels_and_changes_no_bit():
+    found = []
+    for is_watched in (False, True):
+        torch.manual_seed(0)
+        model = actnn.compress(Transformer(depth=1).train())
+        model.blocks[0].mlp[1] = torch.nn.ReLU()
+        seen = Operators()
+        with seen if is_watched else torch.enable_grad():
+            found.append(gradients(model, model.batch(0)))
+    assert all(map(torch.equal, *found))
+    kernels = "scale_matrix", "fill_tables", "pack_into", "unpack", "pack_mask", "apply_mask"
+    assert {f"actnn::{name}" for name in kernels} <= set(seen.names)
+
+
+@pytest.mark.cpu
+def test_fake_tensors_get_the_plan_of_real_ones():
+    def rows():
+        model = actnn.compress(Transformer(depth=2), bits=4, adaptive=False)
+        model(torch.zeros(8, 32, dtype=torch.int64)).backward()
+        assert compressed_in(actnn.report(model))["packed"] > 10
+        return [(row["kept"], row["bytes_after"]) for row in actnn.report(model).rows]
+
+    with FakeTensorMode():
+        fake = rows()
+    assert fake == rows()
+
+
+@pytest.mark.parametrize(
+    ("name", "preset"),
+    [
+        (" H100\n", "h100"),
+        ("NVIDIA A100-SXM4-80GB", "a100"),
+        ("NVIDIA A10G", "a10"),
+        ("NVIDIA GeForce RTX 4090", "rtx4090"),
+        ("Tesla T4", "t4"),
+        ("NVIDIA L40S", "l40s"),
+        ("CPU", "cpu"),
+        ("NVIDIA RTX A6000", None),
+    ],
+)
+def test_hardware_as_people_and_drivers_name_it(name, preset):
+    assert preset_in(name) == preset
+
+
+@pytest.mark.parametrize("name", ["h10", "", "a100 or h100", 100])
+def test_unknown_hardware_is_refused(name):
+    with pytest.raises((TypeError, ValueError), match=r"plan_for.*h100"):
+        actnn.Compressor(plan_for=name)
+
+
+@pytest.mark.parametrize("options", [{}, {"bits": 3}])
+def test_a_frozen_compressor_measures_no_more_and_keeps_its_widths(options):
+    model = settled(Transformer(depth=1), 5, **options)
+    actnn.compressor_of(model).freeze()
+    before, state = widths(model), actnn.compressor_of(model).state_dict()
+    assert len(set(before)) > 1
+    for each in (model, copy.deepcopy(model)):
+        for _ in range(20):
+            gradients(each, model.batch(0))  # which, with no variance, would call for more bits
+        assert widths(each) == before
+        assert actnn.compressor_of(each).state_dict()["schedule"] == state["schedule"]
+
+
+# Imports point down this list, never up.
+LAYERS = ["compat", "auditing", "compressor", "options", "reporting", "run", "noise", "plan"]
+LAYERS += ["rules", "saved", "tape", "codec", "cpp_extension", "_torch"]
+
+
+def test_imports_point_down_and_no_two_files_import_each_other():
+    root, imports = Path(actnn.__file__).parent, {}
+    for path in root.rglob("*.py"):
+        nodes = [n for n in ast.walk(ast.parse(path.read_text())) if isinstance(n, ast.ImportFrom)]
+        names = {f"{n.module}{end}" for n in nodes for a in n.names for end in ("", f".{a.name}")}
+        name = ".".join(path.relative_to(root.parent).with_suffix("").parts)
+        imports[name] = {each for each in names if each.startswith("actnn.")}
+
+    def depth(name, otherwise):
+        return LAYERS.index(part) if (part := name.split(".")[1]) in LAYERS else otherwise
+
+    for name, others in imports.items():
+        assert [o for o in others if depth(o, len(LAYERS)) < depth(name, 0)] == [], name
+        assert [o for o in others if name in imports.get(o, ())] == [], name
