@@ -76,9 +76,9 @@ inline int keep(const actnn_launch* launch, const actnn_layout& at, const actnn_
   if (at.outer == ACTNN_LENGTHS || at.has_columns) {
     uint16_t* rows = is_given ? nullptr : reinterpret_cast<uint16_t*>(job.buffer);
     uint16_t* columns = reinterpret_cast<uint16_t*>(job.buffer + at.columns_at);
-    if (int status =
-            actnn_scale_matrix(launch, at.dtype, at.channels, at.inner, job.values,
-                               is_given ? outer : nullptr, rows, at.has_columns ? columns : nullptr))
+    if (int status = actnn_scale_matrix(launch, at.dtype, at.channels, at.inner, job.values,
+                                        is_given ? outer : nullptr, rows,
+                                        at.has_columns ? columns : nullptr))
       return status;
   }
   const actnn_format format = format_of(at, job.buffer, job.scratch, ACTNN_INVERT, inverted);

@@ -93,10 +93,6 @@ class Step:
         """Compiled code and checkpoints can be measured only if their forward pass expected it."""
         self._has_opaque_readers = self.watches_nodes = True
 
-    @property
-    def has_opaque_readers(self) -> bool:
-        return self._has_opaque_readers
-
     def name(self, module: str, operator: str) -> str:
         """For the next tensor there. It depends on no shape, and on nothing that others do."""
         key = f"{module}:{operator}:"
