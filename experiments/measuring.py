@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import gc
 import json
 import platform
 import re
@@ -71,6 +72,16 @@ def step_memory(
 
 def bytes_left_by(function: Callable[[], Any], device: torch.device) -> tuple[Any, int]:
     """Its result, and the tensor bytes that it leaves allocated, before a GPU rounds them up."""
+    was_collecting = gc.isenabled()
+    gc.disable()  # older garbage, freed in between, would pass for a saving
+    try:
+        return _bytes_left_by(function, device)
+    finally:
+        if was_collecting:
+            gc.enable()
+
+
+def _bytes_left_by(function: Callable[[], Any], device: torch.device) -> tuple[Any, int]:
     if device.type == "cuda":
         before = torch.cuda.memory_stats(device).get("requested_bytes.all.current", 0)
         return function(), torch.cuda.memory_stats(device)["requested_bytes.all.current"] - before

@@ -81,22 +81,26 @@ def check(function, *inputs, floor=math.inf, kept="packed", saves=1.5, bits=8, o
 
     Plain PyTorch passes that too, so this also checks what became of the tensors. `kept` lists
     what must be among the report's rows, is empty if all must stay exact, and is None in a test
-    that looks for itself. `saves` is the least
-    factor by which the allocator's count of held bytes must fall.
+    that looks for itself. `saves` is the least factor by which the allocator's count of held bytes
+    must fall. A second run, which follows the recorded plan, must give the same bits.
     """
     compressor = actnn.Compressor(bits=bits, adaptive=False, **options)
+    start = compressor.state_dict()
     plain, ours = (run(function, inputs, scope, order) for scope in (nullcontext(), compressor))
     assert same_bits(ours.output, plain.output)
     assert ours.strides == plain.strides
     assert all(map(torch.equal, ours.random_state, plain.random_state))
-    for index, (found, expected) in enumerate(zip(ours.gradients, plain.gradients, strict=True)):
-        assert decibels(found, expected) >= floor, (
-            f"gradient {index}: {decibels(found, expected):.1f} dB"
-        )
+    for at, pair in enumerate(zip(ours.gradients, plain.gradients, strict=True)):
+        assert decibels(*pair) >= floor, f"gradient {at}: {decibels(*pair):.1f} dB"
     report, wanted = compressor.report(), Counter((kept or "").split())
     found = compressed_in(report)
     assert not found if kept == "" else found >= wanted, f"{dict(found)}, not {kept!r}\n{report}"
     assert ours.held * saves <= plain.held + 60, f"{plain.held} -> {ours.held}\n{report}"
+    compressor.load_state_dict(start)  # the same noise again, but now from the tape
+    compressor.freeze()
+    again = run(function, inputs, compressor, order)
+    assert all(map(same_bits, (again.output, *again.gradients), (ours.output, *ours.gradients)))
+    assert again.held <= ours.held, f"{ours.held}, then {again.held}"
     return report
 
 

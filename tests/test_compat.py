@@ -6,7 +6,7 @@ from contextlib import nullcontext
 
 import pytest
 import torch
-from checking import activation, decibels, held_bytes, run, same_bits
+from checking import activation, decibels, run, same_bits
 from small_models import ConvNet, Transformer, gradients, settled, true_noise
 from torch import nn
 
@@ -129,7 +129,7 @@ def test_layers_work_on_their_own(name, arguments, shape):
     )
     assert same_bits(found.output, expected.output)
     assert min(map(decibels, found.gradients, expected.gradients)) > 12
-    assert 3.5 * held_bytes(ours, [x], nullcontext()) < held_bytes(plain, [x], nullcontext())
+    assert 3.5 * found.held < expected.held
 
 
 @pytest.mark.cpu
@@ -217,6 +217,6 @@ def test_a_projection_serves_linear_layers_alone_and_without_bias():
     )
     torch.testing.assert_close(draws[0].gradients[0], exact.gradients[0])
     assert decibels(sum(each.gradients[1] for each in draws) / 64, exact.gradients[1]) > 10
-    assert held_bytes(function, inputs, compressor) < x.nbytes / 22
+    assert draws[-1].held < x.nbytes / 22
     with pytest.raises(ValueError, match="project needs bits"):
         actnn.Compressor(project=0.25)

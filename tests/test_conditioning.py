@@ -36,6 +36,10 @@ def used_twice_then_dropped(x):
     return mixed + shifted.log()
 
 
+def used_and(then):
+    return lambda x: (p := x.softmax(-1)) @ x + then(p)
+
+
 def renormalised(x):
     p = x.softmax(-1) * some(x)
     return p / p.sum(-1, keepdim=True)
@@ -52,10 +56,14 @@ def renormalised(x):
         renormalised,
         used_twice,
         used_twice_then_dropped,
+        used_and(lambda p: (p[:, 0] + 1e-9).log()),
+        used_and(lambda p: (1 - p).clamp(min=1e-7).log()),
+        used_and(lambda p: (p.flip(0) + 1e-9).log()),
     ],
 )
 def test_a_logarithm_or_a_quotient_of_probabilities(function):
-    report = check(function, activation(64, 64, scale=3), floor=34, kept=None, saves=1)
+    # A clamp's mask may come on top of the exact probabilities.
+    report = check(function, activation(64, 64, scale=3), floor=34, kept=None, saves=0.98)
     assert function is renormalised or kinds_of(report, "softmax") == {"exact"}
 
 
@@ -74,6 +82,8 @@ def test_probabilities_that_leave_the_scope():
     [
         lambda x: ((x - x.T) ** 2 + 1e-6).sqrt(),
         lambda x: (x * x + 1e-6).log(),
+        lambda x: (s := x * x).mean() + (s + 1e-12).sqrt(),
+        lambda x: ((s := x * x) + 1e-12).sqrt() + s.mean(),
         lambda x: (x.relu().square() + x.T.relu().square() + 1e-8).sqrt(),
         lambda x: (x.view(-1, 2).relu().pow(2).sum(-1) + 1e-12).sqrt(),
         lambda x: (
@@ -100,6 +110,7 @@ def over_channels(x, _, w):
         (rms_by_hand, (..., 2, slice(None))),
         (layer_norm_by_hand, (..., 2, slice(None))),
         (over_channels, (..., 2, 3)),
+        (lambda x, *_: x * (x.pow(2).mean(axis=1, keepdims=True) + 1e-6).rsqrt(), (..., 2, 3)),
         (lambda x, *_: F.batch_norm(x, None, None, training=True), (slice(None), 3)),
         (lambda x, *_: F.instance_norm(x), (1, 3)),
         (lambda x, *_: F.group_norm(x, 4), (1, slice(4))),

@@ -4,7 +4,8 @@ import math
 
 import pytest
 import torch
-from checking import check, skip_if_pytorch_cannot
+import torch.nn.functional as F
+from checking import activation, check, check_exact, skip_if_pytorch_cannot
 from operator_cases import CASES
 
 from actnn.codec.format import EXACT, Format
@@ -116,3 +117,23 @@ def test_when_packing_saves_nothing_each_case_that_packs_fails(fault, monkeypatc
     else:  # which the report cannot know
         monkeypatch.setattr(Format, "pack", pack_and_keep)
     assert list(passing([name for name in CASES if "packed" in CASES[name].kept][::3])) == []
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: F.scaled_dot_product_attention(x, x, x, scale=torch.tensor(0.2)),
+        lambda x: torch.baddbmm(x, x, x, alpha=torch.tensor(0.2)),
+        lambda x: F.layer_norm(x, [torch.tensor(32)]),
+        lambda x: F.group_norm(x, 4, eps=torch.tensor(1e-5)),
+    ],
+)
+def test_a_tensor_in_place_of_a_number_leaves_the_call_to_pytorch(function):
+    check_exact(function, activation(4, 32, 32))
+
+
+def test_an_out_of_none():
+    def function(x):
+        return torch.tanh(x, out=None) @ x
+
+    check(function, activation(64, 64), floor=34, kept="packed derived")

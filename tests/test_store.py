@@ -263,11 +263,14 @@ def one_channel_last(x, w):
         lambda x, w: F.linear((x * torch.einsum("ij,ij->", x, x.T) * 1e-3).softmax(-1), w),
         lambda x, w: (F.linear(x, w) / torch.tensor(1 + 2j)).real,
         lambda x, w: torch.where(x > 0, x * w[0], 1j).real,
-        lambda x, w: F.linear(F.elu_(x, scale=2.0), w),
     ],
 )
 def test_unusual_programs(x, w, function):
     check(function, x, w, floor=30)
+
+
+def test_an_option_that_the_rule_lacks(x, w):
+    check_exact(lambda x, w: F.linear(F.elu_(x, scale=2.0), w), x, w)
 
 
 @pytest.mark.parametrize("bad", [math.nan, math.inf])

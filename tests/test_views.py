@@ -120,3 +120,24 @@ def test_a_write_through_a_tensor_that_was_given_the_same_data():
         return F.linear(y, w)
 
     check(function, activation(64, 64), weight(8, 64), floor=34)
+
+
+def test_a_result_that_is_a_view_may_be_overwritten():
+    inputs = activation(4, 32, 64), weight(64, 64), weight(64)
+    check(lambda x, w, b: F.linear(x, w, b).relu_(), *inputs, floor=34, kept="packed mask")
+
+
+def test_a_negated_view_is_not_taken_for_its_opposite():
+    def function(a, b, w):
+        z = torch.complex(a, b)
+        return F.linear(z.imag, w) + 2 * F.linear(z.conj().imag, w)
+
+    check(function, activation(64, 64), activation(64, 64), weight(8, 64), floor=34, saves=0.9)
+
+
+@pytest.mark.parametrize("beside", [torch.neg, torch.clone, lambda x: x, lambda x: x + 1])
+def test_a_concatenation_of_a_value_and_what_follows_from_it(beside):
+    def function(x, w):
+        return F.linear(torch.cat([x, beside(x)], 1), w)
+
+    check(function, activation(64, 64), weight(8, 128), floor=34)

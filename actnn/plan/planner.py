@@ -169,13 +169,16 @@ class Planner:
         if stored.passes > MOST_PASSES:
             return []
         packs: list[Pack | None] = []
-        later: list[Instruction] = []
-        for part in parts:
-            if self._is_readable(part.number):
-                packs.append(None)
-                continue
-            packs.append(Pack(part.number if part.is_whole else None, _PACKED))
-            later += self._note_stored(part.number, _PACKED) if part.is_whole else []
+        packed: list[int] = []
+        for part, each in zip(parts, known, strict=True):
+            is_there = each is not None or part.number in packed
+            packs.append(
+                None if is_there else Pack(part.number if part.is_whole else None, _PACKED)
+            )
+            if part.is_whole and not is_there:
+                packed.append(part.number)
+                self._waiting.pop(part.number, None)  # perhaps for another part
+        later = [step for each in packed for step in self._note_stored(each, _PACKED)]
         return [Join(number, stored, tuple(packs)), *later, *self._note_stored(number, stored)]
 
     def _note_stored(self, number: int, stored: Stored) -> list[Instruction]:

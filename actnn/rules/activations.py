@@ -94,9 +94,8 @@ def _elementwise(
 @rule_for(*_FUNCTIONS, *(f"{name}_" for name in _FUNCTIONS))
 def activation(rule: Rule, input: Operand, *args: Any, **options: Any) -> None:
     rule.in_place |= bool(options.pop("inplace", False))
-    has_scales = rule.name == "elu" and (len(args) > 1 or set(options) - {"alpha"})  # only elu_ has
-    if len(rule.operands) > 1 or has_scales:
-        return
+    if rule.name == "elu" and (len(args) > 1 or set(options) - {"alpha"}):
+        return  # only elu_ has scales
     kernel = partial(_KERNELS[rule.name], **options) if rule.name in _KERNELS else None
     function = bind_options(_FUNCTIONS[rule.name], *args, **options)
     overwriting = getattr(torch.ops.aten, f"{rule.name}_", None)

@@ -21,7 +21,7 @@ MOSTLY_VIEWS.update(_CASTS, spellings("contiguous", *_RESHAPES))
 
 
 @rule_for(*_CASTS, "clone", "contiguous")
-def copy(rule: Rule, input: Operand, *args: Any, **options: Any) -> None:
+def copy(rule: Rule, input: Operand, *args: Operand | Any, **options: Operand | Any) -> None:
     """A copy of a broadcast is served by packing what was broadcast."""
     if input.is_packable:
         rule.may_convert = rule.function in _CASTS
@@ -30,7 +30,7 @@ def copy(rule: Rule, input: Operand, *args: Any, **options: Any) -> None:
 
 
 @rule_for(*_RESHAPES)
-def reshape(rule: Rule, input: Operand, *args: Any, **options: Any) -> None:
+def reshape(rule: Rule, input: Operand, *args: Operand | Any, **options: Operand | Any) -> None:
     rule.result_layout = input.geometry.ordered(())
     copy(rule, input)
 

@@ -42,7 +42,7 @@ def index_select(rule: Rule, input: Operand, dim: int, index: Operand) -> None:
 
 
 @rule_for(Tensor.__getitem__, takes_sequences=True)
-def get_item(rule: Rule, input: Operand, index: Any) -> None:
+def get_item(rule: Rule, input: Operand, index: Operand | Any) -> None:
     picks_rows = isinstance(index, Operand) and index.ndim == 1 and index.dtype == torch.int64
     if picks_rows and index.device == input.device:
         _derive_selection(rule, input, 0, index)

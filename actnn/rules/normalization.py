@@ -26,17 +26,19 @@ from actnn.saved.sources import Recipe
 from actnn.tape import Form, Kind
 
 aten = torch.ops.aten
-Optional = Operand | None
+OptionalOperand = Operand | None
 Run = Callable[[], Tensor]
 Outcome = tuple[Tensor, Sequence[Any] | None]
 _INPUT, _WEIGHT = 0, 1  # the reads
 
 
-def _tensor(x: Optional, tensors: Sequence[Tensor]) -> Any:
+def _tensor(x: OptionalOperand, tensors: Sequence[Tensor]) -> Any:
     return None if x is None else tensors[x.position].detach()
 
 
-def _keep(rule: Rule, x: Operand, style: styles.Style, weight: Optional, bias: Optional) -> bool:
+def _keep(
+    rule: Rule, x: Operand, style: styles.Style, weight: OptionalOperand, bias: OptionalOperand
+) -> bool:
     """Returns whether there is a weight to read."""
     rule.lossy(x, style, affine=(bias, weight))
     if weight is not None:
@@ -44,7 +46,7 @@ def _keep(rule: Rule, x: Operand, style: styles.Style, weight: Optional, bias: O
     return weight is not None
 
 
-def _affine_size(weight: Optional, bias: Optional) -> int:
+def _affine_size(weight: OptionalOperand, bias: OptionalOperand) -> int:
     return next((x.numel for x in (weight, bias) if x is not None), 1)
 
 
@@ -58,7 +60,11 @@ def _with_statistics(run: Run, _: object) -> Outcome:
 
 
 def _factor_and_shift(
-    x: Operand, weight: Optional, bias: Optional, tensors: Sequence[Tensor], extras: Sequence[Any]
+    x: Operand,
+    weight: OptionalOperand,
+    bias: OptionalOperand,
+    tensors: Sequence[Tensor],
+    extras: Sequence[Any],
 ) -> Sequence[Tensor]:
     """The statistics are by channel, or by item of the batch and group of channels."""
     mean, factor = extras[0].float(), extras[1].float()
@@ -73,7 +79,9 @@ def _factor_and_shift(
 _AFFINE = Recipe(lambda x, factor, shift: x.mul_(factor).add_(shift), passes=2, form=Form.NORM)
 
 
-def _derive_by_channel(rule: Rule, x: Operand, weight: Optional, bias: Optional) -> None:
+def _derive_by_channel(
+    rule: Rule, x: Operand, weight: OptionalOperand, bias: OptionalOperand
+) -> None:
     rule.constants = partial(_factor_and_shift, x, weight, bias)
     rule.derive(_AFFINE, x, is_elementwise=False)
 
@@ -103,7 +111,7 @@ def _with_running_statistics(
 
 
 def _frozen_forward(
-    statistics: Callable[..., Any], weight: Optional, run: Run, tensors: Sequence[Tensor]
+    statistics: Callable[..., Any], weight: OptionalOperand, run: Run, tensors: Sequence[Tensor]
 ) -> Outcome:
     out, (mean, inverse, *_) = statistics(run, tensors)
     factor = inverse.clone() if weight is None else inverse * _tensor(weight, tensors)
@@ -119,10 +127,10 @@ def _frozen_backward(grad: Tensor, saved: Reading) -> Gradients:
 def batch_norm(
     rule: Rule,
     input: Operand,
-    running_mean: Optional,
-    running_var: Optional,
-    weight: Optional = None,
-    bias: Optional = None,
+    running_mean: OptionalOperand,
+    running_var: OptionalOperand,
+    weight: OptionalOperand = None,
+    bias: OptionalOperand = None,
     training: bool = False,
     momentum: float = 0.1,
     eps: float = 1e-5,
@@ -148,10 +156,10 @@ def batch_norm(
 def positional_batch_norm(
     rule: Rule,
     input: Operand,
-    weight: Optional,
-    bias: Optional,
-    mean: Optional,
-    variance: Optional,
+    weight: OptionalOperand,
+    bias: OptionalOperand,
+    mean: OptionalOperand,
+    variance: OptionalOperand,
     training: bool,
     momentum: float,
     eps: float,
@@ -198,8 +206,8 @@ def group_norm(
     rule: Rule,
     input: Operand,
     num_groups: int,
-    weight: Optional = None,
-    bias: Optional = None,
+    weight: OptionalOperand = None,
+    bias: OptionalOperand = None,
     eps: float = 1e-5,
     cudnn_enabled: bool = True,
 ) -> None:
@@ -215,10 +223,10 @@ def group_norm(
 def instance_norm(
     rule: Rule,
     input: Operand,
-    running_mean: Optional = None,
-    running_var: Optional = None,
-    weight: Optional = None,
-    bias: Optional = None,
+    running_mean: OptionalOperand = None,
+    running_var: OptionalOperand = None,
+    weight: OptionalOperand = None,
+    bias: OptionalOperand = None,
     use_input_stats: bool = True,
     momentum: float = 0.1,
     eps: float = 1e-5,
@@ -238,14 +246,14 @@ def _normalized(steps: Sequence[Any], x: Tensor, *operands: Tensor) -> Tensor:
 
 
 def _row_constants(
-    weight: Optional, bias: Optional, tensors: Sequence[Tensor], extras: Sequence[Any]
+    weight: OptionalOperand, bias: OptionalOperand, tensors: Sequence[Tensor], extras: Sequence[Any]
 ) -> Sequence[Tensor]:
     found = *extras, _tensor(weight, tensors), _tensor(bias, tensors)
     return [each.clone() for each in found if each is not None]
 
 
 def _keep_rows(
-    rule: Rule, x: Operand, shape: Sequence[int], weight: Optional, bias: Optional
+    rule: Rule, x: Operand, shape: Sequence[int], weight: OptionalOperand, bias: OptionalOperand
 ) -> bool:
     rule.kind = Kind.PRODUCT
     style = styles.normalized_rows(x.geometry, range(-len(shape), 0), _affine_size(weight, bias))
@@ -253,7 +261,7 @@ def _keep_rows(
 
 
 def _derive_by_row(
-    rule: Rule, x: Operand, has_mean: bool, weight: Optional, bias: Optional
+    rule: Rule, x: Operand, has_mean: bool, weight: OptionalOperand, bias: OptionalOperand
 ) -> None:
     if 8 * _affine_size(weight, bias) <= x.numel:
         steps = Tensor.sub_, Tensor.mul_, Tensor.mul_, Tensor.add_
@@ -281,8 +289,8 @@ def layer_norm(
     rule: Rule,
     input: Operand,
     normalized_shape: Sequence[int],
-    weight: Optional = None,
-    bias: Optional = None,
+    weight: OptionalOperand = None,
+    bias: OptionalOperand = None,
     eps: float = 1e-5,
     cudnn_enable: bool = True,
 ) -> None:
@@ -320,7 +328,7 @@ def rms_norm(
     rule: Rule,
     input: Operand,
     normalized_shape: Sequence[int],
-    weight: Optional = None,
+    weight: OptionalOperand = None,
     eps: float | None = None,
 ) -> None:
     if input.is_packable:

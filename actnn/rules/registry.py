@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
@@ -17,6 +18,7 @@ class Registered(NamedTuple):
     function: Callable[..., None]
     takes_sparse: bool
     takes_sequences: bool  # of tensors
+    parameters: inspect.Signature  # only those whose annotation names `Operand` take tensors
 
 
 RULES: dict[Any, Registered] = {}
@@ -40,9 +42,12 @@ def rule_for(
     """Registers a function for torch's functions, or for names in all their spellings."""
 
     def register(function: _Function) -> _Function:
+        registered = Registered(
+            function, takes_sparse, takes_sequences, inspect.signature(function)
+        )
         for operator in filter(None, operators):
             for each in spellings(operator) if isinstance(operator, str) else [operator]:
-                RULES[each] = Registered(function, takes_sparse, takes_sequences)
+                RULES[each] = registered
         return function
 
     return register

@@ -51,7 +51,7 @@ def _backward(dim: int, grad: Tensor, saved: Reading) -> Gradients:
 
 @rule_for("softmax")
 def softmax(rule: Rule, input: Operand, dim: int, *args: Any, **options: Any) -> None:
-    if not isinstance(dim, int) or not input.is_packable or len(rule.operands) > 1:
+    if not isinstance(dim, int) or not input.is_packable:
         return
     # Hooks would hold the exact probabilities for good.
     if torch.float64 in (*args, *options.values()) or rule.setting.has_hooks:

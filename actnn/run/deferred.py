@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from actnn._torch.compiler import hint
+from actnn._torch.dispatch import is_ordinary
 from actnn.codec.geometry import geometry_of
 from actnn.rules.rule import Rule
 from actnn.rules.styles import Style
@@ -32,6 +33,7 @@ class Deferred:
 
     original: Unchanged  # as the program has it
     square: Callable[[], Activation | None] | None = None  # if it is a square's input
+    is_unsafe = False  # an operator that may divide by it has come already
 
     def __init__(self, kept: Kept, style: Style, step: Step, row: Row) -> None:
         self._kept, self.style, self.step, self.row = ref(kept), style, step, row
@@ -88,8 +90,8 @@ class Deferrals:
         return found
 
     def pass_on(self, tensors: Sequence[Tensor], out: Any) -> None:
-        """Whatever divides by an elementwise result may in effect divide by its operands."""
-        if (behind := self._behind(tensors)) and isinstance(out, Tensor):
+        """Whatever divides by an elementwise or unknown result may in effect divide by these."""
+        if (behind := self._behind(tensors)) and isinstance(out, Tensor) and is_ordinary(out):
             storage, waiting = out.untyped_storage(), filter(Deferred.may_change, behind)
             self.behind.put(
                 storage, latest := tuple(dict.fromkeys(waiting))[-_MOST_BEHIND_A_VALUE:]
@@ -115,6 +117,7 @@ class Deferrals:
     def restore_behind(self, x: Tensor) -> None:
         """A node keeps `x` exact: it may be the logarithm or the root that was feared."""
         for each in self._behind([x]):
+            each.is_unsafe = True
             each.restore()
 
     def still_exact(self) -> Iterator[tuple[Step, Row, Tensor]]:

@@ -99,6 +99,8 @@ class Executor:
         guard: tuple[Any, ...] = (rule.number,)
         for at, operand, geometry in rule.followed:
             x = tensors[at]
+            if x.is_neg():  # it shares memory with its opposite
+                raise UnusualTensorError
             if offset := x.storage_offset():
                 geometry = geometry.at(offset)  # type: ignore[arg-type]
             memory = memories.of(x)

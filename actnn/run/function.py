@@ -32,7 +32,8 @@ class Compressed(torch.autograd.Function):
         output, ctx.holdings, exact = job
         ctx.save_for_backward(*exact)
         if type(output) is tuple:
-            return output[0](*output[1], **output[2])
+            # As a view made in here, the result could not be overwritten.
+            return output[0](*output[1], **output[2]).detach()
         if output is inputs[0]:
             ctx.mark_dirty(output)
             return output

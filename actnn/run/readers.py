@@ -67,7 +67,7 @@ def _read_released(rule: Rule, x: Operand, style: styles.Style, dims: Sequence[i
 
 def release(executor: Executor, deferred: Deferred, dims: Sequence[int]) -> None:
     """Packs a tensor that was deferred, with its rows over `dims` apart if there are any."""
-    if (x := deferred.exact()) is not None:
+    if not deferred.is_unsafe and (x := deferred.exact()) is not None:
         declared = _read_released, deferred.style, dims
         if kept := _keep(executor, deferred.step, deferred.row, x, declared)[0]:
             deferred.release(kept)

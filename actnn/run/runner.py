@@ -160,20 +160,22 @@ class Runner(TorchFunctionMode):
             return self._leave(func, args, kwargs, out, _why_unusual(args, kwargs))
         rule = rule or self._new_rule(func, args, kwargs, tensors, hooks, signature)
         executor = self.executor
-        deferrals = executor.deferrals
+        deferrals, released = executor.deferrals, None
         if deferrals.behind and (rule.released or rule.reduced is not None):
-            for each in deferrals.released_by(rule, tensors):
+            for each in (released := deferrals.released_by(rule, tensors)):
                 release(executor, each, rule.reduced or ())
         if rule.operator and (
             rule.needs_stored is None or executor.memories.is_known(tensors[rule.needs_stored])
         ):
             out = self._planned(rule, scope, tensors, (func, args, kwargs), out)
+            if deferrals.behind and rule.is_elementwise:
+                deferrals.pass_on(tensors, out)
         else:
             out = func(*args, **kwargs) if out is None else out
             if rule.operands:  # it has none if no gradient is needed
+                if deferrals.behind and not released:
+                    deferrals.pass_on(tensors, out)
                 self.others.add_left(rule, rule.left_because, out, tensors, scope)
-        if deferrals.behind and rule.is_elementwise:
-            deferrals.pass_on(tensors, out)
         if rule.may_add_fills or (self.fills and rule.passes_fills and self.fills.among(tensors)):
             self.fills.follow(func, args, kwargs, out)
         return out
@@ -244,6 +246,8 @@ class Runner(TorchFunctionMode):
     ) -> Any:
         out = func(*args, **kwargs) if out is None else out
         if next_node_number() != self.nodes.next:
+            if (deferrals := self.executor.deferrals).behind:
+                deferrals.pass_on([*filter(is_ordinary, tensors)], out)
             self.others.add_small(out, scope)
         if func in TAKES_A_NUMBER or (
             self.fills and func not in STOPS and self.fills.among(tensors)
@@ -261,6 +265,8 @@ class Runner(TorchFunctionMode):
             return out
         if next_node_number() != self.nodes.next:
             written = args[0] if func is Tensor.__setitem__ else out
+            if (deferrals := self.executor.deferrals).behind:
+                deferrals.pass_on([*filter(is_ordinary, tensors_in([args, kwargs]))], written)
             self.others.add_result(written, reason, self.scopes[-1])
         if self.fills or func in TAKES_A_NUMBER:
             self.fills.follow(func, args, kwargs, out)

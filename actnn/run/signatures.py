@@ -19,6 +19,9 @@ from actnn.tape import LEAST_ELEMENTS
 # With the strides, what a signature has of a tensor.
 facts_of = attrgetter("shape", "dtype", "requires_grad", "device", "layout")
 Getter = Callable[[Sequence[Any]], Any]
+# NumPy's keywords, which PyTorch's parser takes for its own.
+_ALIASES = {"axis": "dim", "keepdims": "keepdim", "x": "input", "a": "input", "x1": "input"}
+_ALIASES["x2"] = "other"
 
 
 def getter(positions: Sequence[int]) -> Getter:
@@ -76,6 +79,23 @@ def _why_no_rule_applies(operands: Sequence[Operand], takes_sparse: bool) -> str
     return "small" if is_small or any(x.numel == 0 for x in operands) else ""
 
 
+def _takes_tensor_for_number(
+    registered: Registered, rule: Rule, args: Sequence[Any], options: dict[str, Any]
+) -> bool:
+    """As in `eps=torch.tensor(1e-5)`. Its value is no part of the signature."""
+    declared = registered.parameters
+    return any(
+        "Operand" not in declared.parameters[name].annotation and _has_operand(value)
+        for name, value in declared.bind(rule, *args, **options).arguments.items()
+    )
+
+
+def _has_operand(x: Any) -> bool:
+    if isinstance(x, (tuple, dict)):
+        return any(map(_has_operand, x.values() if isinstance(x, dict) else x))
+    return isinstance(x, Operand)
+
+
 def rule_for_call(
     registered: Registered,
     function: Any,
@@ -97,10 +117,15 @@ def rule_for_call(
     # As in x * x. The signature tells whether the first and the last are one tensor.
     each = iter([*operands[:-1], operands[0] if tensors[0] is tensors[-1] else operands[-1]])
     given, named = _described(args, each), _described([*kwargs.values()], each)
+    options = {_ALIASES.get(name, name): x for name, x in zip(kwargs, named, strict=True)}
+    if options.get("out") is None:
+        options.pop("out", None)
     try:
-        registered.function(rule, *given, **dict(zip(kwargs, named, strict=True)))
+        if "out" in options or _takes_tensor_for_number(registered, rule, given, options):
+            return rule
+        registered.function(rule, *given, **options)
     except (TypeError, ValueError, LookupError, ArithmeticError, AttributeError, RuntimeError):
-        # Arguments that the rule lacks, such as `out`, or that PyTorch is about to refuse.
+        # Arguments that the rule lacks, or that PyTorch is about to refuse.
         return Rule(function, operands, setting)
     rule.finish()
     return rule
