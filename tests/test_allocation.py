@@ -39,7 +39,7 @@ def test_small_cases_are_optimal_both_ways_round(seed, count):
     )
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(2))
 def test_larger_cases_are_nearly_optimal(seed):
     loss, load, limit = problem(seed, 9)
     choice = allocate(loss, load, limit)

@@ -67,7 +67,7 @@ def test_a_failed_launch_is_an_error_with_its_cause(emulated_folder):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="preloads the sanitizers' runtime")
 def test_the_codec_suite_passes_under_the_sanitizers(tmp_path):
-    flags = ["-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+    flags = ["-O0", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
     build_emulated(tmp_path, flags=flags)
     build.build_cpu(compiler(), tmp_path / build.library_name("cpu"), flags)
     runtimes = [

@@ -67,7 +67,8 @@ def test_with_packed_checkpoints(moves):
 @pytest.mark.parametrize("offload", [False, True])
 def test_with_save_on_cpu(offload):
     (plain, ours), batch = twins(offload=offload), Transformer.batch(0)
-    with torch.autograd.graph.save_on_cpu(pin_memory=batch.is_cuda):  # which reads them at once
+    # Unpinned, it reads them at once. It makes its copies on the default device.
+    with torch.autograd.graph.save_on_cpu(pin_memory=batch.is_cuda), torch.device("cpu"):
         found, (before, after) = (
             whole_gradient(ours, batch),
             (memory(m, batch) for m in (plain, ours)),

@@ -16,11 +16,13 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 def test_the_gpu_check_runs_small_on_the_cpu(tmp_path):
     path = tmp_path / "result.json"
     # The build would replace the libraries that this process has loaded.
-    options = ["--device=cpu", "--small", f"--output={path}", "--skip=build"]
+    # ResNet-50's stage is the Llama's with another model.
+    options = ["--device=cpu", "--small", f"--output={path}", "--skip", "build", "resnet50"]
     done = subprocess.run([sys.executable, ROOT / "experiments/gpu_check.py", *options])
     stages = json.loads(path.read_text())["stages"]
     assert {name: each for name, each in stages.items() if each["status"] != "passed"} == {
-        "build": {"status": "skipped"}
+        "build": {"status": "skipped"},
+        "resnet50": {"status": "skipped"},
     }
     assert done.returncode == 0
     assert (

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from checking import activation, compressed_in, decibels, run, same_bits, weight
+from checking import activation, as_activation, compressed_in, decibels, run, same_bits, weight
 from small_models import Block, ConvNet, Transformer, gradients, memory, twins
 from test_random_graphs import SIDE, STEPS
 from torch import nn
@@ -82,6 +82,8 @@ def test_a_program_that_changes_gets_what_it_would_with_no_tape(seed):
     for _, (function, inputs) in zip(range(8), changing_program(seed), strict=False):
         novice = actnn.Compressor(**options)
         novice.load_state_dict(veteran.state_dict())
+        with actnn.Compressor(**options):  # older torches cache a scalar for each shape
+            function(*map(as_activation, inputs))
         plain, first, later = (run(function, inputs, s) for s in (nullcontext(), novice, veteran))
         assert same_bits(later.output, plain.output)
         assert all(map(torch.equal, later.gradients, first.gradients))
