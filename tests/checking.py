@@ -100,7 +100,7 @@ def check(function, *inputs, floor=math.inf, kept="packed", saves=1.5, bits=8, o
     compressor.freeze()
     again = run(function, inputs, compressor, order)
     assert all(map(same_bits, (again.output, *again.gradients), (ours.output, *ours.gradients)))
-    assert again.held <= ours.held, f"{ours.held}, then {again.held}"
+    assert again.held * saves <= plain.held + 60, f"{plain.held} -> {again.held}"
     return report
 
 

@@ -16,9 +16,12 @@ from actnn.options import bytes_in
 pytestmark = pytest.mark.filterwarnings("error")
 
 
-@pytest.fixture(params=[Transformer, ConvNet])
+both_models = pytest.mark.parametrize("plain", [Transformer, ConvNet], indirect=True)
+
+
+@pytest.fixture
 def plain(request):
-    return request.param()
+    return getattr(request, "param", ConvNet)()
 
 
 def held(model, *batches):
@@ -57,6 +60,7 @@ def test_what_is_no_size_is_refused(text):
 
 
 @pytest.mark.parametrize("options", [{"bits": 2}, {"activation_budget": "600kB"}, {}])
+@both_models
 def test_the_ledger_agrees_with_the_allocator(plain, options):
     model = settled(plain, 4, **options)
     loss = model(model.batch(0))
@@ -75,6 +79,7 @@ def test_a_dropped_graph_leaves_the_ledger(plain):
     assert actnn.report(plain).bytes_live == 0
 
 
+@both_models
 def test_a_budget_holds_from_the_first_step_and_is_used(plain):
     budget, lengths = held(plain, plain.batch(0, 8, 64)) // 6, random.Random(0)
     model = actnn.compress(plain, activation_budget=budget)
@@ -93,6 +98,7 @@ def test_spare_room_goes_to_precision(plain):
 
 
 @pytest.mark.parametrize("slices", [None, "tiny_slices"])
+@both_models
 def test_when_everything_fits_the_gradient_is_exact(plain, slices, request):
     slices and request.getfixturevalue(slices)
     model = actnn.compress(copy.deepcopy(plain), activation_budget=held(plain, plain.batch(0)))

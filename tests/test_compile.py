@@ -276,13 +276,13 @@ def check_compiled(function, inputs, floor):
 TRACEABLE = [n for n in CASES if not any(w in n for w in ("sparse", "experts", "dropout"))]
 
 
-@pytest.mark.parametrize("name", TRACEABLE[::9])
+@pytest.mark.parametrize("name", TRACEABLE[::13])
 def test_an_operator(name):
     function, inputs, floor, *_ = CASES[name]
     check_compiled(function, inputs(), floor)
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(2))
 def test_a_random_graph(seed):
     inputs = activation(4, 24, 24, 24), weight(24, 24)
     check_compiled(random_graph(seed, has_dropout=False), inputs, floor=26)

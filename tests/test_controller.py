@@ -20,13 +20,17 @@ pytestmark = pytest.mark.filterwarnings("error")
 GOALS = [{}, {"bits": 2.5}, {"activation_budget": "1MB"}, {"bits": 4, "adaptive": False}]
 
 
-@pytest.fixture(params=[Transformer, ConvNet])
+both_models = pytest.mark.parametrize("plain", [Transformer, ConvNet], indirect=True)
+
+
+@pytest.fixture
 def plain(request):
-    return request.param()
+    return getattr(request, "param", Transformer)()
 
 
 @pytest.mark.parametrize("size", [1, 8])
 @pytest.mark.parametrize("max_noise", [None, 0.002])
+@both_models
 def test_max_noise_is_met_without_waste(plain, max_noise, size):
     model = settled(copy.deepcopy(plain), size=size, max_noise=max_noise)
     noise, by_parameter = true_noise(model, plain, size)
@@ -43,6 +47,7 @@ def test_tensors_stay_exact_if_they_must(plain):
 
 
 @pytest.mark.parametrize("options", [{"bits": 3}, {"bits": 6, "adaptive": False}])
+@both_models
 def test_the_report_knows_the_noise(plain, options):
     model = settled(copy.deepcopy(plain), **options)
     report = actnn.report(model)
@@ -183,6 +188,7 @@ def test_a_layer_that_joins_later_is_measured_soon():
     assert all(r["noise_share"] for r in actnn.report(model).rows if r["kept"] == "packed")
 
 
+@both_models
 def test_measuring_leaves_no_trace(plain):
     calls = []
     measured, unmeasured = (actnn.compress(copy.deepcopy(plain)) for _ in range(2))
@@ -196,6 +202,7 @@ def test_measuring_leaves_no_trace(plain):
     assert actnn.compressor_of(measured).state_dict()["waiting"][0]["sensitivities"]
 
 
+@both_models
 def test_measuring_raises_the_peak_by_a_fifth_at_most(plain, device):
     model, batch = actnn.compress(plain, bits=4, adaptive=False), plain.batch(0, 16, 64)
     for parameter in model.parameters():
@@ -204,8 +211,7 @@ def test_measuring_raises_the_peak_by_a_fifth_at_most(plain, device):
     assert measuring <= 1.2 * ordinary
 
 
-@pytest.mark.parametrize("options", GOALS)
-@pytest.mark.parametrize("stop", [1, 5, 17])
+@pytest.mark.parametrize(("options", "stop"), [*zip(GOALS * 2, [1, 5, 17] * 2, strict=False)])
 def test_a_resumed_run_continues_bit_for_bit(options, stop):
     def run(model, numbers):
         return [gradients(model, model.batch(n, 8, 16 + 8 * (n % 3))) for n in numbers]

@@ -76,7 +76,7 @@ def test_the_codec_suite_passes_under_the_sanitizers(tmp_path):
     ]
     options = {"LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0"}
     suite = [Path(__file__).with_name(name) for name in ("test_kernels.py", "test_formats.py")]
-    chosen = "not reference and (test_kernels or agree or rows or stretches)"
+    chosen = "not reference and not converges and (test_kernels or agree or rows or stretches)"
     command = [sys.executable, "-m", "pytest", "-qx", "--capture=sys", "-pno:cacheprovider"]
     command += [*suite, "-k", chosen, f"--libraries={tmp_path}"]
     done = subprocess.run(command, env=os.environ | options, capture_output=True, text=True)

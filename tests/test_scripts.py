@@ -13,22 +13,34 @@ ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
+# These share a process here, which saves importing torch for each.
+STAGES = "bandwidth resnet50 llama huge_tensor no_synchronisation streams_and_graphs sanitizer"
+IN_TURN = """
+import sys, gpu_stages
+for stage in sys.argv[1:]:
+    sys.argv[1:] = stage, "cpu", "--small"
+    gpu_stages.main()
+"""
+
+
 def test_the_gpu_check_runs_small_on_the_cpu(tmp_path):
     path = tmp_path / "result.json"
     # The build would replace the libraries that this process has loaded.
-    # ResNet-50's stage is the Llama's with another model.
-    options = ["--device=cpu", "--small", f"--output={path}", "--skip", "build", "resnet50"]
+    options = ["--device=cpu", "--small", f"--output={path}", "--skip", "build", *STAGES.split()]
     done = subprocess.run([sys.executable, ROOT / "experiments/gpu_check.py", *options])
     stages = json.loads(path.read_text())["stages"]
-    assert {name: each for name, each in stages.items() if each["status"] != "passed"} == {
-        "build": {"status": "skipped"},
-        "resnet50": {"status": "skipped"},
-    }
+    ran = {name: each["status"] for name, each in stages.items() if each["status"] != "skipped"}
+    assert ran == {"self_check": "passed", "tests": "passed"}
     assert done.returncode == 0
-    assert (
-        stages["llama"]["result"]["actnn-4"]["held_mib"]
-        < stages["llama"]["result"]["plain"]["held_mib"]
-    )
+
+
+def test_the_gpu_checks_other_stages():
+    command = [sys.executable, "-c", IN_TURN, *STAGES.split()]
+    printed = subprocess.check_output(command, cwd=ROOT / "experiments", text=True).splitlines()
+    lines = [line for line in printed if line.startswith("{")]
+    results = dict(zip(STAGES.split(), map(json.loads, lines), strict=True))
+    for model in ("resnet50", "llama"):
+        assert results[model]["actnn-4"]["held_mib"] < results[model]["plain"]["held_mib"]
 
 
 def code_in(page):

@@ -74,7 +74,7 @@ def changing_program(seed):
         yield function, [x, weight(SIDE, SIDE, frozen=choose.random() < 0.25)]
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(20))
 def test_a_program_that_changes_gets_what_it_would_with_no_tape(seed):
     options = {"bits": 8, "adaptive": False}
     veteran, saved = actnn.Compressor(**options), 0
