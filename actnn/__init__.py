@@ -8,6 +8,7 @@ from actnn.codec.quantizing import quantize
 from actnn.compat import *  # noqa: F403
 from actnn.compressor import Compressor, compress, compressor_of, remove, report
 from actnn.reporting import Report
+from actnn.resuming import ResumeCallback
 from actnn.run.custom import register_rule, save_for_backward, saved_tensors
 
 __version__ = "0.1.0"
@@ -16,6 +17,7 @@ __all__ = [
     "Compressor",
     "Packed",
     "Report",
+    "ResumeCallback",
     "audit",
     "choose_qparams",
     "compat",

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import argparse
 import platform
+import sys
+from collections.abc import Sequence
 
 import torch
 
@@ -18,7 +21,12 @@ def _status(device: torch.device) -> str:
         return f"PyTorch reference; {backends.explain(device.type, error)}"
 
 
-def main() -> None:
+def main(arguments: Sequence[str] = ()) -> None:
+    argparse.ArgumentParser(
+        "python -m actnn",
+        description="Prints the versions, and for each device whether the native kernels are on.",
+        epilog="To train with less memory, call actnn.compress(model) in your own script.",
+    ).parse_args(arguments)
     print(
         f"actnn {actnn.__version__}, torch {torch.__version__}, Python {platform.python_version()}"
     )
@@ -35,4 +43,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1:])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import math
+import statistics
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -12,7 +13,13 @@ import torch
 from torch import Tensor, nn
 
 from actnn.compressor import compressor_of
-from actnn.reporting.tables import aligned, printable
+from actnn.options import DEFAULT_NOISE
+from actnn.plan.estimates import LEAST_VARIANCE
+from actnn.reporting.tables import WIDTH, aligned, printable, shortened, wrapped
+
+_MOST_ROWS = 20
+_NEGLIGIBLE = 1e-3  # of the median parameter's gradient
+_LEEWAY = 1.5  # for one batch, and one draw of the noise
 
 
 class Audit:
@@ -21,27 +28,63 @@ class Audit:
     An error is the length of the difference from the exact gradient, over that gradient's length.
     """
 
-    def __init__(self, sums: dict[str, list[float]]) -> None:
-        """By parameter, the squared lengths of the exact and lossy gradients and their gap."""
+    def __init__(
+        self,
+        sums: dict[str, list[float]],
+        variance: float | None = None,
+        bound: float = DEFAULT_NOISE,
+    ) -> None:
+        """By parameter, the squared lengths of the exact and lossy gradients and their gap.
+
+        `variance` is the gradient's own, over its squared length, and `bound` the noise allowed.
+        """
         self.rows: list[dict[str, Any]] = [
             {"parameter": name, **_compared(*each)} for name, each in sums.items()
         ]
         whole = _compared(*map(sum, zip(*sums.values(), strict=True)))
         self.error: float = whole["error"]
         self.cosine: float = whole["cosine"]
+        self.noise: float | None = None if variance is None else self.error**2 / variance
+        self._bound = bound
 
     def __repr__(self) -> str:
+        # A bias before a norm has no true gradient, and so a large error that means nothing.
+        least = _NEGLIGIBLE * statistics.median(row["gradient"] for row in self.rows)
+        worst = sorted(
+            self.rows,
+            key=lambda r: (math.isnan(r["error"]), r["gradient"] > least, r["error"]),
+            reverse=True,
+        )
         table = [("parameter", "gradient", "error", "cosine")] + [
             (
-                printable(r["parameter"]),
+                shortened(printable(r["parameter"]), WIDTH - 32),
                 f"{r['gradient']:.3g}",
                 f"{r['error']:.3g}",
                 f"{r['cosine']:.5f}",
             )
-            for r in self.rows
+            for r in worst[:_MOST_ROWS]
         ]
         total = f"Whole gradient: error {self.error:.3g}, cosine {self.cosine:.5f}"
-        return "\n".join([*aligned(table, right=table[0][1:]), "", total])
+        rest = [f"and {more} more, in `rows`"] if (more := len(worst) - _MOST_ROWS) > 0 else []
+        return "\n".join(
+            [*wrapped([self._verdict()]), total, "", *aligned(table, table[0][1:]), *rest]
+        )
+
+    def _verdict(self) -> str:
+        if not math.isfinite(self.error):
+            return "Verdict: cannot tell. The exact gradient is zero, or a gradient is not finite."
+        if self.noise is None:  # the variance is between these shares of the squared gradient
+            least, most = self.error**2, self.error**2 / LEAST_VARIANCE
+            noise = f"between {least:.2g} and {most:.2g} (audit after a few training steps to know)"
+        else:
+            least = most = self.noise
+            noise = f"about {self.noise:.2g}"
+        limit = _LEEWAY * self._bound
+        verdict = "fine" if most <= limit else "too noisy" if least > limit else "cannot tell yet"
+        return (
+            f"Verdict: {verdict}. Noise is {noise} of the gradient's own variance; "
+            f"the bound is {self._bound:g}."
+        )
 
 
 def _compared(exact: float, lossy: float, gap: float) -> dict[str, float]:
@@ -120,4 +163,5 @@ def audit(model: nn.Module, loss_fn: Callable[..., Tensor]) -> Audit:
     for name, a, b in zip(named, exact, lossy, strict=True):
         a, b = a.to_dense().cpu().double(), b.to_dense().cpu().double()
         sums[name] = [x.square().sum().item() for x in (a, b, a - b)]
-    return Audit(sums)
+    controller = compressor._controller
+    return Audit(sums, controller.estimates.variance, controller.goal.max_noise or DEFAULT_NOISE)

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import difflib
 import threading
-import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property, partial
 from itertools import chain
@@ -14,36 +12,33 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from actnn import scoped_class
+from actnn import entry_points
 from actnn._torch import features
-from actnn._torch.checkpoints import running_checkpoint
-from actnn._torch.compiler import never_compiled, uncompiled_name
+from actnn._torch.checkpoints import is_recomputing, running_checkpoint
+from actnn._torch.compiler import never_compiled
 from actnn._torch.dispatch import is_functionalizing, is_transformed
-from actnn._torch.modules import innermost_module, running_modules
+from actnn._torch.modules import forward_modules, innermost_module, running_modules
 from actnn.codec.layout import GroupSize, Rounding
+from actnn.entry_points import MEMBER
+from actnn.membership import EXCLUDED, Place, check_exclusions, places_in, survey
 from actnn.options import Exclusions, Options, checked_options
-from actnn.plan.widths import Goal
 from actnn.reporting import Report
-from actnn.run import scopes
+from actnn.reporting.advice import TRANSFORMED, Advice, warn_if_trainer_has_resumed
+from actnn.run import derivatives, scopes
 from actnn.run.compiled.graph import take_over_compilation
 from actnn.run.compiled.marks import Mark
 from actnn.run.controller import Controller
 from actnn.run.nodes import tensors_in
-from actnn.run.runner import Runner
-from actnn.run.state import VERSION, controller_from, state_of
+from actnn.run.runner import Runner, thread
+from actnn.run.state import controller_from, state_of
 from actnn.run.step import Form, Step
 from actnn.run.tapes import Tapes
 from actnn.run.tracing import ON_COMPILE
-from actnn.scoped_class import MEMBER
+from actnn.run.usage import Usage
+from actnn.saved.entry import Entry
 
 _Module = TypeVar("_Module", bound=nn.Module)
 _thread = threading.local()
-_CHECKPOINTED = (
-    "most of this model's layers are checkpointed, and actnn leaves those to PyTorch. For speed, "
-    "turn checkpointing off (TRL and PEFT's k-bit preparation turn it on unasked: pass "
-    "gradient_checkpointing=False or use_gradient_checkpointing=False). For the least memory, "
-    "keep it and pass pack_checkpoints=True to actnn."
-)
 
 ON_COMPILE.append(take_over_compilation)
 
@@ -81,9 +76,12 @@ class Compressor:
 
     def _set_up(self, options: Options, controller: Controller) -> None:
         self._options, self._controller = options, controller
-        self._tapes = Tapes(options.form.plan_for, options.form.project is not None)
+        self._tapes = Tapes(
+            options.form.plan_for, options.form.project is not None, options.form.group_size
+        )
         features.warn_of_missing()
-        self._is_paused = self._has_checked_use = False
+        self._is_paused, self._may_exclude = False, bool(options.exclude)
+        self._advice = Advice(options.form.pack_checkpoints)
         self._mark = Mark(self, "", str(id(self)) if options.exclude else "")
 
     @never_compiled
@@ -131,9 +129,8 @@ class Compressor:
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        goal = Goal(**state["goal"]) if state.get("version") == VERSION else Goal()
-        controller = controller_from(state, goal)
-        self._set_up(Options(goal, Form(**state["form"]), state["exclude"]), controller)
+        controller = controller_from(state)
+        self._set_up(Options(controller.goal, Form(**state["form"]), state["exclude"]), controller)
 
     @contextmanager
     def _rehearsal(self, is_exact: bool) -> Iterator[None]:
@@ -147,59 +144,90 @@ class Compressor:
 
     def _scope(self, opener: object, is_whole: bool) -> AbstractContextManager[Runner | None]:
         is_off = self._is_paused or not features.is_on(features.COMPRESSION)
-        if is_off or not torch.is_grad_enabled() or is_transformed() or is_functionalizing():
+        if (
+            is_off
+            or not torch.is_grad_enabled()
+            or is_functionalizing()
+            or is_recomputing(is_whole)
+        ):
             return nullcontext()
-        current = scopes.thread.runner
+        if is_transformed():
+            if is_whole and not torch.jit.is_tracing():
+                self._advice.note_bypass(TRANSFORMED)
+            return nullcontext()
+        self._advice.remove_hooks()
+        current = thread.runner
         if current is not None and getattr(current.scopes[-1], "compressor", None) is self:
             return nullcontext(current)
         return scopes.opened(_Scope(self, id(opener), is_whole))
 
-    def _locate(self, modules: Iterable[nn.Module]) -> tuple[str, bool]:
-        """The name of the first of some modules, each inside the next, and if it is excluded."""
-        unnamed, excluded = "", False
+    def _locate(self, modules: Iterable[nn.Module]) -> tuple[str, str]:
+        """The name of the first of some modules, each inside the next, and why it stays exact."""
+        unnamed = excluded = ""
         for module in modules:
             member = vars(module).get(MEMBER)
             if member is not None and member.compressor is self:
                 name = ".".join(filter(None, [member.name, unnamed])) if unnamed else member.name
                 return name, excluded or member.excluded
             unnamed = unnamed or type(module).__name__
-            excluded = excluded or bool(self._options.matching(None, module))
+            excluded = EXCLUDED if self._options.matching(None, module) else excluded
         return unnamed, excluded
 
-    def _check_use(self) -> None:
-        """Once, after the first whole forward pass."""
-        self._has_checked_use = True
-        usage = self._controller.usage
-        if 2 * usage.checkpointed_layers > usage.layers:
-            if not self._options.form.pack_checkpoints:
-                warnings.warn(_CHECKPOINTED, stacklevel=2)
-        elif not usage.entries and (reason := self.report()._why_nothing_is_compressed()):
-            warnings.warn(f"actnn has compressed nothing: {reason}.", stacklevel=2)
+    def _enrol(self, model: nn.Module, prefix: str | None = None) -> None:
+        """Marks its modules. With its name as `prefix`, again, since some have joined it."""
+        members = {each: vars(each).get(MEMBER) for each in model.modules() if prefix is not None}
+        known = {
+            k: x.excluded for k, x in members.items() if x and x.compressor is self and x.excluded
+        }
+        for module, place in places_in(model, self._options, prefix or "", known).items():
+            member = members.get(module)
+            if member is None or (member.compressor is self and member.place != place):
+                vars(module)[MEMBER] = _Member(self, *place)
+            if prefix is None:
+                entry_points.attach(module, is_root=not place.name)
 
 
 class _Scope:
+    can_change_rules = True
+
     def __init__(self, compressor: Compressor, opener: int, is_whole: bool) -> None:
         self.compressor, self._opener, self._is_whole = compressor, opener, is_whole
-        self.may_exclude, self.tapes = bool(compressor._options.exclude), compressor._tapes
-        self.counts_layers = not compressor._has_checked_use
+        self.may_exclude, self.tapes = compressor._may_exclude, compressor._tapes
+        self.counts_layers = not compressor._advice.has_seen_forward
+        self._before: Usage | None = None  # up to a backward pass inside a module's forward
 
     @cached_property
     def step(self) -> Step:
-        owner = self.compressor
-        return Step(owner._controller, self._opener, owner._options.form, owner._tapes)
+        owner, controller = self.compressor, self.compressor._controller
+        if not (controller.steps or controller.usage.openers or controller.is_rehearsal):
+            warn_if_trainer_has_resumed()
+        last = controller.reported
+        step = Step(controller, self._opener, owner._options.form, owner._tapes, self._before)
+        if step.usage is not last and last.openers and not (self._before or step.is_rehearsal):
+            owner._advice.after_step(last)
+        return step
 
     def end_step(self, has_failed: bool = False) -> None:
-        step = vars(self).pop("step", None)
+        step, owner = vars(self).pop("step", None), self.compressor
         if step is not None:
             step.close(has_failed)
-        if self._is_whole and not (has_failed or self.compressor._has_checked_use):
-            self.compressor._check_use()
+            self._before = None if self._opener == id(owner) else step.usage
+        if self._is_whole and not (has_failed or owner._advice.has_seen_forward):
+            owner._advice.after_first_forward(owner._controller.reported)
 
-    def locate(self, skipped: int = 0) -> tuple[str, bool]:
+    def locate(self, skipped: int = 0) -> tuple[str, str]:
         member = innermost_module(skipped).get(MEMBER)
         if member is not None and member.compressor is self.compressor:
             return member.name, member.excluded
         return self.compressor._locate(running_modules())
+
+    def entries(self) -> list[Entry]:
+        return self.compressor._controller.meter.entries()
+
+    def refusal(self, entry: Entry) -> Exception:
+        taker = next(forward_modules())
+        member = vars(taker).get(MEMBER)
+        return derivatives.refusal(member and member.name, type(taker), entry)
 
     def mark(self) -> Mark:
         """That of the innermost running module."""
@@ -212,15 +240,17 @@ class _Member:
     """Marks a module of a compressed model."""
 
     def __init__(
-        self, compressor: Compressor, name: str, excluded: bool, pattern: str = ""
+        self, compressor: Compressor, name: str, excluded: str | bool, pattern: str = ""
     ) -> None:
-        """`pattern` tells which modules inside it are excluded."""
+        """See `Place`. Pickles of version 1 have a flag for `excluded`."""
+        excluded = EXCLUDED if excluded is True else excluded or ""
+        self.compressor, self.place = compressor, Place(name, excluded, pattern)
+        self.name, self.excluded, self.mark = name, excluded, Mark(compressor, name, pattern)
         self.is_block = name[-1:].isdigit()  # one of a series, which starts a tape
-        self.compressor, self.name, self.excluded = compressor, name, excluded
-        self.pattern, self.mark = pattern, Mark(compressor, name, pattern)
+        compressor._may_exclude |= bool(excluded)
 
     def __reduce__(self) -> Any:
-        return _Member, (self.compressor, self.name, self.excluded, self.pattern)
+        return _Member, (self.compressor, *self.place)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Of a model that was pickled before members had a pattern."""
@@ -230,11 +260,14 @@ class _Member:
     def run(self, module: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
         current = self._open_runner(module, args)
         if current is not None:
-            output = forward(module, *args, **kwargs)
+            output = forward(*args, **kwargs)
             current.account_outside([output])
             return output
-        with self._scope(module, args, kwargs) as current:
-            output = forward(module, *args, **kwargs)
+        scope, weights = self._scope(module, args, kwargs)
+        with scope as current:
+            if current is not None and weights:
+                current.note_weights(weights)
+            output = forward(*args, **kwargs)
             if current is not None:
                 current.account_outside([output])
             return output
@@ -242,7 +275,7 @@ class _Member:
     @never_compiled
     def _open_runner(self, module: nn.Module, args: Any) -> Runner | None:
         """The runner, if the module can simply go on in the scope that is open."""
-        current = scopes.thread.runner
+        current = thread.runner
         if current is None or not torch.is_grad_enabled() or _has_fast_path(module):
             return None
         if getattr(current.scopes[-1], "compressor", None) is not self.compressor:
@@ -252,11 +285,20 @@ class _Member:
         return current
 
     @never_compiled
-    def _scope(self, module: nn.Module, args: Any, kwargs: Any) -> AbstractContextManager[Any]:
-        will_have_backward = torch.is_grad_enabled() or running_checkpoint()
-        if not will_have_backward or _is_inference(module, args, kwargs):
-            return scopes.suspended()
-        return self.compressor._scope(opener=module, is_whole=not self.name)
+    def _scope(
+        self, module: nn.Module, args: Any, kwargs: Any
+    ) -> tuple[AbstractContextManager[Any], Sequence[torch.Tensor]]:
+        """With the plain tensors that stand in for parameters."""
+        if not (torch.is_grad_enabled() or running_checkpoint()):
+            return scopes.suspended(is_inferring=True), ()
+        if _is_inference(module, args, kwargs) or (thread.is_inferring and not thread.runner):
+            return scopes.suspended(), ()
+        owner, weights = self.compressor, []
+        if not self.name or not (thread.runner or is_recomputing(False)):
+            has_joined, weights = survey(module)
+            if has_joined:
+                owner._enrol(module, self.name)
+        return owner._scope(opener=module, is_whole=not self.name), weights
 
 
 def _has_fast_path(module: nn.Module) -> bool:
@@ -307,17 +349,7 @@ def compress(
         raise TypeError(f"compress takes a torch.nn.Module, not {type(model).__name__}")
     form = Form(group_size, rounding, project, pack_checkpoints, offload, plan_for)
     options = checked_options(bits, adaptive, max_noise, activation_budget, form, exclude)
-    excluded: set[nn.Module] = set()
-    unmatched = list(options.exclude)
-    for name, module in model.named_modules(remove_duplicate=False):
-        spellings = {name, uncompiled_name(name)}
-        if matches := [each for alias in spellings for each in options.matching(alias, module)]:
-            excluded.update(module.modules())
-            unmatched = [each for each in unmatched if each not in matches]
-    if unmatched:
-        near = difflib.get_close_matches(str(unmatched[0]), dict(model.named_modules()), 3)
-        hint = f"; the closest names are {near}" if near else ""
-        raise ValueError(f"exclude={unmatched[0]!r} matches no module of the model{hint}")
+    check_exclusions(model, options)
     if isinstance(model, torch.jit.ScriptModule):
         raise TypeError("a TorchScript module runs outside Python, where actnn cannot see it")
 
@@ -326,12 +358,9 @@ def compress(
     if (earlier := vars(model).get(MEMBER)) is not None:
         # No two steps may share their noise.
         controller.steps = earlier.compressor._controller.steps
-    for name, module in model.named_modules():
-        name, inside = uncompiled_name(name), module.modules() if excluded else ()
-        pattern = " ".join(str(index) for index, each in enumerate(inside) if each in excluded)
-        vars(module)[MEMBER] = _Member(compressor, name, module in excluded, pattern)
-        if not name or not scoped_class.is_stock_leaf(module):
-            scoped_class.swap_in(module)
+        earlier.compressor._advice.remove_hooks()
+    compressor._enrol(model)
+    compressor._advice.expect_steps(model)
     return model
 
 
@@ -351,8 +380,9 @@ def remove(model: _Module) -> _Module:
     if not isinstance(model, nn.Module):
         raise TypeError(f"remove takes a torch.nn.Module, not {type(model).__name__}")
     for module in model.modules():
-        if vars(module).pop(MEMBER, None) is not None:
-            scoped_class.swap_out(module)
+        if (member := vars(module).pop(MEMBER, None)) is not None:
+            member.compressor._advice.remove_hooks()
+            entry_points.detach(module)
     return model
 
 

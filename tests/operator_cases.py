@@ -436,6 +436,27 @@ for reduction in ("mean", "sum", "none"):
         )
 alone("cross entropy, positions", loss((4, 50)), LINEAR, 3.5, lambda: A(4, 300, 50, scale=3))
 
+section("log_softmax", "packed")
+
+
+def logits():
+    return A(4, 50, 300, scale=3)
+
+
+def chosen(x):
+    return torch.arange(x.numel() // 300).view(*x.shape[:-1], 1) * 7 % 300
+
+
+for name, function in {
+    "log_softmax": lambda x: x.log_softmax(-1),
+    "log_softmax, another dimension": lambda x: F.log_softmax(x.mT, dim=1),
+    "log_softmax, gathered": lambda x: torch.log_softmax(x, 2, torch.float32).gather(2, chosen(x)),
+    "logsumexp": lambda x: x.logsumexp(-1),
+    "logsumexp, kept": lambda x: x.gather(2, chosen(x)) - torch.logsumexp(x, (2,), True),
+    "nll_loss": lambda x: F.nll_loss(x.log_softmax(-1).mT, chosen(x)[..., 0], None, None, 7),
+}.items():
+    alone(name, function, LINEAR, 3.4, logits)
+
 section("indexing", "")
 
 

@@ -127,12 +127,32 @@ def test_a_budget_covers_several_forward_passes(plain):
 
 def test_with_max_noise_the_smaller_of_the_two_decides(plain):
     free = held(settled(copy.deepcopy(plain), max_noise=0.001), plain.batch(0))
-    for budget, least, most in (
-        (10 * free, 0.9 * free, 1.1 * free),
-        (0.8 * free, 0.65 * free, 0.8 * free),
-    ):
-        model = settled(copy.deepcopy(plain), max_noise=0.001, activation_budget=budget)
-        assert least < held(model, plain.batch(0)) <= most
+    model = settled(copy.deepcopy(plain), max_noise=0.001, activation_budget=10 * free)
+    assert 0.9 * free < held(model, plain.batch(0)) <= 1.1 * free
+    with pytest.warns(UserWarning, match="above max_noise=0.001"):
+        model = settled(plain, max_noise=0.001, activation_budget=0.8 * free)
+    assert 0.65 * free < held(model, plain.batch(0)) <= 0.8 * free
+
+
+def test_a_long_batch_among_short_ones_uses_the_budget():
+    plain = Transformer()
+    long = plain.batch(0, 4, 256)
+    budget, exact = held(plain, long) // 9, flattened(gradients(plain, long))
+    model, found = actnn.compress(plain, activation_budget=budget), []
+    for number in range(20):
+        if number % 6 == 5 or number >= 18:
+            quality = decibels(flattened(gradients(model, long)), exact)
+            found.append((actnn.report(model).bytes_after, quality))
+        else:
+            gradients(model, model.batch(number, 4, 8))
+    assert all(0.9 * budget < used <= budget for used, _ in found)
+    assert min(quality for _, quality in found[1:]) > found[-1][1] - 2
+
+
+def test_the_first_step_over_the_noise_bound_warns():
+    model = settled(Transformer(), 8, size=2, activation_budget="600kB")
+    with pytest.warns(UserWarning, match="compression adds about"):
+        model(model.batch(0, 28))
 
 
 def test_a_budget_out_of_reach_names_the_least_that_would_do(plain):

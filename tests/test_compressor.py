@@ -109,7 +109,7 @@ def test_the_report_is_a_table_and_plain_data(model, batch):
     assert "Nothing has been kept" in str(
         actnn.report(actnn.compress(model, bits=3, adaptive=False))
     )
-    model.head.append(nn.LogSoftmax(1))
+    model.head.append(nn.Softsign())
     model(batch)
     report = actnn.report(model)
     first = report.rows[0]
@@ -121,11 +121,11 @@ def test_the_report_is_a_table_and_plain_data(model, batch):
     ]
     assert first["bytes_before"] == batch.nbytes
     assert [report.rows[-1][key] for key in ("module", "kept", "reason")] == [
-        "head.LogSoftmax",
+        "head.3",
         "exact",
         "no rule",
     ]
-    for word in ("blocks.1.norm", "8x8x30x30", "derived", "mask", "Total:", "LogSoftmax (no rule)"):
+    for word in ("blocks.1.norm", "8x8x30x30", "derived", "mask", "Total:", "(no rule)"):
         assert word in str(report)
     model(batch)
     assert actnn.report(model).rows == report.rows  # the latest step, not the sum of all
@@ -260,8 +260,8 @@ def test_a_copy_is_compressed_and_independent(model, batch, clone):
     assert actnn.compressor_of(twin) is not actnn.compressor_of(model)
     assert torch.equal(gradient(twin, batch), gradient(model, batch))
     assert actnn.report(twin).rows == actnn.report(model).rows
-    assert type(actnn.remove(twin)) is Net
-    assert type(model) is not Net
+    exact = gradient(actnn.remove(twin), batch)
+    assert 10 < decibels(gradient(model, batch), exact) < 40
 
 
 @pytest.mark.parametrize(

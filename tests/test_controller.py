@@ -3,9 +3,11 @@
 import copy
 import gc
 import io
+import math
 import pickle
+import random
 import warnings
-from itertools import pairwise
+from itertools import pairwise, product
 from pathlib import Path
 
 import pytest
@@ -264,6 +266,65 @@ def test_a_damaged_state_is_refused_and_changes_nothing():
     assert compressor.state_dict() == state
 
 
+def places_in(value, path=()):
+    yield path
+    if isinstance(value, (dict, list, tuple)):
+        keys = list(value) if isinstance(value, dict) else range(len(value))
+        for key in keys if len(keys) < 20 and path[-1:] != ("tensors",) else keys[:1]:
+            yield from places_in(value[key], (*path, key))
+
+
+def damaged(value, path, new):
+    if not path:
+        return new
+    value = dict(value) if isinstance(value, dict) else list(value)
+    value[path[0]] = damaged(value[path[0]], path[1:], new)
+    return value
+
+
+@pytest.mark.parametrize("options", [{}, {"activation_budget": "30kB"}])
+def test_a_state_that_loads_also_trains(options):
+    warnings.simplefilter("ignore")  # a figure may be absurd, and still a figure
+    tries = 100
+    model = actnn.compress(
+        nn.Sequential(nn.Linear(32, 32), nn.GELU(), nn.Linear(32, 32)), **options
+    )
+    compressor, choose, loaded = actnn.compressor_of(model), random.Random(0), 0
+
+    def train(steps):
+        for _ in range(steps):
+            model(torch.randn(128, 32)).square().mean().backward()
+
+    train(4)
+    state = compressor.state_dict()
+    values = None, "x", -1, 0, 1e-320, 10**18, 1e99, math.nan, [], {}, True
+    for path, new in choose.sample([*product(places_in(state), values)], tries):
+        try:
+            compressor.load_state_dict(damaged(state, path, new))
+        except ValueError:
+            continue
+        train(4)
+        loaded += "Noise" in str(compressor.report())
+    assert 0 < loaded < tries / 2
+
+
+def test_parameters_that_are_emptied_between_uses():
+    """As under ZeRO-3."""
+    model = actnn.compress(nn.Sequential(nn.Linear(64, 64), nn.GELU(), nn.Linear(64, 64)))
+    values = [p.data for p in model.parameters()]
+
+    def empty(parameter):
+        parameter.data, parameter.grad = torch.empty(0), None
+
+    for parameter in model.parameters():
+        parameter.register_post_accumulate_grad_hook(empty)
+    for _ in range(6):
+        for parameter, value in zip(model.parameters(), values, strict=True):
+            parameter.data = value
+        model(torch.randn(64, 64)).square().mean().backward()
+    assert 0 < actnn.report(model).noise < 0.125
+
+
 def test_the_controller_does_not_grow():
     cell, compressor, sizes = nn.Linear(64, 64), actnn.Compressor(), []
     for length in (260, 260, 260, 260, 600, 600):
@@ -353,6 +414,17 @@ def test_an_audit_gives_the_true_error_and_leaves_no_trace(plain):
         float((exact[0] - lossy[0]).norm() / exact[0].norm()), rel=1e-3
     )
     assert f"error {audit.error:.3g}" in str(audit)
+
+
+@pytest.mark.parametrize(("options", "verdict"), [({}, "fine"), ({"bits": 2}, "too noisy")])
+def test_an_audit_opens_with_a_verdict_and_lists_the_worst_first(plain, options, verdict):
+    model = settled(copy.deepcopy(plain), 6, **options)
+    audit = actnn.audit(model, lambda: model(model.batch(0)))
+    lines, worst = str(audit).splitlines(), max(audit.rows, key=lambda row: row["error"])
+    assert lines[0].startswith(f"Verdict: {verdict}")
+    assert f"{audit.noise:.2g}" in lines[0]
+    assert lines[lines.index("") + 2].startswith(worst["parameter"])
+    assert 0.5 < audit.noise / true_noise(model, plain)[0] < 2
 
 
 def test_an_audit_refuses_a_batch_that_changes():

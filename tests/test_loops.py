@@ -262,6 +262,36 @@ def test_parametrizations(wrap, compress_first):
     assert {row["shape"][0] for row in rows if row["kept"] == "packed"} == {512}
 
 
+class Broadcast(torch.autograd.Function):
+    """One node for all weights, as DataParallel has."""
+
+    @staticmethod
+    def forward(ctx, *weights):
+        return tuple(x.clone() for x in weights)
+
+    @staticmethod
+    def backward(ctx, *gradients):
+        return gradients
+
+
+@pytest.mark.parametrize("arrival", ["broadcast", "leaves", "functional call"])
+def test_a_weight_is_a_weight_however_it_arrived(arrival):
+    model = actnn.compress(nn.Sequential(*(nn.Linear(64, 64) for _ in range(40))))
+    names, weights = zip(*model.named_parameters(), strict=True)
+    if arrival == "broadcast":
+        replica, copies = model._replicate_for_data_parallel(), iter(Broadcast.apply(*weights))
+        for name, layer in model.named_children():
+            made = replica._modules[name] = layer._replicate_for_data_parallel()
+            made.weight, made.bias = next(copies), next(copies)
+        replica(torch.randn(100, 64))
+    else:
+        source = (lambda x: x.detach().requires_grad_()) if arrival == "leaves" else (lambda x: x)
+        stand_ins = {name: source(x) * 2 for name, x in zip(names, weights, strict=True)}
+        torch.func.functional_call(model, stand_ins, torch.randn(100, 64))
+    packed = [row["shape"] for row in actnn.report(model).rows if row["kept"] == "packed"]
+    assert packed == [(100, 64)] * 40
+
+
 def test_a_small_sparse_result():
     scale = torch.ones((), requires_grad=True)
     with pytest.warns(UserWarning, match="compressed nothing"), actnn.Compressor():

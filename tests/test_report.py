@@ -113,3 +113,28 @@ def test_small_tensors_are_estimated_between_measured_steps():
         sizes.append(actnn.report(model).bytes_after)
     assert "small, estimated" in str(actnn.report(model))
     assert sizes[-1] == pytest.approx(sizes[0], rel=0.01)
+
+
+def test_the_table_fits_a_terminal_and_begins_with_the_largest():
+    layers = nn.Linear(64, 64), nn.Linear(64, 512), nn.Softsign(), nn.Linear(512, 8)
+    model = nn.Sequential(OrderedDict((f"{'long_' * 20}{at}", x) for at, x in enumerate(layers)))
+    actnn.compress(model)(torch.randn(2, 2, 2, 2, 2, 2, 2, 2, 64))
+    lines = str(actnn.report(model)).splitlines()
+    assert max(map(len, lines)) <= 100
+    assert lines[1].split()[0].endswith("long_2")
+
+
+def test_a_backward_pass_inside_the_forward_pass():
+    class Stepping(Transformer):
+        def forward(self, tokens):
+            loss = super().forward(tokens)
+            loss.backward()
+            return loss.detach()
+
+    usual, stepping = (actnn.compress(kind(), bits=4) for kind in (Transformer, Stepping))
+    for number in range(2):
+        gradients(usual, usual.batch(number))
+        stepping(usual.batch(number))
+    expected, found = actnn.report(usual), actnn.report(stepping)
+    assert found.totals() | {"noise": 0} == pytest.approx(expected.totals() | {"noise": 0})
+    assert found.layers.keys() == expected.layers.keys()

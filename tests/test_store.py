@@ -350,7 +350,11 @@ def test_batched_gradients(x, w):
 
 
 class Subclass(torch.Tensor):
-    pass
+    """It may give operators another meaning."""
+
+    @classmethod
+    def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+        return super().__torch_dispatch__(func, types, args, kwargs or {})
 
 
 @pytest.mark.parametrize(

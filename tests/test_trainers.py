@@ -95,6 +95,25 @@ def test_trainer(folder):
     compare(train, language_loss, folder, saves=4)
 
 
+def test_a_trainer_resumes_bit_for_bit_or_says_that_it_will_not(folder):
+    transformers = pytest.importorskip("transformers")
+    rows = [{"input_ids": x, "labels": x} for x in TOKENS]
+
+    def train(callbacks, checkpoint=None):
+        model = actnn.compress(llama())
+        options = QUIET | {"max_steps": 7, "save_steps": 5, "per_device_train_batch_size": 2}
+        arguments = transformers.TrainingArguments(folder / str(bool(checkpoint)), **options)
+        transformers.Trainer(model, arguments, train_dataset=rows, callbacks=callbacks).train(
+            checkpoint
+        )
+        return trainable(model)
+
+    unbroken, checkpoint = train([actnn.ResumeCallback()]), "False/checkpoint-5"
+    assert torch.equal(train([actnn.ResumeCallback()], checkpoint), unbroken)
+    with pytest.warns(UserWarning, match="actnn.ResumeCallback"):
+        assert not torch.equal(train([], checkpoint), unbroken)
+
+
 @pytest.mark.parametrize("compress_first", [True, False])
 def test_accelerate(compress_first, folder):
     accelerate = pytest.importorskip("accelerate")
@@ -126,6 +145,9 @@ def test_peft(compress_first, folder):
         model.save_pretrained(folder)
         again = peft.PeftModel.from_pretrained(llama(), folder, is_trainable=True)
         assert torch.equal(trainable(again), trainable(model))
+        if line is compress:
+            names = actnn.report(model).layers
+            assert any(name.endswith("layers.3.self_attn.q_proj.lora_A.default") for name in names)
         return model, start
 
     compare(train, language_loss, folder, saves=4)

@@ -122,6 +122,24 @@ def test_a_write_through_a_tensor_that_was_given_the_same_data():
     check(function, activation(64, 64), weight(8, 64), floor=34)
 
 
+@pytest.mark.parametrize(
+    "alias_of",
+    [
+        lambda h: torch.empty(0).set_(h.detach()),
+        lambda h: torch.empty(0).set_(h.data),
+        lambda h: torch.empty(0).set_(h.untyped_storage()),
+        lambda h: torch.empty(0).set_(h.view(-1).detach()[100:]),
+    ],
+)
+def test_a_write_through_an_alias_that_no_mode_sees(alias_of):
+    def function(x, w):
+        h = F.gelu(x)
+        alias_of(h).add_(3)
+        return F.linear(h, w)
+
+    check(function, activation(64, 64), weight(8, 64), floor=34)
+
+
 def test_a_result_that_is_a_view_may_be_overwritten():
     inputs = activation(4, 32, 64), weight(64, 64), weight(64)
     check(lambda x, w, b: F.linear(x, w, b).relu_(), *inputs, floor=34, kept="packed mask")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
 import types
 import weakref
@@ -10,6 +11,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple, cast
 
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node
 from torch.utils.checkpoint import CheckpointError, CheckpointFunction
 
@@ -22,14 +24,17 @@ from actnn._torch.autograd import (
     top_saved_tensor_hooks,
 )
 from actnn._torch.dispatch import is_transformed, without_dispatch_modes
-from actnn._torch.features import CHECKPOINTS, COMPRESSION, SPEED, private
+from actnn._torch.features import CHECKPOINTS, COMPRESSION, private
+from actnn._torch.modules import frames
 
 _pop_hooks = private("_C._autograd._pop_saved_tensors_default_hooks", CHECKPOINTS)
 _push_hooks = private("_C._autograd._push_saved_tensors_default_hooks", CHECKPOINTS)
-_is_outside_functions: Callable[[], bool] = private("_C._is_fwd_grad_enabled", SPEED, lambda: False)
+# False in the forward of an autograd.Function.
+is_outside_functions: Callable[[], bool] = private("_C._is_fwd_grad_enabled", COMPRESSION, bool)
 _SAVED_TENSOR = private("_C._autograd.SavedTensor", COMPRESSION)
 private("utils.checkpoint._CheckpointFrame.check_recomputed_tensors_match", CHECKPOINTS)
 _REENTRANT: types.CodeType = CheckpointFunction.forward.__code__
+_FUNCTION_FILE = inspect.getfile(BackwardCFunction)
 
 
 def are_checkpoints(hooks: Hooks | None) -> bool:
@@ -38,7 +43,18 @@ def are_checkpoints(hooks: Hooks | None) -> bool:
 
 def must_stand_down() -> bool:
     """Whether operators must be left to PyTorch, node for node."""
-    return are_checkpoints(top_saved_tensor_hooks(False)) or is_transformed()
+    return are_checkpoints(top_saved_tensor_hooks(False)) or is_transformed() or is_recomputing()
+
+
+def is_recomputing(is_whole_model: bool = True) -> bool:
+    """Whether a backward pass is running a checkpoint again, and not a forward pass of its own.
+
+    A Function's backward that runs only a part of the model is another library's checkpoint.
+    """
+    if backward_pass_id() == -1:
+        return False
+    files = {frame.f_code.co_filename for frame in frames()}
+    return _REENTRANT.co_filename in files or (not is_whole_model and _FUNCTION_FILE in files)
 
 
 def _closure(function: Any) -> dict[str, types.CellType]:
@@ -64,7 +80,7 @@ def running_checkpoint() -> Any:
     """What stands for the checkpoint whose forward is running: its frame, or else its node."""
     if (hooks := top_saved_tensor_hooks(False)) and (frame := _frame_behind(hooks)):
         return frame
-    return None if _is_outside_functions() or not (call := _reentrant_call()) else call["ctx"]
+    return None if is_outside_functions() or not (call := _reentrant_call()) else call["ctx"]
 
 
 def _reentrant_call() -> dict[str, Any] | None:
@@ -77,7 +93,7 @@ def _reentrant_call() -> dict[str, Any] | None:
 
 def is_checkpointed() -> bool:
     """In a checkpoint's first run, or in its second."""
-    return backward_pass_id() != -1 or running_checkpoint() is not None
+    return is_recomputing(False) or running_checkpoint() is not None
 
 
 @contextmanager

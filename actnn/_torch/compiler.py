@@ -38,6 +38,11 @@ def run_while_tracing(function: _Function) -> _Function:
     return function
 
 
+def is_compiled_wrapper(module: nn.Module) -> bool:
+    """Whether it is what `torch.compile` returns for a module."""
+    return "_orig_mod" in module._modules
+
+
 def uncompiled_name(name: str) -> str:
     return ".".join(part for part in name.split(".") if part != "_orig_mod")
 

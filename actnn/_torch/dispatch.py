@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import functools
 import types
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, resolve_name
 
 from actnn._torch import features
-from actnn._torch.autograd import backward_pass_id
 from actnn._torch.features import CHECKPOINTS, COMPILE, COMPRESSION, SPEED, private
 
 
@@ -33,6 +32,7 @@ _without_dispatch_modes = private(
     "utils._python_dispatch._disable_current_modes", CHECKPOINTS, nullcontext
 )
 torch_functions_off = private("_C.DisableTorchFunction", COMPRESSION, nullcontext)
+_subclasses_are_asked: Callable[[], bool] = private("_C._is_torch_function_enabled", COMPRESSION)
 _infrastructure_mode = private("_C._get_dispatch_mode", COMPRESSION)
 _MODE_KEYS = private("_C._TorchDispatchModeKey", COMPRESSION)
 _TRACED = private("_subclasses.functional_tensor.FunctionalTensor", COMPILE)
@@ -41,6 +41,9 @@ _is_zero = private("Tensor._is_zerotensor", COMPRESSION, _never)
 private("autograd.forward_ad._current_level", COMPRESSION)
 _FORWARD_AD: Any = torch.autograd.forward_ad
 
+_OPERATORS = tuple(
+    private(f"_ops.{name}", COMPRESSION, type(None)) for name in ("OpOverload", "OpOverloadPacket")
+)
 _STRIDED = torch.strided
 ORDINARY_TYPES = frozenset({Tensor, nn.Parameter, _TRACED, _FAKE})
 GROUPED_MM = private("_grouped_mm", features.GROUPED_MM)  # what F.grouped_mm calls, and a mode sees
@@ -56,18 +59,35 @@ cuda_stream: Callable[[int], int] = getattr(torch._C, "_cuda_getCurrentRawStream
 
 def is_transformed() -> bool:
     """Whether operators run in a setting that needs PyTorch's own graph, node for node."""
-    return bool(
-        backward_pass_id() != -1  # a checkpoint's recomputation
-        or _transforms_active()
-        or _FORWARD_AD._current_level >= 0
-        or _is_tracing()
+    return bool(_transforms_active() or _FORWARD_AD._current_level >= 0 or _is_tracing())
+
+
+@functools.lru_cache(maxsize=256)
+def is_plain_subclass(kind: type) -> bool:
+    """Whether its tensors are plain memory with some Python around it, as MONAI's are."""
+    return (
+        issubclass(kind, Tensor)
+        and kind not in ORDINARY_TYPES
+        and not issubclass(kind, nn.Parameter)
+        and kind.__torch_dispatch__ is Tensor.__torch_dispatch__
     )
+
+
+def awaits_subclass(kinds: Iterable[type]) -> bool:
+    """Whether the `__torch_function__` of a plain subclass has yet to see the running call."""
+    return any(map(is_plain_subclass, kinds)) and _subclasses_are_asked()
+
+
+def _is_past_its_subclass(x: Tensor) -> bool:
+    kind: Any = type(x)
+    is_asked = kind.__torch_function__ is not nn.Parameter.__torch_function__
+    return is_plain_subclass(kind) and not (is_asked and _subclasses_are_asked())
 
 
 def is_ordinary(x: Tensor) -> bool:
     """Whether `x` is plain memory that a kernel may read through a pointer, or stands for such."""
     return (
-        type(x) in ORDINARY_TYPES
+        (type(x) in ORDINARY_TYPES or _is_past_its_subclass(x))
         and x.layout is _STRIDED
         and not (x.is_nested or x.is_meta or x.is_neg() or _is_zero(x) or _is_batched(x))
         and not _transforms_active()
@@ -156,3 +176,27 @@ def body_of(function: Any) -> Callable[..., Any]:
     """A Python function of torch's, without the check that hands the whole of it to a mode."""
     names = {**function.__globals__, "has_torch_function": _never}
     return types.FunctionType(function.__code__, names, None, function.__defaults__)
+
+
+class _Noting(TorchFunctionMode):
+    def __torch_function__(self, func: Any, *_: Any, **__: Any) -> Any:
+        return func
+
+
+def is_seen_by_modes(function: Any) -> bool:
+    """Whether a mode is given this very object when it is called."""
+    name = getattr(function, "__name__", "")
+    if isinstance(function, _OPERATORS):
+        return True
+    if name.startswith("__") and name != "__setitem__" and function is getattr(Tensor, name, None):
+        x = torch.empty(0)
+        with _Noting(), suppress(TypeError):  # `*` comes as `mul`
+            return function(x, x) is function
+    if isinstance(function, types.FunctionType):
+        # torch's dispatcher of a flag, as for max_pool2d, stands for the functions that it picks.
+        return "handle_torch_function" in function.__code__.co_names or bool(
+            resolve_name(function) and function.__closure__
+        )
+    return resolve_name(function) is not None or str(
+        getattr(function, "__module__", "")
+    ).startswith("torch._C")

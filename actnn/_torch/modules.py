@@ -7,25 +7,48 @@ from __future__ import annotations
 
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import takewhile
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from actnn._torch.features import COMPRESSION, private
 
-SCOPED_FORWARD = "_scoped_forward"  # the code name of the forward that `compress` swaps in
+SCOPED_FORWARD = "_scoped_forward"  # the code name of the forward that `compress` sets
 _MODULE_CALL: types.CodeType = private("nn.Module._call_impl.__code__", COMPRESSION)
+REPLICATE = "_replicate_for_data_parallel"  # the method with which DataParallel copies a module
+
+
+def frames() -> Iterator[types.FrameType]:
+    """This thread's call stack, innermost first."""
+    frame: types.FrameType | None = sys._getframe(1)
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def _modules_in(stack: Iterable[types.FrameType]) -> Iterator[nn.Module]:
+    for frame in stack:
+        if frame.f_code is _MODULE_CALL or frame.f_code.co_name == SCOPED_FORWARD:
+            yield frame.f_locals["self"]
 
 
 def running_modules() -> Iterator[nn.Module]:
     """Those whose forward is running in this thread, innermost first."""
-    frame: types.FrameType | None = sys._getframe(1)
-    while frame is not None:
-        code = frame.f_code
-        if code is _MODULE_CALL or code.co_name == SCOPED_FORWARD:
-            yield frame.f_locals["self"]
-        frame = frame.f_back
+    return _modules_in(frames())
+
+
+def forward_modules() -> Iterator[nn.Module]:
+    """Those of `running_modules` that lie inside a training step, if Lightning is running one."""
+    return _modules_in(takewhile(lambda frame: frame.f_code.co_name != "training_step", frames()))
+
+
+def weights_of(module: nn.Module) -> Iterable[Tensor | None]:
+    """What it has in the place of parameters, also as a replica or in a functional call."""
+    attributes = vars(module)
+    weights: dict[str, Tensor | None] = attributes.get("_former_parameters") or module._parameters
+    return weights.values()
 
 
 def innermost_module(skipped: int) -> dict[str, Any]:

@@ -95,6 +95,10 @@ class Format:
         count, dtype, outer, channels, inner, has_columns, rotate, rounding, *affine = scheme[:10]
         self._general = Layout(scheme.group) if scheme.group else None
         self.has_group_widths = scheme.per_group and 1 < bits < 8
+        # An exact copy needs no scales that can be found again from its values.
+        self._is_bare = bits == EXACT and outer == LENGTHS
+        if self._is_bare:
+            outer, channels, has_columns = 0, 0, False
         self._columns_at = _aligned(channels * (4 if outer == LENGTHS else 8))
         self._affine_at = self._columns_at + _aligned(4 * inner * has_columns)
         self._payload_at = self._affine_at + _aligned(8 * scheme.affine_channels)
@@ -190,14 +194,20 @@ class Format:
         scheme = self.scheme if per_group else self.scheme._replace(per_group=False)
         other = format_for(scheme, bits, self.device)
         if self.bits == EXACT:
-            values = buffer[self._payload_at :].view(self.scheme.dtype)
+            values = self.exact_values(buffer)
         else:
             values = buffer.new_empty(self.scheme.elements, dtype=self.scheme.dtype)
             self.unpack(buffer, values)
+        if self._is_bare:
+            return other, other.pack(values, seed)
         repacked = buffer.new_empty(other.nbytes)
         repacked[: self._payload_at] = buffer[: self._payload_at]
         other._fill_payload(repacked, values, seed)
         return other, repacked
+
+    def exact_values(self, buffer: Tensor) -> Tensor:
+        """A flat view, at the width `EXACT`."""
+        return buffer[self._payload_at :].view(self.scheme.dtype)
 
     def _find_native(self) -> Native | None:
         backend = backend_for(self.device) if self._is_fast else None
@@ -210,6 +220,8 @@ class Format:
     def _axes(self, buffer: Tensor) -> list[Axis]:
         """The outer one and the columns, as they are stored."""
         scheme, axes = self.scheme, []
+        if self._is_bare:
+            return []
         if scheme.outer:
             dtype = torch.bfloat16 if scheme.outer == LENGTHS else torch.float32
             axes.append(Axis(_table(buffer, 0, scheme.channels, dtype), scheme.inner))

@@ -10,6 +10,7 @@ from torch import Tensor
 from actnn.codec.layout import INVERSE_SCALES, INVERT, SCALES, Table
 
 LEAST_SCALE = 2.0**-100  # its reciprocal is finite
+_LARGEST_SCALE = 2.0**110  # sums of its multiples are finite
 _LEAST_LENGTH = 2.0**-63  # the squares of a shorter row may underflow
 _SAMPLED_ROWS = 128
 
@@ -49,4 +50,7 @@ def fill_tables(tables: Sequence[Table]) -> None:
             out[1].reciprocal_()
         if how in (SCALES, INVERSE_SCALES):
             out[1].clamp_min_(LEAST_SCALE)
+        if how == SCALES:
             out.nan_to_num_(1.0, 1.0, 1.0)
+        elif how == INVERSE_SCALES:
+            out[1].clamp_max_(_LARGEST_SCALE)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from actnn.compat.settings import current_options, swapping
 from actnn.compressor import Compressor
-from actnn.run.scopes import thread
+from actnn.run.runner import thread
 
 __all__ = [
     "QAvgPool2d",
@@ -40,7 +40,7 @@ def _compressor_for(options: dict[str, Any]) -> Compressor:
         # A layer sees too little of the model to measure noise, or to trade bits with another.
         compressor = Compressor(**options)
         compressor.freeze()
-        compressor._has_checked_use = True
+        compressor._advice.silence()
         _compressors[key] = compressor
     return _compressors[key]
 

@@ -73,7 +73,8 @@ typedef struct {
 } actnn_grids;
 
 /* What becomes of the factors of a table: they are copied, or inverted; or they are scales, or
- * inverse scales, from which come scales that are positive and finite. */
+ * inverse scales, from which come scales that are positive and finite. Beside inverse scales, which
+ * are a norm's, a NaN stays. */
 enum { ACTNN_COPY = 0, ACTNN_INVERT = 1, ACTNN_SCALES = 2, ACTNN_INVERSE_SCALES = 3 };
 
 /* Makes the table of an actnn_axis from two vectors. Null shifts are 0, and null factors 1. */

@@ -7,6 +7,7 @@ namespace {
 
 constexpr int kMostTables = 2;
 constexpr float kLeastScale = 0x1p-100f;  // its reciprocal is finite
+constexpr float kLargestScale = 0x1p110f;  // sums of its multiples are finite
 
 inline int check_tables(const actnn_table* tables, int count) {
   if (count < 1 || count > kMostTables) return ACTNN_BAD_ARGUMENT;
@@ -24,10 +25,13 @@ ACTNN_KERNEL_STEP void fill_channel(const actnn_table& job, int64_t channel) {
   float shift = job.shifts ? Access::load(static_cast<const T*>(job.shifts) + channel) : 0.0f;
   float factor = job.factors ? Access::load(static_cast<const T*>(job.factors) + channel) : 1.0f;
   if (job.how == ACTNN_INVERT || job.how == ACTNN_INVERSE_SCALES) factor = 1.0f / factor;
-  if (job.how >= ACTNN_SCALES) {
+  if (job.how >= ACTNN_SCALES && factor < kLeastScale) factor = kLeastScale;
+  if (job.how == ACTNN_SCALES) {
     shift = finite_or_one(shift);
-    factor = finite_or_one(factor < kLeastScale ? kLeastScale : factor);
+    factor = finite_or_one(factor);
   }
+  // A norm's output is made from these: 0 where its variance has overflowed, and NaN where it is.
+  if (job.how == ACTNN_INVERSE_SCALES && factor > kLargestScale) factor = kLargestScale;
   job.table[channel] = shift;
   job.table[job.channels + channel] = factor;
 }

@@ -34,6 +34,7 @@ class Probe:
         """Without `measures_noise` it only sketches the parameters' gradients."""
         self.measures_noise = measures_noise
         self.is_open = True
+        self.ran_out_of_memory = False
         self.trial_variances: dict[Entry, float] = {}
         self.drifts: list[Drift] = []
         self.carried: dict[int, list[tuple[Entry, Packed]]] = {}  # errors that await a node
@@ -41,7 +42,8 @@ class Probe:
         self._lock = threading.RLock()  # autograd runs a thread for each device
         self._count = 0
         self._leaf_numbers: dict[object, int] = {}
-        self._leaves: dict[int, tuple[bool, int]] = {}
+        self._leaves: dict[int, bool] = {}  # whether each is a parameter
+        self._elements: dict[int, int] = {}
         self._sketches: dict[int, Tensor] = {}
         self._lengths: list[Tensor] = []
         self._visits: list[Visit] = []
@@ -57,6 +59,10 @@ class Probe:
                 targets = [self._enlist(each, pending) for each, _ in node.next_functions]
                 if self.measures_noise or any(each in self._leaves for each in targets):
                     node.register_hook(partial(self._after, self.number_of(node), targets))
+
+    def give_up(self) -> None:
+        """For lack of memory. The step itself may still fit."""
+        self.is_open, self.ran_out_of_memory = False, True
 
     def number_of(self, node: Node) -> int:
         return int(notes_on(node)[self._mark])
@@ -75,11 +81,11 @@ class Probe:
         """None if no gradient has reached a parameter."""
         was_open, self.is_open = self.is_open, False
         # Without any parameter, the leaves that want a gradient are what is being trained.
-        has_parameters = any(is_parameter for is_parameter, _ in self._leaves.values())
+        has_parameters = any(self._leaves.values())
         sketches = {
             number: each
             for number, each in sorted(self._sketches.items())
-            if self._leaves[number][0] == has_parameters
+            if self._leaves[number] == has_parameters
         }
         recording = None
         if was_open and sketches:
@@ -87,7 +93,7 @@ class Probe:
             whole = stacked(list(sketches.values())).sum(0)
             recording = Recording(
                 Transfer([whole]),
-                {number: self._leaves[number][1] for number in sketches},
+                {number: self._elements[number] for number in sketches},
                 self._visits,
                 Transfer(self._lengths) if self.measures_noise else None,
                 energies,
@@ -111,7 +117,7 @@ class Probe:
             if leaf is None:
                 pending.append(node)
             else:
-                self._leaves[self._count] = isinstance(leaf, nn.Parameter), leaf.numel()
+                self._leaves[self._count] = isinstance(leaf, nn.Parameter)
         return int(known[key])
 
     @never_compiled
@@ -121,18 +127,27 @@ class Probe:
         if not self.is_open:
             return
         with self._lock, torch.no_grad(), torch.autocast(_device_type(inflow), enabled=False):
-            findings, edges = self._findings.pop(number, {}), []
-            for index, (target, grad) in enumerate(zip(targets, results, strict=False)):
-                if target is None or grad is None or not is_readable(grad):
-                    continue
-                if target in self._leaves:
-                    self._sketches[target] = self._sketches.get(target, 0) + sketch(grad)
-                if self.measures_noise:
-                    edges.append(findings.get(index) or Edge())
-                    edges[-1].target, edges[-1].size = target, self.note(grad)
-            if edges:
-                sizes = [self.note(x) for x in inflow if x is not None and is_readable(x)]
-                self._visits.append(Visit(number, sizes, edges))
+            try:
+                self._record(number, targets, results, inflow)
+            except torch.OutOfMemoryError:
+                self.give_up()
+
+    def _record(
+        self, number: int, targets: list[int | None], results: Gradients, inflow: Gradients
+    ) -> None:
+        findings, edges = self._findings.pop(number, {}), []
+        for index, (target, grad) in enumerate(zip(targets, results, strict=False)):
+            if target is None or grad is None or not is_readable(grad):
+                continue
+            if target in self._leaves:
+                self._elements[target] = grad.numel()  # ZeRO-3 empties a parameter between uses
+                self._sketches[target] = self._sketches.get(target, 0) + sketch(grad)
+            if self.measures_noise:
+                edges.append(findings.get(index) or Edge())
+                edges[-1].target, edges[-1].size = target, self.note(grad)
+        if edges:
+            sizes = [self.note(x) for x in inflow if x is not None and is_readable(x)]
+            self._visits.append(Visit(number, sizes, edges))
 
 
 def _device_type(gradients: Gradients) -> str:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -12,6 +12,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from actnn.saved.entry import Entry
+
+Join = Callable[[list[Tensor]], Tensor]
 
 
 @dataclass
@@ -33,22 +35,25 @@ class Visit(NamedTuple):
     edges: list[Edge]
 
 
-def stacked(tensors: Sequence[Tensor]) -> Tensor:
+def stacked(tensors: Sequence[Tensor], join: Join = torch.stack) -> Tensor:
     """On an accelerator if any is on one: a copy to the host would have to be waited for."""
     device = next((x.device for x in tensors if not x.is_cpu), tensors[0].device)
-    return torch.stack([x.to(device, non_blocking=True) for x in tensors])
+    return join([x if x.device == device else x.to(device, non_blocking=True) for x in tensors])
 
 
 class Transfer:
     """Numbers on their way to the host. Only `read` waits for them."""
 
-    def __init__(self, tensors: Sequence[Tensor]) -> None:
-        values = stacked(tensors)
+    def __init__(self, tensors: Sequence[Tensor], join: Join = torch.stack) -> None:
+        values = stacked(tensors, join)
         device = values.device
         self._values, self._arrival = values.tolist() if values.is_cpu else values, None
         if device.type == "cuda":
             self._values = values.to("cpu", non_blocking=True)
             self._arrival = torch.cuda.current_stream(device).record_event()
+
+    def has_arrived(self) -> bool:
+        return self._arrival is None or self._arrival.query()
 
     def read(self) -> NDArray[np.float64]:
         if self._arrival is not None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -18,6 +18,10 @@ _LEAST_SHARE_OF_SPREAD = 0.3
 _MOST_PASSES_APART = 4
 _RECENT_PASSES = 16
 _MOST_TENSORS = 20_000
+_JUMP = 2.5  # a new value that is this many times off replaces the mean, if a jump is expected
+_AFTER_A_JUMP = 7  # for so many passes
+_SAME_LEVEL = 0.5  # in powers of 2; attention's noise grows with the fourth power of its input
+_MOST_KINDS, _FIRST_GAP, _LONGEST_GAP = 6, 8, 64
 
 
 class Sensitivity(NamedTuple):
@@ -44,15 +48,40 @@ class Known(NamedTuple):
     latest_pass: int
 
 
+def distance(a: Mapping[str, float], b: Mapping[str, float]) -> float:
+    """Between the levels of two batches' activations. Up to 1, they are of one kind."""
+    return max((abs(x - b[key]) for key, x in a.items() if key in b), default=0.0) / _SAME_LEVEL
+
+
+@dataclass(eq=False)
+class BatchKind:
+    """Batches whose activations are of about one size, and what was measured on them."""
+
+    number: int  # the backward pass in which it was first measured
+    levels: dict[str, float]
+    tensors: dict[str, Known]
+    latest_pass: int
+    gap: int = _FIRST_GAP  # about the longest of late, between two such batches
+
+    def is_expected(self, backward_pass: int) -> bool:
+        return backward_pass - self.latest_pass <= 4 * (self.gap + 1)
+
+
 @dataclass
 class Estimates:
-    """All relative to the squared length of the gradient, so that a loss scale cancels."""
+    """All relative to the squared length of the gradient, so that a loss scale cancels.
+
+    A step's batch is not known in time, so `tensors` has the worst of the kinds that are expected.
+    """
 
     tensors: dict[str, Known] = field(default_factory=dict)
     spread: float = 0.0  # half the squared distance between the gradients of two steps
     noise_in_spread: float = 0.0
     pairs: int = 0
     previous: Measurement | None = None
+    kinds: list[BatchKind] = field(default_factory=list)  # the latest seen comes last
+    expected: list[int] = field(default_factory=list)  # their numbers
+    jumped_at: int = -_AFTER_A_JUMP - 1  # a backward pass that came after the latest jump
 
     def sensitivity(self, key: str) -> Sensitivity | None:
         known = self.tensors.get(key)
@@ -67,14 +96,62 @@ class Estimates:
         return max(own, LEAST_VARIANCE)
 
     def error_of(self, entries: Iterable[Entry]) -> float:
-        return self._error({entry.key: entry.variance for entry in entries})
+        return self.error_at({entry.key: entry.variance for entry in entries})
+
+    def error_at(self, variances: Mapping[str, float], kind: BatchKind | None = None) -> float:
+        tensors = self.tensors if kind is None else kind.tensors
+        return sum(tensors[k].sensitivity.total * x for k, x in variances.items() if k in tensors)
+
+    def kind_of(self, levels: Mapping[str, float]) -> BatchKind | None:
+        nearest = min(self.kinds, key=lambda each: distance(levels, each.levels), default=None)
+        return nearest if nearest and distance(levels, nearest.levels) <= 1 else None
+
+    def note_batch(
+        self, levels: dict[str, float], backward_pass: int, is_measured: bool
+    ) -> BatchKind | None:
+        """Its kind, unless none such has been measured."""
+        if (kind := self.kind_of(levels)) is not None:
+            self.kinds.remove(kind)
+            kind.gap = min(max(backward_pass - kind.latest_pass, kind.gap - 1), _LONGEST_GAP)
+            weight = 1 / 2 if is_measured else 0
+            for key, level in levels.items():
+                kind.levels[key] = level + (1 - weight) * (kind.levels.get(key, level) - level)
+        elif is_measured or (self.tensors and not self.kinds):  # as from a state that had none
+            tensors = dict(self.kinds[-1].tensors if self.kinds else self.tensors)
+            kind = BatchKind(backward_pass, dict(levels), tensors, backward_pass)
+            if self.kinds:
+                self.jumped_at = backward_pass
+        if kind is not None:
+            kind.latest_pass = backward_pass
+            self.kinds = [*self.kinds[1 - _MOST_KINDS :], kind]
+        return kind
+
+    def update_tensors(self, backward_pass: int, has_news: bool) -> bool:
+        """Returns whether they have changed."""
+        kinds = [each for each in self.kinds if each.is_expected(backward_pass)] or self.kinds[-1:]
+        expected = sorted(each.number for each in kinds)
+        if not (kinds and (has_news or expected != self.expected)):
+            return False
+        self.expected, self.tensors = expected, dict(kinds[0].tensors)
+        for key, known in (item for kind in kinds[1:] for item in kind.tensors.items()):
+            other = self.tensors.get(key, known)
+            worst = Sensitivity(*map(max, known.sensitivity, other.sensitivity))
+            self.tensors[key] = Known(worst, *map(max, known[1:], other[1:]))
+        return True
 
     def absorb(self, new: Measurement) -> None:
+        """After `note_batch` for the same pass, and before `update_tensors`."""
+        if not self.kinds:
+            self.note_batch({}, new.backward_pass, is_measured=True)
+        kind, follows_jump = (
+            self.kinds[-1],
+            0 <= new.backward_pass - self.jumped_at <= _AFTER_A_JUMP,
+        )
         if new.sensitivities is not None:
             for key in new.variances:
-                self._update(key, new.sensitivities.get(key), new.backward_pass)
-            for key in list(self.tensors)[:-_MOST_TENSORS]:
-                del self.tensors[key]
+                _update(kind.tensors, key, new, follows_jump)
+            for key in list(kind.tensors)[:-_MOST_TENSORS]:
+                del kind.tensors[key]
         old, self.previous = self.previous, new._replace(variances={}, sensitivities=None)
         if (
             old
@@ -82,23 +159,29 @@ class Estimates:
             and new.backward_pass - old.backward_pass <= _MOST_PASSES_APART
         ):
             a, b = np.array(old.sketch), np.array(new.sketch)
-            cosine = float(a @ b) / math.sqrt(float(a @ a) * float(b @ b))
+            # No gradient varies by more than its own size: beyond that, the weights oscillate.
+            spread = min(1 - float(a @ b) / math.sqrt(float(a @ a) * float(b @ b)), 1.0)
+            if (
+                follows_jump
+                and not 1 / 2 < (spread + LEAST_VARIANCE) / (self.spread + LEAST_VARIANCE) < 2
+            ):
+                self.pairs = 0
             self.pairs += 1
             weight = (
                 1 / self.pairs if self.pairs <= _RECENT_PASSES else 1 / 6
             )  # later ones are rare
-            # No gradient varies by more than its own size: beyond that, the weights oscillate.
-            self.spread += weight * (min(1 - cosine, 1.0) - self.spread)
-            self.noise_in_spread += weight * (self._error(new.variances) - self.noise_in_spread)
+            self.spread += weight * (spread - self.spread)
+            self.noise_in_spread += weight * (
+                self.error_at(new.variances, kind) - self.noise_in_spread
+            )
 
-    def _error(self, variances: dict[str, float]) -> float:
-        found = ((self.sensitivity(key), variance) for key, variance in variances.items())
-        return sum(each.total * variance for each, variance in found if each)
 
-    def _update(self, key: str, found: tuple[float, ...] | None, backward_pass: int) -> None:
-        mean, count, latest = self.tensors.pop(key, Known(Sensitivity(0, 0, 0), 0, backward_pass))
-        if found is not None:
-            count += 1
-            weight = max(1 / count, 1 / 5 if backward_pass - latest <= _RECENT_PASSES else 1 / 2)
-            mean = Sensitivity(*(a + weight * (b - a) for a, b in zip(mean, found, strict=True)))
-        self.tensors[key] = Known(mean, count, backward_pass)  # last, so forgotten last
+def _update(tensors: dict[str, Known], key: str, new: Measurement, follows_jump: bool) -> None:
+    mean, count, latest = tensors.pop(key, Known(Sensitivity(0, 0, 0), 0, new.backward_pass))
+    if (found := (new.sensitivities or {}).get(key)) is not None:
+        if follows_jump:
+            count = min(count, int(mean.total / _JUMP < found[0] < mean.total * _JUMP))
+        count += 1
+        weight = max(1 / count, 1 / 5 if new.backward_pass - latest <= _RECENT_PASSES else 1 / 2)
+        mean = Sensitivity(*(a + weight * (b - a) for a, b in zip(mean, found, strict=True)))
+    tensors[key] = Known(mean, count, new.backward_pass)  # last, so forgotten last

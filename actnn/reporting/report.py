@@ -82,6 +82,20 @@ def _described(row: Row, counts: Counter[str], shares: dict[Entry, float]) -> di
     return dict(zip(_FIELDS, fields, strict=True)) | {"noise_share": sum(known) if known else None}
 
 
+def rows_of(usage: Usage, shares: dict[Entry, float]) -> list[dict[str, Any]]:
+    counts = _bytes_by_row(usage)
+    return [_described(row, counts[row], shares) for row in usage.rows]
+
+
+def exact_bytes(rows: tables.Rows) -> Counter[str]:
+    """By operator and reason."""
+    exact: Counter[str] = Counter()
+    for row in rows:
+        if row["kept"] == "exact" and row["bytes_after"]:
+            exact[f"{printable(row['operator'])} ({row['reason']})"] += row["bytes_after"]
+    return exact
+
+
 def _written(text: str, path: File | None) -> str:
     if path is not None:
         Path(path).write_bytes(text.encode(errors="backslashreplace"))
@@ -95,7 +109,7 @@ class Report:
         self, controller: Controller, is_projected: bool, model: nn.Module | None = None
     ) -> None:
         self._is_projected = is_projected
-        usage, estimates = controller.usage, controller.estimates
+        usage, estimates = controller.reported, controller.estimates
         self.bytes_live: int = controller.meter.count()
         stored = [entry for entry in usage.entries if entry.is_stored]
         repeats = Counter(entry.key for entry in stored)
@@ -107,11 +121,12 @@ class Report:
         counts = _bytes_by_row(usage)
         whole = sum(errors.values()) or 1.0
         shares = {entry: error / whole for entry, error in errors.items()}
-        self.rows: list[dict[str, Any]] = [_described(r, counts[r], shares) for r in usage.rows]
+        self.rows: list[dict[str, Any]] = rows_of(usage, shares)
         self.bytes_before: int = sum(row["bytes_before"] for row in self.rows)
         self.bytes_after: int = sum(row["bytes_after"] for row in self.rows)
         self.bytes_peak: int = max(usage.peak, self.bytes_after)
         self.noise: float | None = controller.noise_of(stored)
+        self.noise_doubt: str = controller.doubt()
         packed = [entry for entry in stored if entry.bits != EXACT]
         self.average_bits: float | None = average_bits(packed) or None
         self.layers: dict[str, dict[str, int]] = {}
@@ -130,7 +145,8 @@ class Report:
     def __repr__(self) -> str:
         if not self.rows:
             return _EMPTY
-        return "\n".join([*tables.aligned(tables.cells_of(self.rows)), "", *self._summary()])
+        table = tables.fitted(tables.cells_of(self.rows))
+        return "\n".join([*table, "", *tables.wrapped(self._summary())])
 
     def _repr_html_(self) -> str | None:
         return tables.as_html(tables.cells_of(self.rows), self._summary()) if self.rows else None
@@ -138,6 +154,7 @@ class Report:
     def totals(self) -> dict[str, float | None]:
         """The step's number, bits, bytes and noise, for a logger."""
         found = {name: getattr(self, name) for name in _TOTALS}
+        found["noise"] = None if self.noise_doubt else self.noise
         return {
             name: x if x is not None and math.isfinite(x) else None for name, x in found.items()
         }
@@ -163,7 +180,14 @@ class Report:
 
     def to_json(self, path: File | None = None) -> str:
         """The totals, the layers and every row."""
-        names = "bytes_weights", "bytes_gradients", "activation_share", "layers", "rows"
+        names = (
+            "noise_doubt",
+            "bytes_weights",
+            "bytes_gradients",
+            "activation_share",
+            "layers",
+            "rows",
+        )
         data = self.totals() | {name: getattr(self, name) for name in names}
         return _written(json.dumps(data, indent=1) + "\n", path)
 
@@ -194,26 +218,14 @@ class Report:
         if self.average_bits:
             total += f", {self.average_bits:.2f} bits on average"
         noise = (
-            "Noise: not known before a few training steps"
+            f"Noise: not known: {self.noise_doubt or 'nothing is packed'}"
             if self.noise is None
             else f"Noise: about {self.noise:.2g} of the gradient's own variance"
             + ", without the projection's" * self._is_projected
+            + f", but that is stale: {self.noise_doubt}" * bool(self.noise_doubt)
         )
-        exact = [f"Exact: {size(count)} in {what}" for what, count in self._exact().most_common(8)]
+        exact = [
+            f"Exact: {size(count)} in {what}"
+            for what, count in exact_bytes(self.rows).most_common(8)
+        ]
         return [total, noise, *self._share(), *exact]
-
-    def _exact(self) -> Counter[str]:
-        exact: Counter[str] = Counter()
-        for row in self.rows:
-            if row["kept"] == "exact" and row["bytes_after"]:
-                exact[f"{printable(row['operator'])} ({row['reason']})"] += row["bytes_after"]
-        return exact
-
-    def _why_nothing_is_compressed(self) -> str:
-        """Empty if something is."""
-        if any(row["kept"] not in ("exact", "shared") for row in self.rows):
-            return ""
-        if not self.rows:
-            return "nothing was kept, as when no tensor requires a gradient or all is checkpointed"
-        reasons = ", ".join(what for what, _ in self._exact().most_common(3))
-        return f"all stayed exact, most of it in {reasons}" if reasons else "nothing was held"

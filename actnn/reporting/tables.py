@@ -6,6 +6,7 @@ import csv
 import html
 import io
 import re
+import textwrap
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ Table = list[tuple[str, ...]]
 
 _HEADINGS = ("module", "operator", "shape", "kept", "bits", "before", "after", "noise", "why exact")
 _NUMBERS = ("bits", "before", "after", "noise")
+WIDTH = 100
 _MOST_ROWS = 80  # beyond that, the same row of each numbered layer is shown once
 _FORMULA = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]|[\t\r\n]")
 
@@ -35,12 +37,16 @@ def module_name(name: str) -> str:
 
 
 def cells_of(rows: Rows) -> Table:
-    """With the headings first."""
+    """With the headings first, and then those that hold the most."""
     groups: dict[object, list[dict[str, Any]]] = {}
     for index, row in enumerate(rows):
         alike = _unnumbered(row["module"]), row["operator"], row["kept"], row["reason"]
         groups.setdefault(alike if len(rows) > _MOST_ROWS else index, []).append(row)
-    return [_HEADINGS, *map(_cells, groups.values())]
+    return [_HEADINGS, *map(_cells, sorted(groups.values(), key=_bytes, reverse=True))]
+
+
+def _bytes(rows: Rows) -> tuple[int, int]:
+    return sum(row["bytes_after"] for row in rows), sum(row["bytes_before"] for row in rows)
 
 
 def _unnumbered(name: str) -> str:
@@ -73,6 +79,34 @@ def aligned(table: Sequence[Sequence[str]], right: Collection[str] = _NUMBERS) -
             for cell, width, heading in zip(line, widths, table[0], strict=True)
         ).rstrip()
         for line in table
+    ]
+
+
+def shortened(text: str, width: int) -> str:
+    """Without its middle: a name's beginning has the layer's number, and its end the layer."""
+    head = (width - 2) // 3
+    return text if len(text) <= width else f"{text[:head]}..{text[head + 2 - width :]}"
+
+
+def fitted(table: Table) -> list[str]:
+    """The lines of a report's table for a terminal. A reason goes into a numbered note below."""
+    notes = {reason: "" for *_, reason in table[1:] if reason}
+    notes = {reason: f"[{number}]" for number, reason in enumerate(notes, 1)}
+    kept = _HEADINGS.index("kept")
+    lines = [
+        [*line[:kept], line[kept] + notes.get(line[-1], ""), *line[kept + 1 : -1]] for line in table
+    ]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    while sum(widths) + 2 * (len(widths) - 1) > WIDTH:
+        # The module's name has most to say, so it may be twice as long as the others.
+        widths[max(range(kept), key=lambda at: widths[at] / (1 if at else 2))] -= 1
+    lines = [list(map(shortened, line, widths)) for line in lines]
+    return [*aligned(lines), *wrapped(f"{mark} {reason}" for reason, mark in notes.items())]
+
+
+def wrapped(paragraphs: Iterable[str]) -> list[str]:
+    return [
+        line for each in paragraphs for line in textwrap.wrap(each, WIDTH, subsequent_indent="  ")
     ]
 
 

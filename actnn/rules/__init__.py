@@ -8,6 +8,7 @@ from actnn.rules import (  # noqa: F401
     copies,
     cross_entropy,
     indexing,
+    log_softmax,
     masking,
     max_pooling,
     normalization,

@@ -6,6 +6,7 @@ Keeping the output instead, as PyTorch does for tanh and sigmoid, would not surv
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -16,13 +17,13 @@ from torch import Tensor
 
 from actnn.codec import masks
 from actnn.codec.layout import with_strides
-from actnn.rules import styles
+from actnn.rules import hazards, styles
 from actnn.rules.registry import rule_for
 from actnn.rules.rerun import bind_options, gradients_of, replace_by_rerun
-from actnn.rules.rule import Gradients, Operand, Rule, is_number
+from actnn.rules.rule import Gradients, Operand, Pieces, Rule, is_number
 from actnn.rules.slices import load_as, map_slices
 from actnn.rules.squares import square
-from actnn.saved.reading import Reading
+from actnn.saved.reading import Reading, history_of
 from actnn.saved.sources import Mask, Recipe
 from actnn.tape import Kind
 
@@ -39,6 +40,16 @@ _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "sigmoid": torch.sigmoid,
     "erf": torch.erf,
 }
+# Beyond these the derivative no longer changes. A tail counts until float32 underflows, because a
+# later logarithm may magnify it.
+_TAIL = -104.0
+_LIMITS = {
+    "gelu": (-8.0, 8.0),
+    "silu": (-24.0, 24.0),
+    "mish": (-24.0, 12.0),
+    "hardswish": (-8.0, 8.0),
+}
+_LIMITS |= {"tanh": (-12.0, 12.0), "erf": (-12.0, 12.0), "sigmoid": (_TAIL, 20.0)}
 # These spare the commonest two a second forward.
 _KERNELS = {
     "gelu": torch.ops.aten.gelu_backward.grad_input,
@@ -91,6 +102,36 @@ def _elementwise(
     rule.derive(Recipe(in_place or function, overwrites=in_place is not None, passes=2), x)
 
 
+def _limits(name: str, *args: Any, **options: Any) -> Sequence[float]:
+    if name == "softplus":
+        beta, threshold = _softplus_options(*args, **options)
+        return sorted([_TAIL / beta, (max(threshold, 0) + 4) / beta])
+    if name == "celu":
+        alpha = args[0] if args else options.get("alpha", 1.0)
+        return _TAIL * alpha if alpha > 0 else -math.inf, 16.0
+    return _LIMITS.get(name, (_TAIL, 16.0))
+
+
+def _softplus_options(beta: float = 1.0, threshold: float = 20.0) -> tuple[float, float]:
+    return beta, threshold
+
+
+def _clamping_forward(
+    limits: Sequence[float], run: Callable[[], Tensor], tensors: Sequence[Tensor]
+) -> tuple[Tensor, Sequence[Any]]:
+    x, history = tensors[0].detach().clamp(*limits), history_of(tensors[0])
+    return run(), (Pieces(iter([x]), x.numel(), x.dtype, styles.by_rank), history)
+
+
+def _clamped_backward(
+    function: Callable[[Tensor], Tensor], grad: Tensor, saved: Reading
+) -> Gradients:
+    (kept,), history = saved.holdings.extras
+    x = kept.load(saved)
+    x = x if history is None or saved.is_simple else x + history()
+    return gradients_of(function, [x.to(grad.dtype)], [True], grad)
+
+
 @rule_for(*_FUNCTIONS, *(f"{name}_" for name in _FUNCTIONS))
 def activation(rule: Rule, input: Operand, *args: Any, **options: Any) -> None:
     rule.in_place |= bool(options.pop("inplace", False))
@@ -98,6 +139,11 @@ def activation(rule: Rule, input: Operand, *args: Any, **options: Any) -> None:
         return  # only elu_ has scales
     kernel = partial(_KERNELS[rule.name], **options) if rule.name in _KERNELS else None
     function = bind_options(_FUNCTIONS[rule.name], *args, **options)
+    if rule.setting.is_careful:  # nothing else can share what is clamped, not even the output
+        rule.kind, rule.own = Kind.CURVED, ("packed", 0)
+        forward = partial(_clamping_forward, _limits(rule.name, *args, **options))
+        return rule.replace(partial(_clamped_backward, function), input, forward=forward)
+    rule.hazard = hazards.has_outliers
     overwriting = getattr(torch.ops.aten, f"{rule.name}_", None)
     in_place = overwriting and bind_options(overwriting.default, *args, **options)
     _elementwise(rule, input, function, in_place, kernel)
@@ -115,6 +161,10 @@ def power(rule: Rule, input: Operand, exponent: float) -> None:
         return
     if exponent == 2:
         return square(rule, input)
+    if rule.setting.is_careful:
+        rule.left_because = hazards.OUTLIERS
+        return
+    rule.hazard = hazards.has_outliers
     function, in_place = (bind_options(each, exponent) for each in (Tensor.pow, Tensor.pow_))
     _elementwise(rule, input, function, in_place, partial(_power_backward, exponent))
 
@@ -163,7 +213,11 @@ def prelu(rule: Rule, input: Operand, weight: Operand) -> None:
 
 @rule_for("glu")
 def glu(rule: Rule, input: Operand, dim: int = -1) -> None:
+    if rule.setting.is_careful:
+        rule.left_because = hazards.OUTLIERS
+        return
     rule.kind, function = Kind.CURVED, bind_options(F.glu, dim)
+    rule.hazard = hazards.has_outliers
     x = rule.lossy(input, is_elementwise=True)
     replace_by_rerun(rule, function, (input, x), needs_one_of=[x])
     rule.derive(Recipe(function, False, (dim,), passes=2), input, is_elementwise=False)

@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from actnn.codec.noise import is_capturing
-from actnn.rules import styles
+from actnn.rules import hazards, styles
 from actnn.rules.registry import COMPOSITES, rule_for
 from actnn.rules.rerun import autocast_type, gradients_of, under_autocast
 from actnn.rules.rule import Gradients, Operand, Rule
@@ -106,7 +106,13 @@ def attention(
     can_redraw = device.type in _KNOWN_DEVICES and not rule.setting.is_traced
     if not (query.is_packable or key.is_packable) or (dropout_p and not can_redraw):
         return
+    if rule.setting.is_careful:
+        rule.left_because = hazards.LARGE_SCORES
+        return
     rule.kind = Kind.EXPONENTIAL
+    rule.hazard = partial(
+        hazards.has_large_scores, query.position, key.position, options.get("scale")
+    )
     for x in inputs:
         rule.lossy(x, styles.heads(x.shape[0] if x.ndim > 3 else 1, x.shape[-2]))
     if attn_mask is not None:

@@ -31,6 +31,7 @@ class _Loss(NamedTuple):
     reduction: str
     smoothing: float
     chunks: list[Part]
+    exact_dtype: torch.dtype
 
 
 class _Extras(NamedTuple):
@@ -43,8 +44,13 @@ class _Extras(NamedTuple):
     history: History | None
 
 
-def _rows_of(logits: Tensor) -> Tensor:
-    return logits.movedim(1, -1).reshape(-1, logits.shape[1])
+def has_many_classes(logits: Operand, dim: int = 1) -> bool:
+    is_large = logits.ndim >= 2 and logits.is_packable and logits.numel >= _LEAST_LOGITS
+    return bool(is_large and logits.shape[dim] >= _LEAST_CLASSES)
+
+
+def rows_of(logits: Tensor, dim: int = 1) -> Tensor:
+    return logits.movedim(dim, -1).reshape(-1, logits.shape[dim])
 
 
 def _backward(loss: _Loss, grad: Tensor, saved: Reading) -> Gradients:
@@ -56,10 +62,10 @@ def _backward(loss: _Loss, grad: Tensor, saved: Reading) -> Gradients:
     if loss.smoothing:
         soft, share = grad * kept.smoothed_by_row.get(), kept.smoothed_by_class.get()
         total = hard + soft * share.sum()
-    history = None if kept.history is None or saved.is_simple else _rows_of(kept.history())
+    history = None if kept.history is None or saved.is_simple else rows_of(kept.history())
 
     def chunk_gradient(part: Part, chunk: Kept) -> Tensor:
-        p = chunk.load(saved).scatter_(1, part.of(target), part.of(at_target))
+        p = chunk.load(saved).float().scatter_(1, part.of(target), part.of(at_target))
         if saved.is_simple:
             rows = p.mul_(part.of(total)).scatter_add_(1, part.of(target), -part.of(hard))
         else:
@@ -85,12 +91,13 @@ def _value_in_chunks(loss: _Loss, rows: Tensor, target: Tensor) -> Tensor:
     return F.nll_loss(-losses[:, None], counted, ignore_index=-1, reduction=loss.reduction)
 
 
-def _probabilities(
-    loss: _Loss, rows: Tensor, classes: Tensor, at_target: Tensor
+def probabilities_but(
+    classes: Tensor, apart: Tensor, rows: Tensor, chunks: Sequence[Part]
 ) -> Iterator[Tensor]:
-    for part in loss.chunks:
+    """By chunk, with 0 at one class of each row, whose probability is written to `apart`."""
+    for part in chunks:
         p = F.softmax(part.of(rows), 1, dtype=torch.float32)
-        part.of(at_target).copy_(p.gather(1, part.of(classes)))
+        part.of(apart).copy_(p.gather(1, part.of(classes)))
         yield p.scatter_(1, part.of(classes), 0.0)
         del p
 
@@ -99,7 +106,7 @@ def _forward(
     loss: _Loss, run: Callable[[], Tensor], tensors: Sequence[Tensor]
 ) -> tuple[Tensor, _Extras]:
     logits, target = tensors[loss.logits.position], tensors[loss.target.position]
-    rows = _rows_of(logits.detach())
+    rows = rows_of(logits.detach())
     if logits.dim() == 2 and loss.weight is None and not loss.smoothing:
         value = _value_in_chunks(loss, rows, target)
     else:  # these sum in an order that only the whole batch gives
@@ -108,7 +115,7 @@ def _forward(
     counted = (target != loss.ignore_index).reshape(-1, 1)
     classes = target.reshape(-1, 1) * counted
     at_target = torch.empty_like(classes, dtype=torch.float32)
-    chunks = _probabilities(loss, rows, classes, at_target)
+    chunks = probabilities_but(classes, at_target, rows, loss.chunks)
     if loss.weight is None:
         class_weight = rows.new_ones(rows.shape[1], dtype=torch.float32)
     else:
@@ -116,7 +123,7 @@ def _forward(
     row_weight = class_weight[classes] * counted
     scale = torch.where(counted, 1 / row_weight.sum() if loss.reduction == "mean" else 1.0, 0.0)
     return value, _Extras(
-        Pieces(chunks, rows.numel(), torch.float32, styles.uneven_probabilities),
+        Pieces(chunks, rows.numel(), loss.exact_dtype, styles.uneven_probabilities),
         classes,
         at_target,
         row_weight * scale * (1 - loss.smoothing),
@@ -126,12 +133,20 @@ def _forward(
     )
 
 
-def _chunks(rule: Rule, logits: Operand) -> list[Part]:
-    rows = logits.numel // logits.shape[1]
+def chunks_of(rule: Rule, logits: Operand, dim: int = 1) -> list[Part]:
+    rows = logits.numel // logits.shape[dim]
     if rule.setting.is_traced:
         return [Part(0, 0, rows)]
     blocks = split(0, ceil_div(rows, _ROW_ALIGNMENT), 4 * logits.numel, rule.setting.slice_bytes)
     return [Part(0, a * _ROW_ALIGNMENT, min(b * _ROW_ALIGNMENT, rows)) for _, a, b in blocks]
+
+
+def exact_dtype_of(rule: Rule, logits: Operand) -> torch.dtype:
+    """For probabilities, as large as what PyTorch keeps. In float16 the small ones would vanish."""
+    is_half = logits.dtype.itemsize == 2 and not (
+        rule.setting.has_autocast or rule.setting.is_traced
+    )
+    return torch.bfloat16 if is_half else torch.float32
 
 
 @rule_for(F.cross_entropy)
@@ -146,14 +161,15 @@ def cross_entropy(
     reduction: str = "mean",
     label_smoothing: float = 0.0,
 ) -> None:
-    is_large = input.ndim >= 2 and input.shape[1] >= _LEAST_CLASSES and input.numel >= _LEAST_LOGITS
     is_usual = size_average is None and reduce is None and reduction in ("mean", "sum", "none")
-    if not (is_large and is_usual and input.is_packable and target.dtype == torch.int64):
+    if not (has_many_classes(input) and is_usual and target.dtype == torch.int64):
         return
     if target.shape != (input.shape[0], *input.shape[2:]) or (weight and weight.requires_grad):
         return
     options = ignore_index, reduction, label_smoothing
-    loss = _Loss(input, target, weight, *options, _chunks(rule, input))
+    loss = _Loss(
+        input, target, weight, *options, chunks_of(rule, input), exact_dtype_of(rule, input)
+    )
     rule.kind, rule.own = Kind.UNEVEN, ("packed", 0)
     rule.plain_keeps(nbytes=4 * input.numel if rule.setting.has_autocast else input.nbytes)
     rule.replace(partial(_backward, loss), input, forward=partial(_forward, loss))

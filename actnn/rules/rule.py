@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from actnn._torch.compiler import hint
 from actnn.codec.format import Format
 from actnn.codec.geometry import Geometry, shared_geometry
-from actnn.codec.layout import DTYPES
+from actnn.codec.layout import DTYPES, GroupSize
 from actnn.rules import styles
 from actnn.rules.styles import Packing, Style
 from actnn.saved.entry import Size
@@ -36,6 +36,8 @@ from actnn.tape import (
     Role,
     Term,
 )
+
+_GROUP_BYTES = 8  # its least value and its step, beside up to a byte for each element
 
 Gradients = Sequence[Tensor | None]
 Backward = Callable[[Tensor, Reading], Gradients]
@@ -93,7 +95,7 @@ class Pieces(NamedTuple):
 
     tensors: Iterator[Tensor]
     elements: int
-    dtype: torch.dtype
+    dtype: torch.dtype  # that is enough if it stays exact
     style: Style
 
 
@@ -120,11 +122,16 @@ def broadcast_elements(*operands: Operand) -> int:
     return math.prod(max(hint(s[d]) for s in shapes if d < len(s)) for d in range(rank))
 
 
+def is_in_place(name: str) -> bool:
+    if name.startswith("__"):
+        return name.startswith("__i") and hasattr(Tensor, f"__{name[3:]}")
+    return name.endswith("_")
+
+
 @functools.cache
 def _named(name: str) -> tuple[str, bool]:
     """An operator's plain name, and whether this spelling works in place."""
-    in_place = name.startswith("__i") or (name.endswith("_") and not name.endswith("__"))
-    return name.removeprefix("__i").strip("_"), in_place
+    return name.removeprefix("__i").strip("_"), is_in_place(name)
 
 
 @dataclass(slots=True)
@@ -135,6 +142,8 @@ class Setting:
     has_hooks: bool  # the user's saved-tensor hooks
     is_traced: bool  # by a compiler
     slice_bytes: int
+    group_size: GroupSize | None  # the user's
+    is_careful: bool = False  # the hazard of the usual rule has come about
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -171,6 +180,8 @@ class Rule:
     reduced: tuple[int, ...] | None = None  # the dimensions of a sum or mean; () for all
     may_convert: bool = False  # the result may be of any type, or on another device
     needs_no_graph: bool = False  # PyTorch computes the same bits with gradients off
+    # Tells from the tensors that the rule for a careful setting must take over.
+    hazard: Callable[[Sequence[Tensor]], bool] | None = None
     # Set by `finish`.
     operator: Operator | None = None  # None if there is nothing to plan
     followed: Sequence[tuple[int, Operand, Geometry]] = ()
@@ -183,6 +194,7 @@ class Rule:
     inputs_of: Callable[[Sequence[Any]], Sequence[Any]] = tuple
     left_because: str = "not covered by the rule"
     left_keeps: tuple[tuple[str, int], ...] | None = None  # operands, with their nodes' names
+    careful: Rule | None = None
     may_add_fills: bool = False
     passes_fills: bool = False
 
@@ -326,7 +338,11 @@ class Rule:
         """Why `x` is exact, whatever it holds."""
         if not x.is_packable:
             return "small" if x.dtype in DTYPES else str(x.dtype).removeprefix("torch.")
-        geometry = x.geometry
+        geometry, group = x.geometry, self.setting.group_size
+        if group == "row" and x.ndim <= 3:
+            group = hint(x.shape[geometry.moving_dims[-1]]) if geometry.moving_dims else None
+        if isinstance(group, int) and _GROUP_BYTES / group + 1 >= x.dtype.itemsize:
+            return "groups this small would save nothing"
         if geometry.is_dense:
             return ""
         if geometry.overlaps and (isolates or geometry.has_gaps):

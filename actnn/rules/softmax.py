@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from actnn.rules import styles
+from actnn.rules import hazards, styles
 from actnn.rules.registry import rule_for
 from actnn.rules.rule import Gradients, Operand, Rule
 from actnn.rules.slices import map_slices
@@ -59,5 +59,8 @@ def softmax(rule: Rule, input: Operand, dim: int, *args: Any, **options: Any) ->
     rule.kind = Kind.EXPONENTIAL
     read = rule.lossy_result(styles.probabilities, styles.masked_probabilities)
     rule.replace(partial(_backward, dim), input, forward=_forward, needs_one_of=[read])
+    if rule.setting.is_careful:
+        return
+    rule.hazard = partial(hazards.are_large_scores, dim)
     function = partial(F.softmax, dim=dim, dtype=torch.float32)
     rule.derive(Recipe(function, False, (dim,), 2, Form.SOFTMAX), input, is_elementwise=False)

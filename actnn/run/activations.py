@@ -19,6 +19,7 @@ from actnn.saved.sources import Codes, Constant, Source, Window
 from actnn.tape import Stored
 
 _ALIASED = -1  # in place of a version: it may change with no new one
+_UNKNOWN = -2  # it has changed
 _MOST_IN_A_STORAGE = 32  # a loop over a thousand time steps must not search them all
 
 
@@ -76,6 +77,7 @@ class Memory:
     """What is known of one storage."""
 
     is_counted = False
+    is_weight = False  # a module has it in the place of a parameter
     keeps_alive: tuple[Tensor, ...] = ()
     lent: tuple[Activation, ...] = ()  # packed before the memory was lent; may yet give way to it
     _lent_at = 0
@@ -143,6 +145,11 @@ class Memories(ByStorage):
         elif memory.version != version:
             memory.change_to(version)
         return memory
+
+    def note_write(self, x: object) -> None:
+        """A tensor with no history may be an alias that has a version of its own."""
+        if type(x) is Tensor and not x.requires_grad and self.is_known(x):
+            self[ref(x.untyped_storage())].change_to(_UNKNOWN)
 
     def is_known(self, x: Tensor) -> bool:
         """If not, nothing of it is stored."""

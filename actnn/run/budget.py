@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 import statistics
 import warnings
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from actnn._torch.autograd import top_saved_tensor_hooks
@@ -20,23 +21,51 @@ from actnn.saved.entry import Entry, Size, sizes_of
 _USABLE = 0.97
 # A plan leaves a little more, so that a small misjudgement does not cost a repacking.
 _PLANNED = 0.96
+_NEAR = 1.25  # sizes within this factor count as alike
+_MOST_FORECASTS, _MOST_PLANS = 8, 4
+_WINDOW = 6  # so many tensors together show a new size, which one expert's share would not
 
 
 @dataclass
 class Forecast:
-    """What was held at once the last time, and the widths that were planned for it."""
+    """What was held at once in an earlier round, and the widths that were planned for it."""
 
     sizes: dict[str, Size] = field(default_factory=dict)
     first_elements: int = 0
     other_bytes: int = 0  # masks, statistics, and all that is exact
     widths: dict[str, int] = field(default_factory=dict)
 
+    @property
+    def elements(self) -> int:
+        return sum(size.elements for size in self.sizes.values())
+
+    @property
+    def passes(self) -> float:
+        """`sizes` has the sums over so many forward passes."""
+        first = next(iter(self.sizes.values()), None)
+        return first.elements / self.first_elements if first else 1.0
+
+    def scale_to(self, found: Mapping[str, int]) -> float | None:
+        """How much larger these tensors are than they were then. None if it had none of them."""
+        both = [key for key in found if key in self.sizes]
+        then = sum(self.sizes[key].elements for key in both) / self.passes
+        return sum(found[key] for key in both) / then if both else None
+
+
+def _is_near(scale: float) -> bool:
+    return 1 / _NEAR <= scale <= _NEAR
+
 
 class Budget:
     """A round is all the forward passes from one backward to the next."""
 
-    def __init__(self, limit: int, meter: Meter, forecast: Forecast) -> None:
-        self.limit, self.forecast, self._meter = limit, forecast, meter
+    def __init__(self, limit: int, meter: Meter) -> None:
+        self.limit, self._meter = limit, meter
+        self.forecasts = [Forecast()]  # of rounds of different sizes, the latest last
+        self._widths: dict[str, int] = {}
+        self._expected: dict[str, float] = {}  # elements
+        self._latest: deque[tuple[int, float]] = deque(maxlen=_WINDOW)  # found and expected
+        self._plans = 0  # in this round
         self._live: list[Entry] = []
         self._round: list[Entry] = []
         self._price = 0.0
@@ -54,11 +83,16 @@ class Budget:
             self.end_round()
 
     def width_for(
-        self, key: str, size: Size, estimates: Estimates, most: Callable[[str], int]
+        self, key: str, size: Size, estimates: Estimates, most: Callable[[str], int], is_final: bool
     ) -> int:
+        """`is_final` if the tensor cannot be repacked later."""
         if not self._round:
-            self._plan(key, size.elements, estimates, most)
-        planned = self.forecast.widths
+            self._plans = 0
+        elif key in self._expected:
+            self._latest.append((size.elements, self._expected[key]))
+        if not self._round or (self._plans < _MOST_PLANS and self._has_strayed()):
+            self._plan(key, size, estimates, most, is_final)
+        planned = self._widths
         bits = planned.get(key) or statistics.median_high(planned.values() or [EXACT])
         bits = min(bits, most(key))
         while bits > 1 and price_of_narrowing(self._harm(key), size, bits) <= self._price:
@@ -94,11 +128,15 @@ class Budget:
         stored = [entry for entry in self._round if entry.is_alive()]
         live = self._meter.count()
         if stored:
-            self.forecast.sizes, self.forecast.first_elements = (
-                sizes_of(stored),
-                self._round[0].size.elements,
-            )
-            self.forecast.other_bytes = max(0, live - round(sum(map(_bytes, stored))))
+            other_bytes = max(0, live - round(sum(map(_bytes, stored))))
+            sizes = sizes_of(stored)
+            new = Forecast(sizes, stored[0].size.elements, other_bytes, self._widths)
+            others = [
+                x
+                for x in self.forecasts
+                if x.sizes and not _is_near(x.elements / x.passes / (new.elements / new.passes))
+            ]
+            self.forecasts = [*others[1 - _MOST_FORECASTS :], new]
         if live <= _USABLE * self.limit:
             return
         least = math.ceil(live / _USABLE)
@@ -119,21 +157,42 @@ class Budget:
     def _harm(self, key: str) -> float:
         return self._harms.get(key, self._guess)
 
+    def _has_strayed(self) -> bool:
+        """As where the images of every batch are alike, and its texts are not."""
+        if len(self._latest) < _WINDOW:
+            return False
+        found, expected = map(sum, zip(*self._latest, strict=True))
+        return not _is_near(found / expected)
+
     def _plan(
-        self, key: str, elements: int, estimates: Estimates, most: Callable[[str], int]
+        self, key: str, size: Size, estimates: Estimates, most: Callable[[str], int], is_final: bool
     ) -> None:
-        """The first tensor of a round shows how much larger than the last one it will be."""
-        last = self.forecast
-        scale = elements / last.first_elements if next(iter(last.sizes), None) == key else 1.0
-        sizes = {name: size.scaled(scale) for name, size in last.sizes.items()}
-        room = _PLANNED * self.limit - last.other_bytes * scale
-        inputs = sizes, room, estimates.previous
+        """From the earlier round that is most like this one, scaled as its latest tensors are."""
+        so_far = {each.key: each.size.elements for each in self._round}
+        found = dict([*so_far.items()][1 - _WINDOW :]) | {key: size.elements}
+        scales = [(x, scale) for x in self.forecasts[::-1] if (scale := x.scale_to(found))]
+        last, scale = min(
+            scales, key=lambda x: abs(math.log(x[1])), default=(self.forecasts[-1], 1.0)
+        )
+        passes = self.forecasts[-1].passes
+        self._expected = {
+            k: so_far.get(k, x.elements * scale / last.passes) for k, x in last.sizes.items()
+        }
+        sizes = {
+            k: x.scaled(passes * self._expected[k] / x.elements) for k, x in last.sizes.items()
+        }
+        growth = sum(self._expected.values()) * last.passes / (last.elements or 1)
+        # Much that is exact in a small step is packed in a large one, or does not grow. Too wide a
+        # plan is mended by repacking, but one that is too narrow leaves the budget unused.
+        growth = growth if is_final else min(growth, _NEAR)
+        room = _PLANNED * self.limit - last.other_bytes * growth * passes / last.passes
+        self._plans += 1
+        self._latest.clear()
+        inputs = sizes, room, estimates.tensors, list(map(most, sizes)), last.widths
         if inputs != self._planned_for:
-            widths = planning.within_bytes(
-                estimates, sizes, room, list(map(most, sizes)), last.widths
-            )
+            self._widths = planning.within_bytes(estimates, sizes, room, inputs[3], last.widths)
             self._harms, self._guess = planning.harm_per_element(estimates, sizes)
-            last.widths, self._planned_for = widths, inputs
+            self._planned_for = inputs
 
 
 def _bytes(entry: Entry | None) -> float:

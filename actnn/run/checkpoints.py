@@ -154,7 +154,7 @@ class _Rerun:
         args = tuple(inputs.get(at, x) for at, x in enumerate(args))
         kwargs |= {name: x for name, x in inputs.items() if isinstance(name, str)}
         self.step.usage.backward_has_run = True
-        probe = self.step.probe(next(iter(inputs.values())))
+        probe = self.step.probe(next(iter(inputs.values())), None)
         if probe is not None:
             probe.watch(running_node())
         compares = bool(probe and probe.measures_noise and self.first_run.samples)

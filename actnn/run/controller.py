@@ -7,6 +7,7 @@ import statistics
 import threading
 import warnings
 from collections.abc import Callable, Iterable
+from operator import attrgetter
 
 import torch
 
@@ -14,16 +15,18 @@ from actnn._torch import features
 from actnn.codec.format import EXACT
 from actnn.codec.noise import is_capturing
 from actnn.noise.observer import Observer
+from actnn.noise.tracker import Tracker
 from actnn.plan import widths as planning
 from actnn.plan.estimates import LEAST_VARIANCE, Estimates
 from actnn.plan.widths import FIRST_BITS, Goal
-from actnn.run.budget import Budget, Forecast
+from actnn.run.budget import Budget
 from actnn.run.squeezing import cheapest_cuts
 from actnn.run.usage import Meter, Usage
-from actnn.saved.entry import Entry, Size, sizes_of
+from actnn.saved.entry import Entry, Size, average_bits, sizes_of
 
 _SHARE_OF_NEW_TENSORS = 0.05  # from which on they are measured out of turn
 _PAIRS_BEFORE_A_WARNING = 3
+_LEEWAY = 1.25  # for the scatter of the estimates
 
 
 def _elements(sizes: planning.Sizes, keys: Iterable[str]) -> int:
@@ -35,11 +38,11 @@ class Controller:
         self.goal = goal
         self.meter = Meter()
         self.usage = self.meter.new_step()
-        self.estimates = Estimates()
-        self.observer = Observer()
+        self._earlier_part: Usage | None = None
+        self.tracker = Tracker()
         self.is_frozen = False  # it measures no more, and keeps its widths
         self.is_rehearsal = False
-        self.budget = Budget(goal.budget, self.meter, Forecast()) if goal.budget else None
+        self.budget = Budget(goal.budget, self.meter) if goal.budget else None
         self.widths: planning.Widths = {}
         self.sizes: dict[str, Size] = {}
         self.is_plan_stale = True
@@ -49,22 +52,40 @@ class Controller:
         self.small_share: float | None = None  # of small operators' results, what they hold
         self.lock = threading.RLock()  # DataParallel runs a step in several threads
         self._has_warned = False
+        self._unjudged: list[Entry] = []  # of the narrowest step whose noise is not known yet
         self._has_closed_a_scope = False
         self._is_first_step = True  # until one has come to its end, and another begins
+
+    @property
+    def estimates(self) -> Estimates:
+        return self.tracker.estimates
+
+    @property
+    def observer(self) -> Observer:
+        return self.tracker.observer
 
     @property
     def is_learning(self) -> bool:
         return not self.is_frozen and features.is_on(features.MEASURING)
 
-    def usage_for(self, opener: int) -> Usage:
+    @property
+    def reported(self) -> Usage:
+        """The latest step. Of a forward pass with backward passes inside, the largest part."""
+        return max(self._earlier_part or self.usage, self.usage, key=attrgetter("peak"))
+
+    def usage_for(self, opener: int, before: Usage | None = None) -> Usage:
         """An encoder and a decoder that are called one after the other make one step."""
         with self.lock:
+            if before is self.usage and before.alive():  # the graph was retained
+                return before
             if (
                 self.usage.backward_has_run
                 or opener in self.usage.openers
                 or not self.usage.openers
             ):
-                self._begin_step()
+                last = self.reported
+                self._begin_step(last)
+                self._earlier_part = last if before else None
             self.usage.openers.add(opener)
             return self.usage
 
@@ -75,11 +96,11 @@ class Controller:
             self.steps += 1
             return self.seed, self.steps
 
-    def width_for(self, key: str, size: Size) -> int:
+    def width_for(self, key: str, size: Size, is_final: bool) -> int:
         if self.budget is None:
-            return self.widths.get(key) or self._planned(key)
+            return self.widths.get(key) or self.planned(key)
         with self.lock:
-            return self.budget.width_for(key, size, self.estimates, self._planned)
+            return self.budget.width_for(key, size, self.estimates, self.planned, is_final)
 
     def close_scope(self, entries: list[Entry], next_seed: Callable[[], int]) -> None:
         with self.lock:
@@ -89,6 +110,7 @@ class Controller:
                 self._hold_average(self.goal.bits, stored, next_seed)
             if self.budget is not None:
                 self.budget.close_scope(self._is_first_step and not self.observer.schedule.passes)
+                self._warn_of_noise([*self.usage.entries])
             self._has_closed_a_scope = True
 
     def noise_of(self, entries: list[Entry]) -> float | None:
@@ -98,19 +120,26 @@ class Controller:
             return None
         return self.estimates.error_of(each for each in entries if each.is_stored) / variance
 
+    def doubt(self) -> str:
+        """Why the noise is unknown, or may no longer be as estimated. Empty if neither."""
+        if self.is_learning:
+            return self.tracker.doubt(self.steps)
+        return "the compressor is frozen" if self.is_frozen else "this torch cannot measure it"
+
     def rehearsal(self) -> Controller:
         """One that gives every tensor the width that it had last, whatever the batch."""
-        planned = self.budget.forecast.widths if self.budget else self.widths
-        latest = {entry.key: entry.bits for entry in self.usage.entries}
-        widths = {key: self._planned(key) for key in self.sizes} | planned | latest
+        planned = self.budget.forecasts[-1].widths if self.budget else self.widths
+        latest = {entry.key: entry.bits for entry in self.reported.entries}
+        widths = {key: self.planned(key) for key in self.sizes} | planned | latest
         other = Controller(Goal(max_noise=math.inf) if widths and self.goal.adaptive else self.goal)
         other.is_frozen = other.is_rehearsal = True
+        other.tracker.hazards = self.tracker.hazards
         if widths:
             other.widths, other.is_plan_stale = widths, False
             other.seed, other.steps = self.seed, self.steps
         return other
 
-    def _planned(self, key: str) -> int:
+    def planned(self, key: str) -> int:
         if self.goal.bits is not None:
             return self.widths.get(key) or int(self.goal.bits)
         if self.goal.max_noise is None:
@@ -120,20 +149,18 @@ class Controller:
         usual = statistics.median_high(self.widths.values() or [0])
         return max(FIRST_BITS, min(usual, 8))
 
-    def _begin_step(self) -> None:
-        last, self.usage = self.usage, self.meter.new_step()
+    def _begin_step(self, last: Usage) -> None:
+        self.usage = self.meter.new_step()
         self.is_idle = bool(last.openers) and not last.entries
         self._is_first_step = not self._has_closed_a_scope
         if self.budget is not None:
             (self.budget.end_round if last.backward_has_run else self.budget.end_round_if_dropped)()
-        has_news = False
-        for measurement in self.observer.due() if self.is_learning and not is_capturing() else ():
-            self.estimates.absorb(measurement)
-            has_news = self.is_plan_stale = True
+        has_news = self.is_learning and not is_capturing() and self.tracker.catch_up()
+        self.is_plan_stale |= has_news
         if self.is_plan_stale and self.sizes and not (self.is_frozen and self.widths):
             self._plan()
         if has_news:
-            self._warn_of_noise(last.entries)
+            self._warn_of_noise(self._unjudged or last.entries)
 
     def _plan(self) -> None:
         self.is_plan_stale = False
@@ -174,19 +201,25 @@ class Controller:
 
     def _warn_of_noise(self, entries: list[Entry]) -> None:
         bits, adaptive, max_noise, budget = self.goal
-        noise = self.noise_of(entries)
-        is_chosen = bits is not None or budget is not None
-        if self._has_warned or not is_chosen or self.estimates.pairs < _PAIRS_BEFORE_A_WARNING:
+        if self._has_warned or (bits is None and budget is None):
             return
+        if max_noise and all(each.bits >= each.wanted_bits for each in entries):
+            return  # whatever the noise, it is not the budget's doing
+        if self.estimates.pairs < _PAIRS_BEFORE_A_WARNING:
+            self._unjudged = min(entries, self._unjudged or entries, key=average_bits)
+            return
+        noise, self._unjudged = self.noise_of(entries), []
+        bound = _LEEWAY * max_noise if max_noise else 1
         # An error that is tiny beside the gradient is harmless, even where there is no variance.
-        variance = self.estimates.variance or 0.0
-        if noise and noise > max(1, max_noise or 0) and noise * variance > 2 * LEAST_VARIANCE:
+        least = 0 if max_noise else 2 * LEAST_VARIANCE
+        if noise and noise > bound and noise * (self.estimates.variance or 0.0) > least:
             self._has_warned = True
             setting = f"bits={bits:g}" if bits else f"activation_budget={budget}"
+            harm = f"above max_noise={max_noise:g}" if max_noise else "which may harm training"
             remedy = "Raise the budget or use a smaller batch" if budget else "Raise bits"
             warnings.warn(
                 f"at {setting}, compression adds about {noise:.2g} times the gradient's own "
-                f"variance, which may harm training. {remedy}"
+                f"variance, {harm}. {remedy}"
                 + ("" if adaptive else ", leave out adaptive=False")
                 + f", or leave out {setting.split('=')[0]} and let actnn choose.",
                 stacklevel=2,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
@@ -11,11 +12,12 @@ from torch import Tensor
 
 from actnn._torch.autograd import function_of, next_node_number, retains_graph
 from actnn._torch.checkpoints import must_stand_down
-from actnn._torch.dispatch import is_ordinary
+from actnn._torch.dispatch import is_ordinary, is_seen_by_modes
 from actnn.rules.registry import REPLACEMENTS
 from actnn.rules.rule import Operand, Rule
 from actnn.run import scopes
 from actnn.run.readers import keep_for_others
+from actnn.run.runner import NEVER_REPLACED, thread
 from actnn.saved.reading import Kept
 
 
@@ -30,8 +32,15 @@ def register_rule(operator: Callable[..., Any], replacement: Callable[..., Any] 
         raise TypeError("register_rule takes an operator and the function that replaces it")
     if replacement is None:
         REPLACEMENTS.pop(operator, None)
-    else:
-        REPLACEMENTS[operator] = replacement
+        return
+    if operator in NEVER_REPLACED or not is_seen_by_modes(operator):
+        warnings.warn(
+            f"actnn never sees a call of {getattr(operator, '__qualname__', operator)}, so this "
+            "rule will be ignored. Register it for the torch function, tensor method or torch.ops "
+            "operator that does the work, or use actnn.save_for_backward in an autograd.Function.",
+            stacklevel=2,
+        )
+    REPLACEMENTS[operator] = replacement
 
 
 def save_for_backward(ctx: Any, *tensors: Tensor | None, lossy: Iterable[Tensor] = ()) -> None:
@@ -42,7 +51,7 @@ def save_for_backward(ctx: Any, *tensors: Tensor | None, lossy: Iterable[Tensor]
     chosen = {id(x) for x in lossy}
     if not chosen <= set(map(id, tensors)):
         raise ValueError("every tensor in `lossy` must also be among the tensors to save")
-    current = None if torch.compiler.is_compiling() else scopes.thread.runner
+    current = None if torch.compiler.is_compiling() else thread.runner
     ctx.actnn_kept = [None] * len(tensors)
     if current is None or must_stand_down() or not any(ctx.needs_input_grad):
         ctx.save_for_backward(*tensors)

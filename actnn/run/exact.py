@@ -96,19 +96,21 @@ class ExactTensors:
             self._deferrals.restore_behind(x)
         for each in (*memory.lent, *memory.activations):
             if (each.packed or each.maker) and each.dtype is x.dtype and each.placement.can_view(x):
-                self._serve(each, x, f"kept exact elsewhere: {row.reason}", each not in memory.lent)
+                reason = f"kept exact elsewhere: {row.reason}"
+                self._serve(step, each, x, reason, each not in memory.lent)
         if not memory.is_counted:
             memory.is_counted = True
             step.count(x.untyped_storage(), memory.storage[1], row)
         return memory
 
-    def _serve(self, activation: Activation, x: Tensor, reason: str, is_unchanged: bool) -> None:
+    def _serve(
+        self, step: Step, activation: Activation, x: Tensor, reason: str, is_unchanged: bool
+    ) -> None:
         """Drops what was packed of the value, and what its maker keeps if the value will do."""
         original, rows = activation.placement.of(x.detach()), []
         if activation.packed is not None and not activation.packed[0].entries[0].is_pinned:
             (codes, row), activation.packed = activation.packed, None
-            entry = codes.entries[0]
-            entry.is_stored = False
+            step.drop(entry := codes.entries[0])
             for memory in list(self._memories.values()):
                 for each in memory.activations:
                     if each.source is not None and entry in each.source.entries:

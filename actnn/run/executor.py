@@ -87,6 +87,11 @@ class Executor:
                     return
         self.cursor.start()
 
+    def note_weights(self, tensors: Sequence[Tensor]) -> None:
+        for x in tensors:
+            if is_ordinary(x) and not x.is_inference():
+                self.memories.of(x).is_weight = True
+
     # ---- The guard
 
     def advance(self, rule: Rule, tensors: Tensors, step: Step) -> tuple[Views, Recorded]:
@@ -121,6 +126,8 @@ class Executor:
             role = _ACTIVATION
             if operand.needs_role and (not activation.is_no_weight or x.is_leaf):
                 role = role_of(x)
+                if memory.is_weight and role is _ACTIVATION:
+                    role = Role.COMPUTED_WEIGHT
                 if role is _ACTIVATION and not x.is_leaf:
                     activation.is_no_weight = True
             value: tuple[Any, ...] = number, role, activation.stored

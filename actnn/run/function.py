@@ -55,7 +55,7 @@ class Compressed(torch.autograd.Function):
         probe = None
         if step.unprobed_pass != backward_pass_id():
             step.usage.backward_has_run = True
-            probe = step.probe(grad) if is_simple else None
+            probe = step.probe(grad, ctx) if is_simple else None
         if probe is None and not is_any_autocast_on():
             return None, *rule.backward(grad, saved)
         with autocast_off(grad.device):
@@ -86,6 +86,6 @@ def _probed(probe: Probe, node: Any, grad: Tensor, saved: Reading) -> Gradients:
             found = iter(trials.run(grad, saved.holdings.entries()))
             return [next(found) if has else None for has in has_edge]
         except torch.OutOfMemoryError:
-            probe.is_open = False  # the step itself may still fit
+            probe.give_up()
     gradients: Gradients = compute(grad, saved)
     return gradients

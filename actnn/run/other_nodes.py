@@ -78,13 +78,13 @@ class OtherNodes:
                 saved = [
                     x for x in saved if kind_of(x) != FLAGS or x.untyped_storage() not in buffers
                 ]
-            module, is_excluded = scope.locate()
-            if not is_excluded and sync_batch_norm.pack_input(
+            module, excluded = scope.locate()
+            if not excluded and sync_batch_norm.pack_input(
                 self._executor, step, module, node, saved
             ):
                 del saved[0]
             for x in saved:
-                why = "excluded" if is_excluded else kind_of(x) or reason
+                why = excluded or _workspace(node, x) or kind_of(x) or reason
                 exact.add(step, module, plain_name(node.name()), x, why)
             if step.has_budget:
                 step.keep_within_budget()
@@ -92,6 +92,11 @@ class OtherNodes:
     def add_unseen(self, things: Iterable[object], scope: Scope, reason: str = "no rule") -> None:
         """Those made between operators, such as those of other people's Functions."""
         self._add(self._nodes.unseen_behind(things), reason, scope)
+
+
+def _workspace(node: Node, x: Tensor) -> str:
+    is_recurrent = x.dtype is torch.uint8 and "Rnn" in node.name()
+    return "a fused recurrent kernel's workspace" if is_recurrent else ""
 
 
 def _operands_kept_by(

@@ -31,7 +31,11 @@ def _keep(
     has_hooks = top_saved_tensor_hooks(False) is not None
     signature: Hashable = None if step.is_traced else (declared, has_hooks, facts_of(x), x.stride())
     if (rule := step.tapes.rules.get(signature)) is None:
-        rule = Rule(None, [operand := Operand(0, x)], Setting(False, has_hooks, step.is_traced, 0))
+        rule = Rule(
+            None,
+            [operand := Operand(0, x)],
+            Setting(False, has_hooks, step.is_traced, 0, step.tapes.group_size),
+        )
         declared[0](rule, operand, *declared[1:])
         rule.replace(lambda *_: (), operand)
         rule.finish()

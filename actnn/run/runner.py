@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor, is_grad_enabled
+from torch import Tensor, is_grad_enabled, nn
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
 from actnn import rules  # noqa: F401  (registers them)
 from actnn._torch import checkpoints
 from actnn._torch.autograd import (
+    backward_pass_id,
     base_of,
     next_node_number,
     top_saved_tensor_hooks,
@@ -21,6 +24,8 @@ from actnn._torch.autograd import (
 )
 from actnn._torch.compiler import never_compiled
 from actnn._torch.dispatch import (
+    ORDINARY_TYPES,
+    awaits_subclass,
     body_of,
     is_any_autocast_on,
     is_ordinary,
@@ -28,20 +33,26 @@ from actnn._torch.dispatch import (
     torch_functions_off,
     without_mode,
 )
+from actnn._torch.modules import forward_modules
+from actnn.rules.hazards import has_outliers
 from actnn.rules.registry import COMPOSITES, MOSTLY_VIEWS, REPLACEMENTS, RULES, spellings
-from actnn.rules.rule import Operand, Rule, Setting
+from actnn.rules.rule import Operand, Rule, Setting, is_in_place
 from actnn.run.checkpoints import Checkpoints
+from actnn.run.derivatives import reads_reported
 from actnn.run.exact import kind_of
-from actnn.run.executor import Executor
+from actnn.run.executor import Executor, Views
 from actnn.run.fills import STOPS, TAKES_A_NUMBER, may_add_fills
 from actnn.run.nodes import tensors_in
 from actnn.run.other_nodes import OtherNodes
 from actnn.run.readers import release
 from actnn.run.signatures import facts_of, flattened, pattern_of, rule_for_call
 from actnn.run.step import Scope
+from actnn.run.tapes import Recorded
 from actnn.run.tracing import traced_call
 from actnn.run.weights import may_overwrite
 from actnn.run.witness import LAYERS
+from actnn.saved.entry import Entry
+from actnn.saved.sources import Codes
 from actnn.tape import LEAST_ELEMENTS
 
 # Most calls that a mode sees are of these two kinds, so it passes them on at once.
@@ -57,8 +68,14 @@ _LENDS_MEMORY = {Tensor.data_ptr}
 _SHARES_MEMORY = {Tensor.data.__get__, Tensor.data.__set__, Tensor.numpy, Tensor.__array__}  # type: ignore[attr-defined]
 _SHARES_MEMORY |= {Tensor.storage, Tensor.untyped_storage, Tensor.__dlpack__}
 _SHARES_MEMORY |= set(spellings("unsafe_chunk", "unsafe_split", "unsafe_split_with_sizes"))
-_SPECIAL = _BACKWARD_CALLS | _LENDS_MEMORY | _SHARES_MEMORY
+_SHARES_MEMORY |= set(spellings("detach"))  # `set_`, which no mode sees, can make an alias of it
+_GRADIENT = Tensor.grad.__get__  # type: ignore[attr-defined]
+_SPECIAL = _BACKWARD_CALLS | _LENDS_MEMORY | _SHARES_MEMORY | {_GRADIENT}
+NEVER_REPLACED = _QUERIES | _SPECIAL
+# Through an alias that `set_` has made, these leave the original's version as it was.
+_WRITES = {Tensor.__setitem__, *spellings(*filter(is_in_place, dir(Tensor)))}
 _NO_KEYWORDS: dict[str, Any] = {}
+Aliases = dict[int, tuple[Tensor, Tensor]]  # a subclass's tensor and its plain alias, by id
 
 
 class Runner(TorchFunctionMode):
@@ -67,6 +84,8 @@ class Runner(TorchFunctionMode):
     def __init__(self, is_tracing: bool = False) -> None:
         super().__init__()
         self.is_tracing = is_tracing
+        self._backward_pass = backward_pass_id()  # a hook may run a forward pass of its own
+        self._lossy_read: Entry | None = None  # by a backward pass inside the forward pass
         self.scopes: list[Scope] = []
         self.executor = Executor()
         self.nodes, self.fills = self.executor.nodes, self.executor.fills
@@ -85,6 +104,10 @@ class Runner(TorchFunctionMode):
             return traced_call(func, args, kwargs or {})
         if func in _QUERIES:
             return func(*args, **kwargs) if kwargs else func(*args)
+        if types and is_grad_enabled() and awaits_subclass(types):
+            return NotImplemented  # the subclass does its part, and then the call comes here again
+        if func in _WRITES and args and not self.is_tracing:
+            self.executor.memories.note_write(args[0])
         kwargs = kwargs or _NO_KEYWORDS
         hooks, nodes = top_saved_tensor_hooks(False), self.nodes
         if hooks or not is_grad_enabled() or func in _SPECIAL:
@@ -132,6 +155,8 @@ class Runner(TorchFunctionMode):
             flat = flattened(flat)
             pattern = pattern_of(*map(type, flat))
         if pattern.has_stand_ins and (pattern.has_subclass or self._is_compiler_at_work()):
+            if pattern.has_subclass and all(map(is_ordinary, pattern.tensors(flat))):
+                return self._with_plain_tensors(func, args, kwargs, hooks, out)
             return self._leave(func, args, kwargs, out, _why_unusual(args, kwargs))
         if scope.counts_layers and func in LAYERS:
             scope.step.usage.layers += 1
@@ -141,10 +166,16 @@ class Runner(TorchFunctionMode):
         else:
             if pattern.activations:
                 return self._small(func, args, kwargs, out, scope, pattern.tensors(flat))
-        if is_transformed() or (hooks and checkpoints.are_checkpoints(hooks)):
+        if (
+            is_transformed()
+            or (hooks and checkpoints.are_checkpoints(hooks))
+            or backward_pass_id() != self._backward_pass
+            # A Function that builds a graph in its forward is about to take a derivative.
+            or not (checkpoints.is_outside_functions() or self.is_tracing)
+        ):
             return func(*args, **kwargs) if out is None else out
-        if scope.may_exclude and scope.locate()[1]:
-            return self._leave(func, args, kwargs, out, "excluded")
+        if scope.may_exclude and (excluded := scope.locate()[1]):
+            return self._leave(func, args, kwargs, out, excluded)
         tensors, signature, rule = pattern.tensors(flat), None, None
         try:
             if not self.is_tracing:  # symbolic sizes have no hash
@@ -158,7 +189,16 @@ class Runner(TorchFunctionMode):
                 rule = scope.tapes.rules.get(signature)
         except (RuntimeError, TypeError, IndexError):  # sparse or nested, or with no hash
             return self._leave(func, args, kwargs, out, _why_unusual(args, kwargs))
-        rule = rule or self._new_rule(func, args, kwargs, tensors, hooks, signature)
+        if rule is None:
+            slice_bytes = scope.tapes.hardware(tensors[0].device).slice_bytes if tensors else 0
+            setting = Setting(
+                is_any_autocast_on(),
+                hooks is not None,
+                self.is_tracing,
+                slice_bytes,
+                scope.tapes.group_size,
+            )
+            rule = self._new_rule(func, args, kwargs, tensors, setting, signature)
         executor = self.executor
         deferrals, released = executor.deferrals, None
         if deferrals.behind and (rule.released or rule.reduced is not None):
@@ -180,6 +220,19 @@ class Runner(TorchFunctionMode):
             self.fills.follow(func, args, kwargs, out)
         return out
 
+    def _with_plain_tensors(
+        self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], hooks: Any, out: Any
+    ) -> Any:
+        """In place of a plain subclass's, or its own code would run in our backward."""
+        aliases: Aliases = {}
+        args = _plain([*args], aliases)
+        kwargs = {name: _plain(x, aliases) for name, x in kwargs.items()}
+        if not aliases:  # they are in a container of another kind
+            return self._leave(func, args, kwargs, out, "not covered by the rule")
+        self.nodes.next = next_node_number()
+        out = self._with_rule(func, args, kwargs, hooks, out)
+        return next((x for x, alias in aliases.values() if alias is out), out)
+
     def _planned(
         self,
         rule: Rule,
@@ -196,6 +249,20 @@ class Runner(TorchFunctionMode):
         except RuntimeError:  # an unusual tensor, such as one of inference mode, with no version
             executor.cursor.start()
             return self._leave(*call, out, _why_unusual(*call[1:]))
+        if (
+            rule.hazard
+            and _is_at_risk(rule, recorded, views)
+            and step.meets_hazard(rule, tensors, scope)
+        ):
+            if rule.careful is None:
+                setting = replace(rule.setting, is_careful=True)
+                rule.careful = self._new_rule(*call, tensors, setting, None)
+            if rule.careful.operator is not None:
+                executor.cursor.start()
+                return self._planned(rule.careful, scope, tensors, call, out)
+            if not step.has_budget:  # which could not narrow what PyTorch keeps
+                executor.cursor.start()
+                return self._leave(*call, out, rule.careful.left_because)
         try:
             if recorded.left_because:
                 out = call[0](*call[1], **call[2]) if out is None else out
@@ -221,18 +288,15 @@ class Runner(TorchFunctionMode):
         args: Sequence[Any],
         kwargs: dict[str, Any],
         tensors: Sequence[Tensor],
-        hooks: Any,
+        setting: Setting,
         signature: Any,
     ) -> Rule:
-        tapes = self.scopes[-1].tapes
-        slice_bytes = tapes.hardware(tensors[0].device).slice_bytes if tensors else 0
-        setting = Setting(is_any_autocast_on(), hooks is not None, self.is_tracing, slice_bytes)
         rule = rule_for_call(RULES[func], func, args, kwargs, tensors, setting)
         if rule is None:
             rule, signature = Rule(func, [Operand(0, x) for x in tensors[:1]], setting), None
         rule.may_add_fills = may_add_fills(func, args, kwargs)
         rule.passes_fills = func not in STOPS
-        tapes.add_rule(signature, rule)
+        self.scopes[-1].tapes.add_rule(signature, rule)
         return rule
 
     def _small(
@@ -293,6 +357,11 @@ class Runner(TorchFunctionMode):
 
     # ---- All else
 
+    @never_compiled
+    def note_weights(self, tensors: Sequence[Tensor]) -> None:
+        with torch_functions_off():
+            self.executor.note_weights(tensors)
+
     def start_block(self, inputs: Sequence[Any]) -> None:
         with torch_functions_off():
             self.executor.start_block(inputs)
@@ -312,19 +381,38 @@ class Runner(TorchFunctionMode):
         return result
 
     def _special(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        if func in _BACKWARD_CALLS:  # a scope around a whole loop must not grow with it
-            self.others.add_unseen(args, self.scopes[-1])
-            self.executor.close()
-            for scope in self.scopes:
-                scope.end_step()
-            try:
-                return func(*args, **kwargs)
-            finally:
-                self.nodes.next, self.nodes.unseen = next_node_number(), set()
+        if func in _BACKWARD_CALLS:
+            return self._backward(func, args, kwargs)
+        if func == _GRADIENT:
+            if self._lossy_read and not isinstance(args[0], nn.Parameter) and _is_in_forward():
+                raise self.scopes[-1].refusal(self._lossy_read)
+            return func(*args)
         for x in tensors_in(args):
             if is_ordinary(x) and not x.is_inference():
                 self.executor.memories.of(x).lend(version_of(x), for_good=func in _SHARES_MEMORY)
         return func(*args, **kwargs)
+
+    def _backward(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        self.others.add_unseen(args, self.scopes[-1])
+        self.executor.close()
+        is_in_forward, self._lossy_read = _is_in_forward(), None
+        for scope in self.scopes:  # one around a whole loop must not grow with it
+            scope.end_step()
+        entries = (entry for scope in self.scopes for entry in scope.entries())
+
+        def report(entry: Entry) -> None:
+            if func is torch.autograd.grad:
+                raise self.scopes[-1].refusal(entry)
+            # It is mere training, unless an input's gradient is read.
+            self._lossy_read = self._lossy_read or entry
+
+        outer, thread.runner = thread.runner, None  # the mode is off until this call returns
+        try:
+            with reads_reported(entries, report) if is_in_forward else nullcontext():
+                return func(*args, **kwargs)
+        finally:
+            thread.runner = outer
+            self.nodes.next, self.nodes.unseen = next_node_number(), set()
 
     @contextmanager
     def within(self, scope: Any) -> Iterator[None]:
@@ -335,6 +423,34 @@ class Runner(TorchFunctionMode):
                 yield
         finally:
             self.scopes.pop()
+
+
+class _Thread(threading.local):
+    runner: Runner | None = None
+    is_inferring = False  # a compressed module is running with no backward to come
+
+
+thread = _Thread()
+
+
+def _plain(x: Any, aliases: Aliases) -> Any:
+    if type(x) in (list, tuple):
+        return type(x)([_plain(each, aliases) for each in x])
+    if not isinstance(x, Tensor) or type(x) in ORDINARY_TYPES:
+        return x
+    return aliases.setdefault(id(x), (x, x.as_subclass(Tensor)))[1]
+
+
+def _is_in_forward() -> bool:
+    return next(forward_modules(), None) is not None
+
+
+def _is_at_risk(rule: Rule, recorded: Recorded, views: Views) -> bool:
+    """Outliers do no harm in a value that is derived from a tamer one, as in GELU by hand."""
+    if not recorded.is_lossy or rule.hazard is not has_outliers:
+        return recorded.is_lossy
+    source = views[0][0].source
+    return source is None or isinstance(source, Codes)
 
 
 def _is_copy_of(out: object, x: Tensor) -> bool:

@@ -2,21 +2,13 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 
 from actnn._torch.compiler import never_compiled
 from actnn._torch.dispatch import without_mode
-from actnn.run.runner import Runner
+from actnn.run.runner import Runner, thread
 from actnn.run.step import Scope
-
-
-class _Thread(threading.local):
-    runner: Runner | None = None
-
-
-thread = _Thread()
 
 
 @contextmanager
@@ -45,12 +37,15 @@ def opened(scope: Scope) -> Iterator[Runner]:
 
 @contextmanager
 @never_compiled
-def suspended() -> Iterator[None]:
-    """Plain PyTorch, with the fast paths that it takes only when no mode is on."""
-    outer = thread.runner
+def suspended(is_inferring: bool = False) -> Iterator[None]:
+    """Plain PyTorch, with the fast paths that it takes only when no mode is on.
+
+    What turns gradients on again while `is_inferring` does so for a derivative, and stays exact.
+    """
+    outer = thread.runner, thread.is_inferring
     try:
-        thread.runner = None
+        thread.runner, thread.is_inferring = None, is_inferring or outer[1]
         with without_mode(Runner):
             yield
     finally:
-        thread.runner = outer
+        thread.runner, thread.is_inferring = outer

@@ -10,17 +10,25 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from actnn._torch.autograd import backward_pass_id, running_node, top_saved_tensor_hooks
+from actnn._torch.autograd import (
+    backward_pass_id,
+    retains_graph,
+    running_node,
+    top_saved_tensor_hooks,
+)
 from actnn._torch.compiler import never_compiled
 from actnn._torch.dispatch import is_fake
 from actnn.codec.format import NO_VECTORS, Format, Vectors, format_for
 from actnn.codec.layout import GroupSize, Rounding
 from actnn.codec.noise import is_capturing, scramble
+from actnn.noise.observer import Watched
 from actnn.noise.probe import Probe
+from actnn.noise.sampling import SAMPLED_POSITIONS, level_of
+from actnn.rules.rule import Rule
 from actnn.rules.styles import Packing
 from actnn.run.controller import Controller
 from actnn.run.tapes import Tapes
-from actnn.run.usage import Row
+from actnn.run.usage import Row, Usage
 from actnn.saved import offloading
 from actnn.saved.buffers import Saved
 from actnn.saved.entry import Entry, Size
@@ -28,7 +36,12 @@ from actnn.saved.sources import Codes
 
 _COUNTS_IN_A_PASS = 256  # of the live bytes, each of which looks at every buffer
 _SEED_STRIDE = 0x9E3779B97F4A7C15  # odd, and it changes both halves, which the kernels hash apart
+READ_FREELY = ("cpu",)  # devices that no one has to wait for
 _MOST_OCCURRENCES = 256  # in one module; later ones, as of a long loop, share a name
+
+
+def _is_real(x: Tensor) -> bool:
+    return not (is_fake(x) or is_capturing(x.device))
 
 
 class Form(NamedTuple):
@@ -47,42 +60,58 @@ class Scope(Protocol):
 
     may_exclude: bool
     counts_layers: bool
+    can_change_rules: bool  # those of a compiled graph are fixed
     tapes: Tapes
 
     @property
     def step(self) -> Step:
         """It begins when it is first asked for."""
 
-    def locate(self, skipped: int = 0) -> tuple[str, bool]:
-        """The name of the running module, and whether it is excluded.
+    def locate(self, skipped: int = 0) -> tuple[str, str]:
+        """The name of the running module, and why it stays exact, if it does.
 
         The search for it skips so many frames, the caller's first.
         """
 
     def end_step(self, has_failed: bool = False) -> None: ...
 
+    def entries(self) -> list[Entry]:
+        """Of all its compressor's steps that may still have a backward."""
+
+    def refusal(self, entry: Entry) -> Exception:
+        """For a derivative that the running forward pass takes through `entry`."""
+
     def mark(self) -> Any:
         """What tells a compiled graph which module it runs for."""
 
 
 class Step:
-    def __init__(self, controller: Controller, opener: int, form: Form, tapes: Tapes) -> None:
+    def __init__(
+        self,
+        controller: Controller,
+        opener: int,
+        form: Form,
+        tapes: Tapes,
+        before: Usage | None = None,
+    ) -> None:
+        """`before` is what the same call of a module kept up to a backward pass inside it."""
         self.is_traced = False
         self.form, self.tapes = form, tapes
-        self.usage = controller.usage_for(opener)
+        self.usage = controller.usage_for(opener, before)
         self.usage.open_scopes += 1
         self._controller = controller
         self._entries: list[Entry] = []
+        self._levels: dict[str, Tensor] = {}
         self._occurrences: dict[str, int] = {}
         self._number: int | None = None  # among the steps that have packed something
         self._seed = self._trials = 0
-        self._latest_pass: tuple[int, Probe | None] = (-1, None)
+        self._latest_pass: tuple[int, Watched | None] = (-1, None)
         self.unprobed_pass: int | None = None  # a backward pass that is known to have no probe
         schedule = controller.observer.schedule
         is_watched = controller.is_learning and not controller.is_idle
         # A probe must meet PyTorch's nodes too, such as a small head's.
         self.watches_nodes = is_watched and schedule.is_sketch_next(controller.goal.adaptive)
-        self.expects_trials = is_watched and schedule.passes >= schedule.due
+        self.expects_trials = is_watched and schedule.is_measurement_next()
         self.has_budget = controller.budget is not None
         self.itemizes = self.watches_nodes or self.has_budget or controller.small_share is None
         self._small_before = self.usage.small_results
@@ -99,13 +128,29 @@ class Step:
         count = self._occurrences[key] = self._occurrences.get(key, 0) + 1
         return f"{key}{count if count < _MOST_OCCURRENCES else _MOST_OCCURRENCES}"
 
+    def meets_hazard(self, rule: Rule, tensors: Sequence[Tensor], scope: Scope) -> bool:
+        """Where reading a number means waiting, only measured steps look, and the rest recall."""
+        assert rule.hazard is not None
+        x, controller = tensors[0], self._controller
+        if not scope.can_change_rules or is_fake(x):
+            return False
+        if x.device.type in READ_FREELY:
+            return rule.hazard(tensors)
+        site = self.name(scope.locate()[0], f"{rule.name}?")
+        if self.expects_trials and not is_capturing(x.device) and rule.hazard(tensors):
+            controller.tracker.hazards[site] = controller.observer.schedule.passes
+        return site in controller.tracker.hazards
+
     def entry(self, row: Row, size: Size, key: str = "") -> Entry:
-        controller, key = self._controller, key or self.name(row.module, row.operator)
-        entry = Entry(key, size, controller.width_for(key, size))
+        """Compiled code, whose buffers cannot be repacked, has named its tensors beforehand."""
+        controller, is_final = self._controller, bool(key)
+        key = key or self.name(row.module, row.operator)
+        entry = Entry(key, size, controller.width_for(key, size, is_final))
         row.kept = "packed"
         row.entries += (entry,)
         self._entries.append(entry)
         if self.has_budget:
+            entry.wanted_bits = controller.planned(key)
             with controller.lock:
                 controller.budget.admit(entry, self.next_seed)  # type: ignore[union-attr]
         return entry
@@ -124,10 +169,23 @@ class Step:
         if (format := formats.get(entry.bits)) is None:
             format = formats[entry.bits] = format_for(packing.scheme, entry.bits, dense.device)
         buffer = format.pack(dense, self.next_seed(), axis, affine)
+        if len(self._entries) in SAMPLED_POSITIONS:
+            self.sample(entry, dense)
         codes = Codes(buffer, format, packing.layout, packing.isolates, entry)
         if not self.hold(codes, row, self.form.offload and offloading.is_worthwhile(dense)):
             entry.can_repack = False
         return codes
+
+    def sample(self, entry: Entry, dense: Tensor) -> None:
+        """Notes the size of the latest tensor, if it is one of the few."""
+        is_wanted = self._controller.is_learning and len(self._entries) in SAMPLED_POSITIONS
+        if is_wanted and entry.key not in self._levels and _is_real(dense):
+            self._levels[entry.key] = level_of(dense)
+
+    def drop(self, entry: Entry) -> None:
+        """An exact tensor has taken its place."""
+        entry.is_stored = False
+        self._levels.pop(entry.key, None)
 
     def hold(self, saved: Saved, row: Row | None, offloads: bool = False) -> bool:
         """Counts a new buffer, and sends it where it is to wait. False if hooks have taken it."""
@@ -192,22 +250,31 @@ class Step:
     def _before_node(self, gradients: Sequence[Tensor | None]) -> None:
         self.usage.backward_has_run |= self._has_opaque_readers
         grad = next((x for x in gradients if x is not None), None)
-        if grad is not None and not torch.is_grad_enabled() and (probe := self.probe(grad)):
+        if grad is None or torch.is_grad_enabled():
+            return
+        # PyTorch's nodes are noticed in some steps only, and samples must be alike in all.
+        if probe := self.probe(grad, running_node() if self._has_opaque_readers else None):
             probe.watch(running_node())
 
-    def probe(self, x: Tensor) -> Probe | None:
-        """The probe of the running backward pass, which has come to `x`, if it has one."""
-        task, probe = self._latest_pass
+    def probe(self, x: Tensor, node: Node | None) -> Probe | None:
+        """That of the running backward pass, if it has one. With `node`, `x` is its gradient."""
+        task, watched = self._latest_pass
         if task != backward_pass_id():
-            controller, probe = self._controller, None
-            is_real = not (is_fake(x) or is_capturing(x.device))
-            if controller.is_learning and self._number is not None and is_real:
+            task, controller, watched = backward_pass_id(), self._controller, None
+            if controller.is_learning and self._number is not None and _is_real(x):
                 can_measure = self.expects_trials or not self._has_opaque_readers
-                probe = controller.observer.probe_for(
-                    self._number, self._entries, controller.goal.adaptive, can_measure
-                )
-            self._latest_pass = backward_pass_id(), probe
-            self.unprobed_pass = backward_pass_id() if probe is None else None
+                how = controller.goal.adaptive, can_measure, controller.seed or 0
+                watched = controller.observer.watch(self._number, self._entries, self._levels, *how)
+                if not retains_graph():
+                    self._levels.clear()
+            self._latest_pass = task, watched
+        if watched is None:
+            self.unprobed_pass = task
+            return None
+        if node is not None and not watched.sampler.has_begun:
+            watched.sampler.begin(node, x)
+        if (probe := watched.probe) is None and watched.sampler.has_begun:
+            self.unprobed_pass = task
         return probe if probe is not None and probe.is_open else None
 
     def room_for_trials(self) -> float:

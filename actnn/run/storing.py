@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from actnn._torch.dispatch import is_traced
-from actnn.codec.format import NO_VECTORS
+from actnn.codec.format import EXACT, NO_VECTORS
 from actnn.codec.geometry import Geometry, geometry_of
 from actnn.codec.layout import GROUP, copied, with_strides
 from actnn.codec.projection import Projection
@@ -158,6 +158,9 @@ def _pack(job: Job, activation: Activation, elements: Tensor) -> Source:
     source = codes = step.pack(elements, packing, prepared.formats, entry, row, axis, affine)
     if prepared.is_as_it_lies:
         codes.zeros, activation.packed = activation.zeros, (codes, row)
+        is_at_hand = not step.is_traced and codes.fetch is None
+        if entry.bits == EXACT and activation.maker and codes.zeros and is_at_hand:
+            codes.imply_mask()
     else:
         source = Derived(COPY, [(codes, packing.layout)], layout, activation.dtype)
     activation.source, activation.origin = source, None
@@ -202,7 +205,10 @@ def pack_pieces(step: Step, row: Row, kind: Kind, pieces: Pieces) -> list[Kept]:
     """All at one width."""
     entry, kept = step.entry(row, Size(pieces.elements, pieces.dtype.itemsize, kind)), []
     for dense in pieces.tensors:
-        packing = packing_for(pieces.style, geometry_of(dense), pieces.dtype, step.form)
-        kept.append(Kept(step.pack(dense, packing, {}, entry, row), packing.layout, None))
+        if entry.bits == EXACT:
+            dense = dense.to(pieces.dtype)
+        packing = packing_for(pieces.style, geometry_of(dense), dense.dtype, step.form)
+        axis = packing.axis(dense, ()) if packing.axis else NO_VECTORS
+        kept.append(Kept(step.pack(dense, packing, {}, entry, row, axis), packing.layout, None))
         del dense
     return kept

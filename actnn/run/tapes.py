@@ -12,7 +12,8 @@ from typing import Any
 
 import torch
 
-from actnn.plan.actions import DEFERRED, EXACT, HELD_ANYWAY, Action
+from actnn.codec.layout import GroupSize
+from actnn.plan.actions import DEFERRED, EXACT, HELD_ANYWAY, LOSSY, Action
 from actnn.plan.hardware import Hardware, hardware_for
 from actnn.plan.planner import Planner
 from actnn.rules.rule import Rule
@@ -40,6 +41,7 @@ class Recorded:
             for index, at, keep in reads
             if keep.how not in (EXACT, HELD_ANYWAY) and at != RESULT
         ]
+        self.is_lossy = any(keep.how is LOSSY for keep in keeps)
         self.reads_result = bool(keeps) and places[0] == RESULT
         self.defers = bool(keeps) and keeps[0].how == DEFERRED
         # From the tensors and a last None, what autograd is to save for each read.
@@ -47,8 +49,13 @@ class Recorded:
 
 
 class Tapes:
-    def __init__(self, plan_for: str | None = None, projects: bool = False) -> None:
-        self.plan_for, self.projects = plan_for, projects
+    def __init__(
+        self,
+        plan_for: str | None = None,
+        projects: bool = False,
+        group_size: GroupSize | None = None,
+    ) -> None:
+        self.plan_for, self.projects, self.group_size = plan_for, projects, group_size
         self.rules: dict[Hashable, Rule] = {}  # by signature
         self.first: dict[Hashable, Recorded] = {}
         self.calls = 0

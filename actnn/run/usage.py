@@ -96,6 +96,12 @@ class Usage:
             return row
         return self.rows[min(row, len(self.rows) - 1)] if self.rows else None
 
+    def before_and_after(self) -> tuple[int, int]:
+        """The bytes that plain PyTorch would hold in all, and those that are held."""
+        storages = {id(each): each[1] for row in self.rows for each in row.plain_storages}
+        before = sum([row.plain_bytes for row in self.rows]) + sum(storages.values())
+        return hint(before), sum([each.nbytes for each in (*self.own, *self.shared)])
+
     def plain_bytes(self) -> dict[Row, int]:
         found: dict[Row, int] = {}
         seen: set[int] = set()
@@ -118,6 +124,9 @@ class Meter:
         self._steps.append(usage := Usage(weakref.proxy(self)))
         self.estimate()
         return usage
+
+    def entries(self) -> list[Entry]:
+        return [entry for usage in self._steps for entry in usage.entries]
 
     def latest(self) -> Usage:
         return self._steps[-1]

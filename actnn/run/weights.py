@@ -12,12 +12,12 @@ from actnn._torch.autograd import base_of, function_of
 from actnn._torch.dispatch import is_traced
 from actnn.tape import Role
 
-_MOST_NODES = 24
+_MOST_NODES = 256  # beside the leaves, of which one node may broadcast thousands
 _INPUT = "actnn_input_is_weight"
 # What comes out of these depends on the batch, even if no input but the weight needs a gradient.
-_READS_DATA = ("Embedding", "Convolution", "Addmm", "Index", "Gather", "ScaledDotProduct")
+_READS_DATA = ("Embedding", "Convolution", "Addmm", "Index", "Gather", "ScaledDotProduct", "Rnn")
 _ACTIVATION = Role.ACTIVATION
-_LEAF, _DATA, _PRODUCT, _OTHER = range(4)
+_LEAF, _DATA, _PRODUCT, _FUNCTION, _OTHER = range(5)
 _sorts: dict[type, int] = {}  # of nodes, by their type
 
 
@@ -28,6 +28,8 @@ def _sort_of(node: Node) -> int:
     makes_activations = getattr(function_of(node), "makes_activations", False)
     if makes_activations or any(part in name for part in _READS_DATA):
         return _DATA
+    if function_of(node) is not None:
+        return _FUNCTION
     return _PRODUCT if name.startswith(("Mm", "Bmm")) else _OTHER
 
 
@@ -76,25 +78,34 @@ def is_held_anyway(x: Tensor) -> bool:
 
 
 def _is_made_of_parameters(x: Tensor) -> bool:
-    """A cast, a weight norm, a merged adapter: no larger than they are, or their product."""
+    """A cast, a weight norm, a merged adapter: no larger than they are, or their product.
+
+    So is what a Function makes of nothing else, as by gathering their shards.
+    """
     pending: list[Any] = [(x.grad_fn, 0)]
-    elements, is_product, visits = 0, False, 0
+    elements, is_product, visits, seen = 0, False, 0, set()
     while pending:
         if (node := pending.pop()[0]) is None:
             continue
         if (sort := _sorts.get(type(node))) is None:
             sort = _sorts[type(node)] = _sort_of(node)
-        if sort == _DATA or (visits := visits + 1) >= _MOST_NODES:
+        if sort == _DATA:
             return False
+        if node in seen:
+            continue
+        seen.add(node)
         if sort == _LEAF:
             if not is_parameter(node.variable):
                 return False
             elements += node.variable.numel()
             continue
+        if (visits := visits + 1) >= _MOST_NODES:
+            return False
         inputs = node.next_functions
-        if sort == _PRODUCT:
-            if any(each is None for each, _ in inputs):
+        if sort != _OTHER:  # its result may be larger than what it is made of
+            is_whole = all(each is not None for each, _ in inputs)
+            if sort == _PRODUCT and not is_whole:
                 return False
-            is_product = True
+            is_product |= sort == _PRODUCT or (is_whole and node is x.grad_fn)
         pending += inputs
     return elements > 0 and (is_product or x.numel() <= elements)

@@ -53,6 +53,8 @@ class Entry:
     is_measurable = True  # no backward that must not be repeated reads it
     can_repack = True
     is_pinned = False  # something reads the codes that could not read the original instead
+    wanted_bits = 0  # under a budget, the width that it would have had without
+    on_read: Callable[[Entry], None] | None = None
     _earlier: tuple[int, ...] = ()  # each rounding adds its own noise
 
     def __init__(self, key: str, size: Size, bits: int) -> None:

@@ -108,20 +108,24 @@ class Holdings:
         self.extras = extras  # what the rule's forward has made, each `Saved` or a list of `Kept`
 
     def replace_by(self, output: Original) -> None:
-        for kept in filter(None, self.reads):
+        for kept in self._all_kept():
             if kept.source is not None:
                 kept.source.make_spare()
             kept.source = None
         for each in self.extras:
             if isinstance(each, Saved) and each.counted is not None:
                 each.counted.is_spare = True
-        self.output, self.extras = output, ()
+        self.output = output
+        self.extras = [None if isinstance(each, Saved | list) else each for each in self.extras]
 
     def entries(self) -> list[Entry]:
         """The packed tensors that may be measured."""
-        pieces = (kept for each in self.extras if isinstance(each, list) for kept in each)
-        found = (entry for kept in (*self.reads, *pieces) if kept for entry in kept.entries)
+        found = (entry for kept in self._all_kept() for entry in kept.entries)
         return [entry for entry in dict.fromkeys(found) if entry.is_measurable]
+
+    def _all_kept(self) -> Iterable[Kept]:
+        pieces = (kept for each in self.extras if isinstance(each, list) for kept in each)
+        return filter(None, (*self.reads, *pieces))
 
 
 class Reading(Context):

@@ -139,6 +139,7 @@ class Codes(Saved, Source):
     """A packed value."""
 
     zeros: Saved | None = None  # a mask that is clear where the value is exactly 0
+    _implied: Callable[[], Saved | None] | None = None  # one that is read off an exact value
 
     def __init__(
         self, buffer: Tensor, format: Format, layout: Geometry, isolates: Hashable, entry: Entry
@@ -154,7 +155,8 @@ class Codes(Saved, Source):
     def unpack_whole(
         self, context: Context, mask: Saved | None, affine: bool, addend: Source | None
     ) -> Tensor:
-        format, buffer = self._contents(context) if context.disturbed else (self.format, self.get())
+        is_special = context.disturbed or self.entries[0].on_read
+        format, buffer = self._contents(context) if is_special else (self.format, self.get())
         shape, strides, _ = self.layout
         if addend is None:
             out = buffer.new_empty_strided(shape, strides, dtype=self.dtype)
@@ -185,7 +187,25 @@ class Codes(Saved, Source):
         format.unpack(buffer, out, first, addend is not None, mask.get() if mask else None, affine)
         return out[start - first :] if start > first else out
 
+    def imply_mask(self) -> None:
+        """Of an exact ReLU's result, which tells its own mask. PyTorch keeps none either."""
+        mask, self.zeros = self.zeros, None
+        assert mask is not None
+        mask.buffer, mask.fetch, self._implied = self, Codes._positives, weakref.ref(mask)
+        if mask.counted is not None:
+            mask.counted.resize(0)
+
+    def _positives(self) -> Tensor:
+        return masks.between(self.format.exact_values(self.get()), 0.0)
+
+    def _restore_mask(self) -> None:
+        if self._implied and (mask := self._implied()) is not None:
+            mask.buffer, mask.fetch, self.zeros, self._implied = self._positives(), None, mask, None
+            if mask.counted is not None:
+                mask.counted.resize(mask.buffer.nbytes)
+
     def repack(self, bits: int, seed: int) -> None:
+        self._restore_mask()
         is_offloaded = self.fetch is not None
         self.format, self.buffer = self.format.repack(self.get(), bits, seed)
         if is_offloaded:
@@ -195,6 +215,7 @@ class Codes(Saved, Source):
 
     def give_way_to(self, original: Tensor) -> None:
         """Frees the buffer. No derived value may be read from it any more."""
+        self._restore_mask()
         self.original, self.buffer, self.zeros = Original.of(original), None, None
         self.entries[0].pieces.clear()
         self.entries = ()
@@ -202,7 +223,9 @@ class Codes(Saved, Source):
             self.counted.resize(0)
 
     def _contents(self, context: Context) -> tuple[Format, Tensor]:
-        if context.disturbed is not self.entries[0]:
+        if (entry := self.entries[0]).on_read:
+            entry.on_read(entry)
+        if context.disturbed is not entry:
             return self.format, self.get()
         if self not in context.stand_ins:
             context.stand_ins[self] = _with_more_noise(self.format, self.get())

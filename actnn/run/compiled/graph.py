@@ -21,7 +21,7 @@ from actnn._torch.modules import running_modules
 from actnn.run.compiled.marks import Mark
 from actnn.run.compiled.running import Run, running
 from actnn.run.compiled.tracing import Input, Operation, Place, Tracer
-from actnn.run.scopes import thread
+from actnn.run.runner import thread
 from actnn.run.weights import is_weight
 from actnn.tape import Fills
 
@@ -118,7 +118,8 @@ class Graph:
                 inner = [modules.get(each or 0) for each in compiler.module_ids(node)]
                 name, excluded = mark.owner._locate([*filter(None, inner), *outer])
                 # One that Dynamo does not show may be among the excluded.
-                excluded |= None in inner and bool(mark.owner._options.exclude)
+                if None in inner and mark.owner._may_exclude:
+                    excluded = excluded or "excluded"
                 arguments: list[fx.Node] = []
                 fx.node.map_arg((node.args, node.kwargs), arguments.append)
                 tensors = (

@@ -19,10 +19,11 @@ class Owner(Protocol):
     """What compiled code needs of a Compressor."""
 
     _options: Any
+    _may_exclude: bool
 
     def _scope(self, opener: object, is_whole: bool) -> AbstractContextManager[Any]: ...
 
-    def _locate(self, modules: Iterable[nn.Module]) -> tuple[str, bool]: ...
+    def _locate(self, modules: Iterable[nn.Module]) -> tuple[str, str]: ...
 
 
 @operator("(Tensor tag, str signature) -> ()", lambda *_: None)

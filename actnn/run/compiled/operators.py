@@ -27,6 +27,7 @@ from actnn.saved.sources import Codes, Context, Mask, Source
 
 _SCHEME = "ScalarType dtype, str rounding, SymInt[] numbers"
 _NUMBERS = tuple(name for name in Scheme._fields if name not in ("dtype", "rounding"))
+ENTRY = "actnn_entry"  # on the storage of a buffer
 _thread = threading.local()
 
 
@@ -89,6 +90,8 @@ def keep(values: Tensor, site: int, offloads: bool, *rest: Any) -> Tensor:
     torch.Tag.cudagraph_unsafe,
 )
 def rebuild(buffer: Tensor, after: Tensor, mask: Tensor | None, affine: bool, *rest: Any) -> Tensor:
+    if (entry := getattr(buffer.untyped_storage(), ENTRY, None)) and entry.on_read:
+        entry.on_read(entry)
     scheme, buffer = _scheme(*rest), offloading.to_device(buffer, after.device)
     formats = (format_for(scheme, bits, after.device) for bits in reversed(WIDTHS))
     out = after.new_empty(scheme.elements, dtype=scheme.dtype)

@@ -12,14 +12,13 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from actnn._torch import dispatch
-from actnn._torch.checkpoints import must_stand_down, running_checkpoint
+from actnn._torch.checkpoints import is_recomputing, must_stand_down, running_checkpoint
 from actnn.codec.format import EXACT, Scheme, Vectors, format_for
 from actnn.run import checkpoints
 from actnn.run.compiled import operators
 from actnn.run.compiled.marks import Mark
 from actnn.run.compiled.tracing import Operation, PlacedScope, Tracer
-from actnn.run.runner import Runner
-from actnn.run.scopes import thread
+from actnn.run.runner import Runner, thread
 from actnn.run.step import Step
 from actnn.saved import offloading
 from actnn.saved.entry import Size
@@ -79,7 +78,7 @@ class Run:
         if self._mode is None or place.root not in self._steps:
             return function(*args, **kwargs)
         step, mark = self._steps[place.root]
-        with self._mode.within(PlacedScope(step, place.under(mark.name), place.is_excluded)):
+        with self._mode.within(PlacedScope(step, place.under(mark.name), place.excluded)):
             return function(*args, **kwargs)
 
     def pack(
@@ -100,11 +99,13 @@ class Run:
         entry = step.entry(row, Size(count, values.element_size(), known.kind), key)
         format, exact = (format_for(scheme, bits, values.device) for bits in (entry.bits, EXACT))
         format = exact if format.nbytes == exact.nbytes else format  # its size tells its width
+        step.sample(entry, values)
         buffer = format.pack(values, step.next_seed(), *vectors)
         buffer = offloading.to_host(buffer) if offloads else buffer
         storage = buffer.untyped_storage()
         # The compiled backward checks a buffer's size, so it can be neither repacked nor tried.
         entry.pieces, entry.can_repack = [weakref.ref(storage)], False
+        vars(storage)[operators.ENTRY] = entry
         step.usage.hold(storage, buffer.nbytes, row)
         step.keep_within_budget()
         self._mode.others.compiled_buffers.add(storage)
@@ -139,7 +140,7 @@ class Run:
 def _watcher_of_checkpoint() -> TorchFunctionMode | None:
     """If a checkpoint is being measured, both its runs must show their operators to this."""
     mode, holder = thread.runner, running_checkpoint()
-    if mode is None or holder is None or dispatch.is_transformed():
+    if mode is None or holder is None or dispatch.is_transformed() or is_recomputing():
         return checkpoints.watcher_of_graphs()
     witness = mode.checkpoints.notice(holder, mode.scopes[-1])
     if witness is None or not witness.takes_samples:

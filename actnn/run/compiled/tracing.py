@@ -36,13 +36,13 @@ class Place(NamedTuple):
     root: int | None  # the input that tags its module; None for the scope around the graph
     name: str
     is_relative: bool  # to the name of the root
-    is_excluded: bool
+    excluded: str
 
     @classmethod
-    def within(cls, root: int | None, root_name: str, name: str, is_excluded: bool) -> Place:
+    def within(cls, root: int | None, root_name: str, name: str, excluded: str) -> Place:
         if f"{name}.".startswith(f"{root_name}.") or not root_name:
-            return cls(root, name[len(root_name) :].lstrip("."), True, is_excluded)
-        return cls(root, name, False, is_excluded)
+            return cls(root, name[len(root_name) :].lstrip("."), True, excluded)
+        return cls(root, name, False, excluded)
 
     def under(self, root_name: str) -> str:
         return ".".join(filter(None, [root_name * self.is_relative, self.name]))
@@ -73,13 +73,13 @@ class Site(NamedTuple):
 class PlacedScope:
     """The scope of one operator of a graph."""
 
-    counts_layers = True
+    counts_layers, can_change_rules = True, False
 
-    def __init__(self, step: Step, name: str, is_excluded: bool) -> None:
-        self.step, self._location = step, (name, is_excluded)
-        self.may_exclude, self.tapes = is_excluded, step.tapes
+    def __init__(self, step: Step, name: str, excluded: str) -> None:
+        self.step, self._location = step, (name, excluded)
+        self.may_exclude, self.tapes = bool(excluded), step.tapes
 
-    def locate(self, skipped: int = 0) -> tuple[str, bool]:
+    def locate(self, skipped: int = 0) -> tuple[str, str]:
         return self._location
 
 
@@ -87,10 +87,10 @@ class _TracedStep(Step):
     """It has no widths, and its seeds number the sites."""
 
     def __init__(self, executor: Executor, form: Form) -> None:
-        super().__init__(Controller(Goal()), 0, form, Tapes(form.plan_for))
+        super().__init__(Controller(Goal()), 0, form, Tapes(form.plan_for, False, form.group_size))
         self.is_traced, self._executor = True, executor
         self.sites: dict[int, tuple[Entry, Row, Place]] = {}
-        self.place, self.next_site = Place(None, "", True, False), 0
+        self.place, self.next_site = Place(None, "", True, ""), 0
 
     def entry(self, row: Row, size: Size, key: str = "") -> Entry:
         self.next_site += 1
@@ -124,7 +124,7 @@ class _TracedStep(Step):
     def notice(self, node: object) -> None:
         return None
 
-    def probe(self, x: Tensor) -> None:
+    def probe(self, x: Tensor, node: object = None) -> None:
         self._executor.close()  # backward has begun, so the forward pass is whole
 
     def finished_sites(self) -> dict[int, Site]:
@@ -184,7 +184,7 @@ class Tracer:
                 mark_input(x, inputs[at].is_weight)
                 if inputs[at].fills:
                     fills.mark(x, inputs[at].fills)
-        with mode.within(PlacedScope(step, place.name, place.is_excluded)):
+        with mode.within(PlacedScope(step, place.name, place.excluded)):
             result = function(*args, **kwargs)
         if isinstance(result, Tensor) and is_ordinary(result) and fills.of(result):
             self.fills[index] = fills.of(result)

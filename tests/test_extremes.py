@@ -1,0 +1,100 @@
+"""Values far outside the usual range give PyTorch's gradient, finite or not."""
+
+import copy
+import math
+from contextlib import nullcontext
+
+import pytest
+import torch
+import torch.nn.functional as F
+from checking import activation, as_activation, decibels, weight
+from torch import nn
+
+import actnn
+from actnn.run import step
+
+SATURATING = [torch.tanh, torch.sigmoid, F.elu, F.softplus, torch.erf]
+
+
+@pytest.fixture(params=["read freely", "as on an accelerator"], autouse=True)
+def reading(request, monkeypatch):
+    if request.param != "read freely":
+        monkeypatch.setattr(step, "READ_FREELY", ())
+
+
+def both(function, x, *weights):
+    """Our gradients and PyTorch's."""
+    compressor, found = actnn.Compressor(bits=8, adaptive=False), []
+    for scope in (compressor, nullcontext()):
+        with scope:
+            out = function(*map(as_activation, (x, *weights)))
+        grad = torch.linspace(-1, 1, out.numel()).view(out.shape).to(out.dtype)
+        found.append(torch.autograd.grad(out, (x, *weights), grad))
+    assert compressor.report().average_bits
+    return zip(*found, strict=True)
+
+
+def assert_agree(found, exact, floor=30):
+    finite = exact.isfinite()
+    assert torch.equal(found.isfinite(), finite)
+    assert decibels(found[finite], exact[finite]) > floor
+
+
+@pytest.mark.parametrize("value", [math.inf, -math.inf])
+@pytest.mark.parametrize("function", SATURATING)
+def test_an_infinity_before_a_function_that_saturates(function, value):
+    x = activation(64, 64)
+    x.data[3, 5] = value
+    for found, exact in both(function, x):
+        assert_agree(found, exact)
+
+
+@pytest.mark.parametrize("value", [65504, -65504, -900])
+@pytest.mark.parametrize("function", [F.gelu, F.silu, torch.tanh, F.mish])
+def test_a_float16_outlier_spares_its_neighbours(function, value):
+    x, w = activation(64, 64, dtype=torch.float16), weight(8, 64, dtype=torch.float16)
+    x.data[3, 5] = value
+    (found, exact), of_weight = both(lambda x, w: F.linear(function(x), w) / 64, x, w)
+    assert_agree(found[3], exact[3], floor=26)
+    assert_agree(*of_weight)
+
+
+@pytest.mark.parametrize("size", [1e17, 1e19, 1e25])
+@pytest.mark.parametrize(
+    "norm",
+    [
+        lambda x: F.layer_norm(x, [64]),
+        lambda x: F.rms_norm(x, [64]),
+        lambda x: F.group_norm(x, 2),
+        lambda x: F.batch_norm(x, None, None, training=True),
+    ],
+)
+def test_a_norm_whose_variance_overflows(norm, size):
+    x, w = activation(64, 64, scale=size), weight(8, 64)
+    _, (found, exact) = both(lambda x, w: F.linear(norm(x), w), x, w)
+    most = 0.03 * exact.nan_to_num().abs().max().item() + 1e-6
+    torch.testing.assert_close(found, exact, rtol=0, atol=most, equal_nan=True)
+
+
+def by_hand(q, k, v):
+    return (q @ k.mT / 4).softmax(-1) @ v
+
+
+@pytest.mark.parametrize("attend", [F.scaled_dot_product_attention, by_hand])
+def test_large_scores_keep_their_precision(attend):
+    inputs = [activation(4, 2, 32, 16, scale=scale) for scale in (8, 8, 1)]
+    for found, exact in both(lambda *xs: attend(*xs) * F.gelu(xs[2] + 1), *inputs):
+        assert_agree(found, exact)
+
+
+def test_peaked_attention_is_not_biased():
+    plain = nn.TransformerEncoderLayer(32, 2, 64, 0.0, batch_first=True)
+    ours = actnn.compress(copy.deepcopy(plain), bits=8, adaptive=False)
+    x, target = torch.randn(2, 4, 32, 32)
+    for layer, count in ((plain, 1), (ours, 12)):
+        for _ in range(count):
+            (F.mse_loss(layer(10 * x), target) / count).backward()
+    assert decibels(ours.self_attn.in_proj_weight.grad, plain.self_attn.in_proj_weight.grad) > 40
+    report = actnn.report(ours)
+    assert report.bytes_after < 0.7 * report.bytes_before
+    assert "scores are large" in str(report)
