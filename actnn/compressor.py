@@ -152,7 +152,7 @@ class Compressor:
         ):
             return nullcontext()
         if is_transformed():
-            if is_whole and not torch.jit.is_tracing():
+            if is_whole and not torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
                 self._advice.note_bypass(TRANSFORMED)
             return nullcontext()
         self._advice.remove_hooks()
@@ -293,7 +293,7 @@ class _Member:
             return scopes.suspended(is_inferring=True), ()
         if _is_inference(module, args, kwargs) or (thread.is_inferring and not thread.runner):
             return scopes.suspended(), ()
-        owner, weights = self.compressor, []
+        owner, weights = self.compressor, list[torch.Tensor]()
         if not self.name or not (thread.runner or is_recomputing(False)):
             has_joined, weights = survey(module)
             if has_joined:

@@ -134,7 +134,8 @@ def _without_methods(module: nn.Module) -> nn.Module:
 
 
 def _reduce(handle: Handle, protocol: int) -> Any:
-    make, arguments, *rest = _without_methods(handle._get()).__reduce_ex__(max(protocol, 2))
+    reduced: Any = _without_methods(handle._get()).__reduce_ex__(max(protocol, 2))
+    make, arguments, *rest = reduced
     return (revive, (make, arguments), *rest)
 
 

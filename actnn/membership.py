@@ -50,10 +50,9 @@ def places_in(
         if any(options.matching(name, module) for name in spellings):
             excluded |= dict.fromkeys(module.modules(), EXCLUDED)
     for module in model.modules():
+        cls: type = type(module)
         # Whoever excludes a part of it has said where the derivative runs.
-        if derivatives.takes_derivative(type(module)) and excluded.keys().isdisjoint(
-            module.modules()
-        ):
+        if derivatives.takes_derivative(cls) and excluded.keys().isdisjoint(module.modules()):
             excluded |= dict.fromkeys(module.modules(), derivatives.REASON)
     places = {}
     for name, module in model.named_modules(prefix=prefix):
@@ -68,7 +67,7 @@ def survey(model: nn.Module) -> tuple[bool, list[Tensor]]:
 
     It runs at every step, and `modules()` would take several times as long.
     """
-    pending, seen, has_joined, weights = [model], {id(None)}, False, []
+    pending, seen, has_joined, weights = [model], {id(None)}, False, list[object]()
     while pending:
         if id(module := pending.pop()) not in seen:
             seen.add(id(module))

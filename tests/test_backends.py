@@ -11,6 +11,7 @@ import torch
 from checking import decibels
 
 import actnn
+from actnn.__main__ import main
 from actnn.codec import backends, noise, reference
 from actnn.codec.native import Native
 from actnn.cpp_extension import build, loader
@@ -93,6 +94,12 @@ def test_the_diagnostics_name_versions_and_back_ends():
     assert torch.__version__ in text
     assert "cpu: native kernels" in text
     assert "cuda" in text
+
+
+def test_the_diagnostics_have_help(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--help"])
+    assert capsys.readouterr().out.startswith("usage: python -m actnn")
 
 
 @pytest.mark.parametrize(

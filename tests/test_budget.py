@@ -9,6 +9,7 @@ import torch
 from checking import decibels
 from measuring import step_memory
 from small_models import ConvNet, Transformer, gradients, settled, true_noise
+from torch import nn
 
 import actnn
 from actnn.options import bytes_in
@@ -115,6 +116,15 @@ def test_what_is_repacked_stays_unbiased(plain):
         for _ in range(16)
     ]
     assert decibels(sum(draws) / 16, exact) > decibels(draws[0], exact) + 9
+
+
+def test_a_relu_gets_its_mask_back_when_its_exact_result_is_narrowed():
+    layers = (each for _ in range(6) for each in (nn.Linear(256, 256), nn.ReLU()))
+    model, x = nn.Sequential(*layers), torch.randn(256, 256, requires_grad=True)
+    exact = torch.autograd.grad(model(x).sum(), x)[0]
+    actnn.compress(model, activation_budget=2 * x.nbytes)
+    assert decibels(torch.autograd.grad(model(x).sum(), x)[0], exact) > 100  # it reads only masks
+    assert actnn.report(model).bytes_after <= 2 * x.nbytes
 
 
 def test_a_budget_covers_several_forward_passes(plain):

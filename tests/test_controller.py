@@ -248,8 +248,9 @@ def test_what_a_nonlinear_backward_reads_gets_more_bits_at_any_max_noise():
     assert least["scaled_dot_product_attention"] == 4
 
 
-def test_a_pickled_model_of_version_1_trains_on():
-    model = torch.load(Path(__file__).parent / "data/model_v1.pt", weights_only=False)
+@pytest.mark.parametrize("name", ["model_v1.pt", "model_v1_entry_points.pt"])
+def test_a_pickled_model_of_version_1_trains_on(name):
+    model = torch.load(Path(__file__).parent / "data" / name, weights_only=False)
     assert actnn.compressor_of(model).state_dict()["steps"] == 5
     model(torch.randn(256, 8)).square().mean().backward()
     report = actnn.report(model)

@@ -54,6 +54,7 @@ def test_a_function_can_use_the_store(order):
     assert [(row["operator"], row["kept"]) for row in report.rows] == [("Snake", "packed")]
 
 
+@pytest.mark.filterwarnings("error:actnn never sees")
 def test_a_registered_rule_replaces_an_operator():
     x = activation(256, 256)
     actnn.register_rule(torch.sin, Sine.apply)
@@ -62,6 +63,13 @@ def test_a_registered_rule_replaces_an_operator():
     finally:
         actnn.register_rule(torch.sin, None)
     check_exact(torch.sin, x)
+
+
+@pytest.mark.parametrize("function", [lambda x: x.sin(), Sine.apply, torch.Tensor.size])
+def test_a_rule_that_would_be_ignored_warns(function):
+    with pytest.warns(UserWarning, match="will be ignored"):
+        actnn.register_rule(function, Sine.apply)
+    actnn.register_rule(function, None)
 
 
 def test_a_second_order_that_would_be_wrong_is_an_error():

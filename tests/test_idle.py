@@ -6,7 +6,7 @@ import warnings
 import pytest
 import torch
 import torch.nn.functional as F
-from checking import decibels
+from checking import activation, check, decibels
 from measuring import step_memory
 from small_models import ConvNet, Transformer, gradients, memory, twins, whole_gradient
 from torch import nn
@@ -146,3 +146,11 @@ def test_nor_does_a_budget_with_room_for_everything(function, loss, dtype, devic
         assert step_memory(step, device, True).held <= before + 32 * len(labels)
         found = torch.autograd.grad(step(), layers[-3].weight)[0]
     assert decibels(found, exact) > (40 if dtype is torch.bfloat16 else 100)
+
+
+@pytest.mark.parametrize("order", [1, 2])
+def test_log_softmax_reads_its_result_where_that_is_kept_anyway(order):
+    def function(x):
+        return x.log_softmax(-1).sin()
+
+    check(function, activation(128, 256), floor=100, kept=None, saves=1, order=order)

@@ -188,7 +188,8 @@ def is_seen_by_modes(function: Any) -> bool:
     name = getattr(function, "__name__", "")
     if isinstance(function, _OPERATORS):
         return True
-    if name.startswith("__") and name != "__setitem__" and function is getattr(Tensor, name, None):
+    method: Any = getattr(Tensor, name, None)
+    if name.startswith("__") and name != "__setitem__" and function is method:
         x = torch.empty(0)
         with _Noting(), suppress(TypeError):  # `*` comes as `mul`
             return function(x, x) is function

@@ -47,7 +47,7 @@ def forward_modules() -> Iterator[nn.Module]:
 def weights_of(module: nn.Module) -> Iterable[Tensor | None]:
     """What it has in the place of parameters, also as a replica or in a functional call."""
     attributes = vars(module)
-    weights: dict[str, Tensor | None] = attributes.get("_former_parameters") or module._parameters
+    weights: dict[str, Any] = attributes.get("_former_parameters") or module._parameters
     return weights.values()
 
 

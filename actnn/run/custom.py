@@ -16,8 +16,9 @@ from actnn._torch.dispatch import is_ordinary, is_seen_by_modes
 from actnn.rules.registry import REPLACEMENTS
 from actnn.rules.rule import Operand, Rule
 from actnn.run import scopes
+from actnn.run.calls import NEVER_REPLACED
 from actnn.run.readers import keep_for_others
-from actnn.run.runner import NEVER_REPLACED, thread
+from actnn.run.runner import thread
 from actnn.saved.reading import Kept
 
 

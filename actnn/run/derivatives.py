@@ -20,8 +20,8 @@ from torch.autograd import functional
 from actnn.saved.entry import Entry
 
 REASON = "a derivative in the forward pass may read it"
-_TAKERS = (torch.autograd.grad, functional.jacobian, functional.hessian, functional.vjp)
-_TAKERS += (functional.jvp, functional.vhp, functional.hvp)
+_TAKERS: list[object] = [torch.autograd.grad, functional.jacobian, functional.hessian]
+_TAKERS += [functional.vjp, functional.jvp, functional.vhp, functional.hvp]
 _DEEPEST_CALL = 3
 
 
@@ -47,7 +47,7 @@ def _named_by(function: FunctionType, cls: type) -> Iterator[object]:
 @functools.lru_cache(maxsize=1024)
 def takes_derivative(cls: type) -> bool:
     """Whether the class's forward, or a function that it names, names `torch.autograd.grad`."""
-    level, seen = [inspect.getattr_static(cls, "forward", None)], set()
+    level, seen = [inspect.getattr_static(cls, "forward", None)], set[object]()
     for _ in range(_DEEPEST_CALL + 1):
         functions = {inspect.unwrap(x) for x in level if type(x) is FunctionType} - seen
         seen |= functions

@@ -35,8 +35,9 @@ from actnn._torch.dispatch import (
 )
 from actnn._torch.modules import forward_modules
 from actnn.rules.hazards import has_outliers
-from actnn.rules.registry import COMPOSITES, MOSTLY_VIEWS, REPLACEMENTS, RULES, spellings
-from actnn.rules.rule import Operand, Rule, Setting, is_in_place
+from actnn.rules.registry import COMPOSITES, MOSTLY_VIEWS, REPLACEMENTS, RULES
+from actnn.rules.rule import Operand, Rule, Setting
+from actnn.run.calls import BACKWARD_CALLS, GRADIENT, QUERIES, SHARES_MEMORY, SPECIAL, VIEWS, WRITES
 from actnn.run.checkpoints import Checkpoints
 from actnn.run.derivatives import reads_reported
 from actnn.run.exact import kind_of
@@ -55,25 +56,6 @@ from actnn.saved.entry import Entry
 from actnn.saved.sources import Codes
 from actnn.tape import LEAST_ELEMENTS
 
-# Most calls that a mode sees are of these two kinds, so it passes them on at once.
-_ATTRIBUTES = "shape", "ndim", "dtype", "device", "is_cuda", "requires_grad", "layout", "is_nested"
-_QUERIES = {getattr(Tensor, name).__get__ for name in _ATTRIBUTES}
-_QUERIES |= {*spellings("size", "dim", "numel", "stride", "is_contiguous", "is_floating_point")}
-_VIEWS = {*spellings("view", "transpose", "permute", "squeeze", "unsqueeze", "expand", "unbind")}
-_VIEWS |= {*spellings("chunk", "split", "narrow", "t"), Tensor.T.__get__, Tensor.mT.__get__}  # type: ignore[attr-defined]
-
-_BACKWARD_CALLS = {Tensor.backward, torch.autograd.backward, torch.autograd.grad}
-# Ways to write to a tensor that leave its version as it was: at once, or at any later time.
-_LENDS_MEMORY = {Tensor.data_ptr}
-_SHARES_MEMORY = {Tensor.data.__get__, Tensor.data.__set__, Tensor.numpy, Tensor.__array__}  # type: ignore[attr-defined]
-_SHARES_MEMORY |= {Tensor.storage, Tensor.untyped_storage, Tensor.__dlpack__}
-_SHARES_MEMORY |= set(spellings("unsafe_chunk", "unsafe_split", "unsafe_split_with_sizes"))
-_SHARES_MEMORY |= set(spellings("detach"))  # `set_`, which no mode sees, can make an alias of it
-_GRADIENT = Tensor.grad.__get__  # type: ignore[attr-defined]
-_SPECIAL = _BACKWARD_CALLS | _LENDS_MEMORY | _SHARES_MEMORY | {_GRADIENT}
-NEVER_REPLACED = _QUERIES | _SPECIAL
-# Through an alias that `set_` has made, these leave the original's version as it was.
-_WRITES = {Tensor.__setitem__, *spellings(*filter(is_in_place, dir(Tensor)))}
 _NO_KEYWORDS: dict[str, Any] = {}
 Aliases = dict[int, tuple[Tensor, Tensor]]  # a subclass's tensor and its plain alias, by id
 
@@ -102,18 +84,18 @@ class Runner(TorchFunctionMode):
     ) -> Any:
         if is_dynamo_compiling():
             return traced_call(func, args, kwargs or {})
-        if func in _QUERIES:
+        if func in QUERIES:
             return func(*args, **kwargs) if kwargs else func(*args)
         if types and is_grad_enabled() and awaits_subclass(types):
             return NotImplemented  # the subclass does its part, and then the call comes here again
-        if func in _WRITES and args and not self.is_tracing:
+        if func in WRITES and args and not self.is_tracing:
             self.executor.memories.note_write(args[0])
         kwargs = kwargs or _NO_KEYWORDS
         hooks, nodes = top_saved_tensor_hooks(False), self.nodes
-        if hooks or not is_grad_enabled() or func in _SPECIAL:
+        if hooks or not is_grad_enabled() or func in SPECIAL:
             if self._is_compiler_at_work():
                 return func(*args, **kwargs)
-            if func in _SPECIAL:
+            if func in SPECIAL:
                 return self._special(func, args, kwargs)
             if not self.is_tracing and (checkpoint := checkpoints.running_checkpoint()):
                 return self._in_checkpoint(checkpoint, func, args, kwargs)
@@ -125,7 +107,7 @@ class Runner(TorchFunctionMode):
             self.others.add_unseen([*args, *kwargs.values()], self.scopes[-1])
         if REPLACEMENTS and func in REPLACEMENTS:
             out = self._replaced(func, args, kwargs)
-        elif func in _VIEWS:
+        elif func in VIEWS:
             out = func(*args, **kwargs)
         elif func in RULES:
             if func not in MOSTLY_VIEWS or not args:
@@ -381,15 +363,15 @@ class Runner(TorchFunctionMode):
         return result
 
     def _special(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        if func in _BACKWARD_CALLS:
+        if func in BACKWARD_CALLS:
             return self._backward(func, args, kwargs)
-        if func == _GRADIENT:
+        if func == GRADIENT:
             if self._lossy_read and not isinstance(args[0], nn.Parameter) and _is_in_forward():
                 raise self.scopes[-1].refusal(self._lossy_read)
             return func(*args)
         for x in tensors_in(args):
             if is_ordinary(x) and not x.is_inference():
-                self.executor.memories.of(x).lend(version_of(x), for_good=func in _SHARES_MEMORY)
+                self.executor.memories.of(x).lend(version_of(x), for_good=func in SHARES_MEMORY)
         return func(*args, **kwargs)
 
     def _backward(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
