@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property, partial
@@ -155,7 +156,7 @@ class Compressor:
             if is_whole and not torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
                 self._advice.note_bypass(TRANSFORMED)
             return nullcontext()
-        self._advice.remove_hooks()
+        self._advice.note_scope()
         current = thread.runner
         if current is not None and getattr(current.scopes[-1], "compressor", None) is self:
             return nullcontext(current)
@@ -301,6 +302,11 @@ class _Member:
         return owner._scope(opener=module, is_whole=not self.name), weights
 
 
+def _visits_of(reference: weakref.ref[Compressor]) -> int:
+    compressor = reference()
+    return compressor._controller.visits if compressor else 0
+
+
 def _has_fast_path(module: nn.Module) -> bool:
     """As torch's transformer layers have for inference. A mode would bar it."""
     return not module.training and type(module).__module__.startswith("torch.nn.")
@@ -360,7 +366,7 @@ def compress(
         controller.steps = earlier.compressor._controller.steps
         earlier.compressor._advice.remove_hooks()
     compressor._enrol(model)
-    compressor._advice.expect_steps(model)
+    compressor._advice.expect_steps(model, partial(_visits_of, weakref.ref(compressor)))
     return model
 
 

@@ -27,6 +27,7 @@ Function = Callable[..., Any]
 MEMBER = "_actnn_member"  # the attribute that marks each module of a compressed model
 # Lightning calls the second in place of the first, and the loss is computed there.
 _ENTRY_POINTS = "forward", "training_step"
+_PREPARE_SCRIPT = "__prepare_scriptable__"
 # Dynamo caches by code object, and would hit its recompile limit on one shared by all classes.
 _codes: weakref.WeakKeyDictionary[type, dict[str, Any]] = weakref.WeakKeyDictionary()
 
@@ -158,7 +159,22 @@ def _deepcopy(handle: Handle, memo: dict[int, Any]) -> nn.Module:
     return _attach(copied, wraps_others=False)
 
 
+def _scriptable(handle: Handle) -> nn.Module:
+    """TorchScript would look for the names of the class's forward among the globals of ours."""
+
+    def plain(module: Any) -> Any:
+        if module is None or isinstance(module, torch.jit.ScriptModule):
+            return module
+        twin = _without_methods(module)
+        vars(twin)["_modules"] = {name: plain(each) for name, each in module._modules.items()}
+        return twin
+
+    twin: nn.Module = plain(handle._get())
+    return getattr(twin, _PREPARE_SCRIPT, lambda: twin)()
+
+
 _COPIERS: dict[str, Function] = {
+    _PREPARE_SCRIPT: _scriptable,
     "__reduce_ex__": _reduce,
     "__deepcopy__": _deepcopy,
     REPLICATE: _replicate,
@@ -174,7 +190,7 @@ def _attach(module: _Module, wraps_others: bool) -> _Module:
         if inspect.isfunction(method) and (method is not nn.Module.forward or name in attributes)
     ]
     if names:
-        names += [name for name in _COPIERS if hasattr(cls, name)]
+        names += [name for name in _COPIERS if hasattr(cls, name) or name == _PREPARE_SCRIPT]
     for name in names:
         if name not in attributes:
             attributes[name] = Handle(module, name)._method()

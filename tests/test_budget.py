@@ -135,6 +135,15 @@ def test_a_budget_covers_several_forward_passes(plain):
     assert min(used[2], used[5]) > 0.85 * budget
 
 
+def test_passes_that_swap_their_sizes_use_the_budget():
+    plain = Transformer()
+    short, long = plain.batch(0, 2), plain.batch(1, 16)
+    budget = held(plain, long) // 3
+    model = actnn.compress(plain, activation_budget=budget)
+    for batches in [(short, long)] * 3 + [(long, short), (short, long), (long, short)]:
+        assert 0.8 * budget < held(model, *batches) <= budget
+
+
 def test_with_max_noise_the_smaller_of_the_two_decides(plain):
     free = held(settled(copy.deepcopy(plain), max_noise=0.001), plain.batch(0))
     model = settled(copy.deepcopy(plain), max_noise=0.001, activation_budget=10 * free)

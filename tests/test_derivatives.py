@@ -66,6 +66,14 @@ def test_one_that_comes_unannounced_names_the_module_to_exclude(derive):
     assert actnn.report(ours).average_bits
 
 
+def test_a_module_around_the_compressed_one_raises_too():
+    model, x = Forces(), torch.randn(256, 32)
+    actnn.compress(model.energy)
+    with pytest.raises(RuntimeError, match="Forces takes a derivative"):
+        model(x)
+    assert slope(model.energy(x), x).isfinite().all()  # as for a gradient penalty
+
+
 def test_inference_that_turns_gradients_on_is_exact():
     plain, x = model_with(Hidden(), slope), torch.randn(256, 32)
     ours = actnn.compress(copy.deepcopy(plain))

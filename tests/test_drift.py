@@ -65,6 +65,25 @@ def test_a_fall_in_the_variance_is_noticed_within_ten_steps(layers):
     assert max(noises[10:]) < 1.5 * BOUND
 
 
+def test_and_so_is_a_slow_one(layers):
+    (plain, ours), noises = layers, []
+    base = torch.randn(2, 4, 32, 32)
+
+    def of(layer, batch):
+        loss = F.mse_loss(layer(batch[0]), batch[1])
+        return torch.cat([x.flatten() for x in torch.autograd.grad(loss, [*layer.parameters()])])
+
+    for step in range(70):
+        new = 0.96**step
+        batches = (1 - new**2) ** 0.5 * base + new * torch.randn(4, *base.shape)
+        found = of(ours, batches[0])
+        if step >= 30 and step % 5 == 0:
+            exact = torch.stack([of(plain, each) for each in batches])
+            spread = max(exact.var(0).sum(), 0.01 * exact[0].square().sum())
+            noises.append((found - exact[0]).square().sum() / spread)
+    assert max(noises) < 1.5 * BOUND
+
+
 def measured_passes(seed, count, is_usable=True):
     schedule, found = Schedule(), []
     for number in range(count):

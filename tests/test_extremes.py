@@ -7,7 +7,7 @@ from contextlib import nullcontext
 import pytest
 import torch
 import torch.nn.functional as F
-from checking import activation, as_activation, decibels, weight
+from checking import activation, as_activation, check_exact, decibels, weight
 from torch import nn
 
 import actnn
@@ -84,6 +84,39 @@ def by_hand(q, k, v):
 def test_large_scores_keep_their_precision(attend):
     inputs = [activation(4, 2, 32, 16, scale=scale) for scale in (8, 8, 1)]
     for found, exact in both(lambda *xs: attend(*xs) * F.gelu(xs[2] + 1), *inputs):
+        assert_agree(found, exact)
+
+
+@pytest.mark.parametrize("attend", [F.scaled_dot_product_attention, by_hand])
+def test_a_few_large_tokens_are_enough(attend):
+    sizes = torch.ones(64, 1)
+    sizes[1:8] = 30
+    q, k, v = (activation(4, 2, 64, 16) for _ in range(3))
+    with actnn.Compressor(bits=8, adaptive=False) as compressor:
+        attend(q * sizes, k * sizes, v * 2) * F.gelu(v + 1)
+    rows = [x for x in compressor.report().rows if x["operator"].startswith(("softmax", "Scaled"))]
+    assert {x["kept"] for x in rows} == {"packed" if attend is by_hand else "exact"}
+
+
+@pytest.mark.parametrize(
+    ("norm", "shape"),
+    [
+        (lambda x: F.layer_norm(x, [1]), (2048, 1)),
+        (lambda x: F.rms_norm(x, [1]), (2048, 1)),
+        (lambda x: F.group_norm(x, 32), (32, 64)),
+        (lambda x: F.batch_norm(x, None, None, training=True), (2, 1024)),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:actnn has compressed nothing")
+def test_a_norm_of_one_or_two_elements(norm, shape):
+    check_exact(norm, activation(*shape))
+
+
+def test_batch_norm_with_a_weight_that_has_gaps():
+    def function(x, w):
+        return F.batch_norm(x.t().contiguous().t(), None, None, w[:, 0], training=True)
+
+    for found, exact in both(function, activation(8, 256), weight(256, 2)):
         assert_agree(found, exact)
 
 

@@ -56,6 +56,17 @@ def test_an_input_that_carries_metadata():
     assert 3 * memory(ours, batch).held < memory(plain, batch).held
 
 
+@pytest.mark.parametrize("has_autocast", [False, True])
+def test_such_an_input_saves_as_much_as_a_plain_one(has_autocast, device):
+    layer = nn.TransformerEncoderLayer(32, 2, 64, 0.0, batch_first=True)
+    model, x, held = actnn.compress(layer, bits=4, adaptive=False), torch.randn(8, 32, 32), []
+    for each in (x, x.as_subclass(Tagged)):
+        with torch.autocast(device.type, torch.bfloat16, enabled=has_autocast):
+            model(each).float().sum().backward()
+        held.append(actnn.report(model).bytes_after)
+    assert held[1] < 1.1 * held[0]
+
+
 class Recurrent(nn.Module):
     def __init__(self):
         super().__init__()
@@ -86,6 +97,28 @@ def test_layers_that_are_called_past_the_model_warn_once():
     model = actnn.compress(Recurrent())
     (text,) = warnings_of(lambda: model.head(torch.randn(64, 32)).sum().backward())
     assert "its forward has not run" in text
+
+
+def test_so_do_layers_that_have_moved_to_another_model():
+    model = actnn.compress(nn.Sequential(nn.Linear(32, 32), nn.GELU(), nn.Linear(32, 32)))
+    x = torch.randn(64, 32)
+    loss = model(x).sum()
+    assert not warnings_of(lambda: loss.backward(retain_graph=True), 20)
+    (text,) = warnings_of(lambda: model[:-1](x).sum().backward(), 20)
+    assert "call actnn.compress again" in text
+
+
+def test_and_a_model_of_which_only_a_small_part_is_called():
+    layers = nn.ModuleList(nn.Linear(32, 32) for _ in range(8))
+    head = nn.Sequential(nn.Linear(32, 32), nn.GELU())
+    model = actnn.compress(nn.ModuleList([layers, head]))
+
+    def step():
+        model.zero_grad()
+        head(nn.Sequential(*layers)(torch.randn(64, 32))).sum().backward()
+
+    (text,) = warnings_of(step)
+    assert "only a small part" in text
 
 
 def test_training_under_torch_func_warns_once():

@@ -140,6 +140,24 @@ def test_a_write_through_an_alias_that_no_mode_sees(alias_of):
     check(function, activation(64, 64), weight(8, 64), floor=34)
 
 
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda h: torch.from_dlpack(torch.utils.dlpack.to_dlpack(h)).add_(3),
+        lambda h: torch._foreach_add_([torch.empty(0).set_(h)], 3),
+        lambda h: torch.add(h, 3, out=torch.empty(0).set_(h)),
+    ],
+)
+def test_a_write_to_a_value_that_no_mode_saw_escape(write):
+    def function(x, w):
+        h = F.gelu(x)
+        with torch.no_grad():
+            write(h)
+        return F.linear(h, w)
+
+    check(function, activation(64, 64), weight(8, 64), floor=34)
+
+
 def test_a_result_that_is_a_view_may_be_overwritten():
     inputs = activation(4, 32, 64), weight(64, 64), weight(64)
     check(lambda x, w, b: F.linear(x, w, b).relu_(), *inputs, floor=34, kept="packed mask")

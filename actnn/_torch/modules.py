@@ -8,9 +8,10 @@ from __future__ import annotations
 import sys
 import types
 from collections.abc import Iterable, Iterator
-from itertools import takewhile
+from itertools import dropwhile, takewhile
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from actnn._torch.features import COMPRESSION, private
@@ -22,7 +23,10 @@ REPLICATE = "_replicate_for_data_parallel"  # the method with which DataParallel
 
 def frames() -> Iterator[types.FrameType]:
     """This thread's call stack, innermost first."""
-    frame: types.FrameType | None = sys._getframe(1)
+    return _outwards_from(sys._getframe(1))
+
+
+def _outwards_from(frame: types.FrameType | None) -> Iterator[types.FrameType]:
     while frame is not None:
         yield frame
         frame = frame.f_back
@@ -41,7 +45,19 @@ def running_modules() -> Iterator[nn.Module]:
 
 def forward_modules() -> Iterator[nn.Module]:
     """Those of `running_modules` that lie inside a training step, if Lightning is running one."""
-    return _modules_in(takewhile(lambda frame: frame.f_code.co_name != "training_step", frames()))
+    return _modules_in(_within_training_step(frames()))
+
+
+def _within_training_step(stack: Iterable[types.FrameType]) -> Iterator[types.FrameType]:
+    return takewhile(lambda frame: frame.f_code.co_name != "training_step", stack)
+
+
+def module_taking_derivative(thread: int) -> nn.Module | None:
+    """The one whose forward is waiting for `torch.autograd.grad` in that thread."""
+    stack = _outwards_from(sys._current_frames().get(thread))
+    inside = takewhile(lambda frame: frame.f_code is not torch.autograd.backward.__code__, stack)
+    callers = dropwhile(lambda frame: frame.f_code is not torch.autograd.grad.__code__, inside)
+    return next(_modules_in(_within_training_step(callers)), None)
 
 
 def weights_of(module: nn.Module) -> Iterable[Tensor | None]:

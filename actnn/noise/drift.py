@@ -13,7 +13,7 @@ from actnn.plan.estimates import LEAST_VARIANCE
 _FIRST_VALUES, _MEMORY = 4, 16
 _DEVIATIONS = 3
 # The least changes that count, in powers of 2.
-_CREEP = 0.35
+_CREEP, _CREEP_OF_SPREAD = 0.35, 0.6
 _ELEMENTS, _GRADIENT_SIZE, _SPREAD, _LOSS_SCALE = 0.9, 2.0, 1.0, 8.0
 
 
@@ -37,7 +37,7 @@ class Series:
         if self.count > 1:
             self.deviation += weight * (abs(value - self.mean) - self.deviation)
         self.mean += (1 if has_jumped else weight) * (value - self.mean)
-        if self.count <= _MEMORY:
+        if self.count <= _MEMORY or has_jumped:
             self.anchor = self.mean
         return has_jumped
 
@@ -78,6 +78,13 @@ class Drift:
             return False
         spread = min(1.0, max(0.0, 1 - float(a @ b) / lengths))
         return self.spread.jumps_to(math.log2(spread + LEAST_VARIANCE), _SPREAD)
+
+    def spread_has_sunk(self) -> bool:
+        """Since the last time. A rise does no harm, and the regular sketches will find it."""
+        fall = self.spread.anchor - self.spread.mean
+        if abs(fall) > _CREEP_OF_SPREAD:
+            self.spread.anchor = self.spread.mean
+        return fall > _CREEP_OF_SPREAD
 
     def scale_jumps(self, sample: Sample) -> bool:
         """As when a loss scale stops overflowing."""

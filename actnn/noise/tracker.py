@@ -108,6 +108,9 @@ class Tracker:
         if drift.spread_jumps(sample) or sizes_jump:
             schedule.sketch_soon()
             self.estimates.jumped_at, self.is_unsettled = schedule.passes, True
+        elif drift.spread_has_sunk():
+            schedule.sketch_soon()
+            self.estimates.jumped_at = schedule.passes
 
     def _absorb(self, measurement: Measurement) -> None:
         self.estimates.absorb(measurement)

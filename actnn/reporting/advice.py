@@ -18,6 +18,7 @@ from actnn.run.usage import Usage
 _LEAST_SAVING = 0.2
 _STEPS_JUDGED_TOGETHER = 3  # so that one short batch sets off nothing
 _EARLY_PERIOD, _EARLY_STEPS, _PERIOD = 8, 32, 128  # widths settle in the early steps
+_GRADIENTS_BEFORE_A_WARNING = 12  # of two parameters
 _CHECKPOINTED = (
     "most of this model's layers are checkpointed, and actnn leaves those to PyTorch. For speed, "
     "turn checkpointing off (TRL and PEFT's k-bit preparation turn it on unasked: pass "
@@ -26,7 +27,8 @@ _CHECKPOINTED = (
 )
 _NEVER_CALLED = (
     "the model gets gradients, but its forward has not run. Put the code that calls its layers "
-    "inside `with actnn.compressor_of(model):`"
+    "inside `with actnn.compressor_of(model):`. If they are in another model by now, or its "
+    "forward has been replaced, call actnn.compress again."
 )
 TRANSFORMED = "the model runs under torch.func or forward-mode AD, which is left to PyTorch"
 
@@ -36,14 +38,19 @@ class Advice:
         self._packs_checkpoints = packs_checkpoints
         self.has_seen_forward = self._has_warned = False
         self._steps = self._bypasses = 0
+        self._gradients = self._unseen_gradients = self._visits = 0
+        self._openers: set[int] = set()  # ids of the parts that were called on their own
         self._before = self._after = 0  # bytes, over the steps that are being judged
         self._hooks: list[RemovableHandle] = []
 
-    def expect_steps(self, model: nn.Module) -> None:
-        """Only a parameter can tell that the model trains with none of our code running."""
+    def expect_steps(self, model: nn.Module, visits: Callable[[], int]) -> None:
+        """Only a parameter can tell that the model trains with none of our code running.
+
+        `visits` counts the backward passes that have come to our nodes.
+        """
         made = (x for x in model.parameters() if not nn.parameter.is_lazy(x))
         if trained := [x for x in made if x.requires_grad and x.is_leaf]:
-            hook = partial(_after_gradient, weakref.ref(self))
+            hook = partial(_after_gradient, weakref.ref(self), weakref.ref(model), visits)
             self._hooks = [
                 x.register_post_accumulate_grad_hook(hook) for x in {trained[0], trained[-1]}
             ]
@@ -54,6 +61,23 @@ class Advice:
 
     def silence(self) -> None:
         self.has_seen_forward = self._has_warned = True
+
+    def note_scope(self) -> None:
+        self._unseen_gradients = 0
+
+    def after_gradient(self, model: nn.Module | None, visits: int) -> None:
+        """`model` is None if its layers have outlived it."""
+        self._unseen_gradients = self._unseen_gradients + 1 if visits == self._visits else 0
+        self._gradients, self._visits = self._gradients + 1, visits
+        if self._unseen_gradients >= _GRADIENTS_BEFORE_A_WARNING:
+            self._warn(f"actnn has compressed nothing: {_NEVER_CALLED}")
+        elif (
+            model is not None
+            and not self.has_seen_forward
+            and 0 <= self._gradients - _GRADIENTS_BEFORE_A_WARNING < len(self._hooks)
+            and _share_inside(model, self._openers) < _LEAST_SAVING
+        ):
+            self._warn(f"actnn has compressed only a small part: {_NEVER_CALLED}")
 
     def note_bypass(self, reason: str) -> None:
         """The model has trained without a scope."""
@@ -73,6 +97,8 @@ class Advice:
         # TRL calls the model's parts, so that no forward pass is seen whole.
         if not self.has_seen_forward and _is_mostly_checkpointed(usage):
             self.after_first_forward(usage)
+        if self._gradients <= _GRADIENTS_BEFORE_A_WARNING:
+            self._openers |= usage.openers
         turn = self._steps % (_EARLY_PERIOD if self._steps < _EARLY_STEPS else _PERIOD)
         self._steps += 1
         if self._has_warned or turn >= _STEPS_JUDGED_TOGETHER:
@@ -99,9 +125,18 @@ class Advice:
             warnings.warn(text, stacklevel=3)
 
 
-def _after_gradient(reference: Callable[[], Advice | None], _: Tensor) -> None:
-    if (advice := reference()) is not None:
-        advice.note_bypass(_NEVER_CALLED)
+def _after_gradient(
+    advice: weakref.ref[Advice], model: weakref.ref[nn.Module], visits: Callable[[], int], _: Tensor
+) -> None:
+    if (live := advice()) is not None:
+        live.after_gradient(model(), visits())
+
+
+def _share_inside(model: nn.Module, openers: set[int]) -> float:
+    """Of the parameters that have gradients."""
+    inside = {x for part in model.modules() if id(part) in openers for x in part.parameters()}
+    trained = [x in inside for x in model.parameters() if x.grad is not None]
+    return sum(trained) / len(trained) if inside and trained else 1.0
 
 
 def _is_mostly_checkpointed(usage: Usage) -> bool:

@@ -12,7 +12,6 @@ from torch import Tensor
 
 OUTLIERS, LARGE_SCORES = "holds extreme values", "attention's scores are large"
 
-_SAMPLED_ROWS = 8
 _LEAST_OUTLIER, _OUTLIER_OVER_MEDIAN = 256.0, 64.0
 # The deviation of the scores from which on 8 bits of queries and keys bias the gradient by 0.5%.
 _LARGE_DEVIATION = 12.0
@@ -29,15 +28,14 @@ def has_outliers(tensors: Sequence[Tensor]) -> bool:
     return peak == torch.inf or peak > _OUTLIER_OVER_MEDIAN * sample.abs().median().item()
 
 
-def _some_rows(x: Tensor) -> Tensor:
-    return x.detach()[..., :: x.shape[-2] // _SAMPLED_ROWS | 1, :]
-
-
 def _largest_size(x: Tensor) -> float:
-    """The root mean square of the item of the batch in which that is largest."""
-    rows = _some_rows(x)
-    lengths = torch.linalg.vector_norm(rows, dim=[*range(-min(3, x.dim()), 0)], dtype=torch.float32)
-    return float(lengths.max().item() * (lengths.numel() / rows.numel()) ** 0.5)
+    """The root mean square of the item of the batch in which that is largest.
+
+    No sample will do: a few large tokens are enough.
+    """
+    dims = [*range(-min(3, x.dim()), 0)]
+    lengths = torch.linalg.vector_norm(x.detach(), dim=dims, dtype=torch.float32)
+    return float(lengths.max().item() * (lengths.numel() / x.numel()) ** 0.5)
 
 
 def has_large_scores(query: int, key: int, scale: float | None, tensors: Sequence[Tensor]) -> bool:
@@ -48,5 +46,6 @@ def has_large_scores(query: int, key: int, scale: float | None, tensors: Sequenc
 
 def are_large_scores(dim: int, tensors: Sequence[Tensor]) -> bool:
     """The same, from the scores themselves. Their maxima pass over what a mask has filled in."""
-    maxima = _some_rows(torch.atleast_2d(tensors[0]).movedim(dim, -1)).amax(-1).clamp_min(0)
-    return bool(maxima.mean().item() > _MAXIMUM_OVER_DEVIATION * _LARGE_DEVIATION)
+    maxima = tensors[0].detach().amax(dim).clamp_min_(0)
+    size = torch.linalg.vector_norm(maxima, dtype=torch.float32).item() / maxima.numel() ** 0.5
+    return bool(size > _MAXIMUM_OVER_DEVIATION * _LARGE_DEVIATION)

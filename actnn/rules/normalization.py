@@ -30,6 +30,8 @@ OptionalOperand = Operand | None
 Run = Callable[[], Tensor]
 Outcome = tuple[Tensor, Sequence[Any] | None]
 _INPUT, _WEIGHT = 0, 1  # the reads
+# The true gradient of a norm over fewer elements cancels, and leaves nothing but the noise.
+_LEAST_SLICE = 3
 
 
 def _tensor(x: OptionalOperand, tensors: Sequence[Tensor]) -> Any:
@@ -93,7 +95,8 @@ def _batch_backward(
     has_weight: bool, training: bool, eps: float, grad: Tensor, saved: Reading
 ) -> Gradients:
     mean, inverse, *running = [each.get() for each in saved.holdings.extras]
-    inputs = grad, load_as(saved, _INPUT, grad), saved.load(_WEIGHT) if has_weight else None
+    weight = saved.load(_WEIGHT).contiguous() if has_weight else None  # the kernel assumes so
+    inputs = grad, load_as(saved, _INPUT, grad), weight
     found = aten.native_batch_norm_backward.default(
         *inputs, *(running or (None, None)), mean, inverse, training, eps, saved.needs
     )
@@ -135,7 +138,7 @@ def batch_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> None:
-    if not input.is_packable:
+    if not input.is_packable or (training and input.numel < _LEAST_SLICE * input.shape[1]):
         return
     forward: Callable[..., Outcome] = _with_statistics
     if not (training or running_mean is None or running_var is None):
@@ -211,7 +214,7 @@ def group_norm(
     eps: float = 1e-5,
     cudnn_enabled: bool = True,
 ) -> None:
-    if input.is_packable:
+    if input.is_packable and input.numel >= _LEAST_SLICE * input.shape[0] * num_groups:
         style = styles.normalized_groups(input.shape, num_groups, _affine_size(weight, bias))
         backward = partial(_group_backward, _keep(rule, input, style, weight, bias), eps)
         rule.replace(backward, input, weight, bias, forward=_group_forward)
@@ -294,7 +297,7 @@ def layer_norm(
     eps: float = 1e-5,
     cudnn_enable: bool = True,
 ) -> None:
-    if input.is_packable:
+    if input.is_packable and math.prod(normalized_shape) >= _LEAST_SLICE:
         has_weight = _keep_rows(rule, input, normalized_shape, weight, bias)
         backward = partial(_layer_backward, has_weight, normalized_shape)
         rule.replace(backward, input, weight, bias, forward=_with_statistics)
@@ -331,7 +334,7 @@ def rms_norm(
     weight: OptionalOperand = None,
     eps: float | None = None,
 ) -> None:
-    if input.is_packable:
+    if input.is_packable and math.prod(normalized_shape) >= _LEAST_SLICE:
         dims = list(range(-len(normalized_shape), 0))
         eps = torch.finfo(torch.float32).eps if eps is None else eps
         has_weight = _keep_rows(rule, input, normalized_shape, weight, None)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from actnn._torch.autograd import version_of
+from actnn._torch.dispatch import is_ordinary
 from actnn.codec.geometry import Geometry
 from actnn.rules.rule import Rule
 from actnn.run.usage import Row, Storage
@@ -136,6 +137,10 @@ class ByStorage(dict[Any, Any]):
         self[ref(storage, self.pop)] = value
 
 
+def _overlap(a: torch.UntypedStorage, b: torch.UntypedStorage) -> bool:
+    return a.device == b.device and -a.nbytes() < a.data_ptr() - b.data_ptr() < b.nbytes()
+
+
 class Memories(ByStorage):
     def of(self, x: Tensor) -> Memory:
         storage, version = x.untyped_storage(), version_of(x)
@@ -148,8 +153,17 @@ class Memories(ByStorage):
 
     def note_write(self, x: object) -> None:
         """A tensor with no history may be an alias that has a version of its own."""
-        if type(x) is Tensor and not x.requires_grad and self.is_known(x):
-            self[ref(x.untyped_storage())].change_to(_UNKNOWN)
+        if isinstance(x, (list, tuple)):
+            for each in x:
+                self.note_write(each)
+        elif type(x) is Tensor and not x.requires_grad and is_ordinary(x):
+            storage = x.untyped_storage()
+            if (memory := self.get(ref(storage))) is not None:
+                memory.change_to(_UNKNOWN)
+            if not storage.resizable():  # it borrows its memory, as from a DLPack capsule
+                for key, memory in [*self.items()]:
+                    if (other := key()) is not None and _overlap(storage, other):
+                        memory.change_to(_UNKNOWN)
 
     def is_known(self, x: Tensor) -> bool:
         """If not, nothing of it is stored."""

@@ -66,6 +66,7 @@ class Budget:
         self._expected: dict[str, float] = {}  # elements
         self._latest: deque[tuple[int, float]] = deque(maxlen=_WINDOW)  # found and expected
         self._plans = 0  # in this round
+        self._first_key, self._is_first_pass = "", True  # a later one tells nothing of the others
         self._live: list[Entry] = []
         self._round: list[Entry] = []
         self._price = 0.0
@@ -87,8 +88,11 @@ class Budget:
     ) -> int:
         """`is_final` if the tensor cannot be repacked later."""
         if not self._round:
-            self._plans = 0
-        elif key in self._expected:
+            self._plans, self._first_key, self._is_first_pass = 0, key, True
+        elif key == self._first_key:
+            self._is_first_pass = False
+            self._latest.clear()
+        elif self._is_first_pass and key in self._expected:
             self._latest.append((size.elements, self._expected[key]))
         if not self._round or (self._plans < _MOST_PLANS and self._has_strayed()):
             self._plan(key, size, estimates, most, is_final)
@@ -175,6 +179,8 @@ class Budget:
             scales, key=lambda x: abs(math.log(x[1])), default=(self.forecasts[-1], 1.0)
         )
         passes = self.forecasts[-1].passes
+        if not is_final and (longer := self.forecasts[-1].scale_to(found) or 1) > _NEAR:
+            passes = max(1, passes / longer)  # the other passes need not have grown with the first
         self._expected = {
             k: so_far.get(k, x.elements * scale / last.passes) for k, x in last.sizes.items()
         }

@@ -27,3 +27,4 @@ SPECIAL = BACKWARD_CALLS | _LENDS_MEMORY | SHARES_MEMORY | {GRADIENT}
 NEVER_REPLACED = QUERIES | SPECIAL
 # Through an alias that `set_` has made, these leave the original's version as it was.
 WRITES = {Tensor.__setitem__, *spellings(*filter(is_in_place, dir(Tensor)))}
+WRITES |= {getattr(torch, x) for x in dir(torch) if x.startswith("_foreach_") and x.endswith("_")}

@@ -42,6 +42,7 @@ class Controller:
         self.tracker = Tracker()
         self.is_frozen = False  # it measures no more, and keeps its widths
         self.is_rehearsal = False
+        self.visits = 0  # of backward passes to its steps
         self.budget = Budget(goal.budget, self.meter) if goal.budget else None
         self.widths: planning.Widths = {}
         self.sizes: dict[str, Size] = {}

@@ -17,6 +17,8 @@ from typing import Any
 import torch
 from torch.autograd import functional
 
+from actnn._torch.autograd import backward_pass_id
+from actnn._torch.modules import module_taking_derivative
 from actnn.saved.entry import Entry
 
 REASON = "a derivative in the forward pass may read it"
@@ -73,6 +75,20 @@ def reads_reported(entries: Iterable[Entry], report: Callable[[Entry], None]) ->
     finally:
         for entry in watched:
             entry.on_read = None
+
+
+def guard(entries: Iterable[Entry], thread: int) -> None:
+    """For a running backward pass, which a module outside all scopes may have started."""
+    if (taker := module_taking_derivative(thread)) is None:
+        return
+    taker_type, derivative = type(taker), backward_pass_id()
+
+    def refuse(entry: Entry) -> None:
+        if backward_pass_id() == derivative:
+            raise refusal("", taker_type, entry)
+
+    for entry in entries:
+        entry.on_read = entry.on_read or refuse
 
 
 def refusal(taker: str | None, taker_type: type, entry: Entry) -> RuntimeError:

@@ -55,6 +55,7 @@ class Compressed(torch.autograd.Function):
         probe = None
         if step.unprobed_pass != backward_pass_id():
             step.usage.backward_has_run = True
+            step.enter_backward()
             probe = step.probe(grad, ctx) if is_simple else None
         if probe is None and not is_any_autocast_on():
             return None, *rule.backward(grad, saved)

@@ -88,9 +88,9 @@ class Runner(TorchFunctionMode):
             return func(*args, **kwargs) if kwargs else func(*args)
         if types and is_grad_enabled() and awaits_subclass(types):
             return NotImplemented  # the subclass does its part, and then the call comes here again
-        if func in WRITES and args and not self.is_tracing:
-            self.executor.memories.note_write(args[0])
         kwargs = kwargs or _NO_KEYWORDS
+        if (func in WRITES or "out" in kwargs) and args and not self.is_tracing:
+            self.executor.memories.note_write(kwargs.get("out", args[0]))
         hooks, nodes = top_saved_tensor_hooks(False), self.nodes
         if hooks or not is_grad_enabled() or func in SPECIAL:
             if self._is_compiler_at_work():
@@ -207,7 +207,7 @@ class Runner(TorchFunctionMode):
     ) -> Any:
         """In place of a plain subclass's, or its own code would run in our backward."""
         aliases: Aliases = {}
-        args = _plain([*args], aliases)
+        args = _plain((*args,), aliases)
         kwargs = {name: _plain(x, aliases) for name, x in kwargs.items()}
         if not aliases:  # they are in a container of another kind
             return self._leave(func, args, kwargs, out, "not covered by the rule")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import threading
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -26,6 +27,7 @@ from actnn.noise.probe import Probe
 from actnn.noise.sampling import SAMPLED_POSITIONS, level_of
 from actnn.rules.rule import Rule
 from actnn.rules.styles import Packing
+from actnn.run import derivatives
 from actnn.run.controller import Controller
 from actnn.run.tapes import Tapes
 from actnn.run.usage import Row, Usage
@@ -105,6 +107,7 @@ class Step:
         self._occurrences: dict[str, int] = {}
         self._number: int | None = None  # among the steps that have packed something
         self._seed = self._trials = 0
+        self._thread, self._entered_pass = threading.get_ident(), -1
         self._latest_pass: tuple[int, Watched | None] = (-1, None)
         self.unprobed_pass: int | None = None  # a backward pass that is known to have no probe
         schedule = controller.observer.schedule
@@ -246,8 +249,16 @@ class Step:
         if self.watches_nodes:
             node.register_prehook(self._before_node)
 
+    def enter_backward(self) -> None:
+        """As a backward pass comes to a node of this step."""
+        if self._entered_pass != backward_pass_id() and not self.is_traced:
+            self._entered_pass = backward_pass_id()
+            self._controller.visits += 1
+            derivatives.guard(self._entries, self._thread)
+
     @never_compiled
     def _before_node(self, gradients: Sequence[Tensor | None]) -> None:
+        self.enter_backward()
         self.usage.backward_has_run |= self._has_opaque_readers
         grad = next((x for x in gradients if x is not None), None)
         if grad is None or torch.is_grad_enabled():
