@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-NATIVE := $(shell find actnn/cpp_extension -name '*.h' -o -name '*.cpp' -o -name '*.cu*')
+NATIVE := $(shell find actnn/cpp_extension -name '*.h' -o -name '*.cpp')
 # The versions that the project is developed on.
 TORCH ?= torch==2.14.1
 TORCHVISION ?= torchvision==0.29.1

@@ -16,7 +16,7 @@ from actnn.cpp_extension import loader
 
 def _status(device: torch.device) -> str:
     try:
-        return f"native kernels ({backends.open_native(device).library.target}), self-check passed"
+        return f"native kernels ({backends.open_native(device).target}), self-check passed"
     except loader.UnavailableError as error:
         return f"PyTorch reference; {backends.explain(device.type, error)}"
 
@@ -35,10 +35,7 @@ def main(arguments: Sequence[str] = ()) -> None:
         device = torch.device("cuda", index)
         print(f"{device} ({torch.cuda.get_device_name(device)}): {_status(device)}")
     if not torch.cuda.device_count():
-        try:
-            print(f"cuda: torch sees no GPU; the kernels are built ({loader.load('cuda').target})")
-        except loader.UnavailableError as error:
-            print(f"cuda: torch sees no GPU; no kernels either: {error}")
+        print("cuda: torch sees no GPU")
     print("other devices: PyTorch reference")
 
 

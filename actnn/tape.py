@@ -45,19 +45,10 @@ class Fills(enum.IntEnum):
     YES = 2
 
 
-class Stage(enum.IntEnum):
-    """Which further steps could still join the pass that unpacks a value."""
-
-    CLOSED = 0
-    TAKES_MASK = 1
-    TAKES_SUM = 2  # and then a mask
-
-
 class Stored(NamedTuple):
     """What it takes to get a value back in backward."""
 
     passes: float  # over memory of its size
-    stage: Stage = Stage.CLOSED
     is_speculative: bool = False  # attention's scores: worth rebuilding only under a softmax
 
 

@@ -1,45 +1,55 @@
-"""Counts the machine instructions that the CUDA kernels spend on an element. Needs no GPU.
+"""Counts the machine instructions of the generated CUDA kernels, and models their time. No GPU.
 
-    python experiments/cuda_instructions.py [--architecture 90]
+    python experiments/cuda_instructions.py [models...] [--architecture 90]
 
-The real kernels are compiled with their format fixed and their rare paths cut out. What is left
-runs straight through once for 32 elements, so its length is the count, set-up included.
+Each kernel is compiled at 4 bits with its rare paths cut out. What is left runs straight through
+once for 32 elements, so its length is the count, set-up included; the few short loops of a sum
+count once. For a model, a step at full size is run on tensors that have no memory, and each of
+actnn's launches is given the longer of two times on an H100: its bytes', and its instructions'.
 """
 
 from __future__ import annotations
 
 import argparse
+import functools
 import importlib.util
 import re
 import shutil
 import tempfile
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from actnn.cpp_extension import build
+import torch
+from models import SIZES, WORKLOADS
+from torch._subclasses import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
-# An H100 issues about this many for each bfloat16 element that it can copy.
-BUDGET = 19
-_ELEMENTS_A_THREAD = 32
-# Rotation, and the kinds of the two axes.
-FORMATS = {
-    "plain": ("false", "kUnused", "kUnused"),
-    "channels": ("false", "kOneChannel", "kUnused"),
-    "rotated": ("true", "kUnused", "kUnused"),
-    "rows_columns_rotated": ("true", "kOneChannel", "kEightChannels"),
+import actnn
+from actnn.codec.cuda.source import can_be_wide, source_of
+from actnn.codec.format import INVERSE_SCALES, LENGTHS, Format, Scheme
+from actnn.codec.programs.program import BY_NUMBER, Program
+from actnn.codec.programs.tiling import ELEMENTS_A_THREAD
+from actnn.cpp_extension import build, nvrtc
+
+BANDWIDTH = 2.8e12
+BUDGET = 19  # what an H100 issues while it moves a bfloat16 element and its 4-bit code
+_INSTRUCTIONS_A_SECOND = BUDGET * BANDWIDTH / (2 + 4.19 / 8)
+_USUAL_PATH = "#define ACTNN_USUALLY(condition) true\n#define ACTNN_WIDTH(bits) 4\n"
+FORMATS: dict[str, dict[str, Any]] = {
+    "plain": {},
+    "channels of 56x56": {"outer": INVERSE_SCALES, "channels": 64, "inner": 3136},
+    "channels of 14x14": {"outer": INVERSE_SCALES, "channels": 64, "inner": 196},
+    "rotated": {"rotate": True},
+    "channels last": {"outer": INVERSE_SCALES, "channels": 256, "rotate": True},
+    "rows, columns, rotated": {
+        "outer": LENGTHS,
+        "channels": 784,
+        "inner": 1024,
+        "has_columns": True,
+        "rotate": True,
+    },
 }
-_PREAMBLE = """
-#define ACTNN_USUALLY(condition) true
-#include "cuda/pack.cu"
-#include "cuda/unpack.cu"
-"""
-_KERNEL = """
-extern "C" __global__ void __launch_bounds__(kThreads) {step}_{name}({job} job) {{
-  job.format.bits = 4, job.format.dither = true, job.format.rotate = {0};
-  job.format.outer.kind = DeviceAxis::{1}, job.format.inner.kind = DeviceAxis::{2};
-  {fixed}
-  {step}<BFloat16>(job);
-}}
-"""
 
 
 def find_disassembler() -> Path | None:
@@ -60,56 +70,120 @@ def find_disassembler() -> Path | None:
     )
 
 
-def compile_and_list(
-    source: Path, architecture: str, *flags: str
-) -> tuple[str, dict[str, list[str]]]:
-    """What ptxas says of a file, and each kernel's instructions."""
-    with tempfile.TemporaryDirectory() as scratch:
-        cubin = Path(scratch, "kernels.cubin")
-        command = [
-            build.find_nvcc(),
-            *build.NVCC_FLAGS,
-            f"-arch=sm_{architecture}",
-            "-cubin",
-            "-Xptxas=-v",
-        ]
-        log = build.run([*command, *flags, source, "-o", cubin])
-        _, *sections = re.split(r"\n\.text\.(\w+):", build.run([find_disassembler(), "-c", cubin]))
+class MachineCode(NamedTuple):
+    log: str  # what ptxas says
+    kernels: dict[str, list[str]]  # their instructions
+
+    @property
+    def registers(self) -> int:
+        return max(map(int, re.findall(r"Used (\d+) registers", self.log)))
+
+
+@functools.cache
+def machine_code(source: str, architecture: str) -> MachineCode:
+    image, log = nvrtc.compiled(source, f"sm_{architecture}", ["--ptxas-options=-v"])
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        Path(cubin.name).write_bytes(image)
+        _, *sections = re.split(
+            r"\n\.text\.(\w+):", build.run([find_disassembler(), "-c", cubin.name])
+        )
     listings = [
         re.findall(r"/\*[0-9a-f]{4,}\*/\s+(?:@!?\w+\s+)?([^;]*);", text) for text in sections[1::2]
     ]
-    return log, dict(zip(sections[::2], listings, strict=True))
+    return MachineCode(log, dict(zip(sections[::2], listings, strict=True)))
 
 
-def per_element(architecture: str) -> dict[str, float]:
-    text = _PREAMBLE
-    for step, fixed in (("pack", ""), ("unpack", "job.add = false, job.mask = nullptr;")):
-        for name, choices in FORMATS.items():
-            text += _KERNEL.format(
-                *choices, step=step, name=name, job=f"{step.title()}Job", fixed=fixed
-            )
-    with tempfile.TemporaryDirectory() as scratch:
-        source = Path(scratch, "counted.cu")
-        source.write_text(text)
-        _, kernels = compile_and_list(source, architecture, f"-I{build.SOURCES}")
-    counts = {}
-    for name, listing in sorted(kernels.items()):
-        if name.startswith(("pack_", "unpack_")):  # behind the last EXIT lie rare subroutines
-            end = max(index for index, line in enumerate(listing) if line.startswith("EXIT"))
-            counts[name] = (end + 1) / _ELEMENTS_A_THREAD
-    return counts
+def text_of(program: Program) -> str:
+    return source_of(program, can_be_wide(program)).text
+
+
+def per_element(program: Program, architecture: str) -> float:
+    listing = machine_code(_USUAL_PATH + text_of(program), architecture).kernels["program"]
+    # Behind the last EXIT lie rare subroutines.
+    return (
+        max(at for at, line in enumerate(listing) if line.startswith("EXIT")) + 1
+    ) / ELEMENTS_A_THREAD
+
+
+class _Recorder(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.launches: list[tuple[Program, int]] = []
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.actnn.run.default:
+            self.launches.append((BY_NUMBER[args[0]], sum(x.nbytes for x in (*args[1], *args[2]))))
+        return func(*args, **(kwargs or {}))
+
+
+def launches_of(work: Callable[[], object]) -> list[tuple[Program, int]]:
+    """Each program with its bytes."""
+    with FakeTensorMode(allow_non_fake_inputs=True), _Recorder() as recorder:
+        work()
+    return recorder.launches
+
+
+def format_programs(name: str) -> list[Program]:
+    """That which packs, and that which unpacks."""
+    scheme = Scheme(784 * 1024, torch.bfloat16, **FORMATS[name])
+
+    def work() -> None:
+        format, x = (
+            Format(scheme, 4, torch.device("cpu")),
+            torch.empty(scheme.elements, dtype=scheme.dtype),
+        )
+        moments = [(torch.empty(scheme.channels), torch.empty(scheme.channels))] * (
+            scheme.outer == INVERSE_SCALES
+        )
+        format.unpack(format.pack(x, 0, *moments), x)
+
+    return [program for program, _ in launches_of(work)]
+
+
+def step_launches(name: str, size: str) -> list[tuple[Program, int]]:
+    def work() -> None:
+        maker, *shapes = WORKLOADS[name]
+        model, loss = maker(*shapes[SIZES.index(size)])
+        actnn.compressor_of(actnn.compress(model, bits=4, adaptive=False, plan_for="h100")).freeze()
+        loss(model).backward()
+
+    usual = torch.get_default_dtype()
+    try:
+        torch.set_default_dtype(torch.bfloat16)  # a fake weight cannot be converted
+        return launches_of(work)
+    finally:
+        torch.set_default_dtype(usual)
+
+
+def _rows(architecture: str, models: list[str]) -> Iterator[str]:
+    yield from ("| format | pack | unpack | registers to pack |", "|---" * 4 + "|")
+    for name in FORMATS:
+        programs = format_programs(name)
+        counts = " | ".join(f"{per_element(each, architecture):.1f}" for each in programs)
+        registers = machine_code(text_of(programs[0]), architecture).registers
+        yield f"| {name} | {counts} | {registers} |"
+    yield from ("", "| model | kernels | ms by bytes | ms with the arithmetic |", "|---" * 4 + "|")
+    for name in models:
+        moving = both = 0.0
+        for program, size in (launches := step_launches(name, "large")):
+            instructions = per_element(program, architecture) * (program.stop - program.first)
+            moving += size / BANDWIDTH
+            both += max(size / BANDWIDTH, instructions / _INSTRUCTIONS_A_SECOND)
+        kernels = len({text_of(program) for program, _ in launches})
+        yield f"| {name} | {kernels} | {1e3 * moving:.1f} | {1e3 * both:.1f} |"
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("models", nargs="*", default=["resnet50", "vit", "llama", "llama3-8b"])
     parser.add_argument("--architecture", default="90")
     args = parser.parse_args()
-    if build.find_nvcc() is None or find_disassembler() is None:
-        parser.error("this needs nvcc and nvdisasm")
-    for name, count in per_element(args.architecture).items():
-        print(
-            f"{name:32} {count:5.1f} instructions an element ({count / BUDGET:.2f} of the budget)"
-        )
+    if find_disassembler() is None:
+        parser.error("this needs nvdisasm, which comes with the CUDA toolkit and with Triton")
+    for row in _rows(args.architecture, args.models):
+        print(row, flush=True)
 
 
 if __name__ == "__main__":

@@ -25,7 +25,7 @@ MOST_STEP_TIME = 1.15
 
 
 def self_check(device: torch.device, small: bool) -> Result:
-    kernels = backends.open_native(device).library.target
+    kernels = backends.open_native(device).target
     return {
         "actnn": actnn.__version__,
         "torch": torch.__version__,

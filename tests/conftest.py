@@ -4,12 +4,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from emulation import build_emulated
+from emulation import Emulator
 from hypothesis import HealthCheck, settings
 
 from actnn.codec import backends, layout, reference
-from actnn.codec.format import format_for
-from actnn.codec.native import Native
+from actnn.codec.native import Cpu
 from actnn.cpp_extension import build, loader
 from actnn.plan import hardware
 
@@ -26,7 +25,7 @@ settings.load_profile("quick")
 
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="where the tests make their tensors")
-    parser.addoption("--libraries", type=Path, help="a folder with CPU and emulated libraries")
+    parser.addoption("--libraries", type=Path, help="a folder with another CPU library")
 
 
 def pytest_generate_tests(metafunc):
@@ -56,9 +55,10 @@ def device(request):
 
 
 @pytest.fixture(scope="session")
-def emulated_folder(request, tmp_path_factory):
-    prebuilt = request.config.getoption("libraries")
-    return prebuilt or build_emulated(tmp_path_factory.mktemp("emulated"))
+def emulator(tmp_path_factory):
+    shared = tmp_path_factory.getbasetemp()
+    # The workers of one run share what they compile.
+    return Emulator((shared.parent if shared.name.startswith("popen") else shared) / "emulated")
 
 
 @pytest.fixture
@@ -69,15 +69,15 @@ def backend(request, device, monkeypatch):
         monkeypatch.setattr(layout, "CPU_CHUNK", 2048)
         monkeypatch.setattr(layout, "ACCELERATOR_CHUNK", 2048)
     elif request.param == "emulated":
-        chosen = Native(loader.load("cuda", request.getfixturevalue("emulated_folder")), device)
+        chosen = request.getfixturevalue("emulator").backend(monkeypatch)
+    elif device.type == "cpu":
+        library = loader.load(request.config.getoption("libraries") or build.SOURCES)
+        chosen = Cpu(library, portable=request.param == "portable")
     else:
-        prebuilt = device.type == "cpu" and request.config.getoption("libraries")
-        library = loader.load(device.type, prebuilt or build.SOURCES)
-        chosen = Native(library, device, portable=request.param == "portable")
+        chosen = backends.backend_for(device)
+        assert chosen is not reference
     monkeypatch.setitem(backends._chosen, device, chosen)
-    format_for.cache_clear()  # a format remembers its kernels
-    yield chosen
-    format_for.cache_clear()
+    return chosen
 
 
 @pytest.fixture

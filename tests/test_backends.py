@@ -13,7 +13,7 @@ from checking import decibels
 import actnn
 from actnn.__main__ import main
 from actnn.codec import backends, noise, reference
-from actnn.codec.native import Native
+from actnn.codec.native import Cpu, Native
 from actnn.cpp_extension import build, loader
 
 pytestmark = pytest.mark.cpu
@@ -22,7 +22,8 @@ pytestmark = pytest.mark.cpu
 @pytest.fixture
 def first_use(monkeypatch):
     """Packs twice as if for the first time, and returns the one warning."""
-    monkeypatch.setattr(backends, "_chosen", {})
+    chosen = dict(backends._chosen)
+    backends._chosen.clear()
     monkeypatch.setattr(backends, "_warned", set())
 
     def use():
@@ -36,7 +37,9 @@ def first_use(monkeypatch):
         assert "reinstall" in str(warning.message)
         return str(warning.message)
 
-    return use
+    yield use
+    backends._chosen.clear()
+    backends._chosen.update(chosen)
 
 
 def test_the_native_kernels_are_live(device):
@@ -53,7 +56,7 @@ def test_without_a_compiler_the_build_succeeds_and_first_use_explains(
 
 
 def test_a_damaged_library_falls_back(tmp_path, monkeypatch, first_use):
-    (tmp_path / build.library_name("cpu")).write_bytes(b"not a library")
+    (tmp_path / build.LIBRARY).write_bytes(b"not a library")
     monkeypatch.setattr(loader, "load", partial(loader.load, folder=tmp_path))
     assert "does not load" in first_use()
 
@@ -68,18 +71,16 @@ def test_the_self_check_passes_under_autocast(device):
         assert isinstance(backends.open_native(device), Native)
 
 
-@pytest.mark.parametrize("kernel", ["apply_mask", "scale_matrix", "fill_tables"])
+@pytest.mark.parametrize("kernel", ["apply_mask", "scale_columns", "run"])
 def test_kernels_that_disagree_fall_back(kernel, monkeypatch, first_use):
-    monkeypatch.setattr(Native, kernel, lambda *_: None)
+    monkeypatch.setattr(Cpu, kernel, lambda *_, **__: None)
     assert "self-check disagrees" in first_use()
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no usable driver")
-def test_the_real_cuda_library_without_a_driver_falls_back(monkeypatch, first_use):
-    if not (build.SOURCES / build.library_name("cuda")).exists():
-        pytest.skip("the CUDA library was not built")
-    monkeypatch.setattr(loader, "load", lambda _, load=loader.load: load("cuda"))
-    assert "do not run here" in first_use()
+def test_without_a_driver_there_are_no_cuda_kernels():
+    with pytest.raises(loader.UnavailableError, match=r"driver|do not run"):
+        backends.open_native(torch.device("cuda", 0))
 
 
 def test_a_capture_without_warm_up_is_refused(monkeypatch):
@@ -102,42 +103,6 @@ def test_the_diagnostics_have_help(capsys):
     assert capsys.readouterr().out.startswith("usage: python -m actnn")
 
 
-@pytest.mark.parametrize(
-    ("wanted", "expected"),
-    [
-        ("", ["sm_75", "sm_80", "sm_90", "compute_80"]),
-        ("Pascal;7.0;8.6", ["sm_86", "compute_86"]),
-        ("8.6", ["sm_86", "compute_86"]),
-        ("8.0+PTX;9.0a", ["sm_80", "sm_90a", "compute_80"]),
-        ("7.5 Hopper", ["sm_75", "sm_90", "compute_90"]),
-    ],
-)
-def test_architectures(wanted, expected):
-    flags = build.architecture_flags(wanted, ["75", "80", "86", "90"])
-    assert [flag.split(",code=")[1] for flag in flags] == expected
-
-
-def test_a_misspelt_architecture_is_named():
-    with pytest.raises(build.BuildError, match="sm_80"):
-        build.architecture_flags("sm_80", ["80"])
-
-
-@pytest.mark.toolchain
-@pytest.mark.skipif(build.find_nvcc() is None, reason="needs nvcc")
-def test_a_cuda_compile_error_is_shown_and_the_switch_skips_it(tmp_path, monkeypatch):
-    (tmp_path / "cuda").mkdir()
-    (tmp_path / "cuda" / "broken.cu").write_text("int x = undeclared_name;")
-    monkeypatch.setattr(build, "SOURCES", tmp_path)
-    monkeypatch.setattr(build, "build_cpu", lambda *_: None)
-    monkeypatch.delenv("ACTNN_SKIP_CUDA", raising=False)
-    with pytest.raises(build.BuildError, match=r"(?s)undeclared_name.*ACTNN_SKIP_CUDA"):
-        build.build(tmp_path / "out")
-    monkeypatch.setenv("ACTNN_SKIP_CUDA", "1")
-    build.build(tmp_path / "out")
-    with pytest.raises(loader.UnavailableError, match="ACTNN_SKIP_CUDA was set"):
-        loader.load("cuda", tmp_path / "out")
-
-
 @pytest.mark.toolchain
 def test_an_offline_install_without_a_compiler_trains(tmp_path, monkeypatch, request):
     source, target = tmp_path / "source", tmp_path / "installed"
@@ -156,3 +121,5 @@ def test_an_offline_install_without_a_compiler_trains(tmp_path, monkeypatch, req
     assert output.count("slow PyTorch path") == 1
     assert "packed" in output
     assert (target / "actnn" / "py.typed").exists()
+    for header in (*build.SOURCES.glob("*.h"), *build.SOURCES.glob("cuda/*")):  # NVRTC reads them
+        assert (target / header.relative_to(request.config.rootpath)).exists()

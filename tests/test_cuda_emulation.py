@@ -1,82 +1,217 @@
-"""The emulation can fail, and the native code is clean under the sanitizers."""
+"""Faults planted in the CUDA code are caught without a GPU, and the CPU's code is clean."""
 
 import os
 import shutil
 import subprocess
 import sys
+import types
 from pathlib import Path
 
 import pytest
 import torch
-from emulation import HEADERS, build_emulated, compiler
-from test_kernels import check_against_reference, check_writes_stay_inside, normal
+from emulation import Emulator, compiler
+from test_kernels import check_against_reference, check_columns, check_writes_stay_inside, normal
+from test_programs import check_sums, check_vectors
 
-from actnn.codec import backends
-from actnn.codec.native import Native
-from actnn.cpp_extension import build, loader
+from actnn.codec import backends, self_check
+from actnn.codec.cuda import source
+from actnn.codec.layout import BY_OWN_LENGTHS, GROUP
+from actnn.codec.programs import terms
+from actnn.codec.programs.inputs import Inputs
+from actnn.codec.programs.program import program_for
+from actnn.cpp_extension import build, driver
 
 pytestmark = [pytest.mark.toolchain, pytest.mark.cpu]
 
 
-@pytest.fixture
-def plant(tmp_path, device, monkeypatch):
-    def use_kernels_with(file, right, wrong):
-        sources = Path(
-            shutil.copytree(
-                build.SOURCES, tmp_path / "sources", ignore=shutil.ignore_patterns("lib*")
-            )
-        )
-        text = (sources / file).read_text()
-        assert text.count(right) == 1
-        (sources / file).write_text(text.replace(right, wrong))
-        library = loader.load("cuda", build_emulated(tmp_path, sources, ["-O0"]))
-        monkeypatch.setitem(backends._chosen, device, Native(library, device))
-
-    return use_kernels_with
+def check_packing(size=3 * GROUP):
+    check_against_reference(normal(size), 4, True, False, [], 0)
 
 
-def test_a_planted_off_by_one_is_caught(plant):
-    plant(
-        "cuda/elements.cuh", "if (first + i < count) store_one", "if (first + i <= count) store_one"
+def check_a_long_index():
+    """The last elements of a broadcast of more than 2^32."""
+    first, table, inputs = 2**32 + 2**20, torch.arange(7.0), Inputs()
+    formula = terms.store, inputs.vector(table, 1000), torch.float32
+    inputs.run(formula, first, first + 4096, out := torch.empty(4096))
+    assert torch.equal(out, table[torch.arange(first, first + 4096) // 1000 % 7])
+
+
+def check_the_device_is_restored(emulator):
+    check_packing()
+    assert (emulator.driver.device, emulator.driver.context) == (0, 1)
+
+
+def check_a_misplaced_table():
+    """It lies 4 bytes into an aligned tensor."""
+    table, out = torch.randn(25), torch.empty(48)
+    formula = terms.store, (terms.vector, 0, 4, torch.float32, 24, 1), torch.float32
+    Inputs([table]).run(formula, 0, 48, out)
+    assert torch.equal(out, table[1:].repeat(2))
+
+
+# The file, what is replaced by what, and the check that must then fail.
+FAULTS = {
+    "a store beyond the end": (
+        "cpp_extension/cuda/elements.cuh",
+        ("if (first + i < count) store_one", "if (first + i <= count) store_one"),
+        lambda _: check_writes_stay_inside(257, torch.float32, 8),
+    ),
+    "a shuffle that part of a warp misses": (
+        "cpp_extension/cuda/coding.cuh",
+        (
+            "  const Range range = group_range(x);",
+            "if (!at.has(0)) return;\nconst Range range = group_range(x);",
+        ),
+        lambda _: check_packing(),
+    ),
+    "NaN lost in a minimum and a maximum": (
+        "cpp_extension/cuda/elements.cuh",
+        (" || a != a ? a : b", " || b != b ? a : b"),
+        lambda _: check_packing(),
+    ),
+    "no second barrier in a fixed kernel": (
+        "cpp_extension/cuda/kernels.cu",
+        ("__syncthreads();  // the next round", "//"),
+        lambda _: check_columns(41, 200, BY_OWN_LENGTHS, torch.float32),
+    ),
+    "no second barrier in a sum over rows": (
+        "codec/cuda/source.py",
+        ("if self._program.row_width % GROUP:", "if False:"),
+        lambda _: check_sums(301, 40),
+    ),
+    "no barrier between tiles": (
+        "codec/cuda/source.py",
+        ("if program.row_width > 1:", "if False:"),
+        lambda _: check_last_sums(),
+    ),
+    "a misaligned tensor": (
+        "codec/cuda/source.py",
+        ("return _Writer(program, is_wide)", "return _Writer(program, True)"),
+        lambda _: check_vectors(24, 1, skip=1),
+    ),
+    "a misaligned table": (
+        "codec/cuda/source.py",
+        ("x.place.at % 16 == 0", "True"),
+        lambda _: check_a_misplaced_table(),
+    ),
+    "a 32-bit index": (
+        "codec/cuda/source.py",
+        ("64 if has_long_index(program) else 32", "32"),
+        lambda _: check_a_long_index(),
+    ),
+    "the device not restored": (
+        "cpp_extension/driver.py",
+        ('self._call("cuCtxSetCurrent", previous)', "pass"),
+        check_the_device_is_restored,
+    ),
+    "the null stream": (
+        "cpp_extension/driver.py",
+        ("c_void_p(cuda_stream(self._index))", "c_void_p(0)"),
+        lambda _: check_packing(),
+    ),
+}
+
+
+def last_sums(x):
+    return [
+        terms.store(x - terms.row_sum(768, x), torch.float32),
+        terms.column_sums(terms.Place(-2), 768, x),
+    ]
+
+
+def check_last_sums():
+    """One sum over rows, so that no other's barrier stands between two tiles."""
+    x, inputs = torch.randn(20, 768), Inputs()
+    inputs.run(
+        (last_sums, inputs.dense(x)), 0, x.numel(), out := torch.empty_like(x), torch.empty(768)
     )
-    check_writes_stay_inside(256, torch.float32, 8)
-    with pytest.raises(AssertionError):
-        check_writes_stay_inside(257, torch.float32, 8)
+    torch.testing.assert_close(out, x - x.sum(1, keepdim=True), rtol=0, atol=1e-3)
 
 
-def test_a_planted_shuffle_that_part_of_a_warp_misses_is_caught(plant):
-    plant("cuda/pack.cu", "const Range range =", "if (!stores) return;\nconst Range range =")
-    check_against_reference(normal(1024), 4, True, False, [], 0)  # four groups fill the warp
-    with pytest.raises(RuntimeError, match="only part of a warp"):
-        check_against_reference(normal(768), 4, True, False, [], 0)
+def _plant_in_python(module, text, monkeypatch):
+    """Swaps the code of its functions, which other modules have imported by name."""
+    planted = {"__name__": module.__name__}
+    exec(text, planted)
+    for name, value in vars(module).items():
+        if getattr(value, "__module__", None) == module.__name__:
+            pairs = [(value, planted[name])]
+            pairs += [
+                (x, vars(planted[name])[key])
+                for key, x in vars(value).items()
+                if isinstance(value, type)
+            ]
+            for right, wrong in (
+                tuple(getattr(x, "__wrapped__", x) for x in pair) for pair in pairs
+            ):
+                if (
+                    isinstance(right, types.FunctionType)
+                    and right.__code__.co_filename == module.__file__
+                ):
+                    monkeypatch.setattr(right, "__code__", wrong.__code__)
 
 
-def test_emulated_barriers_order_threads_and_a_missed_one_fails(tmp_path):
-    program = tmp_path / "barriers"
-    build.run([*compiler(), "-std=c++17", f"-I{HEADERS}", HEADERS / "barriers.cpp", "-o", program])
-    assert subprocess.run([program]).returncode == 0
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_planted_fault_is_caught(name, emulator, device, tmp_path, monkeypatch):
+    file, (right, wrong), check = FAULTS[name]
+    path = build.SOURCES.parent / file
+    assert right in path.read_text()
+    monkeypatch.setitem(backends._chosen, device, emulator.backend(monkeypatch))
+    check(emulator)
+    sources, text = build.SOURCES, path.read_text().replace(right, wrong)
+    if path.suffix == ".py":
+        _plant_in_python(source if path.stem == "source" else driver, text, monkeypatch)
+    else:
+        sources = shutil.copytree(
+            sources, tmp_path / "cpp_extension", ignore=shutil.ignore_patterns("lib*")
+        )
+        (tmp_path / file).write_text(text)
+    faulty = Emulator(emulator.folder, sources)
+    monkeypatch.setitem(backends._chosen, device, faulty.backend(monkeypatch))
+    # The warning is that of a self-check, which the tests make an error.
+    with pytest.raises((AssertionError, RuntimeError, UserWarning)):
+        check(faulty)
 
 
-def test_a_failed_launch_is_an_error_with_its_cause(emulated_folder):
-    library, x = loader.load("cuda", emulated_folder), torch.zeros(8)
-    arguments = 0, 8, x.data_ptr(), 0.0, 1.0, None, 0, x.data_ptr(), 1
-    library.call("pack_mask", loader.LAUNCH.pack(0, 1, 0, 0), *arguments)
-    with pytest.raises(RuntimeError, match="invalid device"):
-        library.call("pack_mask", loader.LAUNCH.pack(0, 5, 0, 0), *arguments)
+def test_the_emulated_kernels_pass_the_self_check(emulator, monkeypatch):
+    assert self_check.fixed_kernels_agree(emulator.backend(monkeypatch))
+
+
+def test_a_generated_kernel_that_is_wrong_warns_once_and_gives_way(emulator, device, monkeypatch):
+    faulty = Emulator(emulator.folder, edit=lambda text: text.replace("F::multiply(", "F::add("))
+    monkeypatch.setitem(backends._chosen, device, faulty.backend(monkeypatch))
+    x, inputs = torch.randn(1000), Inputs()
+    formula = terms.store, (terms.Term.__mul__, inputs.dense(x), 3.0), torch.float32
+    with pytest.warns(UserWarning, match="self-check disagrees") as caught:  # noqa: PT031
+        for count in (1000, 800):
+            inputs.run(formula, 0, count, out := torch.empty(count))
+            assert torch.equal(out, 3 * x[:count])
+    assert len(caught) == 1
+
+
+def test_a_few_kernels_serve_all_sizes_and_widths():
+    def text(rows, width, bits):
+        values = terms.codes, 0, 0, terms.Coding(rows * width, bits, True, True)
+        scaled = terms.Term.__mul__, values, (terms.vector, 1, 0, torch.float32, rows, width)
+        program = program_for((terms.store, scaled, torch.bfloat16), 3, 1, 0, rows * width)
+        return source.source_of(program, True).text
+
+    assert text(197, 768, 4) == text(4096, 2048, 3) != text(197, 200, 4)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="preloads the sanitizers' runtime")
-def test_the_codec_suite_passes_under_the_sanitizers(tmp_path):
+def test_the_cpu_kernels_pass_under_the_sanitizers(tmp_path):
     flags = ["-O0", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
-    build_emulated(tmp_path, flags=flags)
-    build.build_cpu(compiler(), tmp_path / build.library_name("cpu"), flags)
+    build.build_cpu(compiler(), tmp_path / build.LIBRARY, flags)
     runtimes = [
         build.run([*compiler(), f"-print-file-name={name}"]).strip()
         for name in ("libasan.so", "libstdc++.so")
     ]
     options = {"LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0"}
-    suite = [Path(__file__).with_name(name) for name in ("test_kernels.py", "test_formats.py")]
-    chosen = "not reference and not converges and (test_kernels or agree or rows or stretches)"
+    suite = [
+        Path(__file__).with_name(f"test_{name}.py") for name in ("kernels", "programs", "formats")
+    ]
+    chosen = "(native or portable) and not converges"
+    chosen += " and (not test_formats or agree or rows or stretches)"
     command = [sys.executable, "-m", "pytest", "-qx", "--capture=sys", "-pno:cacheprovider"]
     command += [*suite, "-k", chosen, f"--libraries={tmp_path}"]
     done = subprocess.run(command, env=os.environ | options, capture_output=True, text=True)

@@ -1,51 +1,87 @@
-"""What nvcc makes of the kernels. Needs no GPU."""
+"""What NVRTC makes of the kernels. Needs no GPU."""
 
 import re
 
-import cuda_instructions
 import pytest
+import torch
+from cuda_instructions import (
+    BUDGET,
+    find_disassembler,
+    format_programs,
+    machine_code,
+    per_element,
+    step_launches,
+    text_of,
+)
 
-from actnn.cpp_extension import build
+from actnn.codec.cuda.backend import FIXED_KERNELS
+from actnn.cpp_extension import loader, nvrtc
 
-has_tools = build.find_nvcc() and cuda_instructions.find_disassembler()
 pytestmark = [
     pytest.mark.toolchain,
-    pytest.mark.skipif(not has_tools, reason="needs nvcc and nvdisasm"),
+    pytest.mark.cpu,
+    pytest.mark.skipif(
+        not (torch.version.cuda and find_disassembler()), reason="needs a CUDA build of torch"
+    ),
 ]
-
-# For each file: how many kernels, and the 16-byte accesses that every one of them must have.
-EXPECTED = {
-    "pack": (3, ["LDG"]),
-    "unpack": (3, ["STG"]),
-    "masks": (6, ["LDG", "STG"]),
-    "positions": (2, ["(LDG|STG)"]),
-    "grids": (9, []),
-    "scales": (6, []),
-    "tables": (1, []),
-}
+# It has all that depends on the architecture.
+SMALL_KERNEL = """#include "cuda/elements.cuh"
+extern "C" __global__ void convert(Float16* x, BFloat16* y) {{
+  store_one(x, max_or_nan(load_one(y), {})), store_one(y + 1, min_or_nan(load_one(x + 1), 1));
+}}"""
 
 
-@pytest.mark.parametrize(
-    ("file", "architecture"), [*((each, "90") for each in EXPECTED), ("pack", "80")]
-)
-def test_no_spills_no_local_memory_no_atomics_and_wide_accesses(file, architecture):
-    log, kernels = cuda_instructions.compile_and_list(
-        build.SOURCES / "cuda" / f"{file}.cu", architecture
-    )
-    count, wide = EXPECTED[file]
-    usage = re.findall(
-        r"(\d+) bytes stack frame, (\d+) bytes spill stores, (\d+) bytes spill loads", log
-    )
-    assert usage == [("0", "0", "0")] * count
+def check_clean(source, architecture="90"):
+    log, kernels = machine_code(source, architecture)
+    assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", log)) == {"0"}
     assert "warning" not in log
-    assert len(kernels) == count
-    for listing in map("\n".join, kernels.values()):
-        assert not re.search(r"^(LDL|STL|ATOM|RED\b)", listing, re.MULTILINE)
-        assert all(re.search(rf"{access}\.E\.128", listing) for access in wide)
+    listings = {name: "\n".join(each) for name, each in kernels.items()}
+    assert not re.search(r"^(LDL|STL|ATOM|RED\b)", "\n".join(listings.values()), re.MULTILINE)
+    return listings
+
+
+def test_the_fixed_kernels_have_no_spills_local_memory_or_atomics():
+    listings = check_clean(FIXED_KERNELS)
+    assert set(listings) == set(loader.KERNELS)
+    for name in ("pack_mask", "apply_mask"):
+        assert all(f"{access}.E.128" in listings[name] for access in ("LDG", "STG"))
+
+
+def test_nor_have_those_of_a_step_whose_accesses_are_wide():
+    launches = step_launches("vit", "tiny")
+    texts = {text_of(program) for program, _ in launches}
+    assert 5 < len(texts) < len(launches)
+    for text in texts:
+        assert re.search(r"(LDG|STG)\.E\.128", check_clean(text)["program"])
 
 
 def test_the_plain_format_is_within_the_instruction_budget():
-    counts = cuda_instructions.per_element("90")
-    for step in ("pack", "unpack"):
-        assert 5 < counts[f"{step}_plain"] <= cuda_instructions.BUDGET
-        assert counts[f"{step}_plain"] < counts[f"{step}_rotated"]
+    assert all(5 < per_element(program, "90") <= BUDGET for program in format_programs("plain"))
+
+
+def test_every_gpu_that_torch_supports_gets_code():
+    supported = [int(re.search(r"\d+", each)[0]) for each in torch._C._cuda_getArchFlags().split()]
+    for architecture in (min(supported), max(supported), 999):
+        target = nvrtc.target_for(architecture)
+        assert target.startswith("compute" if architecture == 999 else "sm")
+        assert nvrtc.compiled(SMALL_KERNEL.format(2), target)[0]
+    with pytest.raises(loader.UnavailableError, match="sm_20"):
+        nvrtc.target_for(20)
+
+
+def test_the_cache_serves_whole_files_only(tmp_path, monkeypatch):
+    monkeypatch.setenv("ACTNN_CACHE_DIR", str(tmp_path))
+    calls, compiled = [], nvrtc.compiled
+    monkeypatch.setattr(nvrtc, "compiled", lambda *job: calls.append(job) or compiled(*job))
+    image = nvrtc.image_of(SMALL_KERNEL.format(2), "sm_80")
+    assert (nvrtc.image_of(SMALL_KERNEL.format(2), "sm_80"), len(calls)) == (image, 1)
+    (path,) = tmp_path.iterdir()
+    path.write_bytes(path.read_bytes()[:-9])
+    assert (len(nvrtc.image_of(SMALL_KERNEL.format(2), "sm_80")), len(calls)) == (len(image), 2)
+    nvrtc.image_of(SMALL_KERNEL.format(3), "sm_80")
+    nvrtc.image_of(SMALL_KERNEL.format(3), "sm_90")
+    assert len(calls) == 4
+    monkeypatch.setenv("ACTNN_CACHE_DIR", str(path / "not a folder"))
+    assert len(nvrtc.image_of(SMALL_KERNEL.format(2), "sm_80")) == len(image)
+    with pytest.raises(loader.UnavailableError, match="undeclared_name"):
+        nvrtc.image_of(SMALL_KERNEL.format("undeclared_name"), "sm_80")

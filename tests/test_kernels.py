@@ -2,22 +2,24 @@
 
 import math
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
-from checking import decibels, same_bits
+from checking import same_bits
 from hypothesis import given
 from hypothesis import strategies as st
 
 import actnn
-from actnn.codec import masks, noise, operators, reference
-from actnn.codec.format import LENGTHS, Format, Scheme
+from actnn.codec import backends, masks, noise, operators, reference
 from actnn.codec.layout import (
+    AS_THEY_ARE,
+    BY_LENGTHS,
+    BY_MOMENTS,
+    BY_OWN_LENGTHS,
     DTYPES,
     GROUP,
-    INVERSE_SCALES,
-    SCALES,
     Axis,
     code_bytes,
     position_bits,
@@ -136,19 +138,18 @@ def test_a_non_finite_value_makes_its_group_and_no_other_non_finite(bad, dtype, 
 
 
 def check_against_reference(x, bits, dither, rotate, axes, seed, starts=None):
-    lists = [axis.table for axis in axes], [axis.inner for axis in axes]
-    payload = operators.pack(x, bits, rotate, *lists, seed, None, starts)
-    expected, on_cpu = torch.zeros_like(payload.cpu()), [Axis(t.cpu(), n) for t, n in axes]
-    out, expected_out = torch.empty_like(x), torch.empty_like(x.cpu())
-    operators.unpack(payload, len(x), bits, dither, rotate, *lists, 0, False, None, out, starts)
-    starts = None if starts is None else starts.cpu()
-    if len(x):
-        reference.pack(x.cpu(), bits, rotate, on_cpu, seed, None, expected, starts)
-        reference.unpack(
-            expected, len(x), bits, dither, rotate, on_cpu, 0, False, None, expected_out, starts
+    def outcome(x, tables, starts):
+        lists, out = (tables, [axis.inner for axis in axes]), torch.empty_like(x)
+        payload = operators.pack(x, bits, rotate, *lists, seed, None, starts)
+        operators.unpack(payload, len(x), bits, dither, rotate, *lists, 0, out, starts)
+        return payload.cpu(), out.cpu()
+
+    found = outcome(x, [axis.table for axis in axes], starts)
+    with mock.patch.dict(backends._chosen, {torch.device("cpu"): reference}):
+        expected = outcome(
+            x.cpu(), [axis.table.cpu() for axis in axes], starts if starts is None else starts.cpu()
         )
-    assert torch.equal(payload.cpu(), expected)
-    torch.testing.assert_close(out.cpu(), expected_out, rtol=0, atol=0, equal_nan=True)
+    torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -174,18 +175,25 @@ def test_damaged_widths_stay_inside_the_payload():
     assert packed.dequantize().isfinite().all()
 
 
-shapes_of_axes = st.lists(
-    st.tuples(st.sampled_from([1, 3, 8, 24, 70, 600]), st.sampled_from([1, 5, 8, 72, 300])),
-    max_size=2,
-)
+# The channels and inner size of each axis. Each layout needs CUDA kernels of its own.
+LAYOUTS = [
+    (torch.float32, False, [], 0),
+    (torch.bfloat16, True, [], 3),
+    (torch.float16, False, [(3, 300)], 0),
+    (torch.bfloat16, False, [(70, 72), (1, 5)], 0),
+    (torch.bfloat16, True, [(3, 512), (512, 1)], 0),
+    (torch.float32, True, [(8, 49), (24, 1)], 0),
+    (torch.float16, True, [(600, 1), (3, 8)], 1),
+]
 
 
-@pytest.mark.parametrize("bits", range(1, 9))
-@given(sizes, dtypes, st.booleans(), st.booleans(), shapes_of_axes, seeds, st.integers(0, 3))
-def test_all_back_ends_give_the_same_bytes(bits, size, dtype, dither, rotate, shapes, seed, skip):
-    x = normal(size + skip, dtype, seed)[skip:]  # an unaligned view, unless skip is 0
+@pytest.mark.parametrize(("dtype", "rotate", "shapes", "skip"), LAYOUTS)
+@given(size=sizes, bits=widths, dither=st.booleans(), seed=seeds)
+def test_all_back_ends_give_the_same_bytes(dtype, rotate, shapes, skip, size, bits, dither, seed):
     axes = [Axis(normal(2 * count).view(2, count) + 2, inner) for count, inner in shapes]
-    check_against_reference(x, bits, dither, rotate, axes, seed)
+    for count in (size, 8 * (size // 8)):
+        x = normal(count + skip, dtype, seed)[skip:]  # an unaligned view, unless skip is 0
+        check_against_reference(x, bits, dither, rotate, axes, seed)
 
 
 @pytest.mark.parametrize("rotate", [False, True])
@@ -199,41 +207,50 @@ def test_all_back_ends_agree_across_threads_and_blocks():
     check_against_reference(normal(300 * GROUP + 5), 3, True, False, axes, 3)
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("has_moments", [False, True])
-@pytest.mark.parametrize(("rows", "width"), [(1, 1), (3, 7), (41, 32), (20, 523), (530, 70)])
-def test_the_scales_of_a_matrix_are_its_lengths_and_moments(rows, width, has_moments, dtype):
-    x = normal(rows * width + 1, dtype)[1:].view(rows, width)
+def scaled_columns(x, how, centres=None, sizes=None):
+    table, terms = torch.empty(2, x.shape[1], dtype=torch.bfloat16), torch.empty(2, x.shape[1])
+    operators.scale_columns(
+        x, how, centres, sizes, table.view(-1).view(torch.uint8), terms.view(-1)
+    )
+    assert torch.equal(terms, torch.stack([table[0], 1 / table[1].float()]))
+    return table
+
+
+def check_columns(rows, width, how, dtype):
+    x = normal(2 * rows * width + 1, dtype)[1:].view(-1, width)[::2]
     x.mul_(torch.logspace(-1, 1, rows)[:, None]).mul_(torch.linspace(0, 4, width)).add_(2)
-    moments = normal(2 * rows).view(2, rows).exp() if has_moments else None
-    by_row, columns = (torch.empty(2, size, dtype=torch.bfloat16) for size in x.shape)
-    operators.scale_matrix(x, moments, None if has_moments else by_row, columns)
-    if not has_moments:
-        lengths = F.pad(x.double().norm(dim=1)[None], (0, 0, 1, 0))
-        torch.testing.assert_close((moments := by_row).double(), lengths, rtol=2**-7, atol=0)
-    sample = ((x.double() - moments[0, :, None]) / moments[1, :, None])[:: 5 if rows > 512 else 1]
-    floor = 1 / 3 if has_moments else width**-0.5 / 3
+    sample, given, floor = x.double(), (), width**-0.5 / 3
+    if how == BY_MOMENTS:
+        given = normal(2 * rows).view(rows, 2).exp().unbind(1)
+        sample, floor = (sample - given[0][:, None]) * given[1][:, None], 1 / 3
+    elif how == AS_THEY_ARE:
+        floor = sample.square().mean().sqrt() / 3
+    else:
+        given = (None, x.float().norm(dim=1)) if how == BY_LENGTHS else ()
+        sample = F.normalize(sample)
     expected = torch.stack([sample.mean(0), sample.std(0, correction=0).clamp_min(floor)])
-    torch.testing.assert_close(columns.double(), expected, rtol=2**-7, atol=1e-5)
+    torch.testing.assert_close(
+        scaled_columns(x, how, *given).double(), expected, rtol=2**-7, atol=1e-5
+    )
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("how", [AS_THEY_ARE, BY_OWN_LENGTHS, BY_LENGTHS, BY_MOMENTS])
+def test_the_scales_of_columns_are_their_moments(how, dtype):
+    for rows, width in [(1, 1), (3, 7), (41, 32), (20, 523), (130, 70)]:
+        check_columns(rows, width % 31 if how == AS_THEY_ARE else width, how, dtype)
 
 
 @pytest.mark.parametrize("odd", [0.0, 1e-42, 3e38, math.inf, math.nan])
 def test_scales_and_their_reciprocals_are_finite_whatever_the_data(odd):
     x = normal(40 * 9).view(40, 9)
     x[3], x[5, 2] = odd, odd
-    tables = [torch.empty(2, size, dtype=torch.bfloat16) for size in x.shape]
-    operators.scale_matrix(x, None, *tables)
-    for table in tables:
+    for table in (
+        scaled_columns(x, BY_OWN_LENGTHS),
+        scaled_columns(x, AS_THEY_ARE),
+        scaled_columns(x * 0, AS_THEY_ARE),
+    ):
         assert torch.cat([table.flatten(), 1 / table[1]]).isfinite().all()
-
-
-@pytest.mark.parametrize("factor", [0.0, 1e-30, 1e-25, 1e-21, 1e15])
-def test_one_row_of_another_size_does_not_harm_the_rest(factor):
-    x = normal(40 * 50).view(40, 50)
-    x[0] *= factor
-    format = Format(Scheme(x.numel(), x.dtype, LENGTHS, 40, 50, True, True), 8, x.device)
-    format.unpack(format.pack(x, 0), back := torch.empty_like(x))
-    assert decibels(back[1:], x[1:]) > 40
 
 
 def test_every_half_precision_number_survives_the_conversions():
@@ -254,22 +271,20 @@ def test_byte_counts_are_exact(size, bits):
     assert packed.nbytes == packed.payload.untyped_storage().nbytes() == expected
 
 
-@given(st.sampled_from([0, 256, 1024]), sizes, dtypes, st.booleans(), st.booleans(), st.booleans())
-def test_a_stretch_unpacks_as_it_does_within_the_whole(start, length, dtype, rotate, add, masked):
-    x = normal(1045, dtype)
-    packed = actnn.quantize(x.view(55, 19), 3, seed=0, rotate=rotate, channel_dim=1)
-    earlier = normal(1045, dtype, seed=1)
-    expected = replace(packed, dtype=torch.float32).dequantize().flatten() + earlier * add
-    expected = expected.where((x > 0) | (not masked), 0).to(dtype)
-    out = earlier[start : start + length].clone()
-    unpack_into(packed, start, out, add, masks.between(x, 0.0) if masked else None)
+@given(st.sampled_from([0, 256, 1024]), sizes, dtypes, st.booleans())
+def test_a_stretch_unpacks_as_it_does_within_the_whole(start, length, dtype, rotate):
+    packed = actnn.quantize(
+        normal(1045, dtype).view(55, 19), 3, seed=0, rotate=rotate, channel_dim=1
+    )
+    expected = packed.dequantize().flatten()
+    unpack_into(packed, start, out := torch.empty_like(expected[start : start + length]))
     assert torch.equal(out, expected[start : start + length])
 
 
 def check_writes_stay_inside(size, dtype, skip):
     x, room = normal(size, dtype), torch.full((size + 40,), 77.0, dtype=dtype)
     out, packed = room[skip : skip + size], actnn.quantize(x, 3)
-    operators.unpack(packed.payload, size, 3, True, False, [], [], 0, False, None, out)
+    operators.unpack(packed.payload, size, 3, True, False, [], [], 0, out)
     mask = operators.pack_mask(x, 0.0, math.nan, out)
     operators.apply_mask(x, mask, 0, 1.0, 0.5, out)
     assert (torch.cat([room[:skip], room[skip + size :]]) == 77).all()
@@ -287,26 +302,10 @@ def test_a_truncated_payload_is_an_error(keep):
         replace(packed, payload=packed.payload[:keep]).dequantize()
 
 
-def test_the_native_code_checks_sizes_itself(backend):
-    if backend is reference:
-        pytest.skip("the reference indexes tensors, not pointers")
+def test_a_short_mask_is_refused(backend):
     x, short = normal(1000), torch.zeros(64, dtype=torch.uint8)
-    table, indices = torch.arange(4), torch.zeros(1000, dtype=torch.int64)
-    for call in (
-        lambda: backend.pack(x, 4, False, [], 0, None, short),
-        lambda: backend.unpack(short, 1000, 4, True, False, [], 0, False, None, x),
-        lambda: backend.unpack(
-            actnn.quantize(x, 4).payload, 1000, 4, True, False, [], 0, False, short, x
-        ),
-        lambda: backend.pack_mask(x, 0.0, 1.0, None, short),
-        lambda: backend.apply_mask(x, short, 0, 1.0, 0.0, x),
-        lambda: backend.pack_positions(indices, table, table, 1, short),
-        lambda: backend.unpack_positions(short, table, table, 1, indices),
-    ):
-        with pytest.raises(ValueError, match="truncated"):
-            call()
-    with pytest.raises(ValueError, match="out of range"):
-        backend.pack(x, 9, False, [], 0, None, short)
+    with pytest.raises(ValueError, match="truncated"):
+        masks.apply(x, short, 1.0, 0.0)
 
 
 def test_a_replayed_graph_gets_fresh_noise(device, monkeypatch):
@@ -358,38 +357,3 @@ def test_random_bytes_unpack_without_a_crash():
     table, indices = torch.arange(5), torch.empty(256, dtype=torch.int64)
     operators.unpack_positions(payload[:96], table[:1], table, 1, indices)
     assert indices.max() == 4
-
-
-SCHEMES = {
-    "bare": {},
-    "rows": {"outer": LENGTHS, "channels": 37, "inner": 45},
-    "rows and columns": {"outer": LENGTHS, "channels": 37, "inner": 45, "has_columns": True},
-    "given scales": {"outer": SCALES, "channels": 5, "inner": 9},
-    "a norm": {"outer": INVERSE_SCALES, "channels": 37, "inner": 45, "has_columns": True}
-    | {"affine_channels": 45},
-}
-
-
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("name", SCHEMES)
-def test_one_call_gives_what_the_operators_give_one_by_one(name, dtype, monkeypatch):
-    scheme, x = Scheme(37 * 45, dtype, rotate=True, **SCHEMES[name]), normal(37 * 45, dtype)
-    is_norm, mask = name == "a norm", masks.between(normal(len(x) + 1)[1:], 0.0)
-    axis = normal(scheme.channels + 1, dtype)[1:], (normal(scheme.channels, dtype) / 4).exp()
-    affine = (None, normal(45, torch.bfloat16)) if is_norm else (None, None)
-
-    def values(format):
-        buffer = format.pack(x, 7, axis, affine)
-        whole, rest = torch.empty_like(x), torch.ones_like(x[GROUP:])
-        format.unpack(buffer, whole)
-        format.unpack(buffer, rest, GROUP, True, mask, is_norm)
-        return whole, rest
-
-    whole, rest = values(Format(scheme, 8, x.device))
-    expected = (
-        ((x.view(37, 45) - axis[0][:, None]) * axis[1][:, None] * affine[1]) if is_norm else x
-    )
-    expected = masks.apply(expected.flatten().to(dtype) + 1, mask, 1.0, 0.0)[GROUP:]
-    assert min(decibels(whole, x), decibels(rest, expected)) > 26
-    monkeypatch.setattr(Format, "_find_native", lambda _: None)
-    assert all(map(same_bits, (whole, rest), values(Format(scheme, 8, x.device))))

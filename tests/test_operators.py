@@ -112,10 +112,16 @@ def test_when_packing_saves_nothing_each_case_that_packs_fails(fault, monkeypatc
         buffer.original = dense.detach()
         return buffer
 
+    def pack_and_keep_inputs(format, inputs, *rest, pack=Format.pack_formula):
+        buffer = pack(format, inputs, *rest)
+        buffer.original = inputs
+        return buffer
+
     if fault == "stays exact":
         monkeypatch.setattr(Controller, "width_for", lambda *_: EXACT)
     else:  # which the report cannot know
         monkeypatch.setattr(Format, "pack", pack_and_keep)
+        monkeypatch.setattr(Format, "pack_formula", pack_and_keep_inputs)
     assert list(passing([name for name in CASES if "packed" in CASES[name].kept][::3])) == []
 
 

@@ -12,6 +12,9 @@ from measuring import step_memory
 
 import actnn
 from actnn.codec import backends, operators, reference
+from actnn.codec.layout import BY_LENGTHS
+from actnn.codec.programs import terms
+from actnn.codec.programs.program import program_for
 
 LAYOUTS = {
     "scalar": lambda x: x[0, 0, 0, 0],
@@ -164,14 +167,13 @@ def test_the_operators_pass_opcheck():
     )
     indices = torch.randint(4, (300,))
     codes = operators.pack_positions(indices, table[:1], table, 1)
-    rows, columns = (torch.ones(2, size, dtype=torch.bfloat16) for size in (50, 6))
+    columns = torch.empty(24, dtype=torch.uint8), torch.empty(12)
+    program = program_for((terms.store, (terms.dense, 0, 0, x.dtype), x.dtype), 2, 1, 0, 300)
     for operator, arguments in [
         (operators.pack, (x, 3, True, [torch.ones(2, 3)], [1], 1, None)),
-        (operators.unpack, (payload, 300, 3, True, False, [], [], 0, True, mask, torch.ones(300))),
-        (operators.pack_into, (x, 3, False, [], [], 1, None, None, payload.clone())),
-        (operators.scale_matrix, (x.view(50, 6), None, rows, columns)),
-        (operators.scale_matrix, (x.view(50, 6), torch.ones(2, 50), None, columns)),
-        (operators.fill_tables, ([None], [x], [torch.ones(2, 300)], [2])),
+        (operators.unpack, (payload, 300, 3, True, False, [], [], 0, torch.ones(300))),
+        (operators.run, (program.number, [x], [torch.ones(300)], 0, None)),
+        (operators.scale_columns, (x.view(50, 6), BY_LENGTHS, None, torch.ones(50), *columns)),
         (operators.pack_mask, (x, 0.0, 1.0, torch.empty(300))),
         (operators.apply_mask, (x, mask, 0, 1.0, 0.0, torch.empty(300))),
         (operators.pack_positions, (indices, table[:1], table, 1)),

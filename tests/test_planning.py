@@ -67,14 +67,14 @@ class Operators(TorchDispatchMode):
 
 
 def test_a_gpus_plan_takes_larger_slices():
-    x, w, counts = activation(6144, 1024), weight(4, 1024), {}
+    x, w, counts = torch.randn(6144, 1024), weight(4, 1024), {}
     for hardware in ("cpu", "NVIDIA H100 80GB HBM3"):
         with actnn.Compressor(bits=4, adaptive=False, plan_for=hardware) as compressor:
             compressor.freeze()
             loss = F.linear(x * 1, w).sum()
         with Operators() as seen:
             loss.backward()
-        counts[hardware] = seen.names.count("actnn::unpack")
+        counts[hardware] = seen.names.count("actnn::run")
     assert list(counts.values()) == [3, 1]
 
 
@@ -88,7 +88,7 @@ def test_a_dispatch_mode_sees_the_kernels_and_changes_no_bit():
         with seen if is_watched else torch.enable_grad():
             found.append(gradients(model, model.batch(0)))
     assert all(map(torch.equal, *found))
-    kernels = "scale_matrix", "fill_tables", "pack_into", "unpack", "pack_mask", "apply_mask"
+    kernels = "scale_columns", "run", "pack_mask", "apply_mask"
     assert {f"actnn::{name}" for name in kernels} <= set(seen.names)
 
 

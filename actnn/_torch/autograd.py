@@ -125,6 +125,17 @@ def function_of(node: Node) -> type | None:
     return getattr(node, "_forward_cls", None)
 
 
+def averages_rows(node: Any, shape: tuple[int, ...]) -> bool:
+    """Whether it is that of `x.mean(-1, keepdim=True)`, for an x of this shape."""
+    if node.name() != "MeanBackward1" or not getattr(node, "_saved_keepdim", False):
+        return False
+    dims = [dim % 2**64 for dim in getattr(node, "_saved_dim", None) or ()]
+    return (
+        dims in ([2**64 - 1], [len(shape) - 1])
+        and getattr(node, "_saved_self_sym_sizes", None) == shape
+    )
+
+
 def norm_statistics(output: Tensor) -> tuple[Tensor, Tensor] | None:
     """The mean and inverse deviation that the norm which made `output` has saved."""
     node: Any = output.grad_fn

@@ -57,6 +57,13 @@ def _public_stream(device: int) -> int:
 cuda_stream: Callable[[int], int] = getattr(torch._C, "_cuda_getCurrentRawStream", _public_stream)
 
 
+def stream_of(x: Tensor) -> int | None:
+    """Names the current stream of its device."""
+    if x.is_cuda:
+        return cuda_stream(x.get_device())
+    return None if x.is_cpu else torch.accelerator.current_stream(x.device).stream_id
+
+
 def is_transformed() -> bool:
     """Whether operators run in a setting that needs PyTorch's own graph, node for node."""
     return bool(_transforms_active() or _FORWARD_AD._current_level >= 0 or _is_tracing())

@@ -1,14 +1,37 @@
-"""Axes and masks applied by PyTorch, for the formats whose kernels do not fuse them."""
+"""The axes of a `Packed`: as terms for the fast format, and by PyTorch for the general one."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
-from actnn.codec import masks
 from actnn.codec.layout import Axis, ceil_div
+from actnn.codec.programs import terms
+from actnn.codec.programs.terms import Term
+
+
+class Shapes(tuple[tuple[int, int], ...]):
+    """The channels and the inner size of each axis. Their tables are in the slots from 1 on."""
+
+    def vectors(self) -> Iterator[list[Term]]:
+        for slot, (channels, inner) in enumerate(self, 1):
+            yield [
+                terms.vector(slot, at, torch.float32, channels, inner) for at in (0, 4 * channels)
+            ]
+
+
+def standardized(x: Term, shapes: Shapes) -> Term:
+    for centre, factor in shapes.vectors():
+        x = terms.standardize(x, centre, factor)
+    return x
+
+
+def restored(x: Term, shapes: Shapes) -> Term:
+    for centre, scale in reversed([*shapes.vectors()]):
+        x = terms.multiply_add(x, scale, centre)
+    return x
 
 
 def mapped(values: Tensor, axis: Axis, first: int, packing: bool = False) -> Tensor:
@@ -28,15 +51,3 @@ def mapped(values: Tensor, axis: Axis, first: int, packing: bool = False) -> Ten
     else:
         padded.mul_(scale).add_(centre)
     return result
-
-
-def finish_into(
-    values: Tensor, axes: Sequence[Axis], first: int, out: Tensor, add: bool, mask: Tensor | None
-) -> None:
-    """The steps that follow the decoding, in the order of the fused kernel."""
-    for axis in reversed(axes):
-        largest = torch.finfo(out.dtype).max
-        values = mapped(values, axis, first).clamp_(-largest, largest)
-    (Tensor.add_ if add else Tensor.copy_)(out, values)
-    if mask is not None:
-        masks.apply(out, mask, 1.0, 0.0, first, in_place=True)

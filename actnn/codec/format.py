@@ -1,12 +1,9 @@
-"""A value and its tables in one buffer, packed or read by one prepared native call.
-
-Where a dispatch mode must see the kernels, or no native call covers the format, the same steps go
-through the operators one by one. buffers.h has them in C.
-"""
+"""A value and its tables in one buffer, and the terms that pack it and read it."""
 
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -15,35 +12,39 @@ from torch import Tensor
 from actnn._torch.dispatch import dispatch_modes
 from actnn.codec import operators
 from actnn.codec.autocast import autocast_off
-from actnn.codec.axes import finish_into, mapped
 from actnn.codec.backends import backend_for
-from actnn.codec.encoding import encode, encode_general
+from actnn.codec.encoding import encode_general
 from actnn.codec.general import Layout
+from actnn.codec.group_widths import starts_of, widths_by_range
 from actnn.codec.layout import (
-    COPY,
-    DTYPES,
+    AS_THEY_ARE,
+    BY_LENGTHS,
+    BY_MOMENTS,
+    BY_OWN_LENGTHS,
     GROUP,
-    INVERT,
-    SCALES,
-    Axis,
     Rounding,
-    Table,
     ceil_div,
     flat,
     sections_of,
 )
-from actnn.codec.native import Native
-from actnn.codec.noise import replay_salt
-from actnn.codec.packed import Packed, unpack_into
-from actnn.cpp_extension.loader import KEEP_JOB, LAYOUT, REBUILD_JOB
+from actnn.codec.programs import terms, tiling
+from actnn.codec.programs.inputs import Inputs
+from actnn.codec.programs.terms import Coding, Formula, Place, Term
+from actnn.codec.scale_reference import LARGEST_SCALE, LEAST_LENGTH, LEAST_SCALE
 
 EXACT = 32  # the width of a value that is kept as it is, whatever its type
 WIDTHS = (1, 2, 3, 4, 5, 6, 7, 8, EXACT)
-NO_AXIS, LENGTHS = 0, 1  # beside SCALES and INVERSE_SCALES, which the caller gives
+# Where the outer axis comes from. The caller gives the last two, with their centres.
+NO_AXIS, LENGTHS, SCALES, INVERSE_SCALES = range(4)
+# What is read: the value; a norm's output; that before its weight and bias; what was rounded.
+VALUE, AFFINE, NORMALIZED, EVENED = range(4)
 
 Vectors = tuple[Tensor | None, Tensor | None]  # shifts and factors
 NO_VECTORS: Vectors = None, None
-_DTYPE_CODES = {dtype: code for code, dtype in enumerate(DTYPES)}
+_SAMPLED_ROWS = 128
+# Each thread block that measures columns finds the lengths of all sampled rows again.
+_WIDEST_FOR_OWN_LENGTHS = 2048
+_FLOAT = torch.float32
 
 
 class Scheme(NamedTuple):
@@ -51,7 +52,7 @@ class Scheme(NamedTuple):
 
     elements: int
     dtype: torch.dtype
-    outer: int = NO_AXIS  # where the outer axis comes from
+    outer: int = NO_AXIS
     channels: int = 0
     inner: int = 1
     has_columns: bool = False  # then it is a matrix of `channels` rows of `inner` elements
@@ -67,56 +68,33 @@ def _aligned(size: int) -> int:
     return ceil_div(size, 16) * 16
 
 
-def _alike(vectors: Vectors) -> tuple[Vectors, int]:
-    """Contiguous and of one type, with the code of that type."""
-    a, b = vectors
-    if a is None or b is None:
-        one = b if a is None else a
-        if one is None:
-            return vectors, 0
-        if one.dtype in _DTYPE_CODES and one.is_contiguous():
-            return vectors, _DTYPE_CODES[one.dtype]
-    elif a.dtype is b.dtype and a.dtype in _DTYPE_CODES and a.is_contiguous() and b.is_contiguous():
-        return vectors, _DTYPE_CODES[a.dtype]
-    a, b = (None if x is None else x.detach().float().contiguous() for x in vectors)
-    return (a, b), 0
-
-
-def _fill(tables: list[Table]) -> None:
-    if tables:
-        operators.fill_tables(*map(list, zip(*tables, strict=True)))
-
-
 class Format:
-    """One packed layout, with its sizes, offsets and the kernels' arguments worked out."""
+    """One packed layout: the outer axis, the columns, a norm's bias and weight, the payload."""
 
     def __init__(self, scheme: Scheme, bits: int, device: torch.device) -> None:
         self.scheme, self.bits, self.device = scheme, bits, device
-        count, dtype, outer, channels, inner, has_columns, rotate, rounding, *affine = scheme[:10]
-        self._general = Layout(scheme.group) if scheme.group else None
+        count, dtype, outer, channels, inner, has_columns = scheme[:6]
+        self._general = Layout(scheme.group) if scheme.group and bits != EXACT else None
         self.has_group_widths = scheme.per_group and 1 < bits < 8
+        self.has_terms = self._general is None  # else it is decoded by a launch of its own
         # An exact copy needs no scales that can be found again from its values.
-        self._is_bare = bits == EXACT and outer == LENGTHS
-        if self._is_bare:
-            outer, channels, has_columns = 0, 0, False
-        self._columns_at = _aligned(channels * (4 if outer == LENGTHS else 8))
-        self._affine_at = self._columns_at + _aligned(4 * inner * has_columns)
-        self._payload_at = self._affine_at + _aligned(8 * scheme.affine_channels)
+        self._is_bare = bits == EXACT and outer <= LENGTHS
+        self._outer, self._has_columns = (NO_AXIS, False) if self._is_bare else (outer, has_columns)
+        self._scales_at = _aligned(4 * channels) if self._outer >= SCALES else 0
+        self._columns_at = self._scales_at + _aligned(4 * channels) * bool(self._outer)
+        self._affine_at = self._columns_at + _aligned(4 * inner) * self._has_columns
+        self._weight_at = self._affine_at + _aligned(4 * scheme.affine_channels)
+        self._payload_at = self._weight_at + _aligned(4 * scheme.affine_channels)
         if bits == EXACT:
             payload = count * dtype.itemsize
         elif self._general:
             payload = self._general.head_bytes(count) + self._general.code_bytes(count, bits)
         else:
-            payload = sections_of(count, bits).end + self.has_group_widths * ceil_div(count, GROUP)
-        self.nbytes = self._payload_at + payload
-        self._is_fast = not (bits == EXACT or self._general or self.has_group_widths)
-        self._native: Native | None = None
-        self._is_cuda = device.type == "cuda"
-        self._scratch = 2 * channels + (2 * inner + 2) * has_columns
-        self._reads_scratch = outer == LENGTHS or has_columns
-        kinds = _DTYPE_CODES[dtype], bits, rounding == "dither", rotate, outer, has_columns
-        offsets = self._columns_at, self._affine_at, self._payload_at, self.nbytes
-        self._layout = LAYOUT.pack(count, *kinds, channels, inner, *affine, *offsets)
+            payload = sections_of(count, bits).end
+        self._widths_at = self._payload_at + payload
+        self.nbytes = self._widths_at + self.has_group_widths * ceil_div(count, GROUP)
+        self._coding = Coding(count, bits, scheme.rounding == "dither", bool(scheme.rotate))
+        self._finds_lengths = self._outer == LENGTHS and tiling.can_sum(inner, 1)
 
     def __repr__(self) -> str:
         return f"Format({self.scheme}, bits={self.bits}, nbytes={self.nbytes})"
@@ -125,184 +103,246 @@ class Format:
         self, dense: Tensor, seed: int, axis: Vectors = NO_VECTORS, affine: Vectors = NO_VECTORS
     ) -> Tensor:
         """The buffer. `axis` has the outer centres and scales, if the scheme has them given."""
-        axis_dtype = affine_dtype = 0
-        if axis is not NO_VECTORS:
-            (axis, axis_dtype), (affine, affine_dtype) = _alike(axis), _alike(affine)
-        native = None if dispatch_modes() else self._native or self._find_native()
-        if native is None:
-            with autocast_off(self.device):
-                return self._pack_in_steps(flat(dense.detach()), seed, axis, affine)
+        inputs, scheme = Inputs((dense,)), self.scheme
         buffer = torch.empty(self.nbytes, dtype=torch.uint8, device=self.device)
-        scratch = self._new_scratch() if native.needs_scratch and self._scratch else None
-        salt = replay_salt(self.device) if self._is_cuda else None
-        (centres, scales), (bias, weight) = axis, affine
-        job = KEEP_JOB.pack(
-            buffer.data_ptr(),
-            self.nbytes,
-            0 if scratch is None else scratch.data_ptr(),
-            dense.data_ptr(),
-            seed & 0xFFFFFFFFFFFFFFFF,
-            0 if salt is None else salt.data_ptr(),
-            0 if centres is None else centres.data_ptr(),
-            0 if scales is None else scales.data_ptr(),
-            0 if bias is None else bias.data_ptr(),
-            0 if weight is None else weight.data_ptr(),
-            axis_dtype,
-            affine_dtype,
-        )
-        if status := native.library.kernels["keep"](native.launch(), self._layout, job):
-            raise native.library.error("keep", status)
+        if self._outer == LENGTHS and not self._finds_lengths:
+            axis = None, _lengths(flat(dense.detach()).view(-1, scheme.inner))
+        vectors: list[Formula | None] = [None] * 4
+        if axis is not NO_VECTORS and self._outer:
+            for nth, x in enumerate((*axis, *affine)):
+                if x is not None:
+                    vectors[nth] = inputs.vector(
+                        x, scheme.inner if nth < 2 else scheme.affine_inner
+                    )
+        if self._has_columns:
+            moments = inputs[1 : 3 - vectors[:2].count(None)]
+            inputs.append(self._scale_columns(dense, moments, buffer))
+        columns = len(inputs) - 1
+        values = terms.dense, 0, 0, dense.dtype
+        self._fill(buffer, inputs, (Format._evened_out, self, values, columns, *vectors), seed)
         return buffer
+
+    def pack_formula(self, inputs: Inputs, values: Formula, seed: int) -> Tensor:
+        """The buffer of values that never exist in memory, for a scheme with no axis."""
+        buffer = torch.empty(self.nbytes, dtype=torch.uint8, device=self.device)
+        self._fill(
+            buffer,
+            Inputs(inputs),
+            (Format._evened_out, self, values, 0, None, None, None, None),
+            seed,
+        )
+        return buffer
+
+    def formula(
+        self, inputs: Inputs, buffer: Tensor, stage: int, first: int = 0, count: int = 0
+    ) -> Formula:
+        """Unless the format `has_terms`, it holds for just `count` elements from `first` on."""
+        if self._general:
+            scheme, decoded = self.scheme, buffer.new_empty(count, dtype=_FLOAT)
+            grids, codes = self._general.grids(
+                buffer[self._payload_at :], scheme.elements, self.bits, scheme.rounding
+            )
+            operators.decode(*grids, codes, first, decoded)
+            return Format._restored, self, inputs.dense(decoded, first), inputs.slot(buffer), stage
+        slot, starts = inputs.slot(buffer), None
+        if self.has_group_widths:
+            starts = inputs.slot(starts_of(buffer[self._widths_at :]))
+        return Format._value, self, slot, stage, starts
 
     def unpack(
         self,
         buffer: Tensor,
         out: Tensor,
         first: int = 0,
-        add: bool = False,
         mask: Tensor | None = None,
-        affine: bool = False,
+        stage: int = VALUE,
     ) -> None:
-        """Fills the dense `out`, or adds to it, in memory order from `first`, a group's start.
+        """Fills the dense `out` in memory order from `first`, a group's start.
 
-        With `affine`, the norm's bias and weight apply in place of the outer axis. `mask` covers
-        the whole value, and zeroes the result where it is clear.
+        `mask` covers the whole value, and zeroes the result where it is clear.
         """
-        native = None if dispatch_modes() else self._native or self._find_native()
-        if native is None:
-            return self._unpack_in_steps(buffer, flat(out), first, add, mask, affine)
-        scratch = self._new_scratch() if native.needs_scratch and self._reads_scratch else None
-        job = REBUILD_JOB.pack(
-            buffer.data_ptr(),
-            buffer.nbytes,
-            0 if scratch is None else scratch.data_ptr(),
-            out.data_ptr(),
+        inputs, count = Inputs(), out.numel()
+        value = self.formula(inputs, buffer, stage, first, count)
+        if mask is not None:
+            value = terms.masked, value, inputs.slot(mask)
+        is_exact = self.bits == EXACT  # then an infinity is the value's own
+        inputs.run(
+            (terms.store if is_exact else terms.store_finite, value, out.dtype),
             first,
-            first + out.numel(),
-            0 if mask is None else mask.data_ptr(),
-            0 if mask is None else mask.nbytes,
-            add,
-            affine,
+            first + count,
+            out,
         )
-        if status := native.library.kernels["rebuild"](native.launch(), self._layout, job):
-            raise native.library.error("rebuild", status)
 
     def repack(
         self, buffer: Tensor, bits: int, seed: int, per_group: bool = True
     ) -> tuple[Format, Tensor]:
         """The same values at another width, with the same tables."""
         scheme = self.scheme if per_group else self.scheme._replace(per_group=False)
-        other = format_for(scheme, bits, self.device)
-        if self.bits == EXACT:
-            values = self.exact_values(buffer)
-        else:
-            values = buffer.new_empty(self.scheme.elements, dtype=self.scheme.dtype)
-            self.unpack(buffer, values)
+        other, inputs = format_for(scheme, bits, self.device), Inputs()
         if self._is_bare:
-            return other, other.pack(values, seed)
+            return other, other.pack(self.exact_values(buffer), seed)
         repacked = buffer.new_empty(other.nbytes)
-        repacked[: self._payload_at] = buffer[: self._payload_at]
-        other._fill_payload(repacked, values, seed)
+        repacked[: other._payload_at] = buffer[: other._payload_at]
+        value = self.formula(inputs, buffer, VALUE if bits == EXACT else EVENED, 0, scheme.elements)
+        other._fill(repacked, inputs, (_Evened, value), seed)
         return other, repacked
 
     def exact_values(self, buffer: Tensor) -> Tensor:
         """A flat view, at the width `EXACT`."""
         return buffer[self._payload_at :].view(self.scheme.dtype)
 
-    def _find_native(self) -> Native | None:
-        backend = backend_for(self.device) if self._is_fast else None
-        self._native = backend if isinstance(backend, Native) else None
-        return self._native
+    # ---- Packing
 
-    def _new_scratch(self) -> Tensor:
-        return torch.empty(self._scratch, dtype=torch.float32, device=self.device)
+    def _scale_columns(self, dense: Tensor, moments: list[Tensor], buffer: Tensor) -> Tensor:
+        """Fills their table from a sample of rows. Returns their centres and inverse scales.
 
-    def _axes(self, buffer: Tensor) -> list[Axis]:
-        """The outer one and the columns, as they are stored."""
-        scheme, axes = self.scheme, []
-        if self._is_bare:
-            return []
-        if scheme.outer:
-            dtype = torch.bfloat16 if scheme.outer == LENGTHS else torch.float32
-            axes.append(Axis(_table(buffer, 0, scheme.channels, dtype), scheme.inner))
-        if scheme.has_columns:
-            axes.append(Axis(_table(buffer, self._columns_at, scheme.inner, torch.bfloat16), 1))
-        return axes
+        `moments` has the rows' centres, if there are any, and their sizes, if those are known.
+        """
+        rows, width = self.scheme.channels, self.scheme.inner
+        stride = rows // (2 * _SAMPLED_ROWS) * 2 + 1  # odd, to walk through all positions
+        count, how = -(-rows // stride), BY_OWN_LENGTHS if self._outer else AS_THEY_ARE
+        sample = dense.detach().as_strided((count, width), (stride * width, 1))
+        centres = sizes = None
+        if moments:
+            how = BY_LENGTHS if self._outer == LENGTHS else BY_MOMENTS
+            sizes = moments[-1].as_strided((count,), (stride,))
+            if len(moments) == 2:
+                centres = moments[0].to(sizes.dtype).as_strided((count,), (stride,))
+        elif width > _WIDEST_FOR_OWN_LENGTHS:
+            how, sizes = BY_LENGTHS, _lengths(sample)
+        table = buffer[self._columns_at : self._columns_at + 4 * width]
+        wide = torch.empty(2 * width, dtype=_FLOAT, device=self.device)
+        kernels = operators if dispatch_modes() else backend_for(self.device)
+        kernels.scale_columns(sample, how, centres, sizes, table, wide)
+        return wide
 
-    def _affine(self, buffer: Tensor) -> Axis:
-        table = _table(buffer, self._affine_at, self.scheme.affine_channels, torch.float32)
-        return Axis(table, self.scheme.affine_inner)
-
-    def _pack_in_steps(self, values: Tensor, seed: int, axis: Vectors, affine: Vectors) -> Tensor:
-        scheme, buffer = self.scheme, values.new_empty(self.nbytes, dtype=torch.uint8)
-        axes, given = self._axes(buffer), []
-        if scheme.outer >= SCALES:
-            given.append(Table(*_flattened(axis), axes[0].table, scheme.outer))
-        if scheme.affine_channels:
-            given.append(Table(*_flattened(affine), self._affine(buffer).table, COPY))
-        _fill(given)
-        if self._reads_scratch:
-            outer = axes[0].table
-            moments, rows = (None, outer) if scheme.outer == LENGTHS else (outer, None)
-            columns = axes[1].table if scheme.has_columns else None
-            operators.scale_matrix(values.view(-1, scheme.inner), moments, rows, columns)
-        self._fill_payload(buffer, values, seed)
-        return buffer
-
-    def _fill_payload(self, buffer: Tensor, values: Tensor, seed: int) -> None:
-        scheme, payload, axes = self.scheme, buffer[self._payload_at :], self._axes(buffer)
-        if self.bits == EXACT:
-            payload.view(scheme.dtype).copy_(values)
-        elif self._general:
-            packed = encode_general(values, self.bits, seed, scheme.rounding, self._general, axes)
-            payload.copy_(packed.payload)
-        elif self.has_group_widths:
-            packed = encode(values, self.bits, seed, scheme.rounding, scheme.rotate, axes, True)
-            payload.copy_(packed.payload)
-        else:
-            axes, salt = _widened(axes, INVERT), replay_salt(self.device)
-            tables, inners = [axis.table for axis in axes], [axis.inner for axis in axes]
-            how = self.bits, scheme.rotate, tables, inners, seed, salt
-            operators.pack_into(values, *how, None, payload)
-
-    def _unpack_in_steps(
-        self, buffer: Tensor, out: Tensor, first: int, add: bool, mask: Tensor | None, affine: bool
-    ) -> None:
-        scheme, payload, axes = self.scheme, buffer[self._payload_at :], self._axes(buffer)
-        last = [self._affine(buffer)] if affine else []
-        if self.bits == EXACT:
-            values = payload.view(scheme.dtype)[first : first + len(out)]
-            values = mapped(values, axes[0], first, packing=True) if affine else values
-            return finish_into(values, last, first, out, add, mask)
-        described = torch.Size([scheme.elements]), (1,), scheme.dtype, self.bits, scheme.rounding
-        read = tuple(last + _widened(axes[affine:], COPY))
-        packed = Packed(
-            payload, *described, scheme.rotate, read, self.has_group_widths, self._general
-        )
-        unpack_into(packed, first, out, add, mask)
-
-
-def _table(buffer: Tensor, at: int, channels: int, dtype: torch.dtype) -> Tensor:
-    return buffer[at : at + 2 * channels * dtype.itemsize].view(dtype).view(2, channels)
-
-
-def _flattened(vectors: Vectors) -> Vectors:
-    a, b = (None if x is None else x.detach().view(-1) for x in vectors)
-    return a, b
-
-
-def _widened(axes: list[Axis], how: int) -> list[Axis]:
-    """With the float32 tables that the kernels read."""
-    widened, jobs = [], []
-    for table, inner in axes:
-        if how != COPY or table.dtype != torch.float32:
-            jobs.append(
-                Table(table[0], table[1], torch.empty_like(table, dtype=torch.float32), how)
+    def _evened_out(
+        self,
+        x: Term,
+        columns: int,
+        centre: Term | None,
+        size: Term | None,
+        bias: Term | None,
+        weight: Term | None,
+    ) -> _Evened:
+        scheme, given, entries = self.scheme, x, []
+        if self._outer == LENGTHS:
+            length = size or terms.sqrt(terms.row_sum(scheme.inner, x, x))
+            scale = terms.finite_or_one(terms.clamp(length, LEAST_LENGTH))
+            x, entries = x * (1 / scale), [(scale, self._scales_at)]
+        elif self._outer:
+            centre, size = centre or terms.number(0), size or terms.number(1)
+            if self._outer == SCALES:
+                centre, scale = map(terms.finite_or_one, (centre, terms.clamp(size, LEAST_SCALE)))
+                factor = 1 / scale
+            else:  # a norm's output is made from these, so a NaN stays
+                factor = terms.clamp(size, 1 / LARGEST_SCALE, 1 / LEAST_SCALE)
+                scale = 1 / factor
+            x, entries = (
+                terms.standardize(x, centre, factor),
+                [(centre, 0), (scale, self._scales_at)],
             )
-            table = jobs[-1].out
-        widened.append(Axis(table, inner))
-    _fill(jobs)
-    return widened
+        tables = [
+            terms.table(value, Place(-1, at), scheme.channels, scheme.inner)
+            for value, at in entries
+        ]
+        if scheme.affine_channels:
+            shape = scheme.affine_channels, scheme.affine_inner
+            tables.append(terms.table(bias or 0, Place(-1, self._affine_at), *shape))
+            tables.append(terms.table(weight or 1, Place(-1, self._weight_at), *shape))
+        if self._has_columns:
+            x = terms.standardize(x, *self._column_terms(columns, 0, _FLOAT))
+        return _Evened(given if self.bits == EXACT else x, tables)
+
+    def _fill(self, buffer: Tensor, inputs: Inputs, evened: Formula, seed: int) -> None:
+        count, at, coding = self.scheme.elements, self._payload_at, self._coding
+        if self.bits == EXACT:
+            return inputs.run((_Evened.stored, evened, self.scheme.dtype, -1, at), 0, count, buffer)
+        if self._general:
+            values = buffer.new_empty(count, dtype=_FLOAT)
+            inputs.run((_Evened.stored, evened, _FLOAT, -2, 0), 0, count, buffer, values)
+            with autocast_off(self.device):
+                buffer[at:] = encode_general(
+                    values, self.bits, seed, self.scheme.rounding, self._general
+                ).payload
+            return None
+        if self.has_group_widths:  # they follow from the ranges, which one bit shows as well as any
+            inputs.run(
+                (_Evened.packed, evened, at, coding._replace(bits=1)), 0, count, buffer, seed=seed
+            )
+            widths = buffer[self._widths_at :] = widths_by_range(buffer[at:], count, 1, self.bits)
+            coding = coding._replace(starts=inputs.slot(starts_of(widths)))
+        inputs.run((_Evened.packed, evened, at, coding), 0, count, buffer, seed=seed)
+
+    # ---- Reading
+
+    def _value(self, slot: int, stage: int, starts: int | None) -> Term:
+        if self.bits != EXACT:
+            coded = terms.codes(slot, self._payload_at, self._coding._replace(starts=starts))
+            return self._restored(coded, slot, stage)
+        x = terms.dense(slot, self._payload_at, self.scheme.dtype)
+        if stage == VALUE:
+            return x
+        centre, scale = self._outer_terms(slot)
+        x = terms.standardize(x, centre, 1 / scale)
+        if stage != EVENED:
+            return self._finished(x, slot, stage)
+        if self._has_columns:
+            centre, scale = self._column_terms(slot, self._columns_at, torch.bfloat16)
+            x = (x - centre) / scale
+        return x
+
+    def _restored(self, x: Term, slot: int, stage: int) -> Term:
+        if stage == EVENED:
+            return x
+        if self._has_columns:
+            centre, scale = self._column_terms(slot, self._columns_at, torch.bfloat16)
+            x = terms.multiply_add(x, scale, centre)
+        if stage != VALUE or not self._outer:
+            return self._finished(x, slot, stage)
+        centre, scale = self._outer_terms(slot)
+        return x * scale if self._outer == LENGTHS else terms.multiply_add(x, scale, centre)
+
+    def _finished(self, x: Term, slot: int, stage: int) -> Term:
+        if stage != AFFINE:
+            return x
+        shape = self.scheme.affine_channels, self.scheme.affine_inner
+        return terms.multiply_add(
+            x,
+            *(terms.vector(slot, at, _FLOAT, *shape) for at in (self._weight_at, self._affine_at)),
+        )
+
+    def _outer_terms(self, slot: int) -> list[Term]:
+        """The centres and the scales."""
+        return [
+            terms.vector(slot, at, _FLOAT, self.scheme.channels, self.scheme.inner)
+            for at in (0, self._scales_at)
+        ]
+
+    def _column_terms(self, slot: int, first: int, dtype: torch.dtype) -> list[Term]:
+        width = self.scheme.inner
+        return [
+            terms.vector(slot, at, dtype, width, 1)
+            for at in (first, first + width * dtype.itemsize)
+        ]
+
+
+class _Evened(NamedTuple):
+    """What goes into a payload, and the tables that are written on the way."""
+
+    values: Term
+    tables: Sequence[Term] = ()
+
+    def stored(self, dtype: torch.dtype, slot: int, at: int) -> list[Term]:
+        return [*self.tables, terms.store(self.values, dtype, slot, at)]
+
+    def packed(self, at: int, coding: Coding) -> list[Term]:
+        return [*self.tables, terms.pack(self.values, -1, at, coding)]
+
+
+def _lengths(matrix: Tensor) -> Tensor:
+    lengths: Tensor = torch.linalg.vector_norm(matrix, dim=1, dtype=_FLOAT)
+    return lengths
 
 
 format_for = functools.lru_cache(maxsize=2048)(Format)

@@ -36,26 +36,13 @@ class Axis(NamedTuple):
     inner: int
 
 
-# What becomes of a table's factors, as in actnn.h.
-COPY, INVERT, SCALES, INVERSE_SCALES = range(4)
-
-
-class Table(NamedTuple):
-    """How to fill the float32 table of an `Axis`. Missing shifts are 0, and missing factors 1."""
-
-    shifts: Tensor | None
-    factors: Tensor | None
-    out: Tensor
-    how: int
-
-    @property
-    def dtype(self) -> torch.dtype:
-        """Of the vectors."""
-        return next((x.dtype for x in self[:2] if isinstance(x, Tensor)), torch.float32)
+# How the rows of a sample are brought to one size before its columns are measured, as in jobs.h.
+AS_THEY_ARE, BY_OWN_LENGTHS, BY_LENGTHS, BY_MOMENTS = range(4)
+NARROW_ROWS = 32  # only rows shorter than this can stay as they are
 
 
 class Grids(NamedTuple):
-    """A tensor in the general format, as `actnn_grids` in actnn.h describes it."""
+    """A tensor in the general format, as `Grids` in jobs.h describes it."""
 
     elements: int
     group: int
@@ -68,8 +55,8 @@ class Grids(NamedTuple):
     seed: Tensor
 
 
-def chunks(start: int, stop: int, device: torch.device) -> Iterator[tuple[int, int]]:
-    size = CPU_CHUNK if device.type == "cpu" else ACCELERATOR_CHUNK
+def chunks(start: int, stop: int, device: torch.device, unit: int = 1) -> Iterator[tuple[int, int]]:
+    size = ceil_div(CPU_CHUNK if device.type == "cpu" else ACCELERATOR_CHUNK, unit) * unit
     return ((first, min(first + size, stop)) for first in range(start, stop, size))
 
 

@@ -14,12 +14,6 @@ from actnn.codec.layout import flat, unflat
 from actnn.codec.native import Native
 
 
-def _native(x: Tensor) -> Native | None:
-    """The kernels, if they may be called directly."""
-    backend = None if dispatch_modes() else backend_for(x.device)
-    return backend if type(backend) is Native else None
-
-
 def between(
     dense: Tensor, low: float, high: float = math.nan, relu: Tensor | None = None
 ) -> Tensor:
@@ -27,7 +21,7 @@ def between(
 
     `relu`, which may be the input, receives the input's ReLU in the same pass.
     """
-    if (native := _native(dense)) is not None:
+    if not dispatch_modes() and isinstance(native := backend_for(dense.device), Native):
         mask = dense.new_empty((dense.numel() + 7) // 8, dtype=torch.uint8)
         native.pack_mask(dense, low, high, relu, mask)
         return mask
@@ -55,7 +49,7 @@ def apply(
             operators.masked(flat(dense), mask, first, on, off), dense.shape, dense.stride()
         )
     out = dense if in_place else torch.empty_like(dense)
-    if (native := _native(dense)) is not None:
+    if not dispatch_modes() and isinstance(native := backend_for(dense.device), Native):
         native.apply_mask(dense, mask, first, on, off, out)
     else:
         operators.apply_mask(flat(dense), mask, first, on, off, flat(out))

@@ -1,155 +1,171 @@
-"""The functions of reference.py, carried out by a native library."""
+"""The functions of reference.py, carried out by native kernels. jobs.h has their arguments."""
 
 from __future__ import annotations
 
+import struct
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from actnn._torch.dispatch import cuda_stream
-from actnn.codec.layout import DTYPES, ROUNDINGS, Axis, Grids, Table, position_bits
-from actnn.cpp_extension import loader
-from actnn.cpp_extension.loader import FORMAT, LAUNCH, TABLE, Library, Windows
+from actnn.codec.layout import DTYPES, GROUP, ROUNDINGS, Grids, ceil_div, position_bits
+from actnn.codec.programs.interpreted import described
+from actnn.codec.programs.program import Program
+from actnn.cpp_extension.loader import Library
 
-
-def _address(x: Tensor | None) -> int:
-    return 0 if x is None else x.data_ptr()
-
-
-def _buffer(x: Tensor) -> tuple[int, int]:
-    return x.data_ptr(), x.numel()
-
-
-def _elements(x: Tensor) -> tuple[int, int, int]:
-    return DTYPES.index(x.dtype), x.numel(), x.data_ptr()
-
-
-def _format(
-    count: int,
-    dtype: torch.dtype,
-    bits: int,
-    dither: bool,
-    rotate: bool,
-    axes: Sequence[Axis],
-    starts: Tensor | None,
-) -> bytes:
-    described = [0] * 6
-    for at, (table, inner) in enumerate(axes):
-        described[3 * at : 3 * at + 3] = table.data_ptr(), table.shape[1], inner
-    kinds = DTYPES.index(dtype), bits, dither, rotate
-    return FORMAT.pack(count, *kinds, *described, _address(starts))
-
-
-def _windows(count: int, origins: Tensor, offsets: Tensor, inner: int) -> Windows:
-    tables = origins.data_ptr(), offsets.data_ptr()
-    return Windows(count, inner, len(origins), *tables, len(offsets), position_bits(len(offsets)))
-
-
-def _grids(grids: Grids, dtype: torch.dtype = torch.float32) -> loader.Grids:
-    kinds = DTYPES.index(dtype), grids.bits, ROUNDINGS.index(grids.rounding), grids.zero_point
-    return loader.Grids(*grids[:3], *kinds, *map(_address, (grids.table, grids.starts, grids.seed)))
+_LAUNCH = struct.Struct("2i")
+_PACK_MASK, _APPLY_MASK = struct.Struct("q3P2f2i"), struct.Struct("2q3P2fi0P")
+_POSITIONS, _COLUMNS = struct.Struct("3q4P2i"), struct.Struct("4q5P3i0P")
+_GRIDS = struct.Struct("3q3P4i PqP 6q")
+_address = Tensor.data_ptr
+_CODES = {dtype: code for code, dtype in enumerate(DTYPES)}
 
 
 class Native:
-    def __init__(self, library: Library, device: torch.device, portable: bool = False) -> None:
-        self.library, self._device, self._portable = library, device, portable
-        self._is_cuda = device.type == "cuda"
-        self.needs_scratch = library.target.startswith("CUDA")
+    """Fills in the jobs. The operators have checked their tensors."""
+
+    def __init__(self, device: torch.device, target: str) -> None:
+        self.device, self.target = device, target
         # Devices differ on the sign of relu(-0), and the forward pass must keep its bits.
         probes = {dtype: torch.full((1,), -0.0, dtype=dtype, device=device) for dtype in DTYPES}
         self._keeps_negative_zero = {key: bool(x.relu().signbit()) for key, x in probes.items()}
 
-    def launch(self) -> bytes:
-        if self._is_cuda:
-            return LAUNCH.pack(cuda_stream(self._device.index), self._device.index, 0, 0)
-        return LAUNCH.pack(0, 0, torch.get_num_threads(), self._portable)
+    def _start(self, kernel: str, threads: int, job: bytes) -> None:
+        """`threads` is how many a GPU could keep busy."""
+        raise NotImplementedError
 
-    def _call(self, kernel: str, *arguments: object) -> None:
-        self.library.call(kernel, self.launch(), *arguments)
+    def run(
+        self, program: Program, tensors: Sequence[Tensor], seed: int, salt: Tensor | None
+    ) -> None:
+        raise NotImplementedError
 
-    def fill_tables(self, tables: Sequence[Table]) -> None:
-        described = (
-            TABLE.pack(
-                *map(_address, each[:3]), each.out.shape[1], DTYPES.index(each.dtype), each.how
-            )
-            for each in tables
-        )
-        self._call("fill_tables", b"".join(described), len(tables))
-
-    def pack(
+    def scale_columns(
         self,
-        values: Tensor,
-        bits: int,
-        rotate: bool,
-        axes: Sequence[Axis],
-        seed: int,
-        salt: Tensor | None,
-        payload: Tensor,
-        starts: Tensor | None = None,
+        sample: Tensor,
+        how: int,
+        centres: Tensor | None,
+        sizes: Tensor | None,
+        table: Tensor,
+        terms: Tensor,
     ) -> None:
-        described = _format(values.numel(), values.dtype, bits, False, rotate, axes, starts)
-        self._call("pack", described, values.data_ptr(), seed, _address(salt), *_buffer(payload))
-
-    def unpack(
-        self,
-        payload: Tensor,
-        count: int,
-        bits: int,
-        dither: bool,
-        rotate: bool,
-        axes: Sequence[Axis],
-        first: int,
-        add: bool,
-        mask: Tensor | None,
-        out: Tensor,
-        starts: Tensor | None = None,
-    ) -> None:
-        described = _format(count, out.dtype, bits, dither, rotate, axes, starts)
-        stretch, masking = (
-            (first, first + out.numel()),
-            (None, 0) if mask is None else _buffer(mask),
+        moments = sample if sizes is None else sizes
+        job = _COLUMNS.pack(
+            *sample.shape,
+            sample.stride(0),
+            moments.stride(0),
+            sample.data_ptr(),
+            0 if centres is None else centres.data_ptr(),
+            *map(_address, (moments, table, terms)),
+            _CODES[sample.dtype],
+            _CODES[moments.dtype],
+            how,
         )
-        self._call("unpack", described, *_buffer(payload), *stretch, add, *masking, out.data_ptr())
-
-    def scale_matrix(
-        self, matrix: Tensor, moments: Tensor | None, rows: Tensor | None, columns: Tensor | None
-    ) -> None:
-        addresses = map(_address, (matrix, moments, rows, columns))
-        self._call("scale_matrix", DTYPES.index(matrix.dtype), *matrix.shape, *addresses)
+        self._start("scale_columns", 32 * sample.shape[1], job)
 
     def encode(self, grids: Grids, values: Tensor, first: int, codes: Tensor) -> None:
-        stretch = values.data_ptr(), first, first + len(values)
-        self._call("encode", _grids(grids, values.dtype), *_buffer(codes), *stretch)
+        if first % grids.row % 8 or (first + len(values)) % grids.row % 8:
+            raise ValueError(f"{len(values)} elements from {first} on are not whole octets")
+        self._on_octets("encode", grids, codes, values, first, first + len(values))
 
     def decode(self, grids: Grids, codes: Tensor, first: int, out: Tensor) -> None:
-        stretch = out.data_ptr(), first, first + len(out)
-        self._call("decode", _grids(grids, out.dtype), *_buffer(codes), *stretch)
+        self._on_octets("decode", grids, codes, out, first, first + len(out))
 
     def rectify(self, grids: Grids, codes: Tensor) -> None:
-        self._call("rectify", _grids(grids), *_buffer(codes))
+        self._on_octets("rectify", grids, codes, None, 0, grids.elements)
+
+    def _on_octets(
+        self, kernel: str, grids: Grids, codes: Tensor, values: Tensor | None, start: int, stop: int
+    ) -> None:
+        count, group, row, bits, rounding, zero_point, *tensors = grids
+        first, last = (at // row * ceil_div(row, 8) + at % row // 8 for at in (start, stop - 1))
+        octets = last + 1 - first if stop > start else 0
+        kinds = (
+            0 if values is None else _CODES[values.dtype],
+            bits,
+            ROUNDINGS.index(rounding),
+            zero_point,
+        )
+        memory = (
+            codes.data_ptr(),
+            len(codes),
+            0 if values is None else values.data_ptr(),
+            start,
+            stop,
+        )
+        sizes = first, octets, count // row, ceil_div(count, group)
+        self._start(
+            kernel,
+            octets,
+            _GRIDS.pack(
+                count,
+                group,
+                row,
+                *(0 if x is None else x.data_ptr() for x in tensors),
+                *kinds,
+                *memory,
+                *sizes,
+            ),
+        )
 
     def pack_mask(
         self, values: Tensor, low: float, high: float, relu: Tensor | None, mask: Tensor
     ) -> None:
-        signed = self._keeps_negative_zero[values.dtype]
-        self._call(
-            "pack_mask", *_elements(values), low, high, _address(relu), signed, *_buffer(mask)
+        count, dtype = values.numel(), values.dtype
+        addresses = values.data_ptr(), 0 if relu is None else relu.data_ptr(), mask.data_ptr()
+        job = _PACK_MASK.pack(
+            count, *addresses, low, high, _CODES[dtype], self._keeps_negative_zero[dtype]
         )
+        self._start("pack_mask", (count + 7) // 8, job)
 
     def apply_mask(
         self, values: Tensor, mask: Tensor, first: int, on: float, off: float, out: Tensor
     ) -> None:
-        self._call("apply_mask", *_elements(values), *_buffer(mask), first, on, off, out.data_ptr())
+        count, addresses = values.numel(), (values.data_ptr(), mask.data_ptr(), out.data_ptr())
+        if 8 * mask.nbytes < first + count:
+            raise ValueError(f"the mask is truncated: it lacks {count} bits from {first}")
+        self._start(
+            "apply_mask",
+            (count + 7) // 8,
+            _APPLY_MASK.pack(count, first, *addresses, on, off, _CODES[values.dtype]),
+        )
 
     def pack_positions(
         self, indices: Tensor, origins: Tensor, offsets: Tensor, inner: int, codes: Tensor
     ) -> None:
-        windows = _windows(indices.numel(), origins, offsets, inner)
-        self._call("pack_positions", windows, indices.data_ptr(), *_buffer(codes))
+        self._on_positions("pack_positions", inner, origins, offsets, indices, codes)
 
     def unpack_positions(
         self, codes: Tensor, origins: Tensor, offsets: Tensor, inner: int, indices: Tensor
     ) -> None:
-        windows = _windows(indices.numel(), origins, offsets, inner)
-        self._call("unpack_positions", windows, *_buffer(codes), indices.data_ptr())
+        codes = codes.clone() if codes.data_ptr() % 4 else codes
+        self._on_positions("unpack_positions", inner, origins, offsets, indices, codes)
+
+    def _on_positions(self, kernel: str, inner: int, *tensors: Tensor) -> None:
+        places, size, count, _ = map(len, tensors)
+        job = _POSITIONS.pack(
+            count, inner, places, *map(_address, tensors), size, position_bits(size)
+        )
+        self._start(kernel, 8 * ceil_div(count, GROUP), job)
+
+
+class Cpu(Native):
+    """The library that was built when actnn was installed. It interprets programs."""
+
+    def __init__(self, library: Library, portable: bool = False) -> None:
+        super().__init__(torch.device("cpu"), library.target)
+        self._kernels, self._portable = library.kernels, portable
+
+    def _start(self, kernel: str, threads: int, job: bytes) -> None:
+        self._kernels[kernel](_LAUNCH.pack(torch.get_num_threads(), self._portable), job)
+
+    def run(
+        self, program: Program, tensors: Sequence[Tensor], seed: int, salt: Tensor | None
+    ) -> None:
+        if (steps := program.prepared.get(Cpu)) is None:
+            steps = program.prepared[Cpu] = described(program)
+        launch = _LAUNCH.pack(torch.get_num_threads(), self._portable)
+        call = program.call.pack(
+            seed % 2**64, 0 if salt is None else salt.data_ptr(), *map(_address, tensors)
+        )
+        if self._kernels["run"](launch, steps, call):
+            raise MemoryError("actnn's kernel could not allocate its registers")

@@ -14,19 +14,24 @@ import torch
 from torch import Tensor
 
 from actnn._torch.dispatch import is_dispatch_watched
+from actnn.codec.axes import Shapes, restored, standardized
 from actnn.codec.backends import backend_for
 from actnn.codec.layout import (
+    AS_THEY_ARE,
+    BY_LENGTHS,
     DTYPES,
     GROUP,
+    NARROW_ROWS,
     ROUNDINGS,
-    Axis,
     Grids,
-    Table,
     ceil_div,
     code_bytes,
     position_bits,
     sections_of,
 )
+from actnn.codec.programs import terms
+from actnn.codec.programs.program import BY_NUMBER, program_for
+from actnn.codec.programs.terms import Coding
 
 _Kernel = TypeVar("_Kernel", bound=Callable[..., Any])
 _LIBRARY = torch.library.Library("actnn", "DEF")
@@ -72,19 +77,27 @@ def _check_table(
         _check(name, x.view(-1), (dtype,), beside)
 
 
-def _checked_axes(bits: int, tables: list[Tensor], inners: list[int], beside: Tensor) -> list[Axis]:
+def _checked_axes(bits: int, tables: list[Tensor], inners: list[int], beside: Tensor) -> Shapes:
     if not 1 <= bits <= 8:
         raise ValueError(f"bits must be from 1 to 8, not {bits}")
-    axes = [Axis(*pair) for pair in zip(tables, inners, strict=True)]
-    if len(axes) > 2:
+    if len(tables) > 2:
         raise ValueError("a tensor can be standardised along two axes at most")
-    for table, inner in axes:
+    for table, inner in zip(tables, inners, strict=True):
         shape = table.shape
         shaped = len(shape) == 2 and shape[0] == 2 and shape[1] > 0 and inner > 0
         placed = table.is_contiguous() and table.device == beside.device
         if not (shaped and placed and table.dtype == torch.float32):
             raise ValueError(f"an axis needs a float32 table of two rows on {beside.device}")
-    return axes
+    return Shapes((table.shape[1], inner) for table, inner in zip(tables, inners, strict=True))
+
+
+def _coding(
+    count: int, bits: int, dither: bool, rotate: bool, inputs: list[Tensor], starts: Tensor | None
+) -> Coding:
+    if starts is not None:
+        _check("starts", starts, _INDICES, inputs[0], ceil_div(count, GROUP) + 1)
+        inputs.append(starts)
+    return Coding(count, bits, dither, rotate, None if starts is None else len(inputs) - 1)
 
 
 def _check_windows(origins: Tensor, offsets: Tensor, inner: int, beside: Tensor) -> None:
@@ -111,36 +124,26 @@ def _nothing(*_: object) -> None:
     return None
 
 
-_PACKING = (
-    "Tensor values, int bits, bool rotate, Tensor[] tables, int[] inners, int seed, Tensor? salt"
+@operator(
+    "(int number, Tensor[] inputs, Tensor(a!)[] outputs, int seed, Tensor? salt) -> ()", _nothing
 )
-
-
-@operator(f"({_PACKING}, Tensor? starts, Tensor(a!) payload) -> ()", _nothing)
-def pack_into(
-    values: Tensor,
-    bits: int,
-    rotate: bool,
-    tables: list[Tensor],
-    inners: list[int],
-    seed: int,
-    salt: Tensor | None,
-    starts: Tensor | None,
-    payload: Tensor,
+def run(
+    number: int, inputs: list[Tensor], outputs: list[Tensor], seed: int, salt: Tensor | None
 ) -> None:
-    _check("values", values, DTYPES, values)
+    """The program of this number. Numbers last no longer than the process."""
+    program, tensors = BY_NUMBER[number], [*inputs, *outputs]
+    if refusal := program.refusal(tensors):
+        raise refusal
     if salt is not None:
-        _check("salt", salt, _INDICES, values, 1)
-    axes = _checked_axes(bits, tables, inners, values)
-    _check("the payload", payload, _BYTES, values, sections_of(values.numel(), bits).end)
-    if starts is not None:
-        _check("starts", starts, _INDICES, values, ceil_div(len(values), GROUP) + 1)
-        payload.zero_()  # the widths need not fill it
-    if values.numel():
-        backend_for(values.device).pack(values, bits, rotate, axes, seed, salt, payload, starts)
+        _check("salt", salt, _INDICES, outputs[0], 1)
+    backend_for(outputs[0].device).run(program, tensors, seed, salt)
 
 
-@operator(f"({_PACKING}, Tensor? starts=None) -> Tensor", _new_payload)
+@operator(
+    "(Tensor values, int bits, bool rotate, Tensor[] tables, int[] inners, int seed, Tensor? salt,"
+    " Tensor? starts=None) -> Tensor",
+    _new_payload,
+)
 def pack(
     values: Tensor,
     bits: int,
@@ -151,15 +154,35 @@ def pack(
     salt: Tensor | None,
     starts: Tensor | None = None,
 ) -> Tensor:
-    payload = _new_payload(values, max(bits, 1))
-    pack_into(values, bits, rotate, tables, inners, seed, salt, starts, payload)
+    _check("values", values, DTYPES, values)
+    shapes, inputs = _checked_axes(bits, tables, inners, values), [values, *tables]
+    coding, payload = (
+        _coding(len(values), bits, False, rotate, inputs, starts),
+        _new_payload(values, bits),
+    )
+    if starts is not None:
+        payload.zero_()  # the widths need not fill it
+    if len(values):
+        formula = (
+            terms.pack,
+            (standardized, (terms.dense, 0, 0, values.dtype), shapes),
+            -1,
+            0,
+            coding,
+        )
+        run(
+            program_for(formula, len(inputs) + 1, 1, 0, len(values)).number,
+            inputs,
+            [payload],
+            seed,
+            salt,
+        )
     return payload
 
 
 @operator(
     "(Tensor payload, SymInt count, int bits, bool dither, bool rotate, Tensor[] tables,"
-    " int[] inners, SymInt first, bool add, Tensor? mask, Tensor(a!) out,"
-    " Tensor? starts=None) -> ()",
+    " int[] inners, SymInt first, Tensor(a!) out, Tensor? starts=None) -> ()",
     _nothing,
 )
 def unpack(
@@ -171,54 +194,61 @@ def unpack(
     tables: list[Tensor],
     inners: list[int],
     first: int,
-    add: bool,
-    mask: Tensor | None,
     out: Tensor,
     starts: Tensor | None = None,
 ) -> None:
-    axes = _checked_axes(bits, tables, inners, out)
+    shapes = _checked_axes(bits, tables, inners, out)
     _check("out", out, DTYPES, out)
     _check("the payload", payload, _BYTES, out, sections_of(count, bits).end)
     if first % GROUP or not 0 <= first <= count - out.numel():
         raise ValueError(f"cannot unpack {out.numel()} of {count} elements from {first}")
-    if mask is not None:
-        _check("the mask", mask, _BYTES, out, ceil_div(count, 8))
-    if starts is not None:
-        _check("starts", starts, _INDICES, out, ceil_div(count, GROUP) + 1)
-    if payload.data_ptr() % 8:
-        payload = payload.clone()
-    if out.numel():
-        backend_for(out.device).unpack(
-            payload, count, bits, dither, rotate, axes, first, add, mask, out, starts
+    inputs = [payload.clone() if payload.data_ptr() % 8 else payload, *tables]
+    values = terms.codes, 0, 0, _coding(count, bits, dither, rotate, inputs, starts)
+    if len(out):
+        formula = terms.store_finite, (restored, values, shapes), out.dtype
+        run(
+            program_for(formula, len(inputs) + 1, 1, first, first + len(out)).number,
+            inputs,
+            [out],
+            0,
+            None,
         )
 
 
-@operator("(Tensor matrix, Tensor? moments, Tensor(a!)? rows, Tensor(b!)? columns) -> ()", _nothing)
-def scale_matrix(
-    matrix: Tensor, moments: Tensor | None, rows: Tensor | None, columns: Tensor | None
+@operator(
+    "(Tensor sample, int how, Tensor? centres, Tensor? sizes, Tensor(a!) table,"
+    " Tensor(b!) terms) -> ()",
+    _nothing,
+)
+def scale_columns(
+    sample: Tensor,
+    how: int,
+    centres: Tensor | None,
+    sizes: Tensor | None,
+    table: Tensor,
+    terms: Tensor,
 ) -> None:
-    """Fills a table for the rows, unless `moments` is one, and if wanted one for the columns."""
-    if matrix.dim() != 2 or matrix.dtype not in DTYPES or not matrix.numel():
-        raise ValueError(f"a matrix needs rows, columns and one of {DTYPES}")
-    if (moments is None) == (rows is None):
-        raise ValueError("a matrix needs either moments or a table for its rows")
-    _check_table("the moments", moments, torch.float32, matrix.shape[0], matrix)
-    _check_table("the rows' table", rows, torch.bfloat16, matrix.shape[0], matrix)
-    _check_table("the columns' table", columns, torch.bfloat16, matrix.shape[1], matrix)
-    backend_for(matrix.device).scale_matrix(matrix.contiguous(), moments, rows, columns)
-
-
-@operator("(Tensor?[] shifts, Tensor?[] factors, Tensor(a!)[] tables, int[] how) -> ()", _nothing)
-def fill_tables(
-    shifts: list[Tensor | None], factors: list[Tensor | None], tables: list[Tensor], how: list[int]
-) -> None:
-    """One or two, each as a `Table` says."""
-    jobs = [Table(*each) for each in zip(shifts, factors, tables, how, strict=True)]
-    for job in jobs:
-        _check_table("a table", job.out, torch.float32, job.out.shape[-1], tables[0])
-        for vector in (x for x in (job.shifts, job.factors) if x is not None):
-            _check("a table's vector", vector, (job.dtype,), job.out, job.out.shape[1])
-    backend_for(tables[0].device).fill_tables(jobs)
+    """Fills two rows each: of centres and scales, and of the same centres and inverse scales."""
+    if (
+        sample.dim() != 2
+        or sample.dtype not in DTYPES
+        or not sample.numel()
+        or sample.stride(1) != 1
+    ):
+        raise ValueError(f"a sample needs contiguous rows, and one of {DTYPES}")
+    rows, width = sample.shape
+    if (sizes is None) != (how < BY_LENGTHS) or (how == AS_THEY_ARE and width >= NARROW_ROWS):
+        raise ValueError(f"rows of {width} elements cannot be brought to one size in this way")
+    given = {
+        (x.shape, x.stride(), x.dtype in DTYPES and x.dtype, x.device)
+        for x in (centres, sizes)
+        if x is not None
+    }
+    if len(given) > 1 or any(x[0] != (rows,) or not x[2] or x[3] != sample.device for x in given):
+        raise ValueError(f"the moments must be alike, with one of {DTYPES} for each of {rows} rows")
+    _check("the table", table, _BYTES, sample, 4 * width)
+    _check("the terms", terms, (torch.float32,), sample, 2 * width)
+    backend_for(sample.device).scale_columns(sample, how, centres, sizes, table, terms)
 
 
 _GRIDS = (

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from actnn.codec import operators
-from actnn.codec.axes import finish_into
+from actnn.codec.axes import mapped
 from actnn.codec.general import Layout
 from actnn.codec.group_widths import starts_of
 from actnn.codec.layout import GROUP, Axis, Rounding, flat, is_dense, sections_of, with_strides
@@ -167,28 +167,23 @@ def has_rows_apart(dense: Tensor) -> bool:
     )
 
 
-def unpack_into(
-    packed: Packed,
-    first: int,
-    out: Tensor,
-    add: bool = False,
-    mask: Tensor | None = None,
-) -> None:
-    """Fills `out`, or adds to it, in memory order from `first`, which begins a group.
-
-    `mask` covers the whole tensor, and zeroes the result where it is clear.
-    """
+def unpack_into(packed: Packed, first: int, out: Tensor) -> None:
+    """Fills `out`, in memory order from `first`, which begins a group."""
     payload, count, axes, starts = packed.payload, packed.shape.numel(), packed.axes, None
     if packed.general is not None:
         grids, codes = packed.general.grids(payload, count, packed.bits, packed.rounding)
-        is_plain = not (axes or add or mask is not None)
-        values = out if is_plain else torch.empty_like(out, dtype=torch.float32)
+        values = torch.empty_like(out, dtype=torch.float32) if axes else out
         operators.decode(*grids, codes, first, values)
-        return None if is_plain else finish_into(values, axes, first, out, add, mask)
+        for axis in reversed(axes):
+            largest = torch.finfo(out.dtype).max
+            values = mapped(values, axis, first).clamp_(-largest, largest)
+        if axes:
+            out.copy_(values)
+        return
     tables = [axis.table.float() for axis in axes]
     inners = [axis.inner for axis in axes]
     style = packed.bits, packed.rounding == "dither", packed.rotated, tables, inners
     if packed.per_group:
         end = sections_of(count, packed.bits).end
         payload, starts = payload[:end], starts_of(payload[end:])
-    operators.unpack(payload, count, *style, first, add, mask, out, starts)
+    operators.unpack(payload, count, *style, first, out, starts)

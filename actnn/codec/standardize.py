@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from actnn.codec.layout import Axis
-from actnn.codec.scale_reference import LEAST_SCALE, column_table, sample_stride
+from actnn.codec.scale_reference import LEAST_SCALE
 
 
 def along_dimension(dense: Tensor, dim: int) -> Axis:
@@ -30,11 +30,3 @@ def channel_ranges(dense: Tensor) -> tuple[Tensor, Tensor]:
     others = [0, *range(2, dense.dim())]
     low, high = dense.amin(others).float(), dense.amax(others).float()
     return low.lerp(high, 0.5), high - low
-
-
-def narrow_columns(matrix: Tensor) -> tuple[Tensor, Tensor]:
-    """The centre and scale of each column, for rows too short to pay for a scale each."""
-    sample = matrix[:: sample_stride(matrix)].to(torch.float32, copy=True)
-    size = sample.square().mean().sqrt()
-    table = column_table(sample, floor=(size / 3).where(size > 0, 1.0))
-    return table[0], table[1]

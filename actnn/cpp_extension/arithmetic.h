@@ -1,20 +1,14 @@
 // The arithmetic that decides the codes, shared by every native back end and mirrored by
-// codec/reference.py. Multiplies and adds must not be fused, or the back ends would disagree.
+// codec/code_reference.py. Multiplies and adds must not be fused, or the back ends would disagree.
 #pragma once
 
-#include <math.h>
-#include <stdint.h>
-#include <string.h>
-
-#include "actnn.h"
+#include "jobs.h"
 
 #ifdef __CUDACC__
-#define ACTNN_INLINE __host__ __device__ __forceinline__
-#define ACTNN_KERNEL_STEP __device__ __forceinline__
+#define ACTNN_INLINE __device__ __forceinline__
 #define ACTNN_UNROLL _Pragma("unroll")
-#else
+#elif !defined(ACTNN_INLINE)
 #define ACTNN_INLINE inline __attribute__((always_inline))
-#define ACTNN_KERNEL_STEP ACTNN_INLINE
 #define ACTNN_UNROLL _Pragma("GCC unroll 8")
 #endif
 
@@ -43,8 +37,8 @@ ACTNN_INLINE int64_t clamped(int64_t x, int64_t low, int64_t high) {
   return x < low ? low : least(x, high);
 }
 
-ACTNN_INLINE bool is_aligned(const void* pointer, uintptr_t bytes) {
-  return (reinterpret_cast<uintptr_t>(pointer) & (bytes - 1)) == 0;
+ACTNN_INLINE bool is_aligned(const void* pointer, uint64_t bytes) {
+  return (reinterpret_cast<uint64_t>(pointer) & (bytes - 1)) == 0;
 }
 
 // ---- Element types
@@ -62,6 +56,13 @@ template <>
 constexpr float kLargest<BFloat16> = 3.3895313892515355e38f;
 template <>
 constexpr float kLargest<Float16> = 65504.0f;
+
+template <class Body>
+ACTNN_INLINE void with_dtype(int dtype, Body body) {
+  if (dtype == kFloat32) body(float{});
+  if (dtype == kBFloat16) body(BFloat16{});
+  if (dtype == kFloat16) body(Float16{});
+}
 
 // Of any number but NaN.
 ACTNN_INLINE uint16_t nearest_bfloat16(float x) {
@@ -169,6 +170,22 @@ ACTNN_INLINE Decoder decoder_of(Range range, int bits, bool dither, uint32_t key
 
 // ---- Codes to words and back
 
+template <int Bits>
+struct Width {
+  static constexpr int kBits = Bits;
+};
+
+// Only the few steps that depend on the width are compiled eight times, not whole kernels.
+template <int Low = 1, int High = 8, class Body>
+ACTNN_INLINE void with_bits(int bits, Body body) {
+  if constexpr (Low == High)
+    body(Width<Low>{});
+  else if (bits <= (Low + High) / 2)
+    with_bits<Low, (Low + High) / 2>(bits, body);
+  else
+    with_bits<(Low + High) / 2 + 1, High>(bits, body);
+}
+
 // A lane's 32 codes are 8 quads, a code a byte. Each byte column of the quads becomes one
 // little-endian bit stream through the same column of `Bits` words. Word is uint32_t or a vector.
 template <int Bits, class Word>
@@ -200,21 +217,26 @@ ACTNN_INLINE void spread(const Word (&words)[Bits], Word (&quads)[8]) {
   }
 }
 
-template <int Bits>
-ACTNN_INLINE void store_lane(const uint32_t (&quads)[8], uint32_t* codes, int64_t row, int lane) {
-  uint32_t words[Bits], *out = codes + row * kLanes + lane;
-  squeeze<Bits>(quads, words);
-  ACTNN_UNROLL
-  for (int w = 0; w < Bits; ++w) out[w * kLanes] = words[w];
+ACTNN_INLINE void store_lane(const uint32_t (&quads)[8], uint32_t* codes, Place place, int lane) {
+  uint32_t* out = codes + place.row * kLanes + lane;
+  with_bits(place.bits, [&](auto width) {
+    constexpr int kBits = decltype(width)::kBits;
+    uint32_t words[kBits];
+    squeeze<kBits>(quads, words);
+    ACTNN_UNROLL
+    for (int w = 0; w < kBits; ++w) out[w * kLanes] = words[w];
+  });
 }
 
-template <int Bits>
-ACTNN_INLINE void load_lane(const uint32_t* codes, int64_t row, int lane, uint32_t (&quads)[8]) {
-  const uint32_t* in = codes + row * kLanes + lane;
-  uint32_t words[Bits];
-  ACTNN_UNROLL
-  for (int w = 0; w < Bits; ++w) words[w] = in[w * kLanes];
-  spread<Bits>(words, quads);
+ACTNN_INLINE void load_lane(const uint32_t* codes, Place place, int lane, uint32_t (&quads)[8]) {
+  const uint32_t* in = codes + place.row * kLanes + lane;
+  with_bits(place.bits, [&](auto width) {
+    constexpr int kBits = decltype(width)::kBits;
+    uint32_t words[kBits];
+    ACTNN_UNROLL
+    for (int w = 0; w < kBits; ++w) words[w] = in[w * kLanes];
+    spread<kBits>(words, quads);
+  });
 }
 
 // Which four elements of the group a lane's quad holds, counted in fours.
@@ -235,12 +257,7 @@ ACTNN_INLINE void butterflies(Value (&v)[8]) {
   }
 }
 
-template <bool Packing, class Value>
-ACTNN_INLINE Value affine(Value value, Value shift, Value factor) {
-  return Packing ? (value - shift) * factor : value * factor + shift;
-}
-
-// ---- Masks and pooling positions
+// ---- Masks
 
 // Bits [start, start + count) of a mask, for count <= 8, reading no byte beyond them.
 ACTNN_INLINE uint32_t mask_bits(const uint8_t* mask, int64_t start, int count) {
@@ -256,6 +273,8 @@ ACTNN_INLINE float scaled(float value, float factor) { return factor == 0 ? 0.0f
 ACTNN_INLINE float rectified(float value, bool keep_negative_zero) {
   return value < 0 || (value == 0 && !keep_negative_zero) ? 0.0f : value;
 }
+
+// ---- Channels
 
 // Steps through i / inner % channels without dividing again.
 struct Cursor {
@@ -275,71 +294,5 @@ struct Cursor {
     if (++channel == channels) channel = 0;
   }
 };
-
-// The first window position whose offset is not below `offset`; the last if there is none.
-ACTNN_INLINE uint32_t position_of(const actnn_windows& windows, int64_t offset) {
-  int first = 0;
-  for (int left = windows.size; left > 1; left -= left / 2)
-    first += windows.offsets[first + left / 2 - 1] < offset ? left / 2 : 0;
-  return uint32_t(first);
-}
-
-// Two indices, which are 16 bytes. `first` is even; beyond `count`, the last one repeats.
-struct alignas(16) IndexPair {
-  int64_t each[2];
-};
-
-ACTNN_INLINE IndexPair load_pair(const int64_t* indices, int64_t first, int64_t count) {
-  if (first + 2 <= count && is_aligned(indices, 16))
-    return *reinterpret_cast<const IndexPair*>(indices + first);
-  return {{indices[first], indices[least(first + 1, count - 1)]}};
-}
-
-ACTNN_INLINE void store_pair(int64_t* indices, int64_t first, int64_t count, IndexPair pair) {
-  if (first + 2 <= count && is_aligned(indices, 16)) {
-    *reinterpret_cast<IndexPair*>(indices + first) = pair;
-  } else {
-    indices[first] = pair.each[0];
-    if (first + 1 < count) indices[first + 1] = pair.each[1];
-  }
-}
-
-// `first` is the index of the lane's first output.
-ACTNN_INLINE void find_positions(const actnn_windows& windows, const int64_t* indices,
-                                 int64_t first, uint32_t (&quads)[8]) {
-  ACTNN_UNROLL
-  for (int block = 0; block < 4; ++block, first += kBlock) {
-    Cursor at(first, windows.inner, windows.places);
-    uint64_t eight = 0;
-    for (int i = 0; i < 8 && first + i < windows.count; i += 2) {
-      const IndexPair pair = load_pair(indices, first + i, windows.count);
-      ACTNN_UNROLL
-      for (int k = 0; k < 2; ++k, at.next(windows.inner, windows.places)) {
-        const uint64_t position = position_of(windows, pair.each[k] - windows.origins[at.channel]);
-        eight |= first + i + k < windows.count ? position << 8 * (i + k) : 0;
-      }
-    }
-    quads[2 * block] = uint32_t(eight);
-    quads[2 * block + 1] = uint32_t(eight >> 32);
-  }
-}
-
-ACTNN_INLINE void restore_indices(const actnn_windows& windows, const uint32_t (&quads)[8],
-                                  int64_t first, int64_t* indices) {
-  ACTNN_UNROLL
-  for (int block = 0; block < 4; ++block, first += kBlock) {
-    Cursor at(first, windows.inner, windows.places);
-    const uint64_t eight = quads[2 * block] | uint64_t(quads[2 * block + 1]) << 32;
-    for (int i = 0; i < 8 && first + i < windows.count; i += 2) {
-      IndexPair pair;
-      ACTNN_UNROLL
-      for (int k = 0; k < 2; ++k, at.next(windows.inner, windows.places)) {
-        const int64_t position = least((eight >> 8 * (i + k)) & 0xFF, windows.size - 1);
-        pair.each[k] = windows.origins[at.channel] + windows.offsets[position];
-      }
-      store_pair(indices, first + i, windows.count, pair);
-    }
-  }
-}
 
 }  // namespace

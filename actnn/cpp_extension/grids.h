@@ -3,38 +3,9 @@
 // mirrors the arithmetic.
 #pragma once
 
-#include "arguments.h"
+#include "arithmetic.h"
 
 namespace {
-
-inline int64_t octet_of(const actnn_grids& grids, int64_t element) {
-  return element / grids.row * ceil_div(grids.row, 8) + element % grids.row / 8;
-}
-
-// What a kernel needs, but for how to read and write its element type.
-struct GridJob {
-  actnn_grids grids;
-  uint8_t* codes;
-  int64_t bytes;
-  void* values;  // elements `start` to `stop`
-  int64_t start, stop;
-  int64_t first_octet, octets, rows, groups;  // worked out once, by `prepare`
-};
-
-inline int prepare(GridJob& job, bool whole_octets) {
-  const actnn_grids& grids = job.grids;
-  if (!is_count(grids.count) || !is_extent(grids.group) || !is_extent(grids.row) ||
-      grids.count % grids.row != 0 || !is_dtype(grids.dtype) || grids.bits < 1 || grids.bits > 16 ||
-      job.start < 0 || job.start > job.stop)
-    return ACTNN_BAD_ARGUMENT;
-  if (whole_octets && (job.start % grids.row % 8 != 0 || job.stop % grids.row % 8 != 0))
-    return ACTNN_BAD_ARGUMENT;
-  job.first_octet = octet_of(grids, job.start);
-  job.octets = job.stop > job.start ? octet_of(grids, job.stop - 1) + 1 - job.first_octet : 0;
-  job.rows = grids.count / grids.row, job.groups = ceil_div(grids.count, grids.group);
-  const int64_t needed = octet_of(grids, grids.count) * (grids.starts ? 1 : grids.bits);
-  return job.stop <= grids.count && job.bytes >= needed ? ACTNN_OK : ACTNN_BAD_SIZE;
-}
 
 // The elements of one octet in turn, each with its grid and its noise.
 class Octet {
@@ -101,7 +72,7 @@ class Octet {
   }
 
  private:
-  const actnn_grids& grids_;
+  const Grids& grids_;
   int64_t groups_, group_, left_in_group_;
   uint64_t seed_;
   uint32_t key_, read_ = 0, written_ = 0;
@@ -110,10 +81,8 @@ class Octet {
 
 // Each kernel is a type with run<T, Access>(job, nth). Access loads and stores a T as a float.
 struct EncodeOctet {
-  static constexpr bool kWrites = true;
-
   template <class T, class Access>
-  static ACTNN_KERNEL_STEP void run(const GridJob& job, int64_t nth) {
+  static ACTNN_INLINE void run(const GridJob& job, int64_t nth) {
     Octet at(job, nth);
     if (!at.bytes) return;
     for (; at.element < at.end; at.advance()) {
@@ -121,7 +90,7 @@ struct EncodeOctet {
       // Beyond 2^22, where adding kRounder no longer rounds, every code saturates anyway.
       const float level = (x - at.offset()) * at.factor();
       float rounded = (level + kRounder) - kRounder;
-      if (job.grids.rounding != ACTNN_NEAREST) {
+      if (job.grids.rounding != kNearest) {
         const float below = rounded - float(int(rounded > level));
         rounded = below + float(int(level - below >= 1.0f - at.noise()));
       }
@@ -132,13 +101,11 @@ struct EncodeOctet {
 };
 
 struct DecodeOctet {
-  static constexpr bool kWrites = false;
-
   template <class T, class Access>
-  static ACTNN_KERNEL_STEP void run(const GridJob& job, int64_t nth) {
+  static ACTNN_INLINE void run(const GridJob& job, int64_t nth) {
     for (Octet at(job, nth); at.element < least(at.end, job.stop); at.advance()) {
-      float level = at.bytes ? float(at.read()) - at.zero() : NAN;
-      if (job.grids.rounding == ACTNN_DITHER) level += 0.5f - at.noise();
+      float level = at.bytes ? float(at.read()) - at.zero() : bit_cast<float>(0x7FC00000u);
+      if (job.grids.rounding == kDither) level += 0.5f - at.noise();
       const float x = level * at.factor() + at.offset();
       if (at.element >= job.start)
         Access::store(static_cast<T*>(job.values) + (at.element - job.start),
@@ -150,10 +117,8 @@ struct DecodeOctet {
 };
 
 struct RectifyOctet {
-  static constexpr bool kWrites = true;
-
   template <class T, class Access>
-  static ACTNN_KERNEL_STEP void run(const GridJob& job, int64_t nth) {
+  static ACTNN_INLINE void run(const GridJob& job, int64_t nth) {
     Octet at(job, nth);
     if (!at.bytes) return;
     for (; at.element < at.end; at.advance()) {
@@ -165,20 +130,3 @@ struct RectifyOctet {
 };
 
 }  // namespace
-
-// The C interface, given a function template `run_octets<Kernel>(launch, job)`.
-#define ACTNN_DEFINE_GRID_INTERFACE                                                            \
-  int actnn_encode(const actnn_launch* launch, const actnn_grids* grids, uint8_t* codes,       \
-                   int64_t bytes, const void* values, int64_t start, int64_t stop) {           \
-    return run_octets<EncodeOctet>(                                                            \
-        launch, {*grids, codes, bytes, const_cast<void*>(values), start, stop});               \
-  }                                                                                            \
-  int actnn_decode(const actnn_launch* launch, const actnn_grids* grids, const uint8_t* codes, \
-                   int64_t bytes, void* out, int64_t start, int64_t stop) {                    \
-    return run_octets<DecodeOctet>(                                                            \
-        launch, {*grids, const_cast<uint8_t*>(codes), bytes, out, start, stop});               \
-  }                                                                                            \
-  int actnn_rectify(const actnn_launch* launch, const actnn_grids* grids, uint8_t* codes,      \
-                    int64_t bytes) {                                                           \
-    return run_octets<RectifyOctet>(launch, {*grids, codes, bytes, nullptr, 0, grids->count}); \
-  }

@@ -1,24 +1,47 @@
-// The centres and scales of a matrix's rows and columns, but for the sums, whose order each back
-// end chooses. So they may differ in the last bit; unpacking undoes whichever were used.
+// The centres and scales of a matrix's columns, but for the sums, whose order each back end
+// chooses. So they may differ in the last bit; unpacking undoes whichever were used.
 #pragma once
 
-#include "arguments.h"
-#include "jobs.h"
+#include "arithmetic.h"
 
 namespace {
 
-constexpr int64_t kSampledRows = 128;
 constexpr float kLeastLength = 0x1p-63f;  // the squares of a shorter row may underflow
+constexpr float kLeastInverse = 0x1p-110f, kLargestInverse = 0x1p100f;
 
-inline int prepare(ScalesJob& job) {
-  if (!is_dtype(job.dtype) || !is_extent(job.rows) || !is_extent(job.width) ||
-      job.rows > kMostElements / job.width || !job.moments == !job.row_table)
-    return ACTNN_BAD_ARGUMENT;
-  job.stride = job.rows / (2 * kSampledRows) * 2 + 1;  // odd, to walk through all positions
-  job.share = 1.0f / float(ceil_div(job.rows, job.stride));
-  // It covers columns that are quiet in the sample but not elsewhere.
-  job.floor = (job.moments ? 1.0f : 1.0f / sqrtf(float(job.width))) / 3;
-  return ACTNN_OK;
+struct RowTerms {
+  float centre, factor;
+};
+
+ACTNN_INLINE RowTerms by_length(float length) {
+  return {0.0f, length < kLeastLength       ? 1 / kLeastLength
+                : length <= kLargest<float> ? 1 / length
+                                            : 1.0f};
+}
+
+// For any `how` but kByOwnLengths.
+template <class Access>
+ACTNN_INLINE RowTerms given_terms(const ColumnsJob& job, int64_t row) {
+  if (job.how == kAsTheyAre) return {0.0f, 1.0f};
+  float centre = 0, size = 0;
+  with_dtype(job.moment_dtype, [&](auto t) {
+    typedef decltype(t) T;
+    const int64_t at = row * job.moment_stride;
+    if (job.centres) centre = Access::load(static_cast<const T*>(job.centres) + at);
+    size = Access::load(static_cast<const T*>(job.sizes) + at);
+  });
+  if (job.how == kByLengths) return by_length(size);
+  return {centre, size < kLeastInverse     ? kLeastInverse
+                  : size > kLargestInverse ? kLargestInverse
+                                           : size};
+}
+
+// The least scale. It covers columns that are quiet in the sample but not elsewhere.
+ACTNN_INLINE float floor_of(const ColumnsJob& job, float all_squares) {
+  if (job.how == kByMoments) return 1.0f / 3;
+  if (job.how != kAsTheyAre) return 1 / sqrtf(float(job.width)) / 3;
+  const float size = sqrtf(all_squares / float(job.rows) / float(job.width));
+  return size > 0 ? size / 3 : 1.0f;
 }
 
 // The nearest bfloat16, or 1 if that is not finite.
@@ -26,27 +49,15 @@ ACTNN_INLINE uint16_t table_entry(float x) {
   return nearest_bfloat16(fabsf(x) <= kLargest<BFloat16> ? x : 1.0f);
 }
 
-ACTNN_INLINE void store_row(const ScalesJob& job, int64_t row, float squares) {
-  const float length = sqrtf(squares);
-  job.row_table[row] = 0;
-  job.row_table[job.rows + row] = table_entry(length < kLeastLength ? kLeastLength : length);
-}
-
-struct RowTerms {
-  float centre, factor;
-};
-
-ACTNN_INLINE RowTerms terms_of(const ScalesJob& job, int64_t row) {
-  if (job.moments) return {job.moments[row], 1.0f / job.moments[job.rows + row]};
-  return {0.0f, 1.0f / bit_cast<float>(uint32_t(job.row_table[job.rows + row]) << 16)};
-}
-
-// The rows have one size by now, so what cancels in the variance lies far below the floor.
-ACTNN_INLINE void store_column(const ScalesJob& job, int64_t column, float sum, float squares) {
-  const float centre = sum * job.share, variance = squares * job.share - centre * centre;
-  const float scale = variance < job.floor * job.floor ? job.floor : sqrtf(variance);
-  job.column_table[column] = table_entry(centre);
-  job.column_table[job.width + column] = table_entry(scale);
+// What cancels in the variance lies far below the floor.
+ACTNN_INLINE void store_column(const ColumnsJob& job, int64_t column, float sum, float squares,
+                               float floor) {
+  const float mean = sum / float(job.rows), variance = squares / float(job.rows) - mean * mean;
+  const uint16_t centre = table_entry(mean);
+  const uint16_t scale = table_entry(variance <= floor * floor ? floor : sqrtf(variance));
+  job.table[column] = centre, job.table[job.width + column] = scale;
+  job.terms[column] = bit_cast<float>(uint32_t(centre) << 16);
+  job.terms[job.width + column] = 1 / bit_cast<float>(uint32_t(scale) << 16);
 }
 
 }  // namespace

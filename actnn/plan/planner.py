@@ -37,7 +37,6 @@ from actnn.tape import (
     Need,
     Read,
     Role,
-    Stage,
     Stored,
     Tape,
     Value,
@@ -48,7 +47,7 @@ from actnn.tape import (
 MOST_PASSES = 24.0
 _MOST_WAITING = 8
 _SMALL, _SMALL_BESIDE_SCORES = 1 / 8, 1 / 2  # one copy of an attention mask serves all layers
-_PACKED = Stored(1.0, Stage.TAKES_SUM)
+_PACKED = Stored(1.0)
 _WEIGHTS = Role.COMPUTED_WEIGHT, Role.PARAMETER
 NOT_COVERED = "not covered by the rule"
 
@@ -266,12 +265,10 @@ def _derived(derivation: Derivation, operands: Sequence[Stored | None]) -> Store
             passes += stored.passes * term.share
             if stored.is_speculative:
                 is_speculative, room = True, _SMALL_BESIDE_SCORES
-    stages = [each.stage if each else None for each in operands]
-    stage = Stage.CLOSED
-    if derivation.form == Form.SUM and Stage.TAKES_SUM in stages and None not in stages:
-        passes, stage = passes + 2, Stage.TAKES_MASK  # one pass, but the noise adds up as in two
-    elif derivation.form != Form.MASK or not stages[0]:
+    if derivation.form == Form.SUM and None not in operands:
+        passes += 2  # the noise adds up, and a second value is decoded
+    elif derivation.form != Form.MASK:
         passes += derivation.passes
     if passes > MOST_PASSES:
         return None
-    return Stored(passes, stage, is_speculative and derivation.form != Form.SOFTMAX)
+    return Stored(passes, is_speculative and derivation.form != Form.SOFTMAX)

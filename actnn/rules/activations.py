@@ -18,10 +18,13 @@ from torch import Tensor
 from actnn.codec import masks
 from actnn.codec.layout import with_strides
 from actnn.rules import hazards, styles
+from actnn.rules.formulas import CURVES, Curve
+from actnn.rules.fused_products import through_curve
 from actnn.rules.registry import rule_for
 from actnn.rules.rerun import bind_options, gradients_of, replace_by_rerun
 from actnn.rules.rule import Gradients, Operand, Pieces, Rule, is_number
-from actnn.rules.slices import load_as, map_slices
+from actnn.rules.shortcuts import Activation
+from actnn.rules.slices import map_slices
 from actnn.rules.squares import square
 from actnn.saved.reading import Reading, history_of
 from actnn.saved.sources import Mask, Recipe
@@ -69,14 +72,17 @@ def _backward(
     name: str,
     function: Callable[[Tensor], Tensor],
     kernel: Kernel | None,
+    own: Activation | None,
     grad: Tensor,
     saved: Reading,
 ) -> Gradients:
-    if (y := saved.output()) is not None:
+    if saved.holdings.output and (y := saved.output()) is not None:
         (from_output, shifted), history = _FROM_OUTPUT[name], saved.history(0)
         return [from_output(grad, y if history is None else shifted(y, history))]
+    if own and (found := through_curve(*own, grad, saved)) is not None:
+        return [found]
     if kernel is not None and saved.is_scratch(0):
-        scratch = load_as(saved, 0, grad)
+        scratch = saved.load(0, dtype=grad.dtype)
         return [kernel(grad, scratch, grad_input=scratch)]
 
     def one_slice(grad: Tensor, x: Tensor) -> Any:
@@ -94,12 +100,22 @@ def _elementwise(
     function: Callable[[Tensor], Tensor],
     in_place: Callable[[Tensor], Tensor] | None,
     kernel: Kernel | None,
+    curve: Curve | None,
 ) -> None:
     rule.kind, rule.may_read_result = Kind.CURVED, rule.name in _FROM_OUTPUT
     read = rule.lossy(x, is_elementwise=True)
-    rule.replace(partial(_backward, rule.name, function, kernel), x, needs_one_of=[read])
+    rule.pattern = own = curve and Activation(curve, x.dtype)
+    rule.replace(partial(_backward, rule.name, function, kernel, own), x, needs_one_of=[read])
     rule.needs_no_graph = True
-    rule.derive(Recipe(in_place or function, overwrites=in_place is not None, passes=2), x)
+    rule.derive(
+        Recipe(
+            in_place or function,
+            overwrites=in_place is not None,
+            passes=2,
+            formula=curve and (curve.value,),
+        ),
+        x,
+    )
 
 
 def _limits(name: str, *args: Any, **options: Any) -> Sequence[float]:
@@ -146,7 +162,9 @@ def activation(rule: Rule, input: Operand, *args: Any, **options: Any) -> None:
     rule.hazard = hazards.has_outliers
     overwriting = getattr(torch.ops.aten, f"{rule.name}_", None)
     in_place = overwriting and bind_options(overwriting.default, *args, **options)
-    _elementwise(rule, input, function, in_place, kernel)
+    is_by_tanh = "tanh" in (*args, *options.values())
+    curve = CURVES.get(f"{rule.name} by tanh" if is_by_tanh else rule.name)
+    _elementwise(rule, input, function, in_place, kernel, curve)
 
 
 def _power_backward(exponent: float, grad: Tensor, x: Tensor, grad_input: Tensor) -> Tensor:
@@ -166,7 +184,14 @@ def power(rule: Rule, input: Operand, exponent: float) -> None:
         return
     rule.hazard = hazards.has_outliers
     function, in_place = (bind_options(each, exponent) for each in (Tensor.pow, Tensor.pow_))
-    _elementwise(rule, input, function, in_place, partial(_power_backward, exponent))
+    _elementwise(
+        rule,
+        input,
+        function,
+        in_place,
+        partial(_power_backward, exponent),
+        CURVES["cube"] if exponent == 3 else None,
+    )
 
 
 def _by_channel(slopes: Tensor, rank: int) -> Tensor:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from functools import partial
 
-import torch
 from torch import Tensor
 
+from actnn.codec.programs.terms import Term
+from actnn.rules import formulas, shortcuts
 from actnn.rules.registry import rule_for
 from actnn.rules.rerun import bind_options
 from actnn.rules.rule import Gradients, Operand, Rule, broadcast_elements, is_number
@@ -17,14 +19,25 @@ from actnn.saved.reading import Reading
 from actnn.saved.sources import Recipe
 from actnn.tape import Form, Kind, Need
 
-_SUM, _MULTIPLY = Recipe(Tensor.add_, form=Form.SUM), Recipe(Tensor.mul_)
+_SUM = Recipe(Tensor.add_, form=Form.SUM, formula=(Term.__add__,))
+_MULTIPLY = Recipe(Tensor.mul_, formula=(Term.__mul__,))
+_DIVIDE = Recipe(Tensor.div_, formula=(Term.__truediv__,))
 _FACTOR = "a broadcast or constant factor"
 
 
-def _with_number(rule: Rule, x: Operand, function: Callable[..., Tensor], scales: bool) -> None:
+def _with_number(
+    rule: Rule,
+    x: Operand,
+    function: Callable[..., Tensor],
+    term: Callable[[Term, float], Term],
+    number: float,
+) -> None:
     # Scaling loses nothing, so 0.5 * x and x / sqrt(2) are both served by packing x.
     if x.is_packable:
-        rule.derive(Recipe(function), x, waits=True, packs_operand=scales and not rule.in_place)
+        recipe = Recipe(function, formula=(formulas.with_number, term, number))
+        rule.derive(
+            recipe, x, waits=True, packs_operand=term is not Term.__add__ and not rule.in_place
+        )
 
 
 def _size(a: Operand, b: Operand) -> int:
@@ -37,7 +50,9 @@ def _add(sign: float, rule: Rule, a: Operand, b: Operand | float, alpha: float) 
     factor = sign * alpha
     if not isinstance(b, Operand):
         if is_number(b):
-            _with_number(rule, a, bind_options(Tensor.add_, b, alpha=factor), scales=False)
+            _with_number(
+                rule, a, bind_options(Tensor.add_, b, alpha=factor), Term.__add__, factor * b
+            )
     elif factor == 1:
         a, b = (b, a) if a.numel < b.numel else (a, b)
         rule.derive(_SUM, a, b, nbytes=_size(a, b))
@@ -47,7 +62,9 @@ def _add(sign: float, rule: Rule, a: Operand, b: Operand | float, alpha: float) 
         form = Form.CENTRING if centres else Form.PLAIN
         # The difference of two lossy values may be all noise.
         other = b, Need.SMALL if factor < 0 else Need.STORED_OR_SMALL
-        recipe = Recipe(partial(Tensor.add_, alpha=factor), form=form)
+        recipe = Recipe(
+            partial(Tensor.add_, alpha=factor), form=form, formula=(formulas.add_multiple, factor)
+        )
         rule.derive(recipe, a, other, nbytes=_size(a, b))
 
 
@@ -63,16 +80,25 @@ def subtract(rule: Rule, input: Operand, other: Operand | float, *, alpha: float
 
 @rule_for("neg", "__neg__")
 def negate(rule: Rule, input: Operand) -> None:
-    _with_number(rule, input, Tensor.neg_, scales=True)
+    _with_number(rule, input, Tensor.neg_, Term.__mul__, -1)
 
 
-def _multiply_backward(
-    shapes: list[torch.Size], factors: list[int | None], grad: Tensor, saved: Reading
-) -> Gradients:
-    return [
+def _multiply_backward(own: shortcuts.Product, grad: Tensor, saved: Reading) -> Gradients:
+    return shortcuts.product(own, grad, saved) or [
         None if read is None else times(grad, read, saved).sum_to_size(shape)
-        for shape, read in zip(shapes, factors, strict=True)
+        for shape, read in zip(own.shapes, own.reads, strict=True)
     ]
+
+
+def _product(
+    rule: Rule, factors: tuple[Operand, Operand], reads: list[int | None]
+) -> shortcuts.Product:
+    shapes, statistic = tuple(x.geometry.shape for x in factors), None
+    if not (rule.setting.is_traced or rule.setting.has_hooks or None in reads):
+        for at in (0, 1):
+            if shapes[at] == (*shapes[1 - at][:-1], 1) != shapes[1 - at]:
+                statistic, rule.detached = at, reads[1 - at]
+    return shortcuts.Product(shapes, (factors[0].dtype, factors[1].dtype), tuple(reads), statistic)
 
 
 def _factor(rule: Rule, x: Operand, beside: Operand) -> int | None:
@@ -92,7 +118,7 @@ def multiply(rule: Rule, input: Operand, other: Operand | float) -> None:
         return
     if not isinstance(other, Operand):
         if is_number(other):
-            _with_number(rule, input, bind_options(Tensor.mul_, other), scales=True)
+            _with_number(rule, input, bind_options(Tensor.mul_, other), Term.__mul__, other)
         return
     if other is input:
         return square(rule, input)
@@ -102,14 +128,16 @@ def multiply(rule: Rule, input: Operand, other: Operand | float) -> None:
     deciding = reads[1:] if rule.in_place and other.requires_grad else reads
     lossy = [read for read in deciding if read is not None and not rule.reads[read].exact_because]
     if lossy:
-        backward = partial(_multiply_backward, [input.shape, other.shape], reads)
-        rule.replace(backward, input, other, needs_one_of=lossy)
+        rule.pattern = own = _product(rule, (input, other), reads)
+        rule.replace(partial(_multiply_backward, own), input, other, needs_one_of=lossy)
         rule.needs_no_graph = True
     a, b = (other, input) if input.numel < other.numel else (input, other)
     rule.derive(_MULTIPLY, a, b, nbytes=_size(a, b), needs_function=False)
 
 
-def _divide_backward(a: int, b: int, shape: torch.Size, grad: Tensor, saved: Reading) -> Gradients:
+def _divide_backward(
+    a: int, b: int, shape: tuple[int, ...], grad: Tensor, saved: Reading
+) -> Gradients:
     divisor = saved.load(b)
     grad_a = grad / divisor
     grad_b = -times(grad_a, a, saved).sum_to_size(shape) / divisor
@@ -128,7 +156,13 @@ def divide(
         return
     if not isinstance(other, Operand):
         if is_number(other):
-            _with_number(rule, input, bind_options(Tensor.div_, other), scales=True)
+            _with_number(
+                rule,
+                input,
+                bind_options(Tensor.div_, other),
+                Term.__mul__,
+                1 / other if other else math.inf,
+            )
         return
     if not input.is_packable or rule.in_place:
         return
@@ -143,4 +177,4 @@ def divide(
     else:
         return
     if by_statistic:
-        rule.derive(Recipe(Tensor.div_), input, (other, Need.SMALL), is_elementwise=False)
+        rule.derive(_DIVIDE, input, (other, Need.SMALL), is_elementwise=False)

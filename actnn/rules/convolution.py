@@ -15,7 +15,7 @@ from actnn.rules import styles
 from actnn.rules.registry import rule_for
 from actnn.rules.rerun import Blank
 from actnn.rules.rule import Gradients, Operand, Rule
-from actnn.rules.slices import accumulate, assemble, cut, load_as
+from actnn.rules.slices import accumulate, assemble, cut
 from actnn.saved.reading import Part, Reading
 
 Sizes = int | Sequence[int]
@@ -52,23 +52,39 @@ def _kernel_backward(
 
 
 def _backward(
-    options: _Options, x: int | Blank, kept_weight: int, grad: Tensor, saved: Reading
+    options: _Options,
+    x: int | Blank,
+    in_turn: Blank | None,
+    kept_weight: int,
+    grad: Tensor,
+    saved: Reading,
 ) -> Gradients:
-    weight = load_as(saved, kept_weight, grad)
+    weight = saved.load(kept_weight, dtype=grad.dtype)
     if isinstance(x, Blank):
         return _kernel_backward(
             options, grad, x.zeros(grad.device, grad.dtype), weight, saved.needs
         )
     first_whole = 0 if grad.dim() < weight.dim() else 2 if options.groups == 1 else 1
     grad_x = grad_weight = grad_bias = None
-    for part in saved.parts(x, range(first_whole, grad.dim()), bytes_of(grad)):
+    parts, needs = saved.parts(x, range(first_whole, grad.dim()), bytes_of(grad)), saved.needs
+    if in_turn and len(parts) > 1 and needs[0]:  # x is gone before its gradient is made
+        _, *others = _kernel_backward(
+            options, grad, saved.load(x, dtype=grad.dtype), weight, (False, *needs[1:])
+        )
+        shape, blank = in_turn.geometry.shape, grad.new_empty(())
+        return _kernel_backward(options, grad, blank.expand(shape), weight, (True, False, False))[
+            0
+        ], *others
+    for part in parts:
         if part is None:
-            return _kernel_backward(options, grad, load_as(saved, x, grad), weight, saved.needs)
+            return _kernel_backward(
+                options, grad, saved.load(x, dtype=grad.dtype), weight, saved.needs
+            )
         if part.dim == 1:  # a batch of one is cut by input channel
             of_weight = Part(0 if options.transposed else 1, part.start, part.stop)
             needs = (*saved.needs[:2], saved.needs[2] and grad_bias is None)
             found = _kernel_backward(
-                options, grad, load_as(saved, x, grad, part), of_weight.of(weight), needs
+                options, grad, saved.load(x, part, grad.dtype), of_weight.of(weight), needs
             )
             if found[1] is not None:
                 grad_weight = torch.empty_like(weight) if grad_weight is None else grad_weight
@@ -76,7 +92,7 @@ def _backward(
             grad_bias = found[2] if needs[2] else grad_bias
         else:
             found = _kernel_backward(
-                options, cut(grad, part), load_as(saved, x, grad, part), weight, saved.needs
+                options, cut(grad, part), saved.load(x, part, grad.dtype), weight, saved.needs
             )
             grad_weight, grad_bias = (
                 accumulate(grad_weight, found[1]),
@@ -93,7 +109,11 @@ def _replace(
 ) -> None:
     rule.release(x)
     read = rule.lossy(x, styles.channels) if weight.requires_grad else Blank.like(x)
-    rule.replace(partial(_backward, options, read, rule.exact(weight)), x, weight, bias)
+    # A CPU's kernels copy their operands into layouts of their own, which only slices keep small.
+    # Without the input, they take their layout from the weight.
+    has_one_layout = (x.geometry.strides[-1] == 1) == (weight.geometry.strides[-1] == 1)
+    in_turn = Blank.like(x) if rule.setting.is_accelerated and has_one_layout else None
+    rule.replace(partial(_backward, options, read, in_turn, rule.exact(weight)), x, weight, bias)
     rule.needs_no_graph = True
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -10,17 +10,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from actnn.codec.layout import ceil_div
-from actnn.rules import styles
+from actnn.codec.programs import terms
+from actnn.codec.programs.terms import Formula, Term
+from actnn.rules import probabilities
+from actnn.rules.probabilities import Probabilities, has_many_classes, rows_of
 from actnn.rules.registry import rule_for
-from actnn.rules.rule import Gradients, Operand, Pieces, Rule
+from actnn.rules.rule import Gradients, Operand, Rule
 from actnn.rules.softmax import with_history
-from actnn.saved.reading import History, Kept, Part, Reading, history_of, split
+from actnn.saved.reading import History, Part, Reading, history_of
 from actnn.tape import Kind
-
-# A small head saves nothing worth the noise, which would enter every gradient of the model.
-_LEAST_CLASSES, _LEAST_LOGITS = 16, 2**14
-_ROW_ALIGNMENT = 16  # a kernel's order of summation can depend on where its input starts
 
 
 class _Loss(NamedTuple):
@@ -30,12 +28,11 @@ class _Loss(NamedTuple):
     ignore_index: int
     reduction: str
     smoothing: float
-    chunks: list[Part]
-    exact_dtype: torch.dtype
+    kept: Probabilities
 
 
 class _Extras(NamedTuple):
-    probabilities: Any  # by chunk, with 0 at the target
+    probabilities: Any  # with 0 at the target
     target: Any
     target_probability: Any
     row_weight: Any  # 0 for an ignored row; divided by the total for a mean
@@ -44,13 +41,9 @@ class _Extras(NamedTuple):
     history: History | None
 
 
-def has_many_classes(logits: Operand, dim: int = 1) -> bool:
-    is_large = logits.ndim >= 2 and logits.is_packable and logits.numel >= _LEAST_LOGITS
-    return bool(is_large and logits.shape[dim] >= _LEAST_CLASSES)
-
-
-def rows_of(logits: Tensor, dim: int = 1) -> Tensor:
-    return logits.movedim(dim, -1).reshape(-1, logits.shape[dim])
+def _gradient(p: Term, is_target: Term, total: Term, hard: Term, *smoothing: Term) -> Term:
+    gradient = p * total - terms.choose(is_target, hard, 0)
+    return gradient - smoothing[0] * smoothing[1] if smoothing else gradient
 
 
 def _backward(loss: _Loss, grad: Tensor, saved: Reading) -> Gradients:
@@ -62,44 +55,34 @@ def _backward(loss: _Loss, grad: Tensor, saved: Reading) -> Gradients:
     if loss.smoothing:
         soft, share = grad * kept.smoothed_by_row.get(), kept.smoothed_by_class.get()
         total = hard + soft * share.sum()
+    if launch := probabilities.fused(kept.probabilities, target, at_target, saved):
+        fusion, *formulas = launch
+        by_row: list[Formula] = [
+            fusion.vector(x.contiguous(), shape[1]) for x in (total, hard, soft) if x is not None
+        ]
+        by_class = [] if share is None else [fusion.vector(share, 1)]
+        rows = fusion.result((_gradient, *formulas, *by_row, *by_class), loss.logits.dtype)
+        return [rows.view(shape[0], *shape[2:], -1).movedim(-1, 1)]
     history = None if kept.history is None or saved.is_simple else rows_of(kept.history())
+    chunks = loss.kept.loaded(kept.probabilities, target, at_target, saved)
 
-    def chunk_gradient(part: Part, chunk: Kept) -> Tensor:
-        p = chunk.load(saved).float().scatter_(1, part.of(target), part.of(at_target))
+    def chunk_gradient(part: Part) -> Tensor:
         if saved.is_simple:
-            rows = p.mul_(part.of(total)).scatter_add_(1, part.of(target), -part.of(hard))
+            rows = (
+                next(chunks).mul_(part.of(total)).scatter_add_(1, part.of(target), -part.of(hard))
+            )
         else:
-            p = with_history(p, None if history is None else part.of(history), 1)
+            p = with_history(next(chunks), None if history is None else part.of(history), 1)
             rows = (p * part.of(total)).scatter_add(1, part.of(target), -part.of(hard))
         return rows if soft is None or share is None else rows - part.of(soft) * share
 
-    chunks = zip(loss.chunks, kept.probabilities, strict=True)
     if saved.is_simple:
         rows = grad.new_empty(target.shape[0], shape[1], dtype=loss.logits.dtype)
-        for part, chunk in chunks:
-            part.of(rows).copy_(chunk_gradient(part, chunk))
+        for part in loss.kept.chunks:
+            part.of(rows).copy_(chunk_gradient(part))
     else:
-        rows = torch.cat([chunk_gradient(*pair) for pair in chunks])
+        rows = torch.cat([*map(chunk_gradient, loss.kept.chunks)])
     return [rows.view(shape[0], *shape[2:], -1).movedim(-1, 1)]
-
-
-def _value_in_chunks(loss: _Loss, rows: Tensor, target: Tensor) -> Tensor:
-    """PyTorch's own bits, without its log-probabilities of the whole batch."""
-    each = partial(F.cross_entropy, ignore_index=loss.ignore_index, reduction="none")
-    losses = torch.cat([each(part.of(rows), part.of(target)) for part in loss.chunks])
-    counted = torch.where(target == loss.ignore_index, -1, 0)
-    return F.nll_loss(-losses[:, None], counted, ignore_index=-1, reduction=loss.reduction)
-
-
-def probabilities_but(
-    classes: Tensor, apart: Tensor, rows: Tensor, chunks: Sequence[Part]
-) -> Iterator[Tensor]:
-    """By chunk, with 0 at one class of each row, whose probability is written to `apart`."""
-    for part in chunks:
-        p = F.softmax(part.of(rows), 1, dtype=torch.float32)
-        part.of(apart).copy_(p.gather(1, part.of(classes)))
-        yield p.scatter_(1, part.of(classes), 0.0)
-        del p
 
 
 def _forward(
@@ -107,15 +90,27 @@ def _forward(
 ) -> tuple[Tensor, _Extras]:
     logits, target = tensors[loss.logits.position], tensors[loss.target.position]
     rows = rows_of(logits.detach())
-    if logits.dim() == 2 and loss.weight is None and not loss.smoothing:
-        value = _value_in_chunks(loss, rows, target)
-    else:  # these sum in an order that only the whole batch gives
+    counted = (target != loss.ignore_index).reshape(-1, 1)
+    classes, losses = target.reshape(-1, 1) * counted, []
+    options: dict[str, Any] = {"ignore_index": loss.ignore_index, "reduction": "none"}
+
+    def add_losses(part: Part, logarithms: Tensor) -> None:
+        losses.append(F.nll_loss(logarithms, part.of(target), **options))
+
+    # In chunks it has PyTorch's own bits, without its log-probabilities of the whole batch.
+    by_chunk = logits.dim() == 2 and loss.weight is None and not loss.smoothing
+    shares_logarithms = by_chunk and rows.dtype is torch.float32 and probabilities.can_fuse(rows)
+    if not by_chunk:  # these sum in an order that only the whole batch gives
         with torch.no_grad():
             value = run()
-    counted = (target != loss.ignore_index).reshape(-1, 1)
-    classes = target.reshape(-1, 1) * counted
-    at_target = torch.empty_like(classes, dtype=torch.float32)
-    chunks = probabilities_but(classes, at_target, rows, loss.chunks)
+    elif not shares_logarithms:
+        losses += (
+            F.cross_entropy(part.of(rows), part.of(target), **options) for part in loss.kept.chunks
+        )
+    others, at_target = loss.kept.but(classes, rows, add_losses if shares_logarithms else None)
+    if by_chunk:
+        logarithms, first_or_ignored = -torch.cat(losses)[:, None], counted.view(-1).long() - 1
+        value = F.nll_loss(logarithms, first_or_ignored, ignore_index=-1, reduction=loss.reduction)
     if loss.weight is None:
         class_weight = rows.new_ones(rows.shape[1], dtype=torch.float32)
     else:
@@ -123,7 +118,7 @@ def _forward(
     row_weight = class_weight[classes] * counted
     scale = torch.where(counted, 1 / row_weight.sum() if loss.reduction == "mean" else 1.0, 0.0)
     return value, _Extras(
-        Pieces(chunks, rows.numel(), loss.exact_dtype, styles.uneven_probabilities),
+        others,
         classes,
         at_target,
         row_weight * scale * (1 - loss.smoothing),
@@ -131,22 +126,6 @@ def _forward(
         class_weight / rows.shape[1] if loss.smoothing else None,
         history_of(logits),
     )
-
-
-def chunks_of(rule: Rule, logits: Operand, dim: int = 1) -> list[Part]:
-    rows = logits.numel // logits.shape[dim]
-    if rule.setting.is_traced:
-        return [Part(0, 0, rows)]
-    blocks = split(0, ceil_div(rows, _ROW_ALIGNMENT), 4 * logits.numel, rule.setting.slice_bytes)
-    return [Part(0, a * _ROW_ALIGNMENT, min(b * _ROW_ALIGNMENT, rows)) for _, a, b in blocks]
-
-
-def exact_dtype_of(rule: Rule, logits: Operand) -> torch.dtype:
-    """For probabilities, as large as what PyTorch keeps. In float16 the small ones would vanish."""
-    is_half = logits.dtype.itemsize == 2 and not (
-        rule.setting.has_autocast or rule.setting.is_traced
-    )
-    return torch.bfloat16 if is_half else torch.float32
 
 
 @rule_for(F.cross_entropy)
@@ -167,9 +146,7 @@ def cross_entropy(
     if target.shape != (input.shape[0], *input.shape[2:]) or (weight and weight.requires_grad):
         return
     options = ignore_index, reduction, label_smoothing
-    loss = _Loss(
-        input, target, weight, *options, chunks_of(rule, input), exact_dtype_of(rule, input)
-    )
+    loss = _Loss(input, target, weight, *options, Probabilities.of(rule, input))
     rule.kind, rule.own = Kind.UNEVEN, ("packed", 0)
     rule.plain_keeps(nbytes=4 * input.numel if rule.setting.has_autocast else input.nbytes)
     rule.replace(partial(_backward, loss), input, forward=partial(_forward, loss))

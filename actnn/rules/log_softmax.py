@@ -14,17 +14,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from actnn.rules import styles
-from actnn.rules.cross_entropy import (
-    chunks_of,
-    exact_dtype_of,
-    has_many_classes,
-    probabilities_but,
-    rows_of,
-)
+from actnn.codec.programs import terms
+from actnn.codec.programs.terms import Term
+from actnn.rules import probabilities
+from actnn.rules.probabilities import Probabilities, has_many_classes, rows_of
 from actnn.rules.registry import rule_for
 from actnn.rules.rerun import Blank, replace_by_rerun
-from actnn.rules.rule import Gradients, Operand, Pieces, Rule
+from actnn.rules.rule import Gradients, Operand, Rule
 from actnn.rules.softmax import with_history
 from actnn.saved.reading import Part, Reading, history_of
 from actnn.tape import Kind
@@ -33,8 +29,7 @@ from actnn.tape import Kind
 class _Call(NamedTuple):
     logits: Operand
     dim: int
-    chunks: list[Part]
-    exact_dtype: torch.dtype
+    kept: Probabilities
     is_reduced: bool  # as by logsumexp
 
 
@@ -43,31 +38,44 @@ def _forward(
 ) -> tuple[Tensor, Sequence[Any]]:
     out, rows = run(), rows_of(tensors[0].detach(), call.dim)
     likeliest = rows.argmax(1, keepdim=True)
-    largest = torch.empty_like(likeliest, dtype=torch.float32)
-    chunks = probabilities_but(likeliest, largest, rows, call.chunks)
-    pieces = Pieces(chunks, rows.numel(), call.exact_dtype, styles.uneven_probabilities)
-    return out, (pieces, likeliest, largest, history_of(tensors[0]))
+    others, largest = call.kept.but(likeliest, rows)
+    return out, (others, likeliest, largest, history_of(tensors[0]))
 
 
 def _probabilities(call: _Call, saved: Reading) -> Iterator[Tensor]:
     """By chunk, each in new memory."""
     if (out := saved.output()) is not None:
         rows = rows_of(out, call.dim)
-        return (part.of(rows).float().exp() for part in call.chunks)
-    likeliest, largest = saved.extra(1), saved.extra(2)
-    return (
-        chunk.load(saved).float().scatter_(1, part.of(likeliest), part.of(largest))
-        for part, chunk in zip(call.chunks, saved.holdings.extras[0], strict=True)
+        return (part.of(rows).float().exp() for part in call.kept.chunks)
+    return call.kept.loaded(saved.holdings.extras[0], saved.extra(1), saved.extra(2), saved)
+
+
+def _fused(call: _Call, grad: Tensor, saved: Reading) -> Tensor | None:
+    if saved.holdings.output or not (
+        launch := probabilities.fused(
+            saved.holdings.extras[0], saved.extra(1), saved.extra(2), saved
+        )
+    ):
+        return None
+    (fusion, p, _), total = launch, grad.sum(1, dtype=torch.float32)
+    if call.is_reduced:
+        return fusion.result(
+            (Term.__mul__, p, fusion.vector(total, fusion.layout.shape[1])), call.logits.dtype
+        )
+    if (g := fusion.gradient(grad)) is None:
+        return None
+    return fusion.result(
+        (terms.multiply_add, p, fusion.vector(-total, grad.shape[1]), g), call.logits.dtype
     )
 
 
 def _backward(call: _Call, grad: Tensor, saved: Reading) -> Gradients:
-    history, probabilities = saved.holdings.extras[3], _probabilities(call, saved)
+    history, chunks = saved.holdings.extras[3], _probabilities(call, saved)
     zeros = None if history is None or saved.is_simple else rows_of(history(), call.dim)
     grad = grad.reshape(-1, 1) if call.is_reduced else rows_of(grad, call.dim)
 
     def chunk_gradient(part: Part) -> Tensor:
-        p = with_history(next(probabilities), None if zeros is None else part.of(zeros), 1)
+        p = with_history(next(chunks), None if zeros is None else part.of(zeros), 1)
         total = part.of(grad).sum(1, keepdim=True, dtype=torch.float32)
         if call.is_reduced:
             return p * total
@@ -75,20 +83,20 @@ def _backward(call: _Call, grad: Tensor, saved: Reading) -> Gradients:
 
     shape = [*call.logits.shape]
     classes = shape.pop(call.dim)
-    if saved.is_simple:
+    if (fused := _fused(call, grad, saved)) is not None:
+        rows = fused
+    elif saved.is_simple:
         rows = grad.new_empty(grad.shape[0], classes, dtype=call.logits.dtype)
-        for part in call.chunks:
+        for part in call.kept.chunks:
             part.of(rows).copy_(chunk_gradient(part))
     else:
-        rows = torch.cat([*map(chunk_gradient, call.chunks)])
+        rows = torch.cat([*map(chunk_gradient, call.kept.chunks)])
     return [rows.view(*shape, classes).movedim(-1, call.dim)]
 
 
 def _keep_probabilities(rule: Rule, logits: Operand, dim: object, is_reduced: bool) -> None:
     if isinstance(dim, int) and has_many_classes(logits, dim):
-        call = _Call(
-            logits, dim, chunks_of(rule, logits, dim), exact_dtype_of(rule, logits), is_reduced
-        )
+        call = _Call(logits, dim, Probabilities.of(rule, logits, dim), is_reduced)
         rule.kind, rule.own = Kind.UNEVEN, ("packed", 0)
         rule.may_read_result = not is_reduced
         rule.replace(partial(_backward, call), logits, forward=partial(_forward, call))

@@ -17,6 +17,7 @@ from torch import Tensor
 from actnn._torch.checkpoints import unobserved
 from actnn.codec import masks
 from actnn.codec.layout import with_strides
+from actnn.rules import formulas, shortcuts
 from actnn.rules.registry import rule_for
 from actnn.rules.rule import Forward, Gradients, Operand, Rule, broadcast_elements, is_number
 from actnn.saved.reading import Reading
@@ -40,8 +41,10 @@ def _times(factors: Factors, grad: Tensor, saved: Reading) -> Tensor:
 
 
 def _backward(factors: Sequence[Factors], grad: Tensor, saved: Reading) -> Gradients:
-    if (out := saved.output()) is not None:  # of a ReLU
+    if saved.holdings.output and (out := saved.output()) is not None:  # of a ReLU
         return [torch.ops.aten.threshold_backward(grad, out, 0)]
+    if saved.may_hand_over and factors == (_KEEP,) and shortcuts.relu(grad, saved):
+        return [None]
     pairs = zip(factors, saved.needs, strict=True)
     return [_times(each, grad, saved) if need else None for each, need in pairs]
 
@@ -61,7 +64,9 @@ def _replace_linear(rule: Rule, forward: Forward, x: Operand, factors: Factors) 
     _replace(rule, forward, (x, factors))
     rule.has_exact_zeros = factors[1] == 0
     form = Form.MASK if factors == _KEEP else Form.PLAIN
-    rule.derive(Recipe(partial(_masked, *factors), form=form), x)
+    rule.derive(
+        Recipe(partial(_masked, *factors), form=form, formula=(formulas.by_mask, *factors)), x
+    )
 
 
 def _suits(rule: Rule, x: Operand) -> bool:
@@ -124,7 +129,6 @@ def leaky_relu(
 
 
 def _clipped(low: float, high: float, x: Tensor, mask: Mask) -> Tensor:
-    """The mask says exactly where a bound was hit, and the lossy value which of the two."""
     if high == math.inf or low == -math.inf:
         bound = low if high == math.inf else high
         return mask.apply_(x.sub_(bound)).add_(bound) if bound else mask.apply_(x)
@@ -141,7 +145,9 @@ def _clip(
     # The input's noise could exceed a narrow range; a far bound would round the input away.
     near = [abs(bound) <= 64 for bound in (low, high) if math.isfinite(bound)]
     if high - low >= 6 and all(near):
-        rule.derive(Recipe(partial(_clipped, low, high), passes=3), x)
+        rule.derive(
+            Recipe(partial(_clipped, low, high), passes=3, formula=(formulas.clipped, low, high)), x
+        )
 
 
 @rule_for("hardtanh", "hardtanh_")

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from actnn._torch.dispatch import stream_of
 from actnn.codec import operators
 from actnn.codec.layout import flat, position_bits, unflat
+from actnn.codec.noise import is_capturing
 from actnn.rules.convolution import Sizes, per_dimension
 from actnn.rules.registry import rule_for
 from actnn.rules.rerun import Blank
@@ -40,15 +42,25 @@ class _Pooling(NamedTuple):
     def windows(self, input_shape: tuple[int, ...], indices: Tensor) -> tuple[Tensor, Tensor, int]:
         """Where each window starts, where its positions lie from there, and the places' stride."""
         count = len(self.kernel)
-        origins = offsets = indices.new_zeros(1)
-        for size, places, (kernel, stride, padding, dilation) in zip(
-            input_shape[-count:], indices.shape[-count:], zip(*self[:4], strict=True), strict=True
-        ):
-            steps = partial(torch.arange, device=indices.device)
-            origins = (origins[:, None] * size + steps(places) * stride - padding).flatten()
-            offsets = (offsets[:, None] * size + steps(kernel) * dilation).flatten()
-        inner = 1 if indices.is_contiguous() else indices.shape[-count - 1]
-        return origins, offsets.sort().values, inner
+        sizes = tuple(input_shape[-count:]), tuple(indices.shape[-count:]), *map(tuple, self[:4])
+        is_passing = type(indices) is not Tensor or is_capturing(indices.device)
+        tables = (_tables.__wrapped__ if is_passing else _tables)(
+            indices.device, None if is_passing else stream_of(indices), *sizes
+        )
+        return *tables, 1 if indices.is_contiguous() else indices.shape[-count - 1]
+
+
+@lru_cache(maxsize=32)
+def _tables(
+    device: torch.device, stream: int | None, *sizes: tuple[int, ...]
+) -> tuple[Tensor, Tensor]:
+    """Each stream has its own, or it would have to wait for the one that made them."""
+    steps = partial(torch.arange, device=device)
+    origins = offsets = steps(1)
+    for size, places, kernel, stride, padding, dilation in zip(*sizes, strict=True):
+        origins = (origins[:, None] * size + steps(places) * stride - padding).flatten()
+        offsets = (offsets[:, None] * size + steps(kernel) * dilation).flatten()
+    return origins, offsets.sort().values
 
 
 def _forward(

@@ -6,7 +6,7 @@ Their first two extras are the mean and the inverse deviation.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import compress
 from typing import Any
@@ -16,11 +16,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from actnn._torch.autograd import norm_statistics
-from actnn.rules import styles
+from actnn.codec.programs import terms
+from actnn.codec.programs.terms import Term
+from actnn.rules import fused_norms, styles
+from actnn.rules.fused_norms import INPUT, WEIGHT, Types
 from actnn.rules.registry import rule_for
 from actnn.rules.rerun import gradients_of
 from actnn.rules.rule import Gradients, Operand, Rule
-from actnn.rules.slices import assemble, cut, load_as
+from actnn.rules.shortcuts import TakesMask
+from actnn.rules.slices import assemble, cut
 from actnn.saved.reading import Reading
 from actnn.saved.sources import Recipe
 from actnn.tape import Form, Kind
@@ -29,7 +33,6 @@ aten = torch.ops.aten
 OptionalOperand = Operand | None
 Run = Callable[[], Tensor]
 Outcome = tuple[Tensor, Sequence[Any] | None]
-_INPUT, _WEIGHT = 0, 1  # the reads
 # The true gradient of a norm over fewer elements cancels, and leaves nothing but the noise.
 _LEAST_SLICE = 3
 
@@ -40,12 +43,11 @@ def _tensor(x: OptionalOperand, tensors: Sequence[Tensor]) -> Any:
 
 def _keep(
     rule: Rule, x: Operand, style: styles.Style, weight: OptionalOperand, bias: OptionalOperand
-) -> bool:
-    """Returns whether there is a weight to read."""
+) -> Types:
     rule.lossy(x, style, affine=(bias, weight))
     if weight is not None:
         rule.exact(weight)
-    return weight is not None
+    return Types(x.dtype, weight.dtype if weight else None, bias.dtype if bias else None)
 
 
 def _affine_size(weight: OptionalOperand, bias: OptionalOperand) -> int:
@@ -78,7 +80,12 @@ def _factor_and_shift(
     return factor.view(shape), shift.view(shape)
 
 
-_AFFINE = Recipe(lambda x, factor, shift: x.mul_(factor).add_(shift), passes=2, form=Form.NORM)
+_AFFINE = Recipe(
+    lambda x, factor, shift: x.mul_(factor).add_(shift),
+    passes=2,
+    form=Form.NORM,
+    formula=(terms.multiply_add,),
+)
 
 
 def _derive_by_channel(
@@ -92,11 +99,13 @@ def _derive_by_channel(
 
 
 def _batch_backward(
-    has_weight: bool, training: bool, eps: float, grad: Tensor, saved: Reading
+    types: Types, training: bool, eps: float, grad: Tensor, saved: Reading
 ) -> Gradients:
+    if fused := fused_norms.batch_norm(types, training, grad, saved):
+        return fused
     mean, inverse, *running = [each.get() for each in saved.holdings.extras]
-    weight = saved.load(_WEIGHT).contiguous() if has_weight else None  # the kernel assumes so
-    inputs = grad, load_as(saved, _INPUT, grad), weight
+    weight = saved.load(WEIGHT).contiguous() if types.weight else None  # the kernel assumes so
+    inputs = grad, saved.load(INPUT, dtype=grad.dtype), weight
     found = aten.native_batch_norm_backward.default(
         *inputs, *(running or (None, None)), mean, inverse, training, eps, saved.needs
     )
@@ -146,8 +155,9 @@ def batch_norm(
     if training or (weight is not None and weight.requires_grad):
         # Running statistics may be far from this batch's, and then would even out nothing.
         by_batch = styles.normalized_channels(input.shape, _affine_size(weight, bias))
-        has_weight = _keep(rule, input, by_batch if training else styles.channels, weight, bias)
-        backward = partial(_batch_backward, has_weight, training, eps)
+        types = _keep(rule, input, by_batch if training else styles.channels, weight, bias)
+        rule.pattern = TakesMask(partial(fused_norms.batch_norm, types, training))
+        backward = partial(_batch_backward, types, training, eps)
         rule.replace(backward, input, weight, bias, forward=forward)
     else:
         forward = partial(_frozen_forward, forward, weight)
@@ -180,25 +190,25 @@ def _group_forward(run: Run, _: object) -> Outcome:
     return out, found and [each.view(out.shape[0], -1) for each in found]
 
 
-def _group_backward(has_weight: bool, eps: float, grad: Tensor, saved: Reading) -> Gradients:
+def _group_backward(types: Types, eps: float, grad: Tensor, saved: Reading) -> Gradients:
     mean, inverse = saved.extra(0).float(), saved.extra(1).float()
     channels, groups = grad.shape[1], mean.shape[1]
-    scale = saved.load(_WEIGHT).float() if has_weight else mean.new_ones(channels)
+    scale = saved.load(WEIGHT).float() if types.weight else mean.new_ones(channels)
     if not saved.is_simple:  # the kernel below has no derivative of its own
-        inputs = [saved.load(_INPUT).float(), scale, torch.zeros_like(scale)]
+        inputs = [saved.load(INPUT).float(), scale, torch.zeros_like(scale)]
         return gradients_of(
             lambda x, w, b: F.group_norm(x, groups, w, b, eps), inputs, saved.needs, grad.float()
         )
     grad_x, grad_affine = None, mean.new_zeros(2, channels)
-    for part in saved.parts(_INPUT, but=range(2 if groups == channels else 1, grad.dim())):
+    for part in saved.parts(INPUT, but=range(2 if groups == channels else 1, grad.dim())):
         by_channel = slice(part.start, part.stop) if part and part.dim == 1 else slice(None)
-        pair = [each.float().contiguous() for each in (cut(grad, part), saved.load(_INPUT, part))]
+        pair = [each.float().contiguous() for each in (cut(grad, part), saved.load(INPUT, part))]
         moments = [cut(each, part).contiguous() for each in (mean, inverse)]
         sizes = *pair[0].shape[:2], math.prod(grad.shape[2:]), moments[0].shape[1]
         piece, *affine = aten.native_group_norm_backward(
             *pair, *moments, scale[by_channel], *sizes, [True] * 3
         )
-        grad_x = assemble(grad_x, piece.to(grad.dtype), saved.geometry(_INPUT), part)
+        grad_x = assemble(grad_x, piece.to(grad.dtype), saved.geometry(INPUT), part)
         grad_affine[:, by_channel] += torch.stack(affine)
         del pair, piece
     return _only_needed([grad_x, *grad_affine], saved)
@@ -242,9 +252,13 @@ def instance_norm(
 # ---- LayerNorm and RMSNorm
 
 
-def _normalized(steps: Sequence[Any], x: Tensor, *operands: Tensor) -> Tensor:
+class _Steps(tuple[Any, ...]):
+    """As a plain tuple, they would be taken for a formula."""
+
+
+def _normalized(steps: Iterable[Any], x: Any, *operands: Any) -> Any:
     for step, operand in zip(steps, operands, strict=True):
-        step(x, operand)
+        x = step(x, operand)
     return x
 
 
@@ -257,7 +271,7 @@ def _row_constants(
 
 def _keep_rows(
     rule: Rule, x: Operand, shape: Sequence[int], weight: OptionalOperand, bias: OptionalOperand
-) -> bool:
+) -> Types:
     rule.kind = Kind.PRODUCT
     style = styles.normalized_rows(x.geometry, range(-len(shape), 0), _affine_size(weight, bias))
     return _keep(rule, x, style, weight, bias)
@@ -267,23 +281,29 @@ def _derive_by_row(
     rule: Rule, x: Operand, has_mean: bool, weight: OptionalOperand, bias: OptionalOperand
 ) -> None:
     if 8 * _affine_size(weight, bias) <= x.numel:
-        steps = Tensor.sub_, Tensor.mul_, Tensor.mul_, Tensor.add_
-        present = list(compress(steps, (has_mean, True, weight, bias)))
+        wanted = has_mean, True, weight, bias
+        present = [*compress((Tensor.sub_, Tensor.mul_, Tensor.mul_, Tensor.add_), wanted)]
+        formula = (
+            _normalized,
+            _Steps(compress((Term.__sub__, Term.__mul__, Term.__mul__, Term.__add__), wanted)),
+        )
         rule.constants = partial(_row_constants, weight, bias)
-        recipe = Recipe(partial(_normalized, present), passes=len(present), form=Form.NORM)
+        recipe = Recipe(
+            partial(_normalized, present), passes=len(present), form=Form.NORM, formula=formula
+        )
         rule.derive(recipe, x, is_elementwise=False)
 
 
-def _layer_backward(
-    has_weight: bool, shape: Sequence[int], grad: Tensor, saved: Reading
-) -> Gradients:
+def _layer_backward(types: Types, shape: Sequence[int], grad: Tensor, saved: Reading) -> Gradients:
+    if fused := fused_norms.row_norm(types, shape, grad, saved):
+        return fused
     mean, inverse = saved.extra(0), saved.extra(1)
-    scale = saved.load(_WEIGHT) if has_weight else mean.new_ones(shape)
-    if not has_weight or grad.dtype is torch.float32:  # autocast may have widened it
+    scale = saved.load(WEIGHT) if types.weight else mean.new_ones(shape)
+    if not types.weight or grad.dtype is torch.float32:  # autocast may have widened it
         dtype = mean.dtype if grad.is_cpu else grad.dtype
         scale = scale if scale.dtype is dtype else scale.to(dtype)
     bias = scale if saved.is_simple else scale.detach()  # the kernel reads only its shape
-    inputs = grad, load_as(saved, _INPUT, grad), shape, mean, inverse, scale, bias
+    inputs = grad, saved.load(INPUT, dtype=grad.dtype), shape, mean, inverse, scale, bias
     return _only_needed(aten.native_layer_norm_backward.default(*inputs, saved.needs), saved)
 
 
@@ -298,8 +318,8 @@ def layer_norm(
     cudnn_enable: bool = True,
 ) -> None:
     if input.is_packable and math.prod(normalized_shape) >= _LEAST_SLICE:
-        has_weight = _keep_rows(rule, input, normalized_shape, weight, bias)
-        backward = partial(_layer_backward, has_weight, normalized_shape)
+        types = _keep_rows(rule, input, normalized_shape, weight, bias)
+        backward = partial(_layer_backward, types, normalized_shape)
         rule.replace(backward, input, weight, bias, forward=_with_statistics)
         _derive_by_row(rule, input, True, weight, bias)
 
@@ -314,14 +334,16 @@ def _rms_forward(
     return out, (None, norm.square_().div_(width).add_(eps).rsqrt_())
 
 
-def _rms_backward(has_weight: bool, dims: list[int], grad: Tensor, saved: Reading) -> Gradients:
-    x, inverse = saved.load(_INPUT).float(), saved.extra(1)
+def _rms_backward(types: Types, dims: list[int], grad: Tensor, saved: Reading) -> Gradients:
+    if fused := fused_norms.row_norm(types, grad.shape[dims[0] :], grad, saved):
+        return fused
+    x, inverse = saved.load(INPUT).float(), saved.extra(1)
     if torch.is_grad_enabled():  # the exact statistic, with the derivative that it has in x
         mean_square = x.square().mean(dims, keepdim=True)
         inverse = (inverse.pow(-2) + (mean_square - mean_square.detach())).rsqrt()
     x = x * inverse
     grad_weight = (grad * x).sum_to_size(x.shape[dims[0] :]) if saved.needs[1] else None
-    grad = grad.float() * saved.load(_WEIGHT) if has_weight else grad.float()
+    grad = grad.float() * saved.load(WEIGHT) if types.weight else grad.float()
     along = (grad * x).mean(dims, keepdim=True)
     return torch.addcmul(grad, x, along, value=-1) * inverse, grad_weight
 
@@ -337,7 +359,7 @@ def rms_norm(
     if input.is_packable and math.prod(normalized_shape) >= _LEAST_SLICE:
         dims = list(range(-len(normalized_shape), 0))
         eps = torch.finfo(torch.float32).eps if eps is None else eps
-        has_weight = _keep_rows(rule, input, normalized_shape, weight, None)
+        types = _keep_rows(rule, input, normalized_shape, weight, None)
         forward = partial(_rms_forward, input, dims, eps)
-        rule.replace(partial(_rms_backward, has_weight, dims), input, weight, forward=forward)
+        rule.replace(partial(_rms_backward, types, dims), input, weight, forward=forward)
         _derive_by_row(rule, input, False, weight, None)

@@ -15,7 +15,6 @@ from actnn.rules import styles
 from actnn.rules.registry import rule_for
 from actnn.rules.rerun import Blank, replace_by_rerun
 from actnn.rules.rule import Gradients, Operand, Rule
-from actnn.rules.slices import load_as
 from actnn.saved.reading import Reading
 from actnn.saved.sources import Recipe
 from actnn.tape import Form, Need
@@ -27,15 +26,22 @@ def _linear_backward(
     grad_x = grad_weight = None
     needs = saved.needs
     if x is not None and needs[1]:  # first, so that x is gone before its gradient is made
-        for part in saved.parts(x, (-1,)):
-            left, right = grad if part is None else part.of(grad), load_as(saved, x, grad, part)
+        is_shared = (kept := saved.holdings.reads[x]) and (kept.rebuilt or kept.next_reader)
+        # Slices lower no peak if that gradient is to come, which is as large as x.
+        for part in (None,) if needs[0] else saved.parts(x, (-1,)):
+            left = grad if part is None else part.of(grad)
+            right = (
+                saved.load_shared(x, grad.dtype)
+                if is_shared and not part
+                else saved.load(x, part, grad.dtype)
+            )
             if left.dim() > 2:
                 left, right = left.reshape(-1, left.shape[-1]), right.reshape(-1, right.shape[-1])
             left, right = (left.t(), right) if transposed else (right.t(), left)
             grad_weight = left.mm(right) if grad_weight is None else grad_weight.addmm_(left, right)
             del left, right
     if weight is not None and needs[0]:
-        matrix = load_as(saved, weight, grad)
+        matrix = saved.load(weight, dtype=grad.dtype)
         grad_x = grad.matmul(matrix if transposed else matrix.t())
     return grad_x, grad_weight, grad if needs[2] else None  # autograd sums a broadcast
 
@@ -53,6 +59,7 @@ def linear(rule: Rule, input: Operand, weight: Operand, bias: Operand | None = N
         x = rule.lossy(input, styles.features, may_project=True) if weight.requires_grad else None
         matrix = rule.exact(weight) if input.requires_grad else None
         rule.replace(partial(_linear_backward, x, matrix, True), input, weight, bias)
+        rule.shares_rebuild = x is not None and not rule.setting.is_traced
         rule.needs_no_graph = input.geometry.is_contiguous  # else gradients decide how it folds
 
 
@@ -66,8 +73,8 @@ def _product_backward(
     a: int | None, b: int | None, alpha: float, beta: float, grad: Tensor, saved: Reading
 ) -> Gradients:
     scaled = grad if alpha == 1 else grad * alpha
-    grad_b = None if a is None else load_as(saved, a, grad).mT @ scaled
-    grad_a = None if b is None else scaled @ load_as(saved, b, grad).mT
+    grad_b = None if a is None else saved.load(a, dtype=grad.dtype).mT @ scaled
+    grad_a = None if b is None else scaled @ saved.load(b, dtype=grad.dtype).mT
     return grad_a, grad_b, (grad if beta == 1 else grad * beta) if saved.needs[2] else None
 
 

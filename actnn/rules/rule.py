@@ -19,6 +19,8 @@ from actnn._torch.compiler import hint
 from actnn.codec.format import Format
 from actnn.codec.geometry import Geometry, shared_geometry
 from actnn.codec.layout import DTYPES, GroupSize
+from actnn.codec.programs.inputs import Inputs
+from actnn.codec.programs.terms import Formula
 from actnn.rules import styles
 from actnn.rules.styles import Packing, Style
 from actnn.saved.entry import Size
@@ -99,6 +101,16 @@ class Pieces(NamedTuple):
     style: Style
 
 
+class Computed(NamedTuple):
+    """Among the extras: a tensor that is packed as it is worked out, and never exists."""
+
+    inputs: Inputs
+    formula: Formula
+    layout: Geometry
+    dtype: torch.dtype  # that is enough if it stays exact
+    style: Style
+
+
 class Plain(NamedTuple):
     """What PyTorch's own node keeps of a call, beside parameters."""
 
@@ -143,6 +155,7 @@ class Setting:
     is_traced: bool  # by a compiler
     slice_bytes: int
     group_size: GroupSize | None  # the user's
+    is_accelerated: bool = False  # the hardware that is planned for pays for each launch
     is_careful: bool = False  # the hazard of the usual rule has come about
 
 
@@ -182,6 +195,9 @@ class Rule:
     needs_no_graph: bool = False  # PyTorch computes the same bits with gradients off
     # Tells from the tensors that the rule for a careful setting must take over.
     hazard: Callable[[Sequence[Tensor]], bool] | None = None
+    pattern: object = None  # its part in a shortcut; see shortcuts.py
+    detached: int | None = None  # an exact read whose tensor a shortcut needs to be gone
+    shares_rebuild: bool = False  # backward loads its first read by `load_shared`
     # Set by `finish`.
     operator: Operator | None = None  # None if there is nothing to plan
     followed: Sequence[tuple[int, Operand, Geometry]] = ()

@@ -34,18 +34,12 @@ def accumulate(total: Tensor | None, term: Tensor | None) -> Tensor | None:
     return total.float().add_(term)
 
 
-def load_as(saved: Reading, read: int, grad: Tensor, part: Part | None = None) -> Tensor:
-    """In the gradient's type, which autocast may have chosen."""
-    x = saved.load(read, part)
-    return x if x.dtype is grad.dtype else x.to(grad.dtype)
-
-
 def times(grad: Tensor, read: int, saved: Reading) -> Tensor:
     """`grad * x`, in new memory."""
     geometry = saved.geometry(read)
     if geometry is not None and geometry.shape == grad.shape:
         if saved.is_scratch(read):
-            return load_as(saved, read, grad).mul_(grad)
+            return saved.load(read, dtype=grad.dtype).mul_(grad)
         return map_slices(Tensor.mul, grad, read, saved)
     return grad * saved.load(read)
 

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from actnn.codec import standardize
-from actnn.codec.format import LENGTHS, Scheme, Vectors
+from actnn.codec.format import INVERSE_SCALES, LENGTHS, NO_AXIS, SCALES, Scheme, Vectors
 from actnn.codec.geometry import Geometry
-from actnn.codec.layout import GROUP, INVERSE_SCALES, SCALES, flat
+from actnn.codec.layout import GROUP
 
 BY_CHANNEL = "channels"
 # From here on, a row's scale or a column's costs at most a bit an element.
@@ -41,10 +41,6 @@ class Style(NamedTuple):
     must_isolate: Hashable = None
 
 
-def _narrow_columns(width: int, dense: Tensor, _: object) -> Vectors:
-    return standardize.narrow_columns(flat(dense.detach()).view(-1, width))
-
-
 def _matrix(layout: Geometry, dtype: torch.dtype, width: int, outer: int = LENGTHS) -> Packing:
     """Scales each row to one size, then standardises the columns.
 
@@ -61,8 +57,9 @@ def _rows(layout: Geometry, dtype: torch.dtype, width: int) -> Packing:
         return _matrix(layout, dtype, width)
     if layout.numel < _NARROW_ELEMENTS_WORTH_THE_TIME:
         return Packing(layout, Scheme(layout.numel, dtype, rotate=True))
-    scheme = Scheme(layout.numel, dtype, SCALES, width, rotate=True)
-    return Packing(layout, scheme, axis=partial(_narrow_columns, width))
+    return Packing(
+        layout, Scheme(layout.numel, dtype, NO_AXIS, layout.numel // width, width, True, True)
+    )
 
 
 def _features(layout: Geometry, dtype: torch.dtype) -> Packing:

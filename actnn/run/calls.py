@@ -23,7 +23,8 @@ SHARES_MEMORY |= {Tensor.storage, Tensor.untyped_storage, Tensor.__dlpack__}
 SHARES_MEMORY |= set(spellings("unsafe_chunk", "unsafe_split", "unsafe_split_with_sizes"))
 SHARES_MEMORY |= set(spellings("detach"))  # `set_`, which no mode sees, can make an alias of it
 GRADIENT = Tensor.grad.__get__  # type: ignore[union-attr]
-SPECIAL = BACKWARD_CALLS | _LENDS_MEMORY | SHARES_MEMORY | {GRADIENT}
+WATCHES = {Tensor.register_hook, Tensor.retain_grad, Tensor.grad_fn.__get__}  # type: ignore[union-attr]
+SPECIAL = BACKWARD_CALLS | WATCHES | _LENDS_MEMORY | SHARES_MEMORY | {GRADIENT}
 NEVER_REPLACED = QUERIES | SPECIAL
 # Through an alias that `set_` has made, these leave the original's version as it was.
 WRITES = {Tensor.__setitem__, *spellings(*filter(is_in_place, dir(Tensor)))}

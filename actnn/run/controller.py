@@ -30,7 +30,7 @@ _LEEWAY = 1.25  # for the scatter of the estimates
 
 
 def _elements(sizes: planning.Sizes, keys: Iterable[str]) -> int:
-    return sum(sizes[key].elements for key in keys)
+    return sum(map(attrgetter("elements"), map(sizes.__getitem__, keys)))
 
 
 class Controller:

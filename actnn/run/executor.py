@@ -5,7 +5,7 @@ All here runs for every operator of every step, so it is written for few calls a
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 from weakref import ref
@@ -15,11 +15,12 @@ from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
 from actnn._torch.autograd import lazy_zeros_behind
-from actnn._torch.dispatch import is_lazy, is_ordinary
+from actnn._torch.dispatch import is_lazy, is_ordinary, stream_of
+from actnn.codec.format import AFFINE, INVERSE_SCALES
 from actnn.codec.geometry import Geometry, geometry_of
 from actnn.codec.layout import DTYPES
 from actnn.plan.actions import DEFERRED, LOSSY, Keep, Result
-from actnn.rules.rule import Operand, Pieces, Rule
+from actnn.rules.rule import Computed, Operand, Pieces, Rule
 from actnn.run import function, storing
 from actnn.run.activations import Activation, Memories, Memory, Origin, Unchanged, View
 from actnn.run.deferred import Deferrals
@@ -28,14 +29,16 @@ from actnn.run.fills import FillTracker
 from actnn.run.nodes import Nodes
 from actnn.run.step import Scope, Step
 from actnn.run.tapes import Cursor, Recorded
+from actnn.run.unwatched import Unwatched
 from actnn.run.usage import Row
 from actnn.run.weights import is_held_anyway, is_parameter, role_of
 from actnn.saved.buffers import Saved
 from actnn.saved.reading import Holdings, Kept
-from actnn.saved.sources import Codes, Constant, Fused, is_aligned
+from actnn.saved.sources import Codes, Constant, Original, Unpacked, is_aligned
 from actnn.tape import LEAST_ELEMENTS, Fills, Role
 
 _OWN_FRAMES = 4  # from the mode down to `Executor.replace`
+_MOST_BETWEEN_READERS = 1  # nodes of ours, during whose backward a rebuilt tensor may wait
 _ACTIVATION = Role.ACTIVATION
 Views = list[Any]  # a `View` for each operand that is followed, else None
 Tensors = tuple[Tensor, ...]
@@ -64,11 +67,17 @@ class Executor:
         self.cursor, self.nodes = Cursor(), Nodes()
         self.deferrals = Deferrals(self.memories)
         self.exact = ExactTensors(self.memories, self.deferrals, self.cursor.start)
+        self.unwatched = Unwatched()
+        self._latest_reader: Callable[[], Kept | None] | None = None  # of a linear layer
+        self._nodes_since = 0
 
     def close(self) -> None:
         """What no operator has released stays exact."""
         for step, row, x in self.deferrals.still_exact():
             self.exact.count(step, row, x)
+        self.deferrals.forget()
+        self.memories.clear()  # or what they keep alive would seem to be watched
+        self.unwatched.settle()
         self.forget()
 
     def forget(self) -> None:
@@ -76,6 +85,7 @@ class Executor:
         self.deferrals.forget()
         self.memories.clear()
         self.fills.clear()
+        self.unwatched.start()
         self.cursor.start()
 
     def start_block(self, inputs: Sequence[Any]) -> None:
@@ -226,7 +236,14 @@ class Executor:
         saved = recorded.saved(padded)
         if recorded.exact:
             saved = self._copy_constants(rule, recorded, step, module, tensors, reads, saved)
-        holdings = Holdings(rule, step, reads, held)
+        holdings = Holdings(rule, step, reads, held, self.unwatched.numbers)
+        self._nodes_since += 1
+        if rule.pattern is not None:
+            holdings.stream, self.unwatched.is_wanted = stream_of(tensors[0]), True
+            if rule.detached is not None:
+                saved = _detached(rule, rule.detached, tensors, reads, saved)
+        elif rule.shares_rebuild and reads[0] is not None:
+            self._follow_reader(reads[0])
         out = function.apply((out, holdings, saved), *rule.inputs_of(padded))
         if recorded.result:
             result = self.derive(rule, recorded.result, step, views, tensors, out, extras, held)
@@ -247,6 +264,22 @@ class Executor:
             if (view := views[at]) and (view[0].is_no_weight or not is_held_anyway(tensors[at])):
                 storages.append(view[0].storage)
         return (out, *others) if others else out, True
+
+    def _follow_reader(self, kept: Kept) -> None:
+        """Such as the projections to queries, keys and values, whose nodes run in a row."""
+        earlier = (
+            self._latest_reader()
+            if self._nodes_since <= _MOST_BETWEEN_READERS + 1 and self._latest_reader
+            else None
+        )
+        if (
+            earlier
+            and kept.source
+            and earlier.source is kept.source
+            and earlier.geometry is kept.geometry
+        ):
+            kept.next_reader = self._latest_reader
+        self._latest_reader, self._nodes_since = ref(kept), 0
 
     @staticmethod
     def _forward(
@@ -296,7 +329,10 @@ class Executor:
             pins = rule.setting.has_hooks or at not in rule.plain.operands  # type: ignore[union-attr]
             if pins or rule.kind:
                 source.note_reader(rule.kind, pins)
-        return Kept(source, geometry, history)
+        kept = Kept(source, geometry, history)
+        if keep.first and type(source) is Codes and source.scheme.outer == INVERSE_SCALES:
+            kept.is_own = True
+        return kept
 
     def _read_result(
         self,
@@ -324,6 +360,8 @@ class Executor:
                 step.hold(each := Saved(each), row)
             elif type(each) is Pieces:
                 each = storing.pack_pieces(step, row, rule.kind, each)
+            elif type(each) is Computed:
+                each = storing.pack_computed(step, row, rule.kind, each)
             held.append(each)
         return held
 
@@ -375,7 +413,7 @@ class Executor:
     ) -> Row:
         """Returns the call's first row."""
         for index, at, keep in recorded.exact:
-            if reads[index] is None:
+            if (kept := reads[index]) is None or kept.source is None:
                 added = self.exact.add(step, module, rule.name, tensors[at], keep.reason, False)
             else:
                 added = step.usage.rows[-1]
@@ -412,7 +450,7 @@ class Executor:
             source = root.source
             has_affine = isinstance(source, Codes) and source.scheme.affine_channels
             if has_affine and is_aligned((source, geometry), result.layout, result.dtype):
-                result.source, result.stored = Fused(source, True), now.stored  # type: ignore[union-attr]
+                result.source, result.stored = Unpacked(source, AFFINE), now.stored  # type: ignore[union-attr]
                 return result
         if copies:
             operands = []
@@ -446,6 +484,22 @@ class Executor:
         ):
             memory.keeps_alive += (alias := origin.first().detach(),)  # type: ignore[union-attr]
             origin.first = Unchanged(alias)
+
+
+def _detached(
+    rule: Rule,
+    index: int,
+    tensors: Tensors,
+    reads: list[Kept | None],
+    saved: Sequence[Tensor | None],
+) -> Sequence[Tensor | None]:
+    """Keeps an exact read's values but not the tensor, which would seem to be watched."""
+    if reads[index] is not None:
+        return saved
+    x = tensors[rule.reads[index].operand]
+    kept = reads[index] = Kept(None, None, lazy_zeros_behind(x))
+    kept.original = Original.of(x.detach())
+    return [None if place == index else each for place, each in enumerate(saved)]
 
 
 def _is_storable(out: Tensor, rule: Rule) -> bool:

@@ -41,9 +41,12 @@ class Compressed(torch.autograd.Function):
 
     @staticmethod
     @never_compiled
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        exact, holdings = ctx.saved_tensors, ctx.holdings
-        rule, step = holdings.rule, holdings.step
+    def backward(ctx: Any, grad: Any) -> tuple[Tensor | None, ...]:
+        holdings = ctx.holdings
+        if holdings is not None and (grad is None or holdings.handed):
+            return _after_shortcut(ctx, grad)
+        exact = ctx.saved_tensors
+        rule, step, task = holdings.rule, holdings.step, backward_pass_id()
         is_simple = not torch.is_grad_enabled() and is_plain_gradient(grad)
         needs, slice_bytes = ctx.needs_input_grad[1:], rule.setting.slice_bytes
         saved = Reading(holdings, exact, needs, is_simple, slice_bytes)
@@ -53,16 +56,39 @@ class Compressed(torch.autograd.Function):
         elif not retains_graph():
             ctx.holdings = None
         probe = None
-        if step.unprobed_pass != backward_pass_id():
+        if step.unprobed_pass != task:
             step.usage.backward_has_run = True
             step.enter_backward()
             probe = step.probe(grad, ctx) if is_simple else None
+        if not is_simple:
+            holdings.unwatched.clear()  # the graph that is being built reads these values too
+        elif not step.is_traced:
+            saved.node, saved.may_hand_over = ctx, step.unprobed_pass == task
         if probe is None and not is_any_autocast_on():
             return None, *rule.backward(grad, saved)
         with autocast_off(grad.device):
             return None, *(
                 _probed(probe, ctx, grad, saved) if probe else rule.backward(grad, saved)
             )
+
+
+def _after_shortcut(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+    """What later nodes have worked out for this one, and its own results for any other gradient."""
+    holdings = ctx.holdings
+    handed, holdings.handed = holdings.handed, {}
+    found = handed.pop(backward_pass_id(), [])
+    if grad is not None:
+        found.append(Compressed.backward(ctx, grad)[1:])
+    elif not retains_graph():
+        ctx.holdings = None
+    holdings.handed |= handed
+    if len(found) == 1:
+        return None, *found[0]
+    terms = (
+        [each[at] for each in found if each[at] is not None]
+        for at in range(len(holdings.rule.inputs))
+    )
+    return None, *(sum(each[1:], each[0]) if each else None for each in terms)
 
 
 apply = direct_apply(Compressed)

@@ -34,10 +34,20 @@ from actnn._torch.dispatch import (
     without_mode,
 )
 from actnn._torch.modules import forward_modules
+from actnn.plan.hardware import PRESETS
 from actnn.rules.hazards import has_outliers
 from actnn.rules.registry import COMPOSITES, MOSTLY_VIEWS, REPLACEMENTS, RULES
 from actnn.rules.rule import Operand, Rule, Setting
-from actnn.run.calls import BACKWARD_CALLS, GRADIENT, QUERIES, SHARES_MEMORY, SPECIAL, VIEWS, WRITES
+from actnn.run.calls import (
+    BACKWARD_CALLS,
+    GRADIENT,
+    QUERIES,
+    SHARES_MEMORY,
+    SPECIAL,
+    VIEWS,
+    WATCHES,
+    WRITES,
+)
 from actnn.run.checkpoints import Checkpoints
 from actnn.run.derivatives import reads_reported
 from actnn.run.exact import kind_of
@@ -101,7 +111,7 @@ class Runner(TorchFunctionMode):
                 return self._in_checkpoint(checkpoint, func, args, kwargs)
             if not is_grad_enabled():
                 return func(*args, **kwargs)
-        if next_node_number() != nodes.next or nodes.unseen:
+        if (first := next_node_number()) != nodes.next or nodes.unseen:
             if self._is_compiler_at_work():
                 return func(*args, **kwargs)
             self.others.add_unseen([*args, *kwargs.values()], self.scopes[-1])
@@ -119,7 +129,9 @@ class Runner(TorchFunctionMode):
                 return body_of(func)(*args, **kwargs)
         else:
             out = self._leave(func, args, kwargs, None, "no rule")
-        nodes.next = next_node_number()
+        nodes.next = end = next_node_number()
+        if end != first and (self.executor.unwatched.is_wanted or func in MOSTLY_VIEWS):
+            self.executor.unwatched.note(args, out, first, end)
         return out
 
     def _is_compiler_at_work(self) -> bool:
@@ -172,13 +184,14 @@ class Runner(TorchFunctionMode):
         except (RuntimeError, TypeError, IndexError):  # sparse or nested, or with no hash
             return self._leave(func, args, kwargs, out, _why_unusual(args, kwargs))
         if rule is None:
-            slice_bytes = scope.tapes.hardware(tensors[0].device).slice_bytes if tensors else 0
+            hardware = scope.tapes.hardware(tensors[0].device) if tensors else PRESETS["cpu"]
             setting = Setting(
                 is_any_autocast_on(),
                 hooks is not None,
                 self.is_tracing,
-                slice_bytes,
+                hardware.slice_bytes,
                 scope.tapes.group_size,
+                hardware.launch_seconds > 0,
             )
             rule = self._new_rule(func, args, kwargs, tensors, setting, signature)
         executor = self.executor
@@ -365,6 +378,9 @@ class Runner(TorchFunctionMode):
     def _special(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if func in BACKWARD_CALLS:
             return self._backward(func, args, kwargs)
+        if func in WATCHES:
+            self.executor.unwatched.watch(args[0])
+            return func(*args, **kwargs)
         if func == GRADIENT:
             if self._lossy_read and not isinstance(args[0], nn.Parameter) and _is_in_forward():
                 raise self.scopes[-1].refusal(self._lossy_read)

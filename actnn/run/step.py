@@ -174,8 +174,14 @@ class Step:
         buffer = format.pack(dense, self.next_seed(), axis, affine)
         if len(self._entries) in SAMPLED_POSITIONS:
             self.sample(entry, dense)
+        return self.adopt(buffer, format, packing, entry, row)
+
+    def adopt(
+        self, buffer: Tensor, format: Format, packing: Packing, entry: Entry, row: Row
+    ) -> Codes:
+        """Takes charge of a buffer that has just been packed."""
         codes = Codes(buffer, format, packing.layout, packing.isolates, entry)
-        if not self.hold(codes, row, self.form.offload and offloading.is_worthwhile(dense)):
+        if not self.hold(codes, row, self.form.offload and offloading.is_worthwhile(buffer)):
             entry.can_repack = False
         return codes
 

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from actnn._torch.dispatch import is_traced
-from actnn.codec.format import EXACT, NO_VECTORS
+from actnn.codec.format import EXACT, NO_VECTORS, format_for
 from actnn.codec.geometry import Geometry, geometry_of
 from actnn.codec.layout import GROUP, copied, with_strides
 from actnn.codec.projection import Projection
 from actnn.plan.actions import Derive, Instruction, Join, Pack, PackOperand, Share
 from actnn.rules import styles
-from actnn.rules.rule import Pieces, Prepared, Reader
+from actnn.rules.rule import Computed, Pieces, Prepared, Reader
 from actnn.rules.styles import Packing, Style
 from actnn.run.activations import Activation, Memories, View
 from actnn.run.step import Form, Step
@@ -151,8 +151,11 @@ def _pack(job: Job, activation: Activation, elements: Tensor) -> Source:
     if packing.axis:
         axis = packing.axis(elements, extras)
         if packing.scheme.affine_channels:
-            bias, weight = [None if x is None else tensors[x.position] for x in reader.affine]
-            affine = bias, weight
+            bias, weight = reader.affine
+            affine = (
+                tensors[bias.position] if bias else None,
+                tensors[weight.position] if weight else None,
+            )
     entry = step.entry(row, prepared.size)
     source: Source
     source = codes = step.pack(elements, packing, prepared.formats, entry, row, axis, affine)
@@ -212,3 +215,14 @@ def pack_pieces(step: Step, row: Row, kind: Kind, pieces: Pieces) -> list[Kept]:
         kept.append(Kept(step.pack(dense, packing, {}, entry, row, axis), packing.layout, None))
         del dense
     return kept
+
+
+def pack_computed(step: Step, row: Row, kind: Kind, computed: Computed) -> list[Kept]:
+    inputs, formula, layout, exact_dtype, style = computed
+    entry = step.entry(row, Size(layout.numel, exact_dtype.itemsize, kind))
+    packing = packing_for(
+        style, layout, exact_dtype if entry.bits == EXACT else torch.float32, step.form
+    )
+    format = format_for(packing.scheme, entry.bits, inputs[0].device)
+    buffer = format.pack_formula(inputs, formula, step.next_seed())
+    return [Kept(step.adopt(buffer, format, packing, entry, row), layout, None)]

@@ -8,13 +8,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from actnn._torch.autograd import lazy_zeros_behind
-from actnn._torch.dispatch import is_traced
+from actnn._torch.autograd import lazy_zeros_behind, retains_graph
+from actnn._torch.dispatch import is_traced, stream_of
 from actnn.codec.geometry import Geometry
 from actnn.codec.layout import ceil_div, flat, with_strides
+from actnn.codec.programs.terms import Formula
 from actnn.saved.buffers import Saved
 from actnn.saved.entry import Entry
-from actnn.saved.sources import Codes, Context, Original, Source
+from actnn.saved.fusion import Fusion
+from actnn.saved.sources import Codes, Context, Original, Source, fused
 
 _MOST_SLICES = 16
 
@@ -52,11 +54,24 @@ def split(dim: int, length: int, nbytes: int, slice_bytes: int) -> list[Part]:
 class Kept:
     """A tensor that backward reads: a view of a source, or without one, the original."""
 
-    __slots__ = ("__weakref__", "geometry", "history", "original", "source")
+    __slots__ = (
+        "__weakref__",
+        "geometry",
+        "history",
+        "is_own",
+        "next_reader",
+        "original",
+        "rebuilt",
+        "source",
+    )
 
     def __init__(self, source: Source | None, geometry: Any, history: History | None) -> None:
         self.source, self.geometry, self.history = source, geometry, history
         self.original: Original | None = None
+        self.is_own = False  # it was packed for this node, with this node's statistics
+        # A node whose backward comes next and reads the same, and what this one was left by such.
+        self.next_reader: Callable[[], Kept | None] | None = None
+        self.rebuilt: tuple[Tensor, int | None] | None = None  # with its stream
 
     @property
     def entries(self) -> tuple[Entry, ...]:
@@ -99,11 +114,20 @@ class Holdings:
     """All that one of our nodes holds, beside the exact tensors that autograd saves for it."""
 
     output: Original | None = None  # replaces reads and extras, if another node keeps it anyway
+    stream: int | None = None  # on which it runs, if a shortcut may pass it
 
     def __init__(
-        self, rule: Any, step: Any, reads: Sequence[Kept | None], extras: Sequence[Any]
+        self,
+        rule: Any,
+        step: Any,
+        reads: Sequence[Kept | None],
+        extras: Sequence[Any],
+        unwatched: set[int],
     ) -> None:
         self.rule, self.step = rule, step
+        self.unwatched = unwatched  # the numbers of nodes whose gradient nobody can ask for
+        # By backward pass, the gradients that later nodes have worked out for this one.
+        self.handed: dict[int, list[Sequence[Tensor | None]]] = {}
         self.reads = reads  # None where the tensor is exact
         self.extras = extras  # what the rule's forward has made, each `Saved` or a list of `Kept`
 
@@ -131,6 +155,9 @@ class Holdings:
 class Reading(Context):
     """What a rule's backward gets. It names a tensor by the number of its read."""
 
+    node: Any = None  # the running one, if it may take shortcuts
+    may_hand_over = False  # and do the work of earlier nodes
+
     def __init__(
         self,
         holdings: Holdings,
@@ -146,16 +173,56 @@ class Reading(Context):
 
     def for_trial(self, disturbed: Entry | None, needs: tuple[bool, ...]) -> Reading:
         other = Reading(self.holdings, self.exact, needs, self.is_simple, self.slice_bytes)
-        other.disturbed, other.stand_ins = disturbed, {}
+        other.disturbed, other.stand_ins, other.node = disturbed, {}, self.node
         return other
 
-    def load(self, read: int, part: Part | None = None) -> Tensor:
+    def load(self, read: int, part: Part | None = None, dtype: torch.dtype | None = None) -> Tensor:
+        """`dtype` is that of the gradient, which autocast may have chosen."""
         kept = self.holdings.reads[read]
         if kept is None:
-            return self.exact[read] if part is None else part.of(self.exact[read])
-        if part is None and self.is_simple and (source := kept.source) and not source.original:
-            return source.read(self, kept.geometry)
-        return kept.load(self, part)
+            x = self.exact[read] if part is None else part.of(self.exact[read])
+        elif part is None and self.is_simple and (source := kept.source) and not source.original:
+            is_cast = (
+                dtype is not None and dtype is not source.dtype and self.fusion(read) is not None
+            )
+            cast = fused(source, self, kept.geometry, dtype) if dtype and is_cast else None
+            x = source.read(self, kept.geometry) if cast is None else cast
+        else:
+            x = kept.load(self, part)
+        return x if dtype is None or x.dtype is dtype else x.to(dtype)
+
+    def load_shared(self, read: int, dtype: torch.dtype) -> Tensor:
+        """For a backward that only reads it: one rebuild serves readers that follow each other."""
+        kept = self.holdings.reads[read]
+        if kept is None or not self.is_simple or self.disturbed:
+            return self.load(read, dtype=dtype)
+        (x, stream), kept.rebuilt = kept.rebuilt or (None, None), None
+        if x is None or x.dtype is not dtype or stream != stream_of(x):
+            x = self.load(read, dtype=dtype)
+        # A retained graph would hold it for good if that node were not to run.
+        if kept.next_reader and (reader := kept.next_reader()) and not retains_graph():
+            reader.rebuilt = x, stream_of(x)
+        return x
+
+    def fusion(self, read: int) -> Fusion | None:
+        """For a launch in the memory order of a read that is all of a stored value."""
+        kept = self.holdings.reads[read]
+        if kept is None or not self.is_simple or self.after is not None:
+            return None
+        source, geometry = kept.source, kept.geometry
+        is_whole = (
+            source
+            and not source.original
+            and geometry.is_dense
+            and geometry.numel == source.layout.numel
+        )
+        return Fusion(self, geometry) if is_whole else None
+
+    def formula(self, read: int, fusion: Fusion) -> Formula | None:
+        kept = self.holdings.reads[read]
+        if kept is None or kept.source is None or kept.source.original:
+            return fusion.tensor(self.load(read))
+        return kept.source.formula_in(fusion, kept.geometry)
 
     def extra(self, index: int) -> Tensor:
         tensor: Tensor = self.holdings.extras[index].get()

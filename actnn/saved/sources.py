@@ -15,11 +15,14 @@ from torch import Tensor
 
 from actnn._torch.autograd import version_of
 from actnn.codec import masks
-from actnn.codec.format import EXACT, Format, format_for
+from actnn.codec.format import AFFINE, EXACT, VALUE, Format, format_for
 from actnn.codec.geometry import Geometry, geometry_of
 from actnn.codec.layout import GROUP, ceil_div, copied, flat, stretch, with_strides
+from actnn.codec.programs import terms
+from actnn.codec.programs.terms import Formula
 from actnn.saved.buffers import Saved
 from actnn.saved.entry import TRIAL_BITS, Entry
+from actnn.saved.fusion import Fusion
 from actnn.tape import Form, Kind
 
 
@@ -56,6 +59,17 @@ class Source:
             return self.whole(context)
         shape, strides, offset = geometry
         return self.build(context, offset, geometry.end).as_strided(shape, strides)
+
+    def formula(self, fusion: Fusion) -> Formula | None:
+        """Of all its elements, in its own memory order, if one launch can work them out."""
+        return None
+
+    def formula_in(self, fusion: Fusion, geometry: Geometry) -> Formula | None:
+        """Of a view of it, in the fusion's memory order."""
+        is_aligned = self.layout is geometry is fusion.layout or fusion.is_aligned(
+            self.layout, geometry
+        )
+        return self.formula(fusion) if is_aligned else None
 
     def note_reader(self, kind: Kind, pins: bool) -> None:
         """One that `pins` could not read the original in place of the codes."""
@@ -134,6 +148,9 @@ class Constant(Saved, Source):
     def build(self, context: Context, start: int, stop: int) -> Tensor:
         return stretch(flat(self.whole(context)), start, stop)
 
+    def formula_in(self, fusion: Fusion, geometry: Geometry) -> Formula | None:
+        return fusion.tensor(self.whole(fusion.context), geometry)
+
 
 class Codes(Saved, Source):
     """A packed value."""
@@ -150,42 +167,40 @@ class Codes(Saved, Source):
         entry.pieces.append(weakref.ref(self))
 
     def whole(self, context: Context) -> Tensor:
-        return self.unpack_whole(context, self.zeros, False, None)
+        return self.unpack_whole(context, self.zeros, VALUE)
 
-    def unpack_whole(
-        self, context: Context, mask: Saved | None, affine: bool, addend: Source | None
-    ) -> Tensor:
+    def unpack_whole(self, context: Context, mask: Saved | None, stage: int) -> Tensor:
         is_special = context.disturbed or self.entries[0].on_read
         format, buffer = self._contents(context) if is_special else (self.format, self.get())
         shape, strides, _ = self.layout
-        if addend is None:
-            out = buffer.new_empty_strided(shape, strides, dtype=self.dtype)
-        elif addend.layout is self.layout:
-            out = addend.whole(context)
-        else:
-            out = addend.build(context, 0, self.layout.numel).as_strided(shape, strides)
-        format.unpack(buffer, out, 0, addend is not None, mask.get() if mask else None, affine)
+        out = buffer.new_empty_strided(shape, strides, dtype=self.dtype)
+        format.unpack(buffer, out, 0, mask.get() if mask else None, stage)
         return out
 
     def build(self, context: Context, start: int, stop: int) -> Tensor:
-        return self.unpack(context, start, stop, self.zeros)
+        return self.unpack(context, start, stop, self.zeros, VALUE)
 
     def unpack(
-        self,
-        context: Context,
-        start: int,
-        stop: int,
-        mask: Saved | None,
-        affine: bool = False,
-        addend: Source | None = None,
+        self, context: Context, start: int, stop: int, mask: Saved | None, stage: int
     ) -> Tensor:
         (format, buffer), first = self._contents(context), start - start % GROUP
-        if addend is None:
-            out = buffer.new_empty(stop - first, dtype=self.dtype)
-        else:
-            out = addend.build(context, first, stop)
-        format.unpack(buffer, out, first, addend is not None, mask.get() if mask else None, affine)
+        out = buffer.new_empty(stop - first, dtype=self.dtype)
+        format.unpack(buffer, out, first, mask.get() if mask else None, stage)
         return out[start - first :] if start > first else out
+
+    def formula(self, fusion: Fusion, stage: int = VALUE) -> Formula | None:
+        if (
+            self.original
+            or not self.format.has_terms
+            or (self.zeros and stage not in (VALUE, AFFINE))
+        ):
+            return None
+        is_special = fusion.context.disturbed or self.entries[0].on_read
+        format, buffer = self._contents(fusion.context) if is_special else (self.format, self.get())
+        if not format.has_terms or (fusion and buffer.get_device() != fusion[0].get_device()):
+            return None
+        formula = format.formula(fusion, buffer, stage)
+        return _masked(formula, self.zeros, fusion) if self.zeros and stage == VALUE else formula
 
     def imply_mask(self) -> None:
         """Of an exact ReLU's result, which tells its own mask. PyTorch keeps none either."""
@@ -232,6 +247,21 @@ class Codes(Saved, Source):
         return context.stand_ins[self]
 
 
+def _masked(formula: Formula, mask: Saved, fusion: Fusion) -> Formula:
+    return terms.masked, formula, fusion.slot(mask.get())
+
+
+def fused(source: Source, context: Context, layout: Geometry, dtype: torch.dtype) -> Tensor | None:
+    """A dense view of the whole value, as any type, if one launch can rebuild it."""
+    if context.after is not None or not (
+        formula := source.formula(fusion := Fusion(context, layout))
+    ):
+        return None
+    out = fusion.new(dtype)
+    fusion.run((terms.store_finite, formula, dtype), 0, layout.numel, out)
+    return out
+
+
 def _with_more_noise(format: Format, buffer: Tensor) -> tuple[Format, Tensor]:
     """By `Entry.trial_variance`."""
     scheme, bits = format.scheme, format.bits
@@ -245,30 +275,24 @@ def _with_more_noise(format: Format, buffer: Tensor) -> tuple[Format, Tensor]:
     return format_for(scheme, bits, format.device), buffer
 
 
-class Fused(Source):
-    """`mask * (addend + root * weight + bias)`, any part optional, in the one pass of unpacking.
+class Unpacked(Source):
+    """A norm's output, or any value under a mask, or both: unpacking can do that in any format."""
 
-    That is the output of a norm, and with a residual sum and ReLU, of a convolutional block.
-    """
-
-    def __init__(
-        self, root: Codes, affine: bool, addend: Source | None = None, mask: Saved | None = None
-    ) -> None:
-        self.layout, self.dtype = root.layout, root.dtype
-        self.root, self.affine, self.addend, self.mask = root, affine, addend, mask
-        self.entries = root.entries
-        if addend:
-            self.inherit((root, addend))
-        elif not affine:
-            self.isolates = root.isolates
-        if affine:  # a slice far below the norm's epsilon has the noise of a full-sized one
-            self.isolates = None
+    def __init__(self, root: Codes, stage: int, mask: Saved | None = None) -> None:
+        self.layout, self.dtype, self.entries = root.layout, root.dtype, root.entries
+        self.root, self.stage, self.mask = root, stage, mask
+        # A slice far below a norm's epsilon has the noise of a full-sized one.
+        self.isolates = root.isolates if stage == VALUE else None
 
     def whole(self, context: Context) -> Tensor:
-        return self.root.unpack_whole(context, self.mask, self.affine, self.addend)
+        return self.root.unpack_whole(context, self.mask, self.stage)
 
     def build(self, context: Context, start: int, stop: int) -> Tensor:
-        return self.root.unpack(context, start, stop, self.mask, self.affine, self.addend)
+        return self.root.unpack(context, start, stop, self.mask, self.stage)
+
+    def formula(self, fusion: Fusion) -> Formula | None:
+        formula = self.root.formula(fusion, self.stage)
+        return _masked(formula, self.mask, fusion) if formula and self.mask else formula
 
 
 class Recipe(NamedTuple):
@@ -284,9 +308,15 @@ class Recipe(NamedTuple):
     whole_dims: tuple[int, ...] = ()
     passes: float = 1.0
     form: Form = Form.PLAIN
+    # The same as a formula, less its last arguments: the operands, and the slot of any mask.
+    formula: Formula | None = None
 
 
-COPY = Recipe(lambda x: x, passes=0.5)
+def _same(x: Any) -> Any:
+    return x
+
+
+COPY = Recipe(_same, passes=0.5, formula=(_same,))
 
 
 def _slabs(start: int, stop: int, layout: Geometry, outer: int) -> tuple[int, int]:
@@ -329,12 +359,31 @@ class Derived(Source):
             return self.whole(context)
         return super().read(context, geometry)
 
+    def formula(self, fusion: Fusion) -> Formula | None:
+        if (formula := self.recipe.formula) is None:
+            return None
+        outer, fusion.layout = fusion.layout, self.layout
+        for source, geometry in self.operands:
+            if (operand := source.formula_in(fusion, geometry)) is None:
+                formula = None
+                break
+            formula += (operand,)
+        fusion.layout = outer
+        return (*formula, fusion.slot(self.mask.get())) if formula and self.mask else formula
+
     def whole(self, context: Context) -> Tensor:
+        if (out := fused(self, context, self.layout, self.dtype)) is not None:
+            return out
         operands = [source.read(context, geometry) for source, geometry in self.operands]
         return self._computed(operands, self.layout.shape, 0)
 
     def build(self, context: Context, start: int, stop: int) -> Tensor:
         dim, layout = self._outer, self.layout
+        if context.after is None and (formula := self.formula(fusion := Fusion(context, layout))):
+            first = start - start % GROUP
+            out = fusion[0].new_empty(stop - first, dtype=self.dtype)
+            fusion.run((terms.store_finite, formula, self.dtype), first, stop, out)
+            return stretch(out, start - first, stop - first)
         low, high = _slabs(start, stop, layout, dim) if self._splits else (0, layout.shape[dim])
         if high - low == layout.shape[dim]:
             return stretch(flat(self.whole(context)), start, stop)
@@ -366,15 +415,12 @@ def derived(
     dtype: torch.dtype,
     mask: Saved | None,
 ) -> Source:
-    """Within the pass that unpacks an operand, if it can be."""
-    if recipe.form == Form.MASK:
-        if term := _open_unpacking(operands[0], layout, dtype):
-            return Fused(*term, mask)
-    elif recipe.form == Form.SUM:
-        for one, other in (operands, operands[::-1]):
-            term = _open_unpacking(one, layout, dtype)
-            if term and term[2] is None and is_aligned(other, layout, dtype):
-                return Fused(term[0], term[1], other[0])
+    if recipe.form == Form.MASK and is_aligned(operands[0], layout, dtype):
+        source = operands[0][0]
+        if isinstance(source, Unpacked) and source.mask is None:
+            return Unpacked(source.root, source.stage, mask)
+        if isinstance(source, Codes) and source.zeros is None:
+            return Unpacked(source, VALUE, mask)
     return Derived(recipe, operands, layout, dtype, mask)
 
 
@@ -384,19 +430,6 @@ def is_aligned(operand: Window, layout: Geometry, dtype: torch.dtype) -> bool:
     if source.dtype is not dtype or not source.entries:
         return False
     return source.layout.numel == layout.numel and (geometry is layout or geometry.is_like(layout))
-
-
-def _open_unpacking(
-    operand: Window, layout: Geometry, dtype: torch.dtype
-) -> tuple[Codes, bool, Source | None] | None:
-    """The root, affine and addend of an unpacking that has not come to its last step, the mask."""
-    source = operand[0]
-    if is_aligned(operand, layout, dtype):
-        if isinstance(source, Fused):
-            return None if source.mask else (source.root, source.affine, source.addend)
-        if isinstance(source, Codes) and source.zeros is None:
-            return source, False, None
-    return None
 
 
 class Concatenated(Source):

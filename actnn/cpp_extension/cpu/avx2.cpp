@@ -1,7 +1,7 @@
 // The steps of the kernels in AVX2, FMA and F16C. Only this file is compiled for them.
 #include <immintrin.h>
 
-#include "groups.h"
+#include "instantiation.h"
 
 namespace {
 
@@ -67,26 +67,27 @@ struct Avx2 {
   }
 
   template <class T>
-  static ACTNN_INLINE auto streamed_to(T* out) {
-    if constexpr (std::is_same_v<T, float>)
-      return [out](int i, __m256 x) { _mm256_stream_ps(out + i, x); };
+  static ACTNN_INLINE Floats read_vector(const T* in) {
+    return load(in);
+  }
+
+  template <class T>
+  static ACTNN_INLINE void write_vector(T* out, Floats x) {
+    store(out, x);
+  }
+
+  template <class T>
+  static ACTNN_INLINE void stream_vector(T* out, Floats x) {
+    if constexpr (sizeof(T) == sizeof(float))
+      _mm256_stream_ps(out, x);
     else
-      return to(out);
+      store(out, x);
   }
 
   static void finish_streaming() { _mm_sfence(); }
 
-  static ACTNN_INLINE __m256 read(const float* in) { return load(in); }
-
-  static ACTNN_INLINE __m256 masked(__m256 x, const uint8_t* bits, int i) {
-    return _mm256_blendv_ps(_mm256_setzero_ps(), x, bits_as_signs(bits[i / 8]));
-  }
-
-  template <class Sink>
-  static ACTNN_INLINE auto clamped(float largest, Sink sink) {
-    return [=](int i, __m256 x) {  // min and max pass on a NaN in their second operand
-      sink(i, _mm256_max_ps(_mm256_set1_ps(-largest), _mm256_min_ps(_mm256_set1_ps(largest), x)));
-    };
+  static ACTNN_INLINE Floats masked(Floats x, uint8_t bits) {
+    return _mm256_blendv_ps(_mm256_setzero_ps(), x, bits_as_signs(bits));
   }
 
   template <class T, class Sink>
@@ -126,15 +127,12 @@ struct Avx2 {
     if (_mm256_movemask_ps(nan)) lowest = NAN;
   }
 
-  template <class T>
-  static ACTNN_INLINE void encode(const float* x, Encoder e, uint32_t key, int bits, uint32_t* out,
-                                  uintptr_t upcoming) {
+  static ACTNN_INLINE void encode(const float* x, Encoder e, uint32_t key, int bits,
+                                  uint32_t* out) {
     const auto level = [&](int i) {
       return _mm256_cvtps_epi32((load(x + i) - e.offset) * e.gain + e.fine);
     };
     const auto codes = [&](int i) {
-      for (size_t line = 0; line < 32 * sizeof(T); line += 64)
-        _mm_prefetch(reinterpret_cast<const char*>(upcoming + i * sizeof(T) + line), _MM_HINT_T0);
       const __m256i noise = noise_of(key, i / 4), zero = _mm256_setzero_si256();
       const __m256i low = _mm256_add_epi16(_mm256_packus_epi32(level(i), level(i + 8)),
                                            _mm256_unpacklo_epi8(noise, zero));
@@ -150,9 +148,10 @@ struct Avx2 {
       quads[2 * block + 1] = (Words)_mm256_permute2x128_si256(front, back, 0x31);
     }
     with_bits(bits, [&](auto width) {
-      Words words[width];
-      squeeze<width>(quads, words);
-      for (int w = 0; w < width; ++w) _mm256_storeu_si256((__m256i*)out + w, (__m256i)words[w]);
+      constexpr int kBits = decltype(width)::kBits;
+      Words words[kBits];
+      squeeze<kBits>(quads, words);
+      for (int w = 0; w < kBits; ++w) _mm256_storeu_si256((__m256i*)out + w, (__m256i)words[w]);
     });
   }
 
@@ -161,9 +160,10 @@ struct Avx2 {
                                   uint32_t key, Sink sink) {
     Words quads[8];
     with_bits(bits, [&](auto width) {
-      Words words[width];
-      for (int w = 0; w < width; ++w) words[w] = (Words)_mm256_loadu_si256((const __m256i*)in + w);
-      spread<width>(words, quads);
+      constexpr int kBits = decltype(width)::kBits;
+      Words words[kBits];
+      for (int w = 0; w < kBits; ++w) words[w] = (Words)_mm256_loadu_si256((const __m256i*)in + w);
+      spread<kBits>(words, quads);
     });
     const __m256i zero = _mm256_setzero_si256();
     const auto write = [&](int i, __m256i levels) {

@@ -36,4 +36,16 @@ ACTNN_INLINE void assign(Float16& out, float value) {
   out.bits = uint16_t(magnitude | (bit_cast<uint32_t>(value) >> 16 & 0x8000u));
 }
 
+struct HostAccess {
+  template <class T>
+  static ACTNN_INLINE float load(const T* in) {
+    return to_float(*in);
+  }
+
+  template <class T>
+  static ACTNN_INLINE void store(T* out, float x) {
+    assign(*out, x);
+  }
+};
+
 }  // namespace

@@ -1,32 +1,30 @@
-// What the CPU interface needs from an instruction set: the kernels, on a range of groups.
+// What the CPU interface needs from an instruction set: the kernels, on a range of their work.
 #pragma once
 
-#include "../actnn.h"
-#include "../jobs.h"
+#include "actnn.h"
 
-struct PackJob {
-  actnn_format format;
-  const void* values;
+// What an interpreter keeps for each step.
+struct StepState {
+  alignas(32) float signs[64];
+  const float* values;
   uint64_t seed;
-  uint8_t* payload;
 };
 
-struct UnpackJob {
-  actnn_format format;
-  const uint8_t* payload;
-  int64_t start, stop;
-  bool add;
-  const uint8_t* mask;
-  void* out;
+// A register has spare room at its end, because steps work on whole vectors.
+constexpr int kSpareFloats = 16;
+
+struct ProgramJob {
+  const Program* program;
+  const Call* call;
+  StepState* states;
+  float* registers;
 };
 
 struct Kernels {
-  void (*pack)(const PackJob&, int64_t first_group, int64_t end_group);
-  void (*unpack)(const UnpackJob&, int64_t first_group, int64_t end_group);
+  void (*run)(const ProgramJob&, int64_t first_part, int64_t end_part);
   void (*pack_mask)(const PackMaskJob&, int64_t first_group, int64_t end_group);
   void (*apply_mask)(const ApplyMaskJob&, int64_t first_group, int64_t end_group);
-  void (*scale_rows)(const ScalesJob&, int64_t first_row, int64_t end_row);
-  void (*scale_columns)(const ScalesJob&, int64_t first_group, int64_t end_group);
+  void (*scale_columns)(const ColumnsJob&);
 };
 
 extern const Kernels kPortableKernels;

@@ -1,6 +1,5 @@
 // The steps of the kernels for any little-endian processor, as loops a compiler can vectorise.
-#include "conversions.h"
-#include "groups.h"
+#include "instantiation.h"
 
 namespace {
 
@@ -11,21 +10,27 @@ struct Portable {
   }
 
   template <class T>
-  static auto streamed_to(T* out) {
-    return to(out);
+  static Floats read_vector(const T* in) {
+    Floats x = {};
+    for (int i = 0; i < kWidth; ++i) x[i] = to_float(in[i]);
+    return x;
+  }
+
+  template <class T>
+  static void write_vector(T* out, Floats x) {
+    for (int i = 0; i < kWidth; ++i) assign(out[i], x[i]);
+  }
+
+  template <class T>
+  static void stream_vector(T* out, Floats x) {
+    write_vector(out, x);
   }
 
   static void finish_streaming() {}
 
-  static float read(const float* in) { return *in; }
-
-  static float masked(float x, const uint8_t* bits, int i) {
-    return bits[i / 8] >> i % 8 & 1 ? x : 0.0f;
-  }
-
-  template <class Sink>
-  static auto clamped(float top, Sink sink) {
-    return [=](int i, float x) { sink(i, x > top ? top : x < -top ? -top : x); };
+  static Floats masked(Floats x, uint8_t bits) {
+    for (int i = 0; i < kWidth; ++i) x[i] = bits >> i & 1 ? x[i] : 0.0f;
+    return x;
   }
 
   template <class T, class Sink>
@@ -69,8 +74,7 @@ struct Portable {
     memcpy(bytes, quads, kGroup);
   }
 
-  template <class>
-  static void encode(const float* x, Encoder e, uint32_t key, int bits, uint32_t* out, uintptr_t) {
+  static void encode(const float* x, Encoder e, uint32_t key, int bits, uint32_t* out) {
     uint8_t codes[kGroup];
     noise(key, codes);
     for (int i = 0; i < kGroup; ++i) {
@@ -80,7 +84,7 @@ struct Portable {
     for (int lane = 0; lane < kLanes; ++lane) {
       uint32_t quads[8];
       for (int q = 0; q < 8; ++q) memcpy(&quads[q], codes + 4 * quad_index(lane, q), 4);
-      with_bits(bits, [&](auto width) { store_lane<width>(quads, out, 0, lane); });
+      store_lane(quads, out, {0, bits}, lane);
     }
   }
 
@@ -90,7 +94,7 @@ struct Portable {
     uint8_t codes[kGroup], bytes[kGroup];
     for (int lane = 0; lane < kLanes; ++lane) {
       uint32_t quads[8] = {};
-      with_bits(bits, [&](auto width) { load_lane<width>(in, 0, lane, quads); });
+      load_lane(in, {0, bits}, lane, quads);
       for (int q = 0; q < 8; ++q) memcpy(codes + 4 * quad_index(lane, q), &quads[q], 4);
     }
     dither ? noise(key, bytes) : void(memset(bytes, 255, kGroup));

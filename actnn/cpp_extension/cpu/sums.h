@@ -1,41 +1,40 @@
-// The sums behind the scales of a matrix, as loops that a compiler can vectorise.
+// The sums behind the scales of a matrix's columns, as loops that a compiler can vectorise.
 #pragma once
 
 #include "../scales.h"
-#include "conversions.h"
+#include "groups.h"
 
 namespace {
 
-template <class T>
-void scale_rows(const ScalesJob& job, int64_t first, int64_t end) {
-  constexpr int kSums = 32;  // independent ones, since a compiler may not reorder a sum
-  for (int64_t row = first; row < end; ++row) {
-    const T* x = static_cast<const T*>(job.values) + row * job.width;
-    float squares[kSums] = {}, total = 0;
-    int64_t at = 0;
-    for (; at + kSums <= job.width; at += kSums)
-      for (int k = 0; k < kSums; ++k) squares[k] += to_float(x[at + k]) * to_float(x[at + k]);
-    for (; at < job.width; ++at) total += to_float(x[at]) * to_float(x[at]);
-    for (float each : squares) total += each;
-    store_row(job, row, total);
-  }
-}
-
-template <class T>
-void scale_columns(const ScalesJob& job, int64_t first, int64_t end) {
-  for (int64_t group = first; group < end; ++group) {
-    const int count = int(least(kGroup, job.width - group * kGroup));
-    float sums[kGroup] = {}, squares[kGroup] = {};
-    for (int64_t row = 0; row < job.rows; row += job.stride) {
-      const RowTerms terms = terms_of(job, row);
-      const T* values = static_cast<const T*>(job.values) + row * job.width + group * kGroup;
-      for (int i = 0; i < count; ++i) {
-        const float x = affine<true>(to_float(values[i]), terms.centre, terms.factor);
-        sums[i] += x, squares[i] += x * x;
+// Rows are read whole where their lengths are needed, and then lie in the cache for the columns.
+template <class Isa, class T>
+void scale_columns(const ColumnsJob& job) {
+  float* __restrict sums = job.terms, * __restrict squares = job.terms + job.width;
+  memset(job.terms, 0, 2 * job.width * sizeof(float));
+  alignas(32) float buffer[kGroup];
+  for (int64_t row = 0; row < job.rows; ++row) {
+    const auto for_each_group = [&](auto body) {
+      const T* values = static_cast<const T*>(job.values) + row * job.stride;
+      for (int64_t at = 0; at < job.width; at += kGroup) {
+        const int count = int(least(kGroup, job.width - at));
+        body(at, count, widen_group<Isa>(values + at, count, buffer));
       }
-    }
-    for (int i = 0; i < count; ++i) store_column(job, group * kGroup + i, sums[i], squares[i]);
+    };
+    float total = 0;
+    if (job.how == kByOwnLengths)
+      for_each_group([&](int64_t, int count, const float* x) { total += sum_of(x, x, count); });
+    const RowTerms terms =
+        job.how == kByOwnLengths ? by_length(sqrtf(total)) : given_terms<HostAccess>(job, row);
+    for_each_group([&](int64_t at, int count, const float* x) {
+      for (int i = 0; i < count; ++i) {
+        const float y = (x[i] - terms.centre) * terms.factor;
+        sums[at + i] += y, squares[at + i] += y * y;
+      }
+    });
   }
+  const float floor = floor_of(job, sum_of(squares, nullptr, job.width));
+  for (int64_t column = 0; column < job.width; ++column)
+    store_column(job, column, job.terms[column], job.terms[job.width + column], floor);
 }
 
 }  // namespace

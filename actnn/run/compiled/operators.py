@@ -23,7 +23,7 @@ from actnn.rules.styles import Packing
 from actnn.saved import offloading
 from actnn.saved.buffers import Saved
 from actnn.saved.entry import Entry
-from actnn.saved.sources import Codes, Context, Mask, Source
+from actnn.saved.sources import Codes, Context
 
 _SCHEME = "ScalarType dtype, str rounding, SymInt[] numbers"
 _NUMBERS = tuple(name for name in Scheme._fields if name not in ("dtype", "rounding"))
@@ -85,19 +85,17 @@ def keep(values: Tensor, site: int, offloads: bool, *rest: Any) -> Tensor:
 
 
 @operator(
-    f"(Tensor buffer, Tensor after, Tensor? mask, bool affine, {_SCHEME}) -> Tensor",
-    lambda buffer, after, mask, affine, dtype, _, numbers: after.new_empty(numbers[0], dtype=dtype),
+    f"(Tensor buffer, Tensor after, Tensor? mask, int stage, {_SCHEME}) -> Tensor",
+    lambda buffer, after, mask, stage, dtype, _, numbers: after.new_empty(numbers[0], dtype=dtype),
     torch.Tag.cudagraph_unsafe,
 )
-def rebuild(buffer: Tensor, after: Tensor, mask: Tensor | None, affine: bool, *rest: Any) -> Tensor:
+def rebuild(buffer: Tensor, after: Tensor, mask: Tensor | None, stage: int, *rest: Any) -> Tensor:
     if (entry := getattr(buffer.untyped_storage(), ENTRY, None)) and entry.on_read:
         entry.on_read(entry)
     scheme, buffer = _scheme(*rest), offloading.to_device(buffer, after.device)
     formats = (format_for(scheme, bits, after.device) for bits in reversed(WIDTHS))
     out = after.new_empty(scheme.elements, dtype=scheme.dtype)
-    next(each for each in formats if each.nbytes == len(buffer)).unpack(
-        buffer, out, 0, False, mask, affine
-    )
+    next(each for each in formats if each.nbytes == len(buffer)).unpack(buffer, out, 0, mask, stage)
     return out
 
 
@@ -126,13 +124,8 @@ class TracedCodes(Codes):
         start: int,
         stop: int,
         mask: Saved | None,
-        affine: bool = False,
-        addend: Source | None = None,
+        stage: int,
     ) -> Tensor:
         assert context.after is not None
-        fused_mask = mask.get() if mask and addend is None else None
-        out = rebuild(self.buffer, context.after, fused_mask, affine, *_arguments(self.scheme))
-        if addend is not None:
-            out = out + addend.build(context, start, stop)
-            out = Mask(mask.get()).apply_(out) if mask else out
-        return out
+        bits = mask.get() if mask else None
+        return rebuild(self.buffer, context.after, bits, stage, *_arguments(self.scheme))

@@ -1,0 +1,1 @@
+"""The CUDA back end, which compiles its kernels at first use."""

@@ -1,0 +1,115 @@
+"""The kernels on an NVIDIA GPU. Each generated one is checked before its first use."""
+
+from __future__ import annotations
+
+import functools
+import operator
+import warnings
+from collections.abc import Sequence
+from ctypes import c_void_p
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from actnn.codec import noise
+from actnn.codec.cuda.source import Source, can_be_wide, shared_bytes, source_of
+from actnn.codec.layout import ceil_div
+from actnn.codec.native import Native
+from actnn.codec.programs import reference, tiling
+from actnn.codec.programs.miniature import agrees, miniature_of
+from actnn.codec.programs.program import Program
+from actnn.codec.self_check import undisturbed
+from actnn.cpp_extension import loader, nvrtc
+from actnn.cpp_extension.driver import Gpu
+
+FIXED_KERNELS = '#include "cuda/kernels.cu"\n'
+_THREADS, _COLUMN_THREADS = 256, 1024  # as in kernels.cu
+MOST_BLOCKS = 65535  # the fixed kernels stride over the rest
+_MOST_ARGUMENT_BYTES = 4096
+
+
+class _Launch(NamedTuple):
+    kernel: c_void_p
+    blocks: int
+    threads: int
+    shared: int
+    constants: bytes
+
+    @classmethod
+    def of(cls, kernel: c_void_p, source: Source, program: Program) -> _Launch:
+        tile = tiling.gpu_tile(program.width)
+        blocks = program.parts or ceil_div(program.stop - program.first, tile)
+        return cls(
+            kernel,
+            blocks,
+            tiling.threads_for(tile),
+            shared_bytes(program),
+            source.constants(program),
+        )
+
+
+class Cuda(Native):
+    def __init__(self, device: torch.device, gpu: Gpu) -> None:
+        super().__init__(device, f"{gpu.target}, by NVRTC {nvrtc.version()}")
+        self._gpu = gpu
+        self._fixed = dict(
+            zip(loader.KERNELS, gpu.load(FIXED_KERNELS, *loader.KERNELS), strict=True)
+        )
+        self.generated: dict[str, c_void_p | None] = {}  # by source; None if it has failed
+
+    def _start(self, kernel: str, threads: int, job: bytes) -> None:
+        size = _COLUMN_THREADS if kernel == "scale_columns" else _THREADS
+        if threads:
+            self._gpu.launch(
+                self._fixed[kernel], min(ceil_div(threads, size), MOST_BLOCKS), size, 0, job
+            )
+
+    def run(
+        self, program: Program, tensors: Sequence[Tensor], seed: int, salt: Tensor | None
+    ) -> None:
+        addresses = [*map(Tensor.data_ptr, tensors)]
+        key = self, functools.reduce(operator.or_, addresses) % 16 == 0
+        if (launch := program.prepared.get(key)) is None:
+            source = source_of(program, key[1] and can_be_wide(program))
+            if (kernel := self._kernel(source, program)) is None:
+                return reference.run(program, tensors, seed, salt)
+            launch = program.prepared[key] = _Launch.of(kernel, source, program)
+        self._launch(
+            launch,
+            program.call.pack(seed % 2**64, 0 if salt is None else salt.data_ptr(), *addresses),
+        )
+
+    def _launch(self, launch: _Launch, call: bytes) -> None:
+        self._gpu.launch(
+            launch.kernel, launch.blocks, launch.threads, launch.shared, call + launch.constants
+        )
+
+    def _kernel(self, source: Source, program: Program) -> c_void_p | None:
+        # The self-check reads results back, which a capture forbids.
+        if source.text not in self.generated and not noise.is_capturing(self.device):
+            try:
+                with undisturbed(self.device):
+                    self.generated[source.text] = self._checked(source, miniature_of(program))
+            except torch.OutOfMemoryError:  # that may pass, so it must not decide for good
+                raise
+            except (loader.UnavailableError, RuntimeError) as error:
+                self.generated[source.text] = None
+                warnings.warn(
+                    f"actnn is using its slow PyTorch path for one kernel on {self.device}: "
+                    f"{error}",
+                    stacklevel=2,
+                )
+        return self.generated.get(source.text)
+
+    def _checked(self, source: Source, small: Program) -> c_void_p:
+        if small.call.size + len(source.constants(small)) > _MOST_ARGUMENT_BYTES:
+            raise loader.UnavailableError("it has too many arguments")
+        launch = _Launch.of(self._gpu.load(source.text, "program")[0], source, small)
+
+        def run(tensors: Sequence[Tensor], seed: int) -> None:
+            self._launch(launch, small.call.pack(seed, 0, *map(Tensor.data_ptr, tensors)))
+
+        if not agrees(run, small, self.device):
+            raise loader.UnavailableError("its self-check disagrees with the reference")
+        return launch.kernel

@@ -1,0 +1,342 @@
+"""Writes the CUDA kernel of a program.
+
+The text depends on the kinds of its sizes, never on the sizes or the widths of its codes. Those
+are constants among the kernel's arguments, so a few kernels serve all layers and all batches.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import struct
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+
+from actnn.codec.layout import BLOCK, GROUP, sections_of
+from actnn.codec.programs import tiling
+from actnn.codec.programs.program import ALL, EACH, Line, Program
+from actnn.codec.programs.terms import FUNCTIONS, RESULTS, Step
+
+_TYPES = {torch.float32: "float", torch.bfloat16: "BFloat16", torch.float16: "Float16"}
+_MOST_CODES_AT_ONCE = 3  # each holds a dozen registers
+_LONGEST_SHORT_INDEX = 2**31 - 2**24  # all threads of a grid can step beyond it
+_KERNEL = """#include "cuda/coding.cuh"
+#include "cuda/sums.cuh"
+
+typedef Tile<{index}, {wide}> Here;
+typedef DeviceFunctions F;
+
+struct Job {{
+  uint64_t seed;
+  const uint64_t* salt;
+  char* tensors[{tensors}];
+  int64_t constants[{constants}];
+}};
+
+static ACTNN_INLINE void body(const Job& job, {parameters}) {{
+  const int64_t* k = job.constants;
+  [[maybe_unused]] const Eight ones = {{1, 1, 1, 1, 1, 1, 1, 1}};
+  [[maybe_unused]] ACTNN_SHARED(memory);
+  Here at(k);
+  {statements}
+}}
+
+extern "C" __global__ void __launch_bounds__({bounds}) program(const Job job) {{
+  body(job, {arguments});
+}}
+"""
+Getter = Callable[[Program, Step], Sequence[int]]
+
+
+class Source(NamedTuple):
+    text: str
+    getters: list[tuple[Getter, int]]  # of the constants, each with its line
+
+    def constants(self, program: Program) -> bytes:
+        """For the program that it was written for, or for a miniature of that."""
+        numbers = [x for get, at in self.getters for x in get(program, program.lines[at].step)]
+        return struct.pack(f"{len(numbers)}Q", *(x % 2**64 for x in numbers))
+
+
+def _stretch(program: Program, _: Step) -> Sequence[int]:
+    return program.first, program.stop, tiling.gpu_tile(program.width)
+
+
+def _offset(_: Program, step: Step) -> Sequence[int]:
+    return [step.place.at if step.place else 0]
+
+
+def _number(_: Program, step: Step) -> Sequence[int]:
+    return [int.from_bytes(ctypes.c_float(step.number), "little")]
+
+
+def _payload(_: Program, step: Step) -> Sequence[int]:
+    assert step.place is not None
+    assert step.coding is not None
+    count, bits, dither, *_others = step.coding
+    return *(step.place.at + at for at in (0, *sections_of(count, bits)[:3])), count, bits, dither
+
+
+def _axis(index_bits: int, program: Program, step: Step) -> Sequence[int]:
+    inner, largest = step.inner, 2**index_bits - 1
+    channels = step.channels or tiling.gpu_tile(program.width) // inner  # or the rows of a tile
+    return (
+        inner,
+        largest // inner,
+        channels,
+        largest // channels,
+        BLOCK % inner,
+        BLOCK // inner % channels,
+    )
+
+
+def _shared_bytes(step: Step) -> int:
+    """For each thread."""
+    sizes = {"row_sum": tiling.row_sum_bytes(step.inner), "column_sums": tiling.COLUMN_SUMS_BYTES}
+    return sizes.get(step.op, 0)
+
+
+def shared_bytes(program: Program) -> int:
+    threads = tiling.threads_for(tiling.gpu_tile(program.width))
+    return threads * sum(_shared_bytes(line.step) for line in program.lines)
+
+
+def can_be_wide(program: Program) -> bool:
+    """Whether 16-byte accesses will do, if the tensors are aligned."""
+    steps = [
+        x.step for x in program.lines if x.step.op in ("dense", "store") or _is_by_columns(x.step)
+    ]
+    return program.stop % 8 == 0 and all(
+        x.place.at % 16 == 0 for x in steps if x.op != "table" and x.place
+    )
+
+
+def _is_by_columns(step: Step) -> bool:
+    return step.inner == 1 and step.channels % 8 == 0 and step.op in ("vector", "position", "table")
+
+
+def has_long_index(program: Program) -> bool:
+    periods = (line.step.inner * line.step.channels for line in program.lines)
+    return max(program.stop, *periods) > _LONGEST_SHORT_INDEX
+
+
+def source_of(program: Program, is_wide: bool) -> Source:
+    return _Writer(program, is_wide).source()
+
+
+def _depths(lines: Sequence[Line]) -> list[int]:
+    """How many sums over rows come before each line. Vectors come late, to spare registers."""
+    depths: list[int] = []
+    for _, operands, _ in lines:
+        depths.append(
+            max((depths[x] + (lines[x].step.op == "row_sum") for x in operands), default=0)
+        )
+    for at in reversed(range(len(lines))):
+        if lines[at].run != ALL and lines[at].step.op in (*FUNCTIONS, "vector"):
+            depths[at] = min(
+                depth for depth, x in zip(depths, lines, strict=True) if at in x.operands
+            )
+    return depths
+
+
+class _Writer:
+    """Line n gives the value `vn`, and tensor n is `tn`."""
+
+    def __init__(self, program: Program, is_wide: bool) -> None:
+        self._program, self._lines, self._is_wide = program, program.lines, is_wide
+        self._index_bits, self._reaches = 64 if has_long_index(program) else 32, program.reaches()
+        self._getters: list[tuple[Getter, int]] = [(_stretch, 0)]
+        self._constants, self._shared = 3, 0
+        self._axes: dict[tuple[int, int], str] = {}
+        # The statements around the loop over tiles, and around the current loop over blocks.
+        self._opening: list[str] = []
+        self._closing: list[str] = []
+        self._tile: list[str] = []
+        self._loop: list[str] = []
+        self._sums: list[int] = []
+
+    def source(self) -> Source:
+        lines, depths = self._lines, _depths(self._lines)
+        for depth in range(max(depths) + 1):
+            held = 0
+            for at in (at for at, each in enumerate(depths) if each == depth):
+                if lines[at].step.op == "codes" and (held := held + 1) > _MOST_CODES_AT_ONCE:
+                    self._end_loop()
+                self._write(at, lines[at])
+            self._end_loop()
+            self._finish_sums()
+        return Source(self._text(), self._getters)
+
+    def _text(self) -> str:
+        program, tile = self._program, self._tile
+        for at, line in enumerate(self._lines):
+            if line.step.op == "pack":
+                seed = "job.seed + (job.salt ? *job.salt : 0)"
+                arguments = f"at, {self._payload(at)}, {seed}, v{line.operands[0]}"
+                tile.append(f"pack{self._coding(line)}({arguments});")
+        if program.parts:
+            if program.row_width > 1:
+                tile.append(
+                    "__syncthreads();  // the next tile overwrites the sums of this one's rows"
+                )
+            tile = ["for (; at.is_left(); at.advance()) {", *tile, "}", "__syncthreads();"]
+        written = {x.step.place.slot for x in self._lines if x.step.op in RESULTS and x.step.place}
+        slots = range(len(program.sizes))
+        return _KERNEL.format(
+            index=f"uint{self._index_bits}_t",
+            wide=str(self._is_wide).lower(),
+            tensors=len(slots),
+            constants=self._constants,
+            parameters=", ".join(
+                f"{'' if n in written else 'const '}char* __restrict__ t{n}" for n in slots
+            ),
+            statements="\n  ".join([*self._opening, *tile, *self._closing]),
+            bounds=self._bounds(),
+            arguments=", ".join(f"job.tensors[{n}]" for n in slots),
+        )
+
+    def _bounds(self) -> str:
+        """The most threads, and the blocks that must fit at once, which limits their registers."""
+        ops = [line.step.op for line in self._lines]
+        if "row_sum" in ops or "column_sums" in ops:
+            return f"{tiling.threads_for(tiling.LARGEST_TILE)}, 1"
+        held = max(1, ops.count("codes")) + (not self._is_wide or self._index_bits > 32)
+        return f"{tiling.threads_for(tiling.USUAL_TILE)}, {max(2, 6 - held)}"
+
+    def _end_loop(self) -> None:
+        if self._loop:
+            self._tile += ["ACTNN_EACH(b, 4) {", *(f"  {each}" for each in self._loop), "}"]
+        self._loop = []
+
+    def _finish_sums(self) -> None:
+        if sums := self._sums:
+            self._tile += [*(f"sum{at}.publish();" for at in sums), "__syncthreads();"]
+            self._tile += [f"sum{at}.combine();" for at in sums]
+            if self._program.row_width % GROUP:
+                self._tile.append("__syncthreads();")
+            self._loop, self._sums = [f"sum{at}.load(b, v{at}[b]);" for at in sums], []
+
+    # ---- Names
+
+    def _constant(self, getter: Getter, at: int) -> int:
+        """The number of the first that the getter gives."""
+        first = self._constants
+        self._getters.append((getter, at))
+        self._constants += len(getter(self._program, self._lines[at].step))
+        return first
+
+    def _memory(self, at: int) -> str:
+        place = self._lines[at].step.place
+        assert place is not None
+        return f"t{place.slot} + k[{self._constant(_offset, at)}]"
+
+    def _payload(self, at: int) -> str:
+        _, place, *_, coding = self._lines[at].step
+        assert place is not None
+        assert coding is not None
+        starts = "nullptr" if coding.starts is None else f"t{coding.starts}"
+        return f"{{t{place.slot}, {starts}, k + {self._constant(_payload, at)}}}"
+
+    @staticmethod
+    def _coding(line: Line) -> str:
+        coding = line.step.coding
+        assert coding is not None
+        return f"<{coding.rotate:d}, {coding.starts is not None:d}>"
+
+    def _axis(self, at: int) -> str:
+        step, bits = self._lines[at].step, self._index_bits
+        if (key := (step.inner, step.channels)) not in self._axes:
+            name = self._axes[key] = f"axis{len(self._axes)}"
+            first = self._constant(lambda program, step: _axis(bits, program, step), at)
+            self._tile.append(f"const Axis<Here, {self._kind(step)}> {name}(at, k + {first});")
+        return self._axes[key]
+
+    def _kind(self, step: Step) -> str:
+        if step.inner >= tiling.SHORTEST_RUN:
+            return (
+                "kSplitRuns"
+                if step.inner % 8
+                else "kOctetRuns"
+                if step.inner % GROUP
+                else "kGroupRuns"
+            )
+        if self._is_wide and _is_by_columns(step):
+            return "kOctetColumns" if step.channels % GROUP else "kGroupColumns"
+        return "kAnyhow"
+
+    def _operand(self, at: int, run: int) -> str:
+        """As a line whose values have runs of this length sees it."""
+        own = self._lines[at].run
+        if own in (ALL, run):
+            return f"v{at}" if own == ALL else f"v{at}[b][i]"
+        axis = next(name for (inner, _), name in self._axes.items() if inner == own)
+        return f"{axis}.pick(v{at}, b, i)"
+
+    def _shared_memory(self, step: Step) -> str:
+        before, self._shared = self._shared, self._shared + _shared_bytes(step)
+        return f"memory + {before} * blockDim.x / 16"
+
+    # ---- Statements
+
+    def _write(self, at: int, line: Line) -> None:
+        step, operands, run = line
+        if run == ALL:
+            given = ", ".join(f"v{each}" for each in operands)
+            value = (
+                f"F::{step.op}({given})"
+                if operands
+                else f"number_in(k[{self._constant(_number, at)}])"
+            )
+            return self._opening.append(f"const float v{at} = {value};")
+        if step.op not in RESULTS:
+            self._tile.append(f"{'Share' if run == EACH else 'Runs'} v{at};")
+        if statement := self._statement(at, line):
+            if self._reaches[at] is not None:
+                reach = self._constant(lambda program, _: [program.reaches()[at] or 0], at)
+                statement = (
+                    f"if (!ACTNN_USUALLY(at.start >= Here::Index(k[{reach}]))) {{ {statement} }}"
+                )
+            self._loop.append(statement)
+
+    def _statement(self, at: int, line: Line) -> str:
+        (op, place, *_), operands, run = line
+        own, given = f"v{at}[b]", [f"v{each}[b]" for each in operands]
+        kind, factors = place and _TYPES.get(place.dtype), ", ".join([*given, "ones"][:2])
+        if op in FUNCTIONS:
+            listed = ", ".join(self._operand(each, run) for each in operands)
+            return f"ACTNN_EACH(i, {8 if run == EACH else 2}) {own}[i] = F::{op}({listed});"
+        match op:
+            case "dense":
+                return f"at.load<{kind}>({self._memory(at)}, b, {own});"
+            case "vector":
+                return f"{self._axis(at)}.load<{kind}>({self._memory(at)}, b, {own});"
+            case "position":
+                return f"{self._axis(at)}.position(b, {own});"
+            case "codes":
+                self._tile.append(
+                    f"const Codes{self._coding(line)} codes{at}(at, {self._payload(at)});"
+                )
+                return f"codes{at}.decode(b, {own});"
+            case "masked":
+                return f"at.mask({self._memory(at)}, b, {given[0]}, {own});"
+            case "row_sum":
+                axis = self._axis(at)
+                self._tile.append(
+                    f"RowSum<decltype({axis})> sum{at}({axis}, {self._shared_memory(line.step)});"
+                )
+                self._sums.append(at)
+                return f"sum{at}.add(b, {factors});"
+            case "store":
+                is_finite = line.step.number < torch.inf
+                return f"at.store<{kind}, {is_finite:d}>({self._memory(at)}, b, {given[0]});"
+            case "table":
+                return f"{self._axis(at)}.store<{kind}>(at, {self._memory(at)}, b, {given[0]});"
+            case "column_sums":
+                width = self._constant(lambda _, step: [step.channels], at)
+                self._opening.append(f"ColumnSums sums{at}({self._shared_memory(line.step)});")
+                self._closing.append(
+                    f"sums{at}.store({self._memory(at)}, int(k[{width}]), int(k[2]));"
+                )
+                return f"sums{at}.add(at, b, {factors});"
+        return ""  # a pack, which needs all blocks

@@ -1,0 +1,127 @@
+"""Checks a back end on a program, by a small likeness of it that the same kernel can run."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from actnn.codec import code_reference
+from actnn.codec.layout import GROUP, ceil_div
+from actnn.codec.programs import reference, tiling
+from actnn.codec.programs.program import EACH, Line, Program
+from actnn.codec.programs.terms import RESULTS, Step
+
+# Back ends sum in orders of their own, and have their own approximations.
+_INEXACT = {"row_sum", "column_sums", "exp", "sigmoid", "tanh", "normal_cdf"}
+_SEED, _CHANNELS = 0x1234567890ABCDEF, 5
+_NON_FINITE = {300: math.nan, 1100: math.inf, 1900: -math.inf}  # from the first element on
+
+
+def _small(size: int) -> int:
+    """Of the same kind, for every kernel. A row of five groups spans two warps."""
+    return size if size < 8 else 5 * GROUP if size % GROUP == 0 else 24 if size % 8 == 0 else 11
+
+
+def miniature_of(program: Program) -> Program:
+    """With a few tiles, a ragged end, and each step's memory in a place of its own."""
+    width, first = _small(program.width), 0 if program.must_start_at_0 else GROUP
+    unit = math.lcm(width, 1 if program.stop % 8 else 8)
+    stop = first + ceil_div(2 * tiling.gpu_tile(width) + 531, unit) * unit
+    lines, ends = [], [0] * len(program.sizes)
+    for step, operands, run in program.lines:
+        inner, channels = _small(step.inner), _small(step.channels)
+        if step.inner > 1 and channels:
+            is_by_row = step.inner * step.channels == program.stop
+            channels = stop // inner if is_by_row else _CHANNELS
+        place, coding = step.place, step.coding and step.coding._replace(elements=stop)
+        if place:
+            place = place._replace(at=ends[place.slot])
+            ends[place.slot] += ceil_div(4 * stop + 64, 16) * 16
+        lines.append(
+            Line(
+                Step(step.op, place, channels, inner, step.number, coding),
+                operands,
+                _small(run) if run > EACH else run,
+            )
+        )
+    small = Program(lines, len(ends), first, stop)
+    small.parts = small.parts and 2  # so that a part has several tiles
+    small.sizes = [max(*sizes, 16) for sizes in zip(small.sizes, ends, strict=True)]
+    return small
+
+
+def _samples(program: Program) -> list[Tensor]:
+    """They draw from no random stream but their own."""
+    generator, count = torch.Generator().manual_seed(0), program.stop
+    tensors = [torch.zeros(size, dtype=torch.uint8, device="cpu") for size in program.sizes]
+
+    def values(size: int) -> Tensor:
+        x = torch.rand(size, generator=generator, dtype=torch.float32, device="cpu") * 4 - 2
+        x[[program.first + at for at in _NON_FINITE]] = x.new_tensor([*_NON_FINITE.values()])
+        return x
+
+    for step, *_ in program.lines:
+        starts = None
+        if (coding := step.coding) and coding.starts is not None:
+            swing = min(coding.bits - 1, 8 - coding.bits)
+            groups = torch.arange(ceil_div(count, GROUP) + 1, device="cpu")
+            starts = tensors[coding.starts] = groups * coding.bits - groups % 2 * swing
+        if step.place is None or step.op in RESULTS:
+            continue
+        memory = reference.region(program, step, tensors)
+        if coding:
+            code_reference.begin(memory, coding, _SEED + 1, None)
+            code_reference.pack(values(count), memory, coding, starts, 0, count)
+        elif step.op == "dense":
+            memory.copy_(values(count)[program.first :])
+        else:  # whole numbers, so that some equal a position
+            memory.random_(*((256,) if step.op == "masked" else (1, 4)), generator=generator)
+    return tensors
+
+
+def _outcome(program: Program, step: Step, tensors: Sequence[Tensor]) -> Tensor:
+    memory = reference.region(program, step, tensors)
+    if coding := step.coding:
+        starts = None if coding.starts is None else tensors[coding.starts]
+        return code_reference.unpack(memory, coding._replace(dither=True), starts, 0, program.stop)
+    return memory.view(program.parts, -1).sum(0) if step.op == "column_sums" else memory
+
+
+def are_equal(found: Tensor, expected: Tensor) -> bool:
+    return bool(((found == expected) | (found.isnan() & expected.isnan())).all())
+
+
+def _are_close(found: Tensor, expected: Tensor, is_exact: bool, is_packed: bool) -> bool:
+    if is_exact:
+        return are_equal(found, expected)
+    finite, tolerance = expected.isfinite(), max(2 * torch.finfo(found.dtype).eps, 1e-4)
+    if not torch.equal(found.isfinite(), finite):
+        return False
+    found, expected = found[finite].double(), expected[finite].double()
+    is_close = (found - expected).abs() <= tolerance * (expected.abs() + expected.abs().nanmedian())
+    # A last bit can tip a code or a group's range, and the rotation spreads that over a block.
+    return bool(is_close.sum() >= len(is_close) * (0.8 if is_packed else 1))
+
+
+def agrees(
+    run: Callable[[Sequence[Tensor], int], None], small: Program, device: torch.device
+) -> bool:
+    """Whether `run`, given tensors and a seed, gives the reference's results for a miniature."""
+    expected = _samples(small)
+    on_device = [x.to(device, copy=True) for x in expected]
+    run(on_device, _SEED)
+    reference.run(small, expected, _SEED, None)
+    found, is_exact = (
+        [x.cpu() for x in on_device],
+        not any(x.step.op in _INEXACT for x in small.lines),
+    )
+    for step in (line.step for line in small.lines if line.step.op in RESULTS):
+        outcomes = (_outcome(small, step, tensors) for tensors in (found, expected))
+        if not _are_close(next(outcomes), next(outcomes), is_exact, step.op == "pack"):
+            return False
+        for tensors in (found, expected):
+            reference.region(small, step, tensors).zero_()
+    return all(map(torch.equal, found, expected))  # nothing else was written

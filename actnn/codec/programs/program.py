@@ -1,0 +1,171 @@
+"""`Program`: terms put in order, each once, with all that the back ends need to know of them."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+import struct
+import weakref
+from collections.abc import Iterator, Sequence
+from operator import lt
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from actnn.codec.layout import DTYPES, GROUP, ceil_div, is_dense, sections_of
+from actnn.codec.programs import tiling
+from actnn.codec.programs.terms import FUNCTIONS, RESULTS, Formula, Step, Term, evaluate
+
+ALL, EACH = 0, 1  # beside the length of a run: the elements that share a value
+_numbers = itertools.count()
+BY_NUMBER: weakref.WeakValueDictionary[int, Program] = weakref.WeakValueDictionary()
+
+
+class Line(NamedTuple):
+    """A step of a program."""
+
+    step: Step
+    operands: tuple[int, ...]  # earlier lines
+    run: int
+
+
+def run_of(inner: int) -> int:
+    return inner if inner >= tiling.SHORTEST_RUN else EACH
+
+
+class Program:
+    """For the elements `first` to `stop`, of `tensors` tensors: the inputs, then the outputs."""
+
+    def __init__(self, lines: Sequence[Line], tensors: int, first: int, stop: int) -> None:
+        self.lines, self.first, self.stop = lines, first, stop
+        steps = [line.step for line in lines]
+        self.row_width = max((x.inner for x in steps if x.op == "row_sum"), default=1)
+        columns = max((x.channels for x in steps if x.op == "column_sums"), default=0)
+        self.width = math.lcm(self.row_width, columns or 1)
+        self.parts = tiling.parts_of(stop, columns) if columns else 0
+        self.packs = any(x.op == "pack" for x in steps)
+        self.must_start_at_0 = any(
+            x.op in ("row_sum", "table", "column_sums", "pack") for x in steps
+        )
+        if (
+            first % GROUP
+            or not 0 <= first < stop
+            or stop % self.width
+            or (first and self.must_start_at_0)
+        ):
+            raise ValueError(f"this program cannot run on the elements {first} to {stop}")
+        self.sizes = [0] * tensors
+        for step in steps:
+            for slot, size in self._needs(step):
+                self.sizes[slot] = max(self.sizes[slot], size)
+        self.call = struct.Struct(
+            f"{2 + tensors}Q"
+        )  # the seed, then where its salt and the tensors lie
+        self.prepared: dict[object, Any] = {}  # by each back end
+        self.number = next(_numbers)
+        BY_NUMBER[self.number] = self
+
+    def extent(self, step: Step) -> int:
+        """The bytes from its place on that a step may touch."""
+        assert step.place is not None
+        if step.coding:
+            return sections_of(step.coding.elements, step.coding.bits).end
+        counts = {
+            "dense": self.stop,
+            "store": self.stop - self.first,
+            "masked": ceil_div(self.stop, 8),
+            "column_sums": self.parts * step.channels,
+        }
+        return counts.get(step.op, step.channels) * step.place.dtype.itemsize
+
+    def _needs(self, step: Step) -> Iterator[tuple[int, int]]:
+        if (place := step.place) is None:
+            return
+        yield place.slot, place.at + self.extent(step)
+        skipped = self.first * place.dtype.itemsize if step.op == "dense" else 0
+        if place.at + skipped < 0 or not (
+            step.coding or step.op == "masked" or place.dtype in DTYPES
+        ):
+            raise ValueError(f"a program cannot reach {place}")
+        if coding := step.coding:
+            is_whole = self.stop == coding.elements or step.op == "codes"
+            if not (1 <= coding.bits <= 8 and self.stop <= coding.elements and is_whole):
+                raise ValueError(f"there are no {self.stop} elements in {coding}")
+            if coding.starts is not None:
+                yield coding.starts, 8 * (ceil_div(coding.elements, GROUP) + 1)
+
+    def refusal(self, tensors: Sequence[Tensor]) -> ValueError | None:
+        """For all that a raw pointer cannot show."""
+        sizes, devices = [x.nbytes for x in tensors], {str(x.device) for x in tensors}
+        if len(sizes) != len(self.sizes) or any(map(lt, sizes, self.sizes)):
+            return ValueError(f"a buffer is truncated: there are {sizes} bytes, not {self.sizes}")
+        if len(devices) > 1 or not all(map(is_dense, tensors)):
+            return ValueError(
+                f"a kernel needs dense tensors on one device, not on {sorted(devices)}"
+            )
+        return None
+
+    def reaches(self) -> list[int | None]:
+        """For each line that only tables need, the first element for which they do not."""
+        reaches: list[int | None] = [0] * len(self.lines)
+        for at, (step, operands, _) in reversed([*enumerate(self.lines)]):
+            if step.op == "table" and step.inner * step.channels < self.stop:
+                reaches[at] = step.inner * step.channels
+            elif step.op not in (*FUNCTIONS, "vector"):
+                reaches[at] = None
+            for each in operands:
+                own, other = reaches[at], reaches[each]
+                reaches[each] = None if own is None or other is None else max(own, other)
+        return reaches
+
+
+class _Ordering:
+    """Gives each term a line, behind those of its operands."""
+
+    def __init__(self, tensors: int, outputs: int) -> None:
+        self.lines: list[Line] = []
+        self._tensors, self._outputs = tensors, outputs
+        self._known: dict[Line, int] = {}
+        self._seen: dict[Term, int] = {}
+
+    def add(self, term: Term) -> int:
+        if term not in self._seen:
+            self._seen[term] = self._add(term.step, [*map(self.add, term.operands)])
+        return self._seen[term]
+
+    def _add(self, step: Step, operands: list[int]) -> int:
+        if (place := step.place) and place.slot < 0:
+            step = step._replace(
+                place=place._replace(slot=self._tensors - self._outputs - 1 - place.slot)
+            )
+        runs = [self.lines[each].run for each in operands]
+        if step.op in FUNCTIONS:
+            # Beside values of each element, an interpreter follows the runs of one length.
+            run, longest = (EACH if len({*runs} - {ALL}) > 1 else max(runs)), max(runs)
+            wanted = [each if each in (ALL, longest) else EACH for each in runs]
+        else:
+            run = ALL if step.op == "number" else run_of(step.inner)
+            is_tabled = step.op == "table" and runs[0] in (ALL, run)
+            wanted = [run if is_tabled else EACH] * len(runs)
+        spread = (
+            each if has == wants else self._line(Line(Step("copy"), (each,), wants))
+            for each, has, wants in zip(operands, runs, wanted, strict=True)
+        )
+        return self._line(Line(step, tuple(spread), run))
+
+    def _line(self, line: Line) -> int:
+        if line not in self._known:
+            self._known[line] = len(self.lines)
+            self.lines.append(line)
+        return self._known[line]
+
+
+@functools.lru_cache(maxsize=4096)
+def program_for(formula: Formula, tensors: int, outputs: int, first: int, stop: int) -> Program:
+    """The formula gives one result, or a list of them."""
+    results, ordering = evaluate(formula), _Ordering(tensors, outputs)
+    for term in results if isinstance(results, list) else [results]:
+        assert term.step.op in RESULTS
+        ordering.add(term)
+    return Program(ordering.lines, tensors, first, stop)

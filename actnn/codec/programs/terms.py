@@ -1,0 +1,237 @@
+"""The terms of which programs are made. Each has a float32 value for every element of a tensor.
+
+Elements are counted in memory order. Tensors are named by slots: inputs count up from 0, and
+outputs down from -1. reference.py beside this file defines what each term computes.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+
+# Both in the order of cpu/interpreter.h.
+FUNCTIONS = (
+    "copy",
+    "add",
+    "subtract",
+    "multiply",
+    "divide",
+    "multiply_add",
+    "standardize",
+    "clamp",
+    "choose",
+    "equal",
+    "finite_or_one",
+    "sqrt",
+    "exp",
+    "sigmoid",
+    "tanh",
+    "normal_cdf",
+    "to_bfloat16",
+    "to_float16",
+)
+OPS = (
+    "number",
+    "dense",
+    "vector",
+    "position",
+    "codes",
+    "masked",
+    "row_sum",
+    "store",
+    "table",
+    "column_sums",
+    "pack",
+    *FUNCTIONS,
+)
+RESULTS = "store", "table", "column_sums", "pack"
+
+
+class Coding(NamedTuple):
+    """A payload in the fast format."""
+
+    elements: int
+    bits: int  # at least the average, if groups have widths of their own
+    dither: bool
+    rotate: bool
+    starts: int | None = None  # the slot of those widths' running sums
+
+
+class Place(NamedTuple):
+    """Where numbers lie: in which tensor, from which of its bytes on, and as what."""
+
+    slot: int
+    at: int = 0
+    dtype: torch.dtype = torch.float32
+
+
+class Step(NamedTuple):
+    """What a term does, less its operands. Element i has the channel `i // inner % channels`."""
+
+    op: str
+    place: Place | None = None
+    channels: int = 0
+    inner: int = 1
+    number: float = 0.0
+    coding: Coding | None = None
+
+
+class Term:
+    __slots__ = "operands", "step"
+
+    def __init__(self, step: Step, *operands: Term | float) -> None:
+        self.step = step
+        self.operands = [x if isinstance(x, Term) else number(x) for x in operands]
+
+    def __add__(self, other: Term | float) -> Term:
+        return Term(Step("add"), self, other)
+
+    def __sub__(self, other: Term | float) -> Term:
+        return Term(Step("subtract"), self, other)
+
+    def __rsub__(self, other: float) -> Term:
+        return Term(Step("subtract"), other, self)
+
+    def __mul__(self, other: Term | float) -> Term:
+        return self if other == 1 else Term(Step("multiply"), self, other)
+
+    def __truediv__(self, other: Term | float) -> Term:
+        return Term(Step("divide"), self, other)
+
+    def __rtruediv__(self, other: float) -> Term:
+        return Term(Step("divide"), other, self)
+
+    def __neg__(self) -> Term:
+        return self * -1
+
+
+# A function that gives terms, and its arguments, which may be formulas themselves. It is quick to
+# make and has a hash, so the terms are built only the first time that it is seen.
+Formula = tuple[Any, ...]
+
+
+def evaluate(formula: Formula) -> Any:
+    function, *arguments = formula
+    return function(*(evaluate(x) if type(x) is tuple else x for x in arguments))
+
+
+# ---- Values
+
+
+def number(value: float) -> Term:
+    return Term(Step("number", number=float(value)))
+
+
+def dense(slot: int, at: int, dtype: torch.dtype) -> Term:
+    """`at` is where element 0 lies, or would lie if the tensor began that early."""
+    return Term(Step("dense", Place(slot, at, dtype)))
+
+
+def vector(slot: int, at: int, dtype: torch.dtype, channels: int, inner: int) -> Term:
+    """A value for each channel."""
+    return Term(Step("vector", Place(slot, at, dtype), channels, inner))
+
+
+def position(width: int) -> Term:
+    """Within a row of 8 to 2^24 elements."""
+    return Term(Step("position", channels=width))
+
+
+def codes(slot: int, at: int, coding: Coding) -> Term:
+    return Term(Step("codes", Place(slot, at, torch.uint8), coding=coding))
+
+
+def masked(x: Term | float, slot: int) -> Term:
+    """0 where the mask is clear, whatever `x` is there."""
+    return Term(Step("masked", Place(slot, 0, torch.uint8)), x)
+
+
+def row_sum(width: int, *factors: Term) -> Term:
+    """Of one term or the product of two. `tiling.can_sum` says which widths will do."""
+    return Term(Step("row_sum", inner=width), *factors)
+
+
+# ---- Functions
+
+
+def multiply_add(a: Term, b: Term | float, c: Term | float) -> Term:
+    return Term(Step("multiply_add"), a, b, c)
+
+
+def standardize(x: Term, centre: Term | float, factor: Term | float) -> Term:
+    return Term(Step("standardize"), x, centre, factor)
+
+
+def clamp(x: Term, low: float, high: float = math.inf) -> Term:
+    """A NaN stays."""
+    return Term(Step("clamp"), x, low, high)
+
+
+def choose(flag: Term, a: Term | float, b: Term | float) -> Term:
+    return Term(Step("choose"), flag, a, b)
+
+
+def equal(a: Term, b: Term | float) -> Term:
+    return Term(Step("equal"), a, b)
+
+
+def finite_or_one(x: Term) -> Term:
+    return Term(Step("finite_or_one"), x)
+
+
+def rounded(x: Term, dtype: torch.dtype) -> Term:
+    """As if it had been stored as that type."""
+    return x if dtype is torch.float32 else Term(Step(str(dtype).replace("torch.", "to_")), x)
+
+
+def sqrt(x: Term) -> Term:
+    return Term(Step("sqrt"), x)
+
+
+def exp(x: Term) -> Term:
+    return Term(Step("exp"), x)
+
+
+def sigmoid(x: Term) -> Term:
+    return Term(Step("sigmoid"), x)
+
+
+def tanh(x: Term) -> Term:
+    return Term(Step("tanh"), x)
+
+
+def bell(x: Term) -> Term:
+    return exp(x * x * -0.5)
+
+
+def normal_cdf(x: Term) -> Term:
+    return Term(Step("normal_cdf"), x, bell(x))
+
+
+# ---- Results
+
+
+def store(x: Term, dtype: torch.dtype, slot: int = -1, at: int = 0) -> Term:
+    """The program's first element goes to `at`."""
+    return Term(Step("store", Place(slot, at, dtype), number=math.inf), x)
+
+
+def store_finite(x: Term, dtype: torch.dtype) -> Term:
+    """For a rebuilt value, which noise must not carry beyond the end of its type."""
+    return Term(Step("store", Place(-1, 0, dtype), number=torch.finfo(dtype).max), x)
+
+
+def table(x: Term | float, place: Place, channels: int, inner: int) -> Term:
+    """For each channel, the value of the first element that has it."""
+    return Term(Step("table", place, channels, inner), x)
+
+
+def column_sums(place: Place, width: int, *factors: Term) -> Term:
+    """Of one term or the product of two: `tiling.parts_of` rows, which are yet to be added up."""
+    return Term(Step("column_sums", place, width), *factors)
+
+
+def pack(x: Term, slot: int, at: int, coding: Coding) -> Term:
+    return Term(Step("pack", Place(slot, at, torch.uint8), coding=coding), x)

@@ -1,0 +1,113 @@
+// Sums over the rows and columns of a tile, through shared memory and in a fixed order.
+// A tile holds whole rows, and codec/programs/tiling.py counts the memory that these take.
+#pragma once
+
+#include "tiles.cuh"
+
+#ifndef ACTNN_SHARED
+#define ACTNN_SHARED(name) extern __shared__ float4 name[]
+#endif
+
+namespace {
+
+// The order is `add` for each block, `publish`, a barrier, `combine`, a barrier, and `load`.
+// Rows of whole groups need neither `combine` nor the second barrier.
+template <class Axis>
+struct RowSum {
+  static constexpr bool kByGroup = Axis::kKind == kGroupRuns;
+
+  const Axis& rows;  // whose channels are the rows of a tile
+  float* cells;      // one for each group, or two for each octet and then one for each row
+  float total = 0;
+
+  ACTNN_INLINE RowSum(const Axis& axis, float4* memory)
+      : rows(axis), cells(reinterpret_cast<float*>(memory)) {}
+
+  ACTNN_INLINE void add(int b, const Eight& x, const Eight& y) {
+    float head = kByGroup ? total : 0.0f, tail = 0;
+    ACTNN_EACH(i, 8) {
+      if (i < rows.cut(b))
+        head = fmaf(x[i], y[i], head);
+      else
+        tail = fmaf(x[i], y[i], tail);
+    }
+    total = head;
+    const int octet = threadIdx.x / kLanes * (kGroup / 8) + b * kLanes + threadIdx.x % kLanes;
+    if constexpr (!kByGroup) reinterpret_cast<float2*>(cells)[octet] = {head, tail};
+  }
+
+  ACTNN_INLINE void publish() {
+    if constexpr (kByGroup) {
+      total = sum_of_lanes<kLanes>(total);
+      if (threadIdx.x % kLanes == 0) cells[threadIdx.x / kLanes] = total;
+    }
+  }
+
+  ACTNN_INLINE void combine() {
+    const int lane = threadIdx.x % kLanes, team = threadIdx.x / kLanes, width = int(rows.inner);
+    if constexpr (kByGroup) {
+      const int groups = width / kGroup;
+      float sum = 0;
+      for (int nth = lane; nth < groups; nth += kLanes)
+        sum += cells[int(rows.channel[0]) * groups + nth];
+      total = sum_of_lanes<kLanes>(sum);
+    } else {
+      for (int first = 0; first < int(rows.channels); first += blockDim.x / kLanes) {
+        const int row = first + team, start = row * width,
+                  end = row < int(rows.channels) ? start + width : 0;
+        float sum = 0;
+        for (int octet = start / 8 + lane; octet * 8 < end; octet += kLanes)
+          sum += cells[2 * octet + (octet * 8 < start)];
+        sum = sum_of_lanes<kLanes>(sum);
+        if (lane == 0 && end) totals()[row] = sum;
+      }
+    }
+  }
+
+  ACTNN_INLINE void load(int b, float (&x)[2]) const {
+    if constexpr (kByGroup)
+      x[0] = x[1] = total;
+    else
+      rows.template load<float>(reinterpret_cast<const char*>(totals()), b, x);
+  }
+
+  ACTNN_INLINE float* totals() const { return cells + 8 * blockDim.x; }
+};
+
+// A thread meets the same columns in every tile, and has a sum of its own for each.
+struct ColumnSums {
+  float4* sums;
+
+  ACTNN_INLINE explicit ColumnSums(float4* memory) : sums(memory) {
+    ACTNN_EACH(q, 8) sums[q * blockDim.x + threadIdx.x] = {0, 0, 0, 0};
+  }
+
+  template <class Tile>
+  ACTNN_INLINE void add(const Tile& at, int b, const Eight& x, const Eight& y) {
+    ACTNN_EACH(half, 2) {
+      float4& place = sums[(2 * b + half) * blockDim.x + threadIdx.x];
+      const auto plus = [&](float sum, int i) {
+        return Tile::kWide || at.has(b, i) ? fmaf(x[i], y[i], sum) : sum;
+      };
+      const float4 sum = place;
+      const int i = 4 * half;
+      if (at.has(b))
+        place = {plus(sum.x, i), plus(sum.y, i + 1), plus(sum.z, i + 2), plus(sum.w, i + 3)};
+    }
+  }
+
+  // After a barrier. Each thread block fills a row of the tensor.
+  ACTNN_INLINE void store(char* tensor, int channels, int tile) const {
+    for (int column = threadIdx.x; column < channels; column += blockDim.x) {
+      float sum = 0;
+      for (unsigned at = column; at < unsigned(tile); at += channels) {
+        const int thread = at / kGroup * kLanes + at % kBlock / 8,
+                  q = at % kGroup / kBlock * 2 + at % 8 / 4;
+        sum += reinterpret_cast<const float*>(sums + q * blockDim.x + thread)[at % 4];
+      }
+      reinterpret_cast<float*>(tensor)[int64_t(blockIdx.x) * channels + column] = sum;
+    }
+  }
+};
+
+}  // namespace

@@ -1,0 +1,103 @@
+"""Compiles CUDA source with the NVRTC that torch's CUDA builds ship, and caches it on disk."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import hashlib
+import os
+import tempfile
+from collections.abc import Sequence
+from contextlib import suppress
+from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
+from pathlib import Path
+
+import torch
+
+from actnn.cpp_extension.build import SOURCES
+from actnn.cpp_extension.loader import UnavailableError
+
+# A fused multiply-add rounds differently, and the back ends must give the same codes.
+_OPTIONS = "--std=c++17", "--fmad=false", "--device-as-default-execution-space"
+_DIGEST_BYTES = 32
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    """The one that torch has loaded, or else the one that was installed with it."""
+    major = (torch.version.cuda or "").partition(".")[0]
+    name = f"nvrtc64_{major}0_0.dll" if os.name == "nt" else f"libnvrtc.so.{major}"
+    home = Path(torch.__file__).parent
+    for place in (name, home / "lib" / name, *home.parent.glob(f"nvidia/*/lib/{name}")):
+        with suppress(OSError):
+            return ctypes.CDLL(str(place))
+    raise UnavailableError(f"{name}, which comes with torch's CUDA builds, was not found")
+
+
+def version() -> str:
+    major, minor = c_int(), c_int()
+    _library().nvrtcVersion(byref(major), byref(minor))
+    return f"{major.value}.{minor.value}"
+
+
+def target_for(architecture: int) -> str:
+    """Machine code, which any driver of torch's takes; for a newer GPU, PTX for its driver."""
+    count = c_int()
+    _library().nvrtcGetNumSupportedArchs(byref(count))
+    _library().nvrtcGetSupportedArchs(known := (c_int * count.value)())
+    if not (older := [each for each in known if each <= architecture]):
+        raise UnavailableError(f"NVRTC {version()} does not compile for sm_{architecture}")
+    return f"{'sm' if max(older) // 10 == architecture // 10 else 'compute'}_{max(older)}"
+
+
+def _output(program: c_void_p, kind: str) -> bytes:
+    size = c_size_t()
+    _library()[f"nvrtcGet{kind}Size"](program, byref(size))
+    _library()[f"nvrtcGet{kind}"](program, buffer := ctypes.create_string_buffer(size.value))
+    return buffer.raw
+
+
+def compiled(source: str, target: str, options: Sequence[str] = ()) -> tuple[bytes, str]:
+    """What the driver loads, and the compiler's log."""
+    library, program = _library(), c_void_p()
+    words = [*_OPTIONS, f"--gpu-architecture={target}", f"--include-path={SOURCES}", *options]
+    library.nvrtcCreateProgram(byref(program), source.encode(), b"actnn.cu", 0, None, None)
+    try:
+        listed = (c_char_p * len(words))(*map(os.fsencode, words))
+        status = library.nvrtcCompileProgram(program, len(words), listed)
+        log = _output(program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
+        if status:
+            raise UnavailableError(f"NVRTC {version()} failed with status {status}: {log}")
+        return _output(program, "CUBIN" if target.startswith("sm") else "PTX"), log
+    finally:
+        library.nvrtcDestroyProgram(byref(program))
+
+
+@functools.cache
+def _fingerprint() -> bytes:
+    """Of all that a kernel depends on, beside its own source and its target."""
+    headers = sorted([*SOURCES.glob("*.h"), *SOURCES.glob("cuda/*")])
+    texts = repr((version(), _OPTIONS)).encode(), *map(Path.read_bytes, headers)
+    return hashlib.sha256(b"".join(texts)).digest()
+
+
+def cache_folder() -> Path:
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "actnn")
+    return Path(os.environ.get("ACTNN_CACHE_DIR") or usual)
+
+
+def image_of(source: str, target: str) -> bytes:
+    """From the cache if it is there and whole. A cache that cannot be written costs only time."""
+    path = cache_folder() / hashlib.sha256(_fingerprint() + (target + source).encode()).hexdigest()
+    with suppress(OSError):
+        stored = path.read_bytes()
+        if hashlib.sha256(stored[_DIGEST_BYTES:]).digest() == stored[:_DIGEST_BYTES]:
+            return stored[_DIGEST_BYTES:]
+    image, _ = compiled(source, target)
+    with suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        # The ranks of a job compile at once, and none must see another's file half written.
+        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
+            file.write(hashlib.sha256(image).digest() + image)
+        os.replace(file.name, path)
+    return image

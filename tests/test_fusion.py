@@ -1,0 +1,215 @@
+"""Backward reads codes in few launches, and its shortcuts hide no gradient that someone wants."""
+
+from collections import Counter
+from contextlib import nullcontext
+
+import pytest
+import torch
+import torch.nn.functional as F
+from checking import activation, check, decibels, weight
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import actnn
+
+
+class Launches(TorchDispatchMode):
+    """Counts the operators that touch a large tensor."""
+
+    def __init__(self):
+        super().__init__()
+        self.names = Counter()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        name, out = func.overloadpacket.__name__, func(*args, **(kwargs or {}))
+        is_large = any(isinstance(x, torch.Tensor) and x.numel() >= 2**13 for x in (*args, out))
+        if (is_large or name == "run") and not (func.is_view or "empty" in name or "view" in name):
+            self.names[name] += 1
+        return out
+
+
+def batch_norm_relu(x, w, see, in_place=False):
+    return F.relu(see(F.batch_norm(x, None, None, w, w, True)), in_place)
+
+
+def gated(x, w, see):
+    return see(F.silu(x)) * (x + 1)
+
+
+def rms_norm(x, w, see):
+    wide = x.float()
+    square = see(see(wide.pow(2)).mean(-1, keepdim=True))
+    return w * see(see(wide * see(torch.rsqrt(see(square + 1e-6)))).to(x.dtype))
+
+
+def rms_norm_of_t5(x, w, see):
+    return w * (x * torch.rsqrt(see(x.float()).pow(2).mean(-1, keepdim=True) + 1e-6)).to(x.dtype)
+
+
+ROWS, IMAGES = (4, 64, 64), (4, 64, 7, 7)
+# The function, the shape of x, and the launches of backward on tensors as large as x.
+CASES = {
+    "batch norm, relu": (batch_norm_relu, IMAGES, {"run": 2}),
+    "batch norm, relu in place": (lambda *a: batch_norm_relu(*a, True), IMAGES, {"run": 2}),
+    "batch norm over rows": (batch_norm_relu, (256, 64), {"run": 2}),
+    "layer norm": (lambda x, w, _: F.layer_norm(x, [64], w, w), ROWS, {"run": 1}),
+    "rms norm": (lambda x, w, _: F.rms_norm(x, [64], w), ROWS, {"run": 1}),
+    "rms norm by hand": (rms_norm, ROWS, {"run": 1, "_to_copy": 1}),
+    "rms norm of T5": (rms_norm_of_t5, ROWS, {"run": 1}),
+    "gelu": (lambda x, *_: F.gelu(x), ROWS, {"run": 1}),
+    "gated": (gated, ROWS, {"run": 1, "add": 1}),
+    "cross entropy": (
+        lambda x, *_: F.cross_entropy(x, torch.arange(256) % 64),
+        (256, 64),
+        {"run": 1},
+    ),
+}
+
+
+def frozen():
+    compressor = actnn.Compressor(bits=8, adaptive=False)
+    compressor.freeze()
+    return compressor
+
+
+def forward(name, scope, see=lambda x: x, dtype=torch.bfloat16):
+    function, shape, _ = CASES[name]
+    torch.manual_seed(0)
+    x, w = activation(*shape, dtype=dtype), weight(64, dtype=dtype)
+    with scope:
+        out = function(x.clone(), w, see)
+    return out, torch.randn_like(out), [x, w]
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_backward_reads_the_codes_in_few_launches(name):
+    found = []
+    for scope in (nullcontext(), frozen()):
+        out, grad, leaves = forward(name, scope)
+        with Launches() as launches:
+            found.append(torch.autograd.grad(out, leaves, grad, materialize_grads=True))
+    assert launches.names == CASES[name][2]
+    assert min(map(decibels, *found)) > 30
+
+
+def by_hook(x, got, _):
+    x.register_hook(got.append)
+
+
+def by_node(x, got, _):
+    x.grad_fn.register_prehook(lambda gradients: got.append(gradients[0]))
+
+
+def by_a_hook_after_the_forward_pass(x, got, later):
+    later.append(lambda: x.register_hook(got.append))
+
+
+@pytest.mark.parametrize("watch", [by_hook, by_node, by_a_hook_after_the_forward_pass])
+@pytest.mark.parametrize(
+    ("name", "nth"),
+    [
+        ("batch norm, relu", 0),
+        ("gated", 0),
+        ("rms norm of T5", 0),
+        *(("rms norm by hand", n) for n in range(6)),
+    ],
+)
+def test_a_gradient_that_is_watched_is_the_true_one(name, nth, watch):
+    def watched(scope):
+        got, later, count = [], [], iter(range(9))
+
+        def see(x):
+            if next(count) == nth:
+                watch(x, got, later)
+            return x
+
+        out, grad, leaves = forward(name, scope, see)
+        while later:
+            later.pop()()
+        out.backward(grad)
+        return got[0], leaves[0].grad
+
+    assert min(map(decibels, watched(frozen()), watched(nullcontext()))) > 30
+
+
+@pytest.mark.parametrize("name", ["batch norm, relu in place", "gated", "rms norm by hand"])
+def test_a_retained_graph_keeps_nothing_of_a_partial_pass(name):
+    out, grad, leaves = forward(name, frozen())
+    first = torch.autograd.grad(out, leaves[0], grad, retain_graph=True)
+    torch.autograd.grad(out, leaves[1], 3 * grad, retain_graph=True, allow_unused=True)
+    assert torch.equal(torch.autograd.grad(out, leaves[0], grad)[0], first[0])
+    with pytest.raises(RuntimeError, match="second time"):
+        out.backward(grad)
+
+
+def shared_through_a_function(x):
+    """No mode sees the second reader of `gate`."""
+
+    class Double(torch.autograd.Function):
+        forward = staticmethod(lambda _, x: x.new_zeros(x.shape).add_(x, alpha=2))
+        backward = staticmethod(lambda _, grad: 2 * grad)
+
+    gate = F.silu(x)
+    return Double.apply(gate) + gate * (x + 1)
+
+
+def test_what_else_flows_into_a_node_is_added():
+    found, x = [], activation(*ROWS)
+    for scope in (nullcontext(), frozen()):
+        with scope:
+            out = shared_through_a_function(x.clone())
+        found += torch.autograd.grad(out.square().sum(), x)
+    assert decibels(*found) > 35
+
+
+@pytest.mark.parametrize(
+    "statistic",
+    [
+        lambda x, y: torch.rsqrt(y.pow(2).mean(-1, keepdim=True) + 1e-6),
+        lambda x, y: torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + y.mean(-1, keepdim=True).exp()),
+        lambda x, y: torch.rsqrt(x.pow(2).mean(-2).unsqueeze(-1)),
+        lambda x, y: torch.rsqrt(
+            x.pow(2).mean(0, keepdim=True).mean(-1, keepdim=True) + torch.ones(4, 1, 1)
+        ),
+        lambda x, y: torch.rsqrt(
+            torch.add(torch.ones(1), x.pow(2).mean(-1, keepdim=True), alpha=3)
+        ),
+        lambda x, y: torch.rsqrt(x.pow(2).sum(-1, keepdim=True)),
+        lambda x, y: torch.rsqrt(x.sigmoid().mean(-1, keepdim=True)),
+        lambda x, y: torch.rsqrt((x + 1).pow(2).mean(-1, keepdim=True)),
+    ],
+)
+def test_what_only_looks_like_an_rms_norm(statistic):
+    def function(x, y, w):
+        return w * (x * statistic(x, y)) + y
+
+    check(
+        function, activation(*ROWS), activation(*ROWS), weight(64), floor=33, kept=None, saves=0.5
+    )
+
+
+def test_one_rebuild_serves_queries_keys_and_values():
+    x, weights = activation(*ROWS), [weight(64, 64) for _ in range(3)]
+
+    def function(x, *weights):
+        normalized = F.layer_norm(x, [64])
+        return sum(F.linear(normalized, w) for w in weights)
+
+    with frozen():
+        out = function(x.clone(), *weights)
+    grad = torch.randn_like(out)
+    with Launches() as launches:
+        out.backward(grad)
+    assert launches.names["run"] == 2  # and the norm's own
+    check(function, x, *weights, floor=38, kept="packed derived")
+
+
+def test_a_gpus_plan_takes_a_large_convolution_whole(tiny_slices):
+    inputs = activation(8, 16, 12, 12), weight(8, 16, 3, 3), weight(8)
+    check(F.conv2d, *inputs, floor=38, plan_for="h100")
+    with actnn.Compressor(bits=4, adaptive=False, plan_for="h100") as compressor:
+        compressor.freeze()
+        out = F.conv2d(inputs[0].clone(), *inputs[1:])
+    grad = torch.randn_like(out)
+    with Launches() as launches:
+        out.backward(grad)
+    assert (launches.names["run"], launches.names["convolution_backward"]) == (1, 2)

@@ -1,0 +1,193 @@
+"""Programs on every back end, the emulated CUDA kernels included, against PyTorch's own results."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from checking import decibels
+
+from actnn.codec import masks
+from actnn.codec.format import (
+    AFFINE,
+    EXACT,
+    INVERSE_SCALES,
+    LENGTHS,
+    NO_AXIS,
+    SCALES,
+    Format,
+    Scheme,
+)
+from actnn.codec.layout import GROUP
+from actnn.codec.programs import terms, tiling
+from actnn.codec.programs.inputs import Inputs
+from actnn.codec.programs.terms import Place
+from actnn.rules.formulas import CURVES
+
+pytestmark = pytest.mark.usefixtures("backend")
+
+FUNCTIONS = {
+    "sigmoid": torch.sigmoid,
+    "tanh": torch.tanh,
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu by tanh": lambda x: F.gelu(x, approximate="tanh"),
+    "cube": lambda x: x**3,
+    "square": torch.square,
+}
+
+
+def all_curves(x):
+    parts = [part for name in FUNCTIONS for part in CURVES[name]]
+    return [terms.store(part(x), torch.float32, -1 - nth) for nth, part in enumerate(parts)]
+
+
+def test_curves_and_their_slopes_are_pytorchs():
+    tails = torch.tensor([1e-20, 1e-4, 30, 80, 200, 1e4])
+    x = torch.cat([torch.linspace(-12, 12, 2001), tails, -tails, torch.tensor([math.nan])])
+    inputs, outputs = Inputs(), [torch.empty_like(x) for _ in range(2 * len(CURVES))]
+    inputs.run((all_curves, inputs.dense(x)), 0, len(x), *outputs)
+    for nth, (name, function) in enumerate(FUNCTIONS.items()):
+        value = function(wide := x.double().requires_grad_())
+        expected = torch.stack([value, *torch.autograd.grad(value.sum(), wide)]).float()
+        found = torch.stack(outputs[2 * nth : 2 * nth + 2])
+        torch.testing.assert_close(found, expected, rtol=1e-5, atol=3e-6, equal_nan=True, msg=name)
+    # A later logarithm may magnify the tail of a sigmoid, and a small tanh must not cancel.
+    torch.testing.assert_close(outputs[0], x.sigmoid(), rtol=3e-5, atol=1e-37, equal_nan=True)
+    torch.testing.assert_close(outputs[2], x.tanh(), rtol=1e-5, atol=0, equal_nan=True)
+
+
+def sums(x, y, width, rows):
+    centred = x - terms.row_sum(width, x) * (1 / width)
+    return [
+        terms.store(centred, torch.float32),
+        terms.table(terms.row_sum(width, centred, y), Place(-2), rows, width),
+        terms.column_sums(Place(-3), width, x, y),
+    ]
+
+
+def check_sums(rows, width, skip=0):
+    x, y = (torch.randn(rows * width + skip)[skip:].view(rows, width) for _ in range(2))
+    inputs, centred, by_row = Inputs(), torch.empty_like(x), torch.empty(rows)
+    by_column = torch.full((tiling.parts_of(x.numel(), width), width), math.nan)
+    assert tiling.can_sum(width, 2, 1)
+    formula = sums, inputs.dense(x), inputs.dense(y), width, rows
+    inputs.run(formula, 0, x.numel(), centred, by_row, by_column)
+    expected = x - x.mean(1, keepdim=True)
+    found = centred, by_row, by_column.sum(0)
+    torch.testing.assert_close(
+        found, (expected, (expected * y).sum(1), (x * y).sum(0)), rtol=1e-4, atol=2e-4
+    )
+
+
+@pytest.mark.parametrize(
+    ("rows", "width", "skip"),
+    [(1, 8, 0), (301, 40, 0), (700, 13, 0), (88, 52, 0), (93, 768, 0), (3, 8192, 0), (37, 256, 1)],
+)
+def test_sums_over_rows_and_columns(rows, width, skip):
+    check_sums(rows, width, skip)
+
+
+def check_vectors(channels, inner, skip=0):
+    count, table = 8 * 701, torch.randn(channels + skip, dtype=torch.bfloat16)[skip:]
+    inputs, out = Inputs(), torch.empty(count - GROUP)
+    formula = terms.store, inputs.vector(table, inner), torch.float32
+    inputs.run(formula, GROUP, count, out)
+    assert torch.equal(out, table[torch.arange(GROUP, count) // inner % channels].float())
+
+
+@pytest.mark.parametrize(
+    ("channels", "inner"),
+    [(3, 512), (5, 72), (7, 49), (3, 196), (1, 9), (512, 1), (24, 1), (19, 1), (6, 5), (1, 1)],
+)
+def test_a_vector_follows_its_channels(channels, inner):
+    check_vectors(channels, inner)
+    check_vectors(channels, inner, skip=1)
+
+
+def test_positions_in_rows_that_octets_straddle():
+    for width in (17, 24, 256):
+        Inputs().run(
+            (terms.store, (terms.position, width), torch.float32),
+            0,
+            8 * width,
+            out := torch.empty(8, width),
+        )
+        assert torch.equal(out, torch.arange(float(width)).expand(8, -1))
+
+
+SCHEMES = {
+    "bare": {},
+    "rows": {"outer": LENGTHS, "channels": 40, "inner": 48},
+    "rows and columns": {"outer": LENGTHS, "channels": 37, "inner": 45, "has_columns": True},
+    "rows too odd for a tile": {"outer": LENGTHS, "channels": 33, "inner": 67, "has_columns": True},
+    "wide rows": {"outer": LENGTHS, "channels": 33, "inner": 2304, "has_columns": True},
+    "narrow rows": {"outer": NO_AXIS, "channels": 120, "inner": 16, "has_columns": True},
+    "given scales": {"outer": SCALES, "channels": 40, "inner": 48},
+    "a norm": {
+        "outer": INVERSE_SCALES,
+        "channels": 40,
+        "inner": 48,
+        "has_columns": True,
+        "affine_channels": 48,
+    },
+    "a norm in small groups": {
+        "outer": INVERSE_SCALES,
+        "channels": 40,
+        "inner": 48,
+        "affine_channels": 48,
+        "group": 32,
+    },
+    "uneven widths": {"per_group": True},
+}
+
+
+@pytest.mark.parametrize("name", SCHEMES)
+def test_a_format_gives_its_value_back_at_any_width(name):
+    fields = SCHEMES[name]
+    rows, width = fields.get("channels", 40), fields.get("inner", 48)
+    scheme = Scheme(rows * width, torch.bfloat16, rotate="group" not in fields, **fields)
+    # Without their scales, the quiet rows would drown.
+    sizes = torch.logspace(-2, 2, rows) if scheme.outer else torch.ones(rows)
+    x, weight = (torch.randn(rows, width) * sizes[:, None]).bfloat16(), torch.randn(width)
+    given = {SCALES: (None, sizes), INVERSE_SCALES: (sizes / 2, 1 / sizes)}
+    extras = (
+        (given[scheme.outer], (None, weight if scheme.affine_channels else None))
+        if scheme.outer in given
+        else ()
+    )
+    format = Format(scheme, EXACT, x.device)
+    buffer, mask = format.pack(x, 7, *extras), masks.between(torch.randn(x.numel()), 0.0)
+    assert torch.equal(format.exact_values(buffer), x.flatten())
+    direct = Format(scheme, 7, x.device)
+    for each, packed in (
+        (direct, direct.pack(x, 7, *extras)),
+        narrower := format.repack(buffer, 7, 1),
+    ):
+        each.unpack(packed, back := torch.empty_like(x))
+        assert decibels(back / sizes[:, None], x / sizes[:, None]) > 36
+        each.unpack(packed, rest := torch.empty_like(x.flatten()[GROUP:]), GROUP, mask)
+        assert torch.equal(rest, masks.apply(back.flatten(), mask, 1.0, 0.0)[GROUP:])
+    narrowest, packed = narrower[0].repack(narrower[1], 5, 2)
+    assert len(packed) < len(narrower[1]) < len(buffer)
+    narrowest.unpack(packed, back, stage=AFFINE * bool(scheme.affine_channels))
+    if scheme.affine_channels:
+        x, sizes = (x / sizes[:, None] - 0.5) * weight, torch.ones(rows)
+    assert 22 < decibels(back / sizes[:, None], x / sizes[:, None]) < 34
+
+
+@pytest.mark.parametrize("odd", [0.0, 1e-30, 1e-25, 1e-21, 1e15])
+def test_one_row_of_another_size_does_not_harm_the_rest(odd):
+    x = torch.randn(40, 50)
+    x[0] *= odd
+    format = Format(Scheme(x.numel(), x.dtype, LENGTHS, 40, 50, True, True), 8, x.device)
+    format.unpack(format.pack(x, 0), back := torch.empty_like(x))
+    assert decibels(back[1:], x[1:]) > 40
+
+
+def test_a_program_refuses_a_short_tensor():
+    inputs = Inputs()
+    with pytest.raises(ValueError, match="truncated"):
+        inputs.run(
+            (terms.store, inputs.dense(torch.ones(99)), torch.float32), 0, 100, torch.ones(100)
+        )
