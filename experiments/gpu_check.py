@@ -1,9 +1,10 @@
 """Everything that needs a GPU, in one offline run that writes one JSON file.
 
     make gpu-check                 # or: python experiments/gpu_check.py --device cuda
-    python experiments/gpu_check.py --device cpu --small --skip build
+    python experiments/gpu_check.py --device cpu --small --only self_check resnet50
 
-Each stage is a process with a time limit, so a crash or a hang costs that stage alone.
+Each stage is a process with a time limit, and the file is written after each. What a stage had
+found when it was cut off is kept. A second call runs the stages that have not passed.
 """
 
 from __future__ import annotations
@@ -12,40 +13,36 @@ import argparse
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
+import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).resolve().parent.parent
-# The figures come before the slow checks, in case the time runs out. Limits are in seconds.
+# The most important first, in case the time runs out. Limits are in seconds, and allow for
+# compiling a model's kernels.
 STAGES = {
-    "build": 150,
     "self_check": 40,
+    "resnet50": 100,
+    "llama": 100,
+    "vit_autocast": 70,
+    "resnet50_channels_last": 90,
     "bandwidth": 40,
-    "resnet50": 60,
-    "llama": 60,
-    "huge_tensor": 40,
-    "no_synchronisation": 40,
+    "tests": 300,
+    "no_synchronisation": 60,
     "streams_and_graphs": 40,
-    "tests": 200,
+    "huge_tensor": 40,
     "sanitizer": 90,
 }
-TOTAL_SECONDS = 470
+_LEAST_SECONDS = 20  # in which a stage could find anything
 
 
 def command_for(stage: str, device: str, small: bool) -> list[str] | str:
     """The command, or why the stage cannot run."""
-    if stage == "build":
-        return [sys.executable, "actnn/cpp_extension/build.py"]
-    if stage == "tests":
-        chosen = (
-            ["tests/test_packed.py", "-k", "come_back"]
-            if small
-            else ["-m", "not toolchain and not cpu"]
-        )
-        return [sys.executable, "-m", "pytest", "-q", "--tb=line", f"--device={device}", *chosen]
     command = [sys.executable, "experiments/gpu_stages.py", stage, device, *["--small"] * small]
     if stage != "sanitizer" or device == "cpu":
         return command
@@ -58,61 +55,67 @@ def command_for(stage: str, device: str, small: bool) -> list[str] | str:
     return ["env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", tool, "--error-exitcode=1", *command]
 
 
-def run_stage(command: list[str], limit: float, environment: dict[str, str]) -> dict[str, Any]:
-    start = time.monotonic()
-    try:
-        done = subprocess.run(
-            command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=limit
+def run_stage(command: list[str], limit: float) -> dict[str, Any]:
+    """Every line of JSON that it prints adds to its result."""
+    paths = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    start, environment = time.monotonic(), os.environ | {"PYTHONPATH": paths}
+    with tempfile.TemporaryFile("w+", errors="replace") as output:
+        process = subprocess.Popen(
+            command, cwd=ROOT, env=environment, stdout=output, stderr=output, start_new_session=True
         )
-    except subprocess.TimeoutExpired as error:
-        return {
-            "status": "timed out",
-            "output": (error.stdout or b"").decode(errors="replace")[-4000:],
-        }
+        try:
+            status = "failed" if process.wait(limit) else "passed"
+        except subprocess.TimeoutExpired:
+            status = "timed out"
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)  # its children would hold the GPU
+            process.wait()
+        output.seek(0)
+        lines = output.read().splitlines()
     record: dict[str, Any] = {
-        "status": "failed" if done.returncode else "passed",
+        "status": status,
         "seconds": round(time.monotonic() - start, 1),
+        "result": {},
     }
-    results = [line for line in done.stdout.splitlines() if line.startswith("{")]
-    if results and not done.returncode:
-        return record | {"result": json.loads(results[-1])}
-    return record | {"output": done.stdout[-8000:] + done.stderr[-4000:]}
-
-
-def own_architectures() -> str:
-    """Building for this machine's GPUs alone is several times quicker."""
-    if not shutil.which("nvidia-smi"):
-        return ""
-    query = ["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]
-    done = subprocess.run(query, capture_output=True, text=True)
-    return "" if done.returncode else ";".join(sorted(set(done.stdout.split())))
+    for line in (line for line in lines if line.startswith("{")):
+        with suppress(ValueError):
+            record["result"] |= json.loads(line)
+    others = "\n".join(line for line in lines if not line.startswith("{"))
+    return record if status == "passed" else record | {"output": others[-8000:]}
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--small", action="store_true", help="tiny sizes, to try the script itself")
-    parser.add_argument("--skip", nargs="*", choices=STAGES, default=[])
+    parser.add_argument("--only", nargs="+", choices=STAGES, help="these, even if they have passed")
+    parser.add_argument("--seconds", type=float, default=560, help="for all stages together")
     parser.add_argument("--output", type=Path, default=Path("gpu-check.json"))
     args = parser.parse_args()
-    paths = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-    environment = {"TORCH_CUDA_ARCH_LIST": own_architectures(), **os.environ, "PYTHONPATH": paths}
-    deadline, records = time.monotonic() + TOTAL_SECONDS, {}
-    for stage, limit in STAGES.items():
-        command = command_for(stage, args.device, args.small)
-        if stage in args.skip:
-            records[stage] = {"status": "skipped"}
-        elif isinstance(command, str):
+    about, records = {"device": args.device, "small": args.small}, {}
+    if args.output.exists():
+        earlier = json.loads(args.output.read_text())
+        if not about.items() <= earlier.items():
+            parser.error(f"{args.output} is of another device or size; choose another --output")
+        records = earlier["stages"]
+    deadline = time.monotonic() + args.seconds
+    wanted = args.only or [x for x in STAGES if records.get(x, {}).get("status") != "passed"]
+    for stage in wanted:
+        command, left = command_for(stage, args.device, args.small), deadline - time.monotonic()
+        if isinstance(command, str):
             records[stage] = {"status": "failed", "output": command}
+        elif left < _LEAST_SECONDS:
+            records.setdefault(stage, {"status": "not reached"})
         else:
-            records[stage] = run_stage(
-                command, min(limit, deadline - time.monotonic()), environment
-            )
-        print(f"{stage:20} {records[stage]['status']}", flush=True)
-        args.output.write_text(
-            json.dumps({"device": args.device, "stages": records}, indent=1) + "\n"
-        )
-    sys.exit(any(record["status"] not in ("passed", "skipped") for record in records.values()))
+            records[stage] = run_stage(command, min(STAGES[stage], left))
+        print(f"{stage:24} {records[stage]['status']}", flush=True)
+        partial = args.output.with_name(f"{args.output.name}.partial")
+        partial.write_text(json.dumps(about | {"stages": records}, indent=1) + "\n")
+        partial.replace(args.output)
+    sys.exit(any(records[stage]["status"] != "passed" for stage in wanted))
 
 
 if __name__ == "__main__":

@@ -5,7 +5,15 @@ from __future__ import annotations
 import argparse
 import json
 import math
+import os
+import subprocess
+import sys
+import time
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import product
+from pathlib import Path
 from typing import Any
 
 import bfloat16
@@ -15,47 +23,96 @@ import torch
 import torch.nn.functional as F
 import training_step
 from measuring import hardware
+from models import Workload
 
 import actnn
 from actnn.codec import backends, masks
 from actnn.codec.layout import DTYPES, GROUP
+from actnn.cpp_extension import build
 
 Result = dict[str, Any]
 MOST_STEP_TIME = 1.15
+_MOST_TEST_PROCESSES = 12  # each has a CUDA context of its own
+
+
+def report(**findings: Any) -> None:
+    """At once, so that it is kept if the stage is cut off."""
+    print(json.dumps(findings), flush=True)
 
 
 def self_check(device: torch.device, small: bool) -> Result:
-    kernels = backends.open_native(device).target
+    start = time.perf_counter()
+    kernels = backends.open_native(device).target  # the first call has compiled them
+    seconds = time.perf_counter() - start
     return {
         "actnn": actnn.__version__,
         "torch": torch.__version__,
         "hardware": hardware(device),
         "kernels": kernels,
+        "seconds_to_check": seconds,
     }
 
 
+def _training(
+    name: str, device: torch.device, small: bool, autocast: bool = False, **to: Any
+) -> Result:
+    size, rounds = ("tiny", 1) if small else ("large", 3)
+    dtype = torch.float32 if autocast else torch.bfloat16
+    with torch.device(device):  # a billion weights take long to draw on the host
+        model, loss = loading.load(name, size, device, dtype)
+    if autocast:
+        loss = torch.autocast(device.type, torch.bfloat16)(loss)
+    workload = Workload(model.to(**to), loss)
+    for ours in ("actnn-4", "actnn"):
+        rows = training_step.measure(workload, ["plain", "checkpoint", ours], device, rounds, True)
+        report(**{ours: {"goal_met": rows[ours]["ratio"] <= MOST_STEP_TIME, **rows}})
+    return {}
+
+
+resnet50, llama = partial(_training, "resnet50"), partial(_training, "llama")
+vit_autocast = partial(_training, "vit", autocast=True)
+resnet50_channels_last = partial(
+    _training, "resnet50", autocast=True, memory_format=torch.channels_last
+)
+
+
 def bandwidth(device: torch.device, small: bool) -> Result:
-    results = {}
-    for dtype in (torch.float32, torch.bfloat16):
+    for dtype in (torch.bfloat16, torch.float32):
         rows = codec_speed.measure(device, dtype, *((1, 1) if small else (1024, 10)))
         slowest = max(row["over_copy"] for name, row in rows.items() if "bits" in name)
-        results[str(dtype)] = {"goal_met": slowest <= 1, **rows}
-    return results
+        report(**{str(dtype): {"goal_met": slowest <= 1, **rows}})
+    return {}
 
 
-def _training(name: str, device: torch.device, small: bool) -> Result:
-    size, rounds = ("tiny", 1) if small else ("large", 3)
-    workload = loading.load(name, size, device, torch.bfloat16)
-    rows = training_step.measure(workload, ["plain", "checkpoint", "actnn-4"], device, rounds)
-    return {"goal_met": rows["actnn-4"]["ratio"] <= MOST_STEP_TIME, **rows}
+def tests(device: torch.device, small: bool) -> Result:
+    """A process for each file, as many at once as there are cores. The kernels' own come first."""
+    if not (build.SOURCES / build.LIBRARY).exists():
+        build.build(build.SOURCES)
+    first = [
+        f"test_{name}.py" for name in ("programs", "fusion", "kernels", "devices", "operators")
+    ]
+    files = dict.fromkeys([*first, *sorted(path.name for path in Path("tests").glob("test_*.py"))])
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=line", f"--device={device}"]
+    command += ["-k", "come_back"] if small else ["-m", "not toolchain and not cpu"]
 
+    def passes(file: str) -> bool:
+        environment = os.environ | {"OMP_NUM_THREADS": "1"}
+        done = subprocess.run(
+            [*command, f"tests/{file}"], env=environment, capture_output=True, text=True
+        )
+        has_passed = done.returncode in (0, 5)  # the latter if none of its tests is chosen
+        report(
+            **{
+                file: (done.stdout + done.stderr * (not has_passed)).splitlines()[
+                    -1 if has_passed else -40 :
+                ]
+            }
+        )
+        return has_passed
 
-def resnet50(device: torch.device, small: bool) -> Result:
-    return _training("resnet50", device, small)
-
-
-def llama(device: torch.device, small: bool) -> Result:
-    return _training("llama", device, small)
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_TEST_PROCESSES)) as pool:
+        assert all([*pool.map(passes, ["test_packed.py"] if small else files)])
+    return {}
 
 
 def huge_tensor(device: torch.device, small: bool) -> Result:
@@ -76,8 +133,8 @@ def no_synchronisation(device: torch.device, small: bool) -> Result:
     names = ["resnet50", "vit", "llama", "graphsage", "unet3d"]
     for name in names:
         model, loss = loading.load(name, "tiny" if small else "small", device, torch.bfloat16)
-        actnn.compress(model)
-        loss(model).backward()  # the first use has the self-check, which reads back
+        actnn.compressor_of(actnn.compress(model)).freeze()  # a measured step reads back
+        loss(model).backward()  # and so does the self-check of a kernel's first use
         if device.type == "cuda":
             torch.cuda.set_sync_debug_mode("error")
         loss(model).backward()
@@ -140,7 +197,8 @@ def main() -> None:
         torch.cuda.set_device(device)
     backends.open_native(device)  # the reference must not pass in the kernels' place
     bfloat16.emulate_if_needed(device, torch.bfloat16)
-    print(json.dumps(globals()[args.stage](device, args.small)))
+    warnings.filterwarnings("error", "actnn is using its slow PyTorch path for one kernel")
+    report(**globals()[args.stage](device, args.small))
 
 
 if __name__ == "__main__":

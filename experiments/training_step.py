@@ -40,8 +40,14 @@ _USUAL = ["plain", "checkpoint", "selective", "compile-budget", "actnn", "actnn-
 
 
 def measure(
-    workload: Workload, methods: Sequence[str], device: torch.device, rounds: int
+    workload: Workload,
+    methods: Sequence[str],
+    device: torch.device,
+    rounds: int,
+    freezes: bool = False,
 ) -> dict[str, dict[str, Any]]:
+    """With `freezes`, no step is measured once the controller has settled, however many follow."""
+
     def step(model: nn.Module) -> None:
         workload.loss(model).backward()
 
@@ -52,6 +58,8 @@ def measure(
             step(model)
         torch.get_device_module(device).synchronize(device)
         settling[name] = time.perf_counter() - start
+        if freezes and METHODS[name].compress is not None:
+            actnn.compressor_of(model).freeze()
     steps = {name: partial(step, model) for name, model in models.items()}
     times, results = interleaved_seconds(steps, device, rounds), {}
     for name, model in models.items():

@@ -2,6 +2,7 @@ import gc
 from contextlib import nullcontext
 from pathlib import Path
 
+import mock_driver
 import pytest
 import torch
 from emulation import Emulator
@@ -28,10 +29,15 @@ def pytest_addoption(parser):
     parser.addoption("--libraries", type=Path, help="a folder with another CPU library")
 
 
+def pytest_configure():
+    if mock_driver.is_preloaded():
+        mock_driver.install()
+
+
 def pytest_generate_tests(metafunc):
     if "backend" in metafunc.fixturenames:
         on_cpu = metafunc.config.getoption("device") == "cpu"
-        names = ["reference", "native", *(["portable", "emulated"] if on_cpu else [])]
+        names = ["reference", "native", *(["portable", "AVX2", "emulated"] if on_cpu else [])]
         metafunc.parametrize("backend", names, indirect=True)
 
 
@@ -72,7 +78,7 @@ def backend(request, device, monkeypatch):
         chosen = request.getfixturevalue("emulator").backend(monkeypatch)
     elif device.type == "cpu":
         library = loader.load(request.config.getoption("libraries") or build.SOURCES)
-        chosen = Cpu(library, portable=request.param == "portable")
+        chosen = Cpu(library) if request.param == "native" else Cpu(library, request.param)
     else:
         chosen = backends.backend_for(device)
         assert chosen is not reference

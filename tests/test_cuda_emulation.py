@@ -210,7 +210,7 @@ def test_the_cpu_kernels_pass_under_the_sanitizers(tmp_path):
     suite = [
         Path(__file__).with_name(f"test_{name}.py") for name in ("kernels", "programs", "formats")
     ]
-    chosen = "(native or portable) and not converges"
+    chosen = "(native or AVX2) and not converges"
     chosen += " and (not test_formats or agree or rows or stretches)"
     command = [sys.executable, "-m", "pytest", "-qx", "--capture=sys", "-pno:cacheprovider"]
     command += [*suite, "-k", chosen, f"--libraries={tmp_path}"]

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from checking import activation, check, decibels, weight
+from measuring import bytes_left_by
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import actnn
@@ -213,3 +214,12 @@ def test_a_gpus_plan_takes_a_large_convolution_whole(tiny_slices):
     with Launches() as launches:
         out.backward(grad)
     assert (launches.names["run"], launches.names["convolution_backward"]) == (1, 2)
+
+
+def test_autocast_holds_no_copy_of_a_weight():
+    x, w = activation(64, 256), weight(256, 256)
+    with torch.autocast(x.device.type, torch.bfloat16), frozen():
+        F.linear(x.clone(), weight(256, 256))  # whatever the first use allocates
+        out, held = bytes_left_by(lambda: F.linear(x.clone(), w), x.device)
+        assert torch.is_autocast_cache_enabled()
+    assert held - out.nbytes < w.numel()

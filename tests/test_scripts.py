@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import gpu_check
 import pytest
 
 pytestmark = pytest.mark.cpu
@@ -14,33 +15,44 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 # These share a process here, which saves importing torch for each.
-STAGES = "bandwidth resnet50 llama huge_tensor no_synchronisation streams_and_graphs sanitizer"
+STAGES = "bandwidth llama vit_autocast resnet50_channels_last huge_tensor no_synchronisation"
+STAGES += " streams_and_graphs sanitizer"
 IN_TURN = """
-import sys, gpu_stages
+import sys, gpu_stages, methods
+methods.Method.steps_to_settle = 2
 for stage in sys.argv[1:]:
     sys.argv[1:] = stage, "cpu", "--small"
     gpu_stages.main()
 """
 
 
-def test_the_gpu_check_runs_small_on_the_cpu(tmp_path):
-    path = tmp_path / "result.json"
-    # The build would replace the libraries that this process has loaded.
-    options = ["--device=cpu", "--small", f"--output={path}", "--skip", "build", *STAGES.split()]
+def test_the_gpu_check_runs_small_on_the_cpu_and_goes_on_where_it_was(tmp_path):
+    path, passed = tmp_path / "result.json", {"status": "passed"}
+    earlier = dict.fromkeys(gpu_check.STAGES.keys() - {"self_check", "tests"}, passed)
+    path.write_text(json.dumps({"device": "cpu", "small": True, "stages": earlier}))
+    options = ["--device=cpu", "--small", f"--output={path}"]
     done = subprocess.run([sys.executable, ROOT / "experiments/gpu_check.py", *options])
     stages = json.loads(path.read_text())["stages"]
-    ran = {name: each["status"] for name, each in stages.items() if each["status"] != "skipped"}
-    assert ran == {"self_check": "passed", "tests": "passed"}
+    assert earlier.items() < stages.items()
+    assert stages["self_check"]["result"]["kernels"]
+    assert " passed" in stages["tests"]["result"]["test_packed.py"][0]
     assert done.returncode == 0
+
+
+def test_a_stage_that_is_cut_off_keeps_what_it_has_found():
+    script = "import time; print('{\"first\": 1}\\nwaiting', flush=True); time.sleep(60)"
+    record = gpu_check.run_stage([sys.executable, "-c", script], 1.5)
+    assert record.items() >= {"status": "timed out", "output": "waiting"}.items()
+    assert record["result"] == {"first": 1}
 
 
 def test_the_gpu_checks_other_stages():
     command = [sys.executable, "-c", IN_TURN, *STAGES.split()]
     printed = subprocess.check_output(command, cwd=ROOT / "experiments", text=True).splitlines()
-    lines = [line for line in printed if line.startswith("{")]
-    results = dict(zip(STAGES.split(), map(json.loads, lines), strict=True))
-    for model in ("resnet50", "llama"):
-        assert results[model]["actnn-4"]["held_mib"] < results[model]["plain"]["held_mib"]
+    found = [json.loads(line) for line in printed if line.startswith('{"actnn')]
+    assert len(found) == 6
+    for ((name, rows),) in map(dict.items, found):
+        assert rows[name]["held_mib"] < rows["plain"]["held_mib"]
 
 
 def code_in(page):

@@ -11,7 +11,7 @@ from torch import Tensor
 from actnn.codec.layout import DTYPES, GROUP, ROUNDINGS, Grids, ceil_div, position_bits
 from actnn.codec.programs.interpreted import described
 from actnn.codec.programs.program import Program
-from actnn.cpp_extension.loader import Library
+from actnn.cpp_extension.loader import LEVELS, Library
 
 _LAUNCH = struct.Struct("2i")
 _PACK_MASK, _APPLY_MASK = struct.Struct("q3P2f2i"), struct.Struct("2q3P2fi0P")
@@ -151,19 +151,19 @@ class Native:
 class Cpu(Native):
     """The library that was built when actnn was installed. It interprets programs."""
 
-    def __init__(self, library: Library, portable: bool = False) -> None:
-        super().__init__(torch.device("cpu"), library.target)
-        self._kernels, self._portable = library.kernels, portable
+    def __init__(self, library: Library, highest: str = LEVELS[-1]) -> None:
+        self._kernels, self._level = library.kernels, min(library.level, LEVELS.index(highest))
+        super().__init__(torch.device("cpu"), LEVELS[self._level])
 
     def _start(self, kernel: str, threads: int, job: bytes) -> None:
-        self._kernels[kernel](_LAUNCH.pack(torch.get_num_threads(), self._portable), job)
+        self._kernels[kernel](_LAUNCH.pack(torch.get_num_threads(), self._level), job)
 
     def run(
         self, program: Program, tensors: Sequence[Tensor], seed: int, salt: Tensor | None
     ) -> None:
         if (steps := program.prepared.get(Cpu)) is None:
             steps = program.prepared[Cpu] = described(program)
-        launch = _LAUNCH.pack(torch.get_num_threads(), self._portable)
+        launch = _LAUNCH.pack(torch.get_num_threads(), self._level)
         call = program.call.pack(
             seed % 2**64, 0 if salt is None else salt.data_ptr(), *map(_address, tensors)
         )

@@ -66,11 +66,13 @@ def build_cpu(compiler: Sequence[str], target: Path, flags: Sequence[str] = ()) 
     # On macOS a second OpenMP runtime beside torch's aborts the process.
     openmp = sys.platform == "linux" and _accepts([*compiler, "-fopenmp"], "#include <omp.h>\n")
     base = [*compiler, *HOST_FLAGS, "-fopenmp" if openmp else "-pthread", *flags]
-    files: dict[str, list[str]] = {"portable.cpp": [], "interface.cpp": []}
+    files = [["portable.cpp"], ["interface.cpp"]]
     if platform.machine().lower() in ("x86_64", "amd64"):
-        files |= {"avx2.cpp": ["-mavx2", "-mfma", "-mf16c"], "interface.cpp": ["-DACTNN_WITH_AVX2"]}
+        avx = ["avx.cpp", "-mavx2", "-mfma", "-mf16c"]
+        files[1].append("-DACTNN_WITH_AVX")
+        files += [avx, [*avx, "-mavx512vl", "-mavx512bw", "-mavx512dq"]]
     with tempfile.TemporaryDirectory() as scratch:
-        commands = [[*base, *extra, str(SOURCES / "cpu" / name)] for name, extra in files.items()]
+        commands = [[*base, *extra, str(SOURCES / "cpu" / name)] for name, *extra in files]
         run([*base, "-shared", *compile_all(commands, Path(scratch)), "-o", target])
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from actnn.cpp_extension.build import LIBRARY, NOTE, SOURCES
 
 ABI_VERSION = 4
+LEVELS = "portable", "AVX2", "AVX-512"
 KERNELS = (
     "scale_columns",
     "pack_mask",
@@ -35,8 +36,7 @@ class Library:
             self.kernels = {name: library[f"actnn_{name}"] for name in ("run", *KERNELS)}
         except (OSError, AttributeError) as error:
             raise UnavailableError(f"the library does not load: {error}") from None
-        library.actnn_target.restype = ctypes.c_char_p
-        self.target: str = library.actnn_target().decode()
+        self.level: int = library.actnn_level()  # among LEVELS
 
 
 def load(folder: Path = SOURCES) -> Library:

@@ -67,7 +67,9 @@ def _backward(
     first_whole = 0 if grad.dim() < weight.dim() else 2 if options.groups == 1 else 1
     grad_x = grad_weight = grad_bias = None
     parts, needs = saved.parts(x, range(first_whole, grad.dim()), bytes_of(grad)), saved.needs
-    if in_turn and len(parts) > 1 and needs[0]:  # x is gone before its gradient is made
+    if in_turn and 2 * in_turn.geometry.numel <= grad.numel():
+        parts = (None,)  # the node before this one has needed more: twice this gradient
+    elif in_turn and len(parts) > 1 and needs[0]:  # x is gone before its gradient is made
         _, *others = _kernel_backward(
             options, grad, saved.load(x, dtype=grad.dtype), weight, (False, *needs[1:])
         )

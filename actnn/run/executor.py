@@ -53,6 +53,16 @@ def _without_graph(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> An
         return func(*args, **kwargs)
 
 
+def _without_cached_weights(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Autocast would hold a copy of each to the end of the forward pass, where the peak is."""
+    was_enabled = torch.is_autocast_cache_enabled()
+    try:
+        torch.set_autocast_cache_enabled(False)
+        return func(*args, **kwargs)
+    finally:
+        torch.set_autocast_cache_enabled(was_enabled)
+
+
 def _without_hooks(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """They would offload what is about to be dropped."""
     with saved_tensors_hooks(Tensor.detach, Tensor.detach):
@@ -211,7 +221,9 @@ class Executor:
         if rule.runs_in_function and rule.plain:
             out = call
         elif not rule.in_place:
-            if rule.runs_plainly:
+            if rule.runs_plainly and rule.setting.has_autocast and not step.is_traced:
+                out = _without_cached_weights(*call)
+            elif rule.runs_plainly:
                 out = call[0](*call[1], **call[2])
             else:
                 out, extras, others = self._forward(rule, tensors, call)

@@ -137,7 +137,7 @@ class Step:
         x, controller = tensors[0], self._controller
         if not scope.can_change_rules or is_fake(x):
             return False
-        if x.device.type in READ_FREELY:
+        if x.device.type in READ_FREELY and not rule.setting.is_accelerated:
             return rule.hazard(tensors)
         site = self.name(scope.locate()[0], f"{rule.name}?")
         if self.expects_trials and not is_capturing(x.device) and rule.hazard(tensors):

@@ -9,7 +9,7 @@
 
 struct Launch {
   int32_t threads;
-  int32_t portable;  // do without AVX2 even where it exists
+  int32_t level;  // 0 for portable code, 1 for AVX2, 2 for AVX-512
 };
 
 // One step of a program; codec/programs/terms.py says what each does.
@@ -38,7 +38,7 @@ struct Call {
 };
 
 ACTNN_API int actnn_abi_version();
-ACTNN_API const char* actnn_target();
+ACTNN_API int actnn_level();  // the most that this processor has
 
 // These return 0, or 1 if they are out of memory.
 ACTNN_API int actnn_run(const Launch*, const Program*, const Call*);

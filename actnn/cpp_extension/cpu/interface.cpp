@@ -20,17 +20,11 @@ namespace {
 
 constexpr int64_t kGroupsWorthAThread = 128;
 
-const Kernels& best_kernels() {
-#ifdef ACTNN_WITH_AVX2
-  static const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
-                               __builtin_cpu_supports("f16c");
-  if (has_avx2) return kAvx2Kernels;
+const Kernels& kernels(const Launch* launch) {
+#ifdef ACTNN_WITH_AVX
+  if (launch->level) return launch->level == 1 ? kAvx2Kernels : kAvx512Kernels;
 #endif
   return kPortableKernels;
-}
-
-const Kernels& kernels(const Launch* launch) {
-  return launch->portable ? kPortableKernels : best_kernels();
 }
 
 // Calls body(first, end) on disjoint ranges that cover `units`, which read `count` elements in all.
@@ -103,7 +97,14 @@ struct alignas(64) Line {
 }  // namespace
 
 int actnn_abi_version() { return ACTNN_ABI_VERSION; }
-const char* actnn_target() { return &best_kernels() == &kPortableKernels ? "portable" : "AVX2"; }
+
+int actnn_level() {
+#ifdef ACTNN_WITH_AVX
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("f16c"))
+    return 1 + (__builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq"));
+#endif
+  return 0;
+}
 
 int actnn_run(const Launch* launch, const Program* program, const Call* call) {
   std::atomic<int> status{0};

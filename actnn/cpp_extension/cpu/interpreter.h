@@ -191,7 +191,7 @@ class Interpreter {
     const uint8_t* bits = tensor<uint8_t>(step, start_ / 8);
     const float* in = operand(step, 0);
     for (int i = 0, size = count(); i < size; i += kWidth)
-      write_vector(out + i, Isa::masked(read_vector(in + i), bits[i / 8] >> i % 8));
+      write_vector(out + i, Isa::masked(read_vector(in + i), bits, i, size));
   }
 
   // Its number is the largest magnitude that it lets through.
@@ -204,9 +204,10 @@ class Interpreter {
       return VectorFunctions::clamp(read_vector(in + i), low, high);
     };
     const bool streams = (program_.stop - program_.first) * int64_t(sizeof(T)) >= kStreamedBytes &&
-                         is_aligned(out, 32);
+                         is_aligned(out, sizeof(Floats));
     const int size = count();
     int i = 0;
+    if constexpr (sizeof(T) == sizeof(float))
     for (; streams && i + kWidth <= size; i += kWidth) Isa::stream_vector(out + i, clamped(i));
     for (; i + kWidth <= size; i += kWidth) Isa::write_vector(out + i, clamped(i));
     for (; i < size; ++i) assign(out[i], clamped(i)[0]);

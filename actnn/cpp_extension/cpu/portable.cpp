@@ -21,15 +21,14 @@ struct Portable {
     for (int i = 0; i < kWidth; ++i) assign(out[i], x[i]);
   }
 
-  template <class T>
-  static void stream_vector(T* out, Floats x) {
+  static void stream_vector(float* out, Floats x) {
     write_vector(out, x);
   }
 
   static void finish_streaming() {}
 
-  static Floats masked(Floats x, uint8_t bits) {
-    for (int i = 0; i < kWidth; ++i) x[i] = bits >> i & 1 ? x[i] : 0.0f;
+  static Floats masked(Floats x, const uint8_t* bits, int i, int) {
+    for (int k = 0; k < kWidth; ++k) x[k] = bits[i / 8] >> (i % 8 + k) & 1 ? x[k] : 0.0f;
     return x;
   }
 

@@ -1,12 +1,18 @@
 // Vectors of floats in the compiler's own notation, as wide as the file is compiled for.
 #pragma once
 
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+
 #include "../functions.h"
 #include "conversions.h"
 
 namespace {
 
-#ifdef __AVX2__
+#if defined(__AVX512F__)
+constexpr int kWidth = 16;
+#elif defined(__AVX2__)
 constexpr int kWidth = 8;
 #else
 constexpr int kWidth = 4;
@@ -31,8 +37,14 @@ struct VectorBasics {
   static ACTNN_INLINE Floats reciprocal(Floats x) { return 1.0f / x; }
 
   static ACTNN_INLINE Floats clamp(Floats x, Floats low, Floats high) {
+#if defined(__AVX512F__)  // these pass on a NaN in their second operand
+    return _mm512_min_ps(high, _mm512_max_ps(low, x));
+#elif defined(__AVX2__)
+    return _mm256_min_ps(high, _mm256_max_ps(low, x));
+#else
     const Floats raised = low > x ? low : x;
     return high < raised ? high : raised;
+#endif
   }
 
   static ACTNN_INLINE Floats sqrt(Floats x) {

@@ -1,4 +1,5 @@
-// The steps of the kernels in AVX2, FMA and F16C. Only this file is compiled for them.
+// The steps of the kernels in AVX2, FMA and F16C. Only this file is compiled for them, and once more
+// for AVX-512, with which the steps of a program take vectors twice as wide.
 #include <immintrin.h>
 
 #include "instantiation.h"
@@ -60,12 +61,38 @@ ACTNN_INLINE float reduce(__m256 x, Pick pick) {
   return _mm256_cvtss_f32(pick(x, _mm256_permute_ps(x, 0xB1)));
 }
 
-struct Avx2 {
-  template <class T>
-  static ACTNN_INLINE auto to(T* out) {
-    return [out](int i, __m256 x) { store(out + i, x); };
+#ifdef __AVX512F__
+struct VectorAccess {
+  static ACTNN_INLINE Floats read_vector(const float* in) { return _mm512_loadu_ps(in); }
+
+  static ACTNN_INLINE Floats read_vector(const BFloat16* in) {
+    return Floats(Bits(_mm512_cvtepu16_epi32(_mm256_loadu_si256((const __m256i*)in))) << 16);
   }
 
+  static ACTNN_INLINE Floats read_vector(const Float16* in) {
+    return _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i*)in));
+  }
+
+  static ACTNN_INLINE void write_vector(float* out, Floats x) { _mm512_storeu_ps(out, x); }
+
+  static ACTNN_INLINE void write_vector(BFloat16* out, Floats x) {
+    const Bits bits = x == x ? Bits(VectorBasics::to_bfloat16(x)) : Bits(x) | 0x400000u;
+    _mm256_storeu_si256((__m256i*)out, _mm512_cvtepi32_epi16(__m512i(bits >> 16)));
+  }
+
+  static ACTNN_INLINE void write_vector(Float16* out, Floats x) {
+    _mm256_storeu_si256((__m256i*)out, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+  }
+
+  static ACTNN_INLINE void stream_vector(float* out, Floats x) { _mm512_stream_ps(out, x); }
+
+  // The mask may end after the first byte.
+  static ACTNN_INLINE Floats masked(Floats x, const uint8_t* bits, int i, int count) {
+    return _mm512_maskz_mov_ps(bits[i / 8] | (i + 8 < count ? bits[i / 8 + 1] << 8 : 0), x);
+  }
+};
+#else
+struct VectorAccess {
   template <class T>
   static ACTNN_INLINE Floats read_vector(const T* in) {
     return load(in);
@@ -76,19 +103,21 @@ struct Avx2 {
     store(out, x);
   }
 
+  static ACTNN_INLINE void stream_vector(float* out, Floats x) { _mm256_stream_ps(out, x); }
+
+  static ACTNN_INLINE Floats masked(Floats x, const uint8_t* bits, int i, int) {
+    return _mm256_blendv_ps(_mm256_setzero_ps(), x, bits_as_signs(bits[i / 8]));
+  }
+};
+#endif
+
+struct Avx : VectorAccess {
   template <class T>
-  static ACTNN_INLINE void stream_vector(T* out, Floats x) {
-    if constexpr (sizeof(T) == sizeof(float))
-      _mm256_stream_ps(out, x);
-    else
-      store(out, x);
+  static ACTNN_INLINE auto to(T* out) {
+    return [out](int i, __m256 x) { store(out + i, x); };
   }
 
   static void finish_streaming() { _mm_sfence(); }
-
-  static ACTNN_INLINE Floats masked(Floats x, uint8_t bits) {
-    return _mm256_blendv_ps(_mm256_setzero_ps(), x, bits_as_signs(bits));
-  }
 
   template <class T, class Sink>
   static ACTNN_INLINE void copy(const T* values, Sink sink) {
@@ -217,4 +246,8 @@ struct Avx2 {
 
 }  // namespace
 
-const Kernels kAvx2Kernels = kernels_for<Avx2>();
+#ifdef __AVX512F__
+const Kernels kAvx512Kernels = kernels_for<Avx>();
+#else
+const Kernels kAvx2Kernels = kernels_for<Avx>();
+#endif
