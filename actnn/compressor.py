@@ -18,7 +18,7 @@ from actnn._torch import features
 from actnn._torch.checkpoints import is_recomputing, running_checkpoint
 from actnn._torch.compiler import never_compiled
 from actnn._torch.dispatch import is_functionalizing, is_transformed
-from actnn._torch.modules import forward_modules, innermost_module, running_modules
+from actnn._torch.modules import innermost_module, running_modules
 from actnn.codec.layout import GroupSize, Rounding
 from actnn.entry_points import MEMBER
 from actnn.membership import EXCLUDED, Place, check_exclusions, places_in, survey
@@ -225,8 +225,7 @@ class _Scope:
     def entries(self) -> list[Entry]:
         return self.compressor._controller.meter.entries()
 
-    def refusal(self, entry: Entry) -> Exception:
-        taker = next(forward_modules())
+    def refusal(self, entry: Entry, taker: nn.Module) -> Exception:
         member = vars(taker).get(MEMBER)
         return derivatives.refusal(member and member.name, type(taker), entry)
 

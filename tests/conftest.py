@@ -34,6 +34,12 @@ def pytest_configure():
         mock_driver.install()
 
 
+def pytest_collection_modifyitems(items):
+    for item in items if mock_driver.is_preloaded() else ():
+        if any(word in item.name for word in mock_driver.LACKING):
+            item.add_marker(pytest.mark.skip("the mock runtime cannot run it"))
+
+
 def pytest_generate_tests(metafunc):
     if "backend" in metafunc.fixturenames:
         on_cpu = metafunc.config.getoption("device") == "cpu"

@@ -10,6 +10,19 @@ from actnn.codec.cuda import backend
 from actnn.codec.native import Cpu
 from actnn.cpp_extension import loader
 
+# Tests that need what it lacks: cuSPARSE, cuFFT, cuSOLVER, cuDNN's RNN, Triton, or no Python of its
+# own for Dynamo to compile.
+LACKING = (
+    "sparse product",
+    "-sparse]",
+    "complex64",
+    "orthogonal",
+    "a_recurrent_layer",
+    "called_past_the_model",
+    "with_inductor",
+    "compiles_nothing_of_ours",
+)
+
 
 def is_preloaded():
     return os.name == "posix" and hasattr(ctypes.CDLL(None), "mock_counts")

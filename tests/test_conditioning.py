@@ -116,14 +116,17 @@ def over_channels(x, _, w):
         (lambda x, *_: F.group_norm(x, 4), (1, slice(4))),
     ],
 )
-def test_a_norm_of_slices_that_are_empty_tiny_or_huge(norm, odd_one, level, shared):
+def test_a_norm_of_slices_that_are_empty_tiny_or_huge(norm, odd_one, level, shared, device):
     def function(x, w, last):
         first = 0 * F.gelu(x).mean() if shared else 0  # it packs x before the norm can
         return F.conv2d(norm(x, None, w), last) + first + 0 * w
 
+    if device.type != "cpu" and shared and level > 1:
+        pytest.skip("there only a measured step looks for extreme values, so two steps differ")
     x = activation(8, 16, 14, 14)
     x.data[odd_one] *= level
-    check(function, x, weight(14), weight(4, 16, 1, 1), floor=30)
+    saves = 1.5 if device.type == "cpu" else 1.4  # CUDA's own rms_norm keeps less than the CPU's
+    check(function, x, weight(14), weight(4, 16, 1, 1), floor=30, saves=saves)
 
 
 @pytest.mark.parametrize(

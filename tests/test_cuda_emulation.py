@@ -13,7 +13,7 @@ from emulation import Emulator, compiler
 from test_kernels import check_against_reference, check_columns, check_writes_stay_inside, normal
 from test_programs import check_sums, check_vectors
 
-from actnn.codec import backends, self_check
+from actnn.codec import backends, noise, self_check
 from actnn.codec.cuda import source
 from actnn.codec.layout import BY_OWN_LENGTHS, GROUP
 from actnn.codec.programs import terms
@@ -186,6 +186,13 @@ def test_a_generated_kernel_that_is_wrong_warns_once_and_gives_way(emulator, dev
             inputs.run(formula, 0, count, out := torch.empty(count))
             assert torch.equal(out, 3 * x[:count])
     assert len(caught) == 1
+
+
+def test_a_kernel_that_is_first_needed_in_a_capture_says_so(emulator, device, monkeypatch):
+    monkeypatch.setitem(backends._chosen, device, Emulator(emulator.folder).backend(monkeypatch))
+    monkeypatch.setattr(noise, "is_capturing", lambda _: True)
+    with pytest.warns(UserWarning, match="Before the capture"):
+        check_vectors(3, 512)
 
 
 def test_a_few_kernels_serve_all_sizes_and_widths():

@@ -6,6 +6,8 @@ from checking import decibels
 from small_models import ConvNet, Transformer, gradients, settled, whole_gradient
 
 import actnn
+from actnn.codec import backends
+from actnn.codec.programs.program import program_for
 
 
 @pytest.fixture(autouse=True)
@@ -38,6 +40,20 @@ def test_the_second_device_works_while_the_first_is_current(kind):
         found = whole_gradient(model, batch)
     assert (torch.cuda.current_device(), found.device.index) == (0, 1)
     assert 25 < decibels(found, exact) < 90
+
+
+def test_a_kernel_can_be_checked_in_sync_debug_mode(device):
+    backends.backend_for(device).generated.clear()
+    program_for.cache_clear()
+    x = torch.randn(4096)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        actnn.quantize(x, 4)
+        assert torch.cuda.get_sync_debug_mode() == 2
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert all(kernels := backends.backend_for(device).generated.values())
+    assert kernels
 
 
 def test_no_shortcut_leads_to_another_stream():

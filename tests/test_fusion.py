@@ -136,10 +136,45 @@ def test_a_gradient_that_is_watched_is_the_true_one(name, nth, watch):
 def test_a_retained_graph_keeps_nothing_of_a_partial_pass(name):
     out, grad, leaves = forward(name, frozen())
     first = torch.autograd.grad(out, leaves[0], grad, retain_graph=True)
-    torch.autograd.grad(out, leaves[1], 3 * grad, retain_graph=True, allow_unused=True)
+
+    def partial_pass():
+        torch.autograd.grad(out, leaves[1], 3 * grad, retain_graph=True, allow_unused=True)
+
+    assert bytes_left_by(partial_pass, out.device)[1] <= leaves[1].nbytes
     assert torch.equal(torch.autograd.grad(out, leaves[0], grad)[0], first[0])
     with pytest.raises(RuntimeError, match="second time"):
         out.backward(grad)
+
+
+@pytest.mark.parametrize("is_earlier", [False, True])
+@pytest.mark.parametrize("name", ["batch norm, relu", "gated", "rms norm by hand"])
+def test_a_hook_on_a_node_can_change_its_gradients(name, is_earlier):
+    found = []
+    for scope in (nullcontext(), frozen()):
+        out, grad, leaves = forward(name, scope)
+        node = out.grad_fn
+        if is_earlier:
+            node = node.next_functions[name.startswith("rms")][0]
+            node = node.next_functions[0][0] if name.startswith("rms") else node
+            node.register_prehook(lambda given: (given[0].abs(), *given[1:]))
+        else:
+            node.register_hook(
+                lambda results, _: tuple(x if x is None else x.abs() for x in results)
+            )
+        found += torch.autograd.grad(out, leaves[0], grad)
+    assert decibels(*found) > 30
+
+
+def test_where_no_gradient_arrives_a_weight_gets_none():
+    class Stop(torch.autograd.Function):
+        forward = staticmethod(lambda _, x: x.clone())
+        backward = staticmethod(lambda _, grad: None)
+
+    w = weight(64, 64)
+    with frozen():
+        out = F.linear(activation(*ROWS).clone(), w)
+    Stop.apply(out).sum().backward()
+    assert w.grad is None
 
 
 def shared_through_a_function(x):

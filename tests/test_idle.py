@@ -18,9 +18,11 @@ def test_a_forward_pass_inside_a_backward_hook(device):
     """As in GradCache."""
 
     def cached_loss(model):
+        batch = model.batch(0, 16, 64)  # the default device does not reach autograd's threads
+
         def replay(grad):
             with torch.enable_grad():
-                (model(model.batch(0, 16, 64)) * grad).backward()
+                (model(batch) * grad).backward()
 
         loss = torch.zeros((), requires_grad=True)
         loss.register_hook(replay)

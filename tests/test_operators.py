@@ -22,6 +22,8 @@ NO_SECOND_ORDER = ("attention", "heads", "hardsigmoid")
 def check_case(name, function=None, inputs=None, **changes):
     case = CASES[name]
     expected = {"floor": case.floor, "kept": case.kept, "saves": case.saves} | changes
+    if name == "attention by hand" and torch.empty(0).is_cuda:
+        expected["saves"] *= 0.8  # there PyTorch's own dropout keeps a byte for each, not four
     return check(function or case.function, *(inputs or case.inputs()), **expected)
 
 

@@ -180,6 +180,7 @@ def test_the_output_of_a_norm_is_unpacked_in_one_pass(norm, options, floor, monk
     assert decibels(found, expected) > floor
 
 
+@pytest.mark.cpu  # its values grow extreme, for which elsewhere only a measured step looks
 def test_a_chain_of_recipes_is_bounded(x, w):
     def function(x, w):
         for _ in range(60):
@@ -317,6 +318,8 @@ def test_the_graph_owns_all_and_needs_no_collector(name, backward, device):
         if backward:
             torch.autograd.grad(loss, leaves)
             alive.append(loss)
+            # A device's thread may hold the results until it has something else to do.
+            (torch.zeros((), requires_grad=True) * 2).backward()
         return torch.zeros((), requires_grad=True)
 
     forward()

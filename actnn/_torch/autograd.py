@@ -63,6 +63,28 @@ def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     return apply
 
 
+class OwnHook(functools.partial[Any]):
+    """One of actnn's, which changes no gradient and bears a missing one."""
+
+
+def call_when_hooked(
+    function: type[torch.autograd.Function], callback: Callable[[Any], None]
+) -> None:
+    """With any node of the Function on which someone else registers a hook."""
+    nodes = function._backward_cls
+
+    def noting(register: Callable[..., Any]) -> Callable[..., Any]:
+        def register_and_note(node: Any, hook: Any) -> Any:
+            if type(hook) is not OwnHook:
+                callback(node)
+            return register(node, hook)
+
+        return register_and_note
+
+    for name in ("register_hook", "register_prehook"):
+        setattr(nodes, name, noting(getattr(nodes, name)))
+
+
 def _zeros(described: tuple[torch.Size, torch.dtype, torch.device]) -> Tensor:
     shape, dtype, device = described
     return torch.zeros((), dtype=dtype, device=device).expand(shape)

@@ -52,7 +52,10 @@ def explain(device_type: str, error: loader.UnavailableError) -> str:
 class _Chosen(dict[torch.device, Backend]):
     def __missing__(self, device: torch.device) -> Backend:
         if noise.is_capturing(device):
-            return reference  # the self-check reads results back, which a capture forbids
+            warnings.warn(
+                f"actnn is using its slow PyTorch path: {self_check.NOT_WARMED_UP}", stacklevel=2
+            )
+            return reference
         with _lock:
             if device not in self:
                 try:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -21,13 +21,29 @@ from actnn.codec.programs.miniature import agrees, are_equal, miniature_of
 from actnn.codec.programs.program import program_for
 from actnn.codec.programs.terms import Coding, Place, Term
 
+NOT_WARMED_UP = (
+    "a CUDA graph is being captured, which forbids a kernel's self-check. Before the capture, run "
+    "forward and backward once with the same shapes"
+)
 _CPU = torch.device("cpu")
+
+
+@contextmanager
+def _free_to_wait() -> Iterator[None]:
+    if mode := torch.cuda.get_sync_debug_mode():
+        torch.cuda.set_sync_debug_mode(0)
+    try:
+        yield
+    finally:
+        if mode:
+            torch.cuda.set_sync_debug_mode(mode)
 
 
 @contextmanager
 def undisturbed(device: torch.device) -> Iterator[None]:
     """A check runs in the middle of the user's step, whose modes must neither see nor change it."""
     with (
+        _free_to_wait() if device.type == "cuda" else nullcontext(),
         torch_functions_off(),
         without_dispatch_modes(),
         torch.no_grad(),

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import ctypes
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from ctypes import byref, c_char_p, c_int, c_void_p
 from typing import Any
 
@@ -38,7 +38,14 @@ class Gpu:
 
     def load(self, source: str, *names: str) -> list[c_void_p]:
         """The kernels of these names, which stay loaded for good."""
-        image, module, kernels = nvrtc.image_of(source, self.target), c_void_p(), []
+        image = nvrtc.image_of(source, self.target)
+        with suppress(torch.OutOfMemoryError):
+            return self._load(image, names)
+        torch.cuda.empty_cache()  # the driver cannot use what torch's allocator has spare
+        return self._load(image, names)
+
+    def _load(self, image: bytes, names: Sequence[str]) -> list[c_void_p]:
+        module, kernels = c_void_p(), []
         with self._current():
             self._call("cuModuleLoadData", byref(module), image)
             for name in names:

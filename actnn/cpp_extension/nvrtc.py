@@ -28,7 +28,12 @@ def _library() -> ctypes.CDLL:
     major = (torch.version.cuda or "").partition(".")[0]
     name = f"nvrtc64_{major}0_0.dll" if os.name == "nt" else f"libnvrtc.so.{major}"
     home = Path(torch.__file__).parent
-    for place in (name, home / "lib" / name, *home.parent.glob(f"nvidia/*/lib/{name}")):
+    folders = [home / "lib", *sorted(home.parent.glob("nvidia/*/lib"))]
+    # It opens these by their names alone, which finds only what is loaded or on the system's path.
+    for path in (x for each in folders for x in each.glob(f"libnvrtc-builtins.so.{major}.*")):
+        with suppress(OSError):
+            ctypes.CDLL(str(path))
+    for place in (name, *(each / name for each in folders)):
         with suppress(OSError):
             return ctypes.CDLL(str(place))
     raise UnavailableError(f"{name}, which comes with torch's CUDA builds, was not found")

@@ -8,13 +8,12 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Mapping, Sequence
-from functools import partial
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 
-from actnn._torch.autograd import notes_on
+from actnn._torch.autograd import OwnHook, notes_on
 from actnn._torch.compiler import never_compiled
 from actnn._torch.dispatch import is_ordinary
 from actnn.codec.packed import Packed
@@ -58,7 +57,7 @@ class Probe:
                 node = pending.pop()
                 targets = [self._enlist(each, pending) for each, _ in node.next_functions]
                 if self.measures_noise or any(each in self._leaves for each in targets):
-                    node.register_hook(partial(self._after, self.number_of(node), targets))
+                    node.register_hook(OwnHook(self._after, self.number_of(node), targets))
 
     def give_up(self) -> None:
         """For lack of memory. The step itself may still fit."""

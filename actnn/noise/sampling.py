@@ -8,7 +8,6 @@ from __future__ import annotations
 import math
 from collections import deque
 from collections.abc import Mapping, Sequence
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +15,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
+from actnn._torch.autograd import OwnHook
 from actnn._torch.compiler import never_compiled
 from actnn.codec.layout import is_dense
 from actnn.noise.probe import Gradients, is_readable
@@ -78,7 +78,7 @@ class Sampler:
                 if (leaf := getattr(each, "variable", None)) is None:
                     pending.extend(filter(None, [each]))
                 elif wanted and isinstance(leaf, torch.nn.Parameter):
-                    node.register_hook(partial(self._after, index))
+                    node.register_hook(OwnHook(self._after, index))
                     wanted -= 1
 
     def close(self) -> None:

@@ -67,7 +67,11 @@ def _pattern(node: Any, grad: Tensor, saved: Reading) -> Any:
         return None
     # With no gradient between them, autograd would not make one stream wait for another.
     is_near = holdings.step is saved.holdings.step and holdings.stream == stream_of(grad)
-    is_free = is_near and not holdings.rule.setting.has_hooks and _unwatched(node, saved)
+    is_free = (
+        is_near
+        and not (holdings.is_hooked or holdings.rule.setting.has_hooks)
+        and _unwatched(node, saved)
+    )
     return holdings.rule.pattern if is_free else None
 
 
@@ -78,7 +82,6 @@ def _reading(node: Any, saved: Reading) -> Reading:
 
 
 def _hand(node: Any, gradients: Gradients) -> None:
-    node.set_materialize_grads(False)
     node.holdings.handed.setdefault(backward_pass_id(), []).append(gradients)
 
 
@@ -140,25 +143,25 @@ def _gate_input(node: Any, saved: Reading, fusion: Fusion) -> Formula | None:
     return None if reading.fusion(0) is None else reading.formula(0, fusion)
 
 
-def _square_behind(node: Any, own: Product, grad: Tensor, saved: Reading) -> Any:
-    """The square's node, if `node` multiplies x by rsqrt(mean(x^2) + a constant) over rows."""
+def _is_norm(node: Any, own: Product, grad: Tensor, saved: Reading) -> bool:
+    """Whether `node` multiplies x by rsqrt(mean(x^2) + a constant) over rows."""
     if own.statistic is None or None in own.reads:
-        return None
+        return False
     edges = node.next_functions
     x, node = edges[1 - own.statistic], edges[own.statistic][0]
     if not (_unwatched(node, saved) and node.name() == "RsqrtBackward0"):
-        return None
+        return False
     if _unwatched(node := _behind(node), saved) and node.name() in ("AddBackward0", "AddBackward1"):
         node, *others = (each for each, _ in node.next_functions)
         node = None if any(others) else node
     if not (_unwatched(node, saved) and averages_rows(node, own.shapes[1 - own.statistic])):
-        return None
+        return False
     pattern = _pattern(square := _behind(node), grad, saved)
     if type(pattern) is not Activation or pattern.curve is not CURVES["square"]:
-        return None
+        return False
     edge = square.next_functions[0]
     is_cast = edge != x and _past_cast(edge[0], saved) is not edge[0]
-    return square if (edge[0].next_functions[0] if is_cast else edge) == x else None
+    return bool((edge[0].next_functions[0] if is_cast else edge) == x)
 
 
 def _only(at: int, gradient: Tensor | None = None) -> Gradients:
@@ -176,7 +179,7 @@ def _rms_norm(own: Product, grad: Tensor, saved: Reading) -> Gradients | None:
         node = _past_cast(_behind(node, 1 - weight), saved)
         if type(norm := _pattern(node, grad, saved)) is not Product:
             return None
-    if (square := _square_behind(node, norm, grad, saved)) is None:
+    if not _is_norm(node, norm, grad, saved):
         return None
     at, reading = 1 - (norm.statistic or 0), _reading(node, saved) if is_weighted else saved
     of_x, of_statistic = norm.reads[1 - at] or 0, norm.reads[at] or 0
@@ -212,7 +215,6 @@ def _rms_norm(own: Product, grad: Tensor, saved: Reading) -> Gradients | None:
             (fused_products.target_for(width, own.dtypes[weight], fusion.layout), g, others[1])
         )
     grad_x, *grad_weight = fused_products.times(fusion, products)
-    square.set_materialize_grads(False)
     if not is_weighted:
         return _only(at, grad_x)
     _hand(node, _only(at, grad_x))

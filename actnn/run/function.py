@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from actnn._torch.autograd import backward_pass_id, direct_apply, retains_graph
+from actnn._torch.autograd import backward_pass_id, call_when_hooked, direct_apply, retains_graph
 from actnn._torch.compiler import never_compiled
 from actnn._torch.dispatch import is_any_autocast_on, is_plain_gradient
 from actnn.codec.autocast import autocast_off
@@ -31,6 +31,7 @@ class Compressed(torch.autograd.Function):
     def forward(ctx: Any, job: Job, *inputs: Tensor | None) -> Any:
         output, ctx.holdings, exact = job
         ctx.save_for_backward(*exact)
+        ctx.set_materialize_grads(False)
         if type(output) is tuple:
             # As a view made in here, the result could not be overwritten.
             return output[0](*output[1], **output[2]).detach()
@@ -62,8 +63,12 @@ class Compressed(torch.autograd.Function):
             probe = step.probe(grad, ctx) if is_simple else None
         if not is_simple:
             holdings.unwatched.clear()  # the graph that is being built reads these values too
-        elif not step.is_traced:
-            saved.node, saved.may_hand_over = ctx, step.unprobed_pass == task
+        elif not (step.is_traced or holdings.is_hooked):
+            # A retained graph would gather what is handed to nodes that do not run.
+            saved.node, saved.may_hand_over = (
+                ctx,
+                step.unprobed_pass == task and ctx.holdings is None,
+            )
         if probe is None and not is_any_autocast_on():
             return None, *rule.backward(grad, saved)
         with autocast_off(grad.device):
@@ -91,7 +96,13 @@ def _after_shortcut(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
     return None, *(sum(each[1:], each[0]) if each else None for each in terms)
 
 
+def _note_hook(node: Any) -> None:
+    if node.holdings is not None:
+        node.holdings.is_hooked = True
+
+
 apply = direct_apply(Compressed)
+call_when_hooked(Compressed, _note_hook)
 
 
 def _probed(probe: Probe, node: Any, grad: Tensor, saved: Reading) -> Gradients:

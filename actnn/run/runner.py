@@ -382,8 +382,9 @@ class Runner(TorchFunctionMode):
             self.executor.unwatched.watch(args[0])
             return func(*args, **kwargs)
         if func == GRADIENT:
-            if self._lossy_read and not isinstance(args[0], nn.Parameter) and _is_in_forward():
-                raise self.scopes[-1].refusal(self._lossy_read)
+            is_input = self._lossy_read and not isinstance(args[0], nn.Parameter)
+            if self._lossy_read and is_input and (taker := _in_forward()) is not None:
+                raise self.scopes[-1].refusal(self._lossy_read, taker)
             return func(*args)
         for x in tensors_in(args):
             if is_ordinary(x) and not x.is_inference():
@@ -393,20 +394,21 @@ class Runner(TorchFunctionMode):
     def _backward(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         self.others.add_unseen(args, self.scopes[-1])
         self.executor.close()
-        is_in_forward, self._lossy_read = _is_in_forward(), None
+        # Found here, because a GPU's backward runs in another thread.
+        taker, self._lossy_read = _in_forward(), None
         for scope in self.scopes:  # one around a whole loop must not grow with it
             scope.end_step()
         entries = (entry for scope in self.scopes for entry in scope.entries())
 
         def report(entry: Entry) -> None:
-            if func is torch.autograd.grad:
-                raise self.scopes[-1].refusal(entry)
+            if func is torch.autograd.grad and taker is not None:
+                raise self.scopes[-1].refusal(entry, taker)
             # It is mere training, unless an input's gradient is read.
             self._lossy_read = self._lossy_read or entry
 
         outer, thread.runner = thread.runner, None  # the mode is off until this call returns
         try:
-            with reads_reported(entries, report) if is_in_forward else nullcontext():
+            with nullcontext() if taker is None else reads_reported(entries, report):
                 return func(*args, **kwargs)
         finally:
             thread.runner = outer
@@ -439,8 +441,8 @@ def _plain(x: Any, aliases: Aliases) -> Any:
     return aliases.setdefault(id(x), (x, x.as_subclass(Tensor)))[1]
 
 
-def _is_in_forward() -> bool:
-    return next(forward_modules(), None) is not None
+def _in_forward() -> nn.Module | None:
+    return next(forward_modules(), None)
 
 
 def _is_at_risk(rule: Rule, recorded: Recorded, views: Views) -> bool:

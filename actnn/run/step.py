@@ -80,7 +80,7 @@ class Scope(Protocol):
     def entries(self) -> list[Entry]:
         """Of all its compressor's steps that may still have a backward."""
 
-    def refusal(self, entry: Entry) -> Exception:
+    def refusal(self, entry: Entry, taker: torch.nn.Module) -> Exception:
         """For a derivative that the running forward pass takes through `entry`."""
 
     def mark(self) -> Any:

@@ -114,6 +114,7 @@ class Holdings:
     """All that one of our nodes holds, beside the exact tensors that autograd saves for it."""
 
     output: Original | None = None  # replaces reads and extras, if another node keeps it anyway
+    is_hooked = False  # someone looks at its gradients, so it takes part in no shortcut
     stream: int | None = None  # on which it runs, if a shortcut may pass it
 
     def __init__(

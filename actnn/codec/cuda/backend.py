@@ -19,7 +19,7 @@ from actnn.codec.native import Native
 from actnn.codec.programs import reference, tiling
 from actnn.codec.programs.miniature import agrees, miniature_of
 from actnn.codec.programs.program import Program
-from actnn.codec.self_check import undisturbed
+from actnn.codec.self_check import NOT_WARMED_UP, undisturbed
 from actnn.cpp_extension import loader, nvrtc
 from actnn.cpp_extension.driver import Gpu
 
@@ -86,21 +86,24 @@ class Cuda(Native):
         )
 
     def _kernel(self, source: Source, program: Program) -> c_void_p | None:
-        # The self-check reads results back, which a capture forbids.
-        if source.text not in self.generated and not noise.is_capturing(self.device):
+        if source.text in self.generated:
+            return self.generated[source.text]
+        if noise.is_capturing(self.device):
+            cause = NOT_WARMED_UP
+        else:
             try:
                 with undisturbed(self.device):
-                    self.generated[source.text] = self._checked(source, miniature_of(program))
-            except torch.OutOfMemoryError:  # that may pass, so it must not decide for good
-                raise
+                    kernel = self.generated[source.text] = self._checked(
+                        source, miniature_of(program)
+                    )
+                return kernel
             except (loader.UnavailableError, RuntimeError) as error:
-                self.generated[source.text] = None
-                warnings.warn(
-                    f"actnn is using its slow PyTorch path for one kernel on {self.device}: "
-                    f"{error}",
-                    stacklevel=2,
-                )
-        return self.generated.get(source.text)
+                if "out of memory" in str(error):  # that may pass, so it must not decide for good
+                    raise
+                self.generated[source.text], cause = None, str(error)
+        slow = f"actnn is using its slow PyTorch path for one kernel on {self.device}"
+        warnings.warn(f"{slow}: {cause}", stacklevel=2)
+        return None
 
     def _checked(self, source: Source, small: Program) -> c_void_p:
         if small.call.size + len(source.constants(small)) > _MOST_ARGUMENT_BYTES:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,7 +16,7 @@ from actnn.codec.programs.program import EACH, Line, Program
 from actnn.codec.programs.terms import RESULTS, Step
 
 # Back ends sum in orders of their own, and have their own approximations.
-_INEXACT = {"row_sum", "column_sums", "exp", "sigmoid", "tanh", "normal_cdf"}
+_INEXACT = {"row_sum", "column_sums", "sqrt", "exp", "sigmoid", "tanh", "normal_cdf"}
 _SEED, _CHANNELS = 0x1234567890ABCDEF, 5
 _NON_FINITE = {300: math.nan, 1100: math.inf, 1900: -math.inf}  # from the first element on
 
@@ -54,12 +55,12 @@ def miniature_of(program: Program) -> Program:
 
 
 def _samples(program: Program) -> list[Tensor]:
-    """They draw from no random stream but their own."""
-    generator, count = torch.Generator().manual_seed(0), program.stop
+    """NumPy draws them, because torch refuses to under vmap."""
+    generator, count = np.random.default_rng(0), program.stop
     tensors = [torch.zeros(size, dtype=torch.uint8, device="cpu") for size in program.sizes]
 
     def values(size: int) -> Tensor:
-        x = torch.rand(size, generator=generator, dtype=torch.float32, device="cpu") * 4 - 2
+        x = torch.from_numpy(generator.random(size, np.float32) * 4 - 2)
         x[[program.first + at for at in _NON_FINITE]] = x.new_tensor([*_NON_FINITE.values()])
         return x
 
@@ -78,7 +79,8 @@ def _samples(program: Program) -> list[Tensor]:
         elif step.op == "dense":
             memory.copy_(values(count)[program.first :])
         else:  # whole numbers, so that some equal a position
-            memory.random_(*((256,) if step.op == "masked" else (1, 4)), generator=generator)
+            bounds = (0, 256) if step.op == "masked" else (1, 4)
+            memory.copy_(torch.from_numpy(generator.integers(*bounds, len(memory))))
     return tensors
 
 
@@ -101,7 +103,9 @@ def _are_close(found: Tensor, expected: Tensor, is_exact: bool, is_packed: bool)
     if not torch.equal(found.isfinite(), finite):
         return False
     found, expected = found[finite].double(), expected[finite].double()
-    is_close = (found - expected).abs() <= tolerance * (expected.abs() + expected.abs().nanmedian())
+    sizes = expected.abs()
+    usual = sizes[sizes > 0].median().nan_to_num()  # against which a cancelled result is judged
+    is_close = (found - expected).abs() <= tolerance * (sizes + usual)
     # A last bit can tip a code or a group's range, and the rotation spreads that over a block.
     return bool(is_close.sum() >= len(is_close) * (0.8 if is_packed else 1))
 
