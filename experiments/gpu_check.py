@@ -27,10 +27,10 @@ ROOT = Path(__file__).resolve().parent.parent
 # compiling a model's kernels.
 STAGES = {
     "self_check": 40,
-    "resnet50": 100,
+    "resnet50": 130,
     "llama": 100,
     "vit_autocast": 70,
-    "resnet50_channels_last": 90,
+    "resnet50_channels_last": 120,
     "bandwidth": 40,
     "tests": 300,
     "no_synchronisation": 60,

@@ -125,12 +125,7 @@ class Format:
     def pack_formula(self, inputs: Inputs, values: Formula, seed: int) -> Tensor:
         """The buffer of values that never exist in memory, for a scheme with no axis."""
         buffer = torch.empty(self.nbytes, dtype=torch.uint8, device=self.device)
-        self._fill(
-            buffer,
-            Inputs(inputs),
-            (Format._evened_out, self, values, 0, None, None, None, None),
-            seed,
-        )
+        self._fill(buffer, Inputs(inputs), (_Evened, values), seed)
         return buffer
 
     def formula(
@@ -166,12 +161,8 @@ class Format:
         if mask is not None:
             value = terms.masked, value, inputs.slot(mask)
         is_exact = self.bits == EXACT  # then an infinity is the value's own
-        inputs.run(
-            (terms.store if is_exact else terms.store_finite, value, out.dtype),
-            first,
-            first + count,
-            out,
-        )
+        store = terms.store if is_exact else terms.store_finite
+        inputs.run((store, value, out.dtype), first, first + count, out)
 
     def repack(
         self, buffer: Tensor, bits: int, seed: int, per_group: bool = True

@@ -73,10 +73,9 @@ def _backward(
         _, *others = _kernel_backward(
             options, grad, saved.load(x, dtype=grad.dtype), weight, (False, *needs[1:])
         )
-        shape, blank = in_turn.geometry.shape, grad.new_empty(())
-        return _kernel_backward(options, grad, blank.expand(shape), weight, (True, False, False))[
-            0
-        ], *others
+        blank = grad.new_empty(()).expand(in_turn.geometry.shape)
+        grad_x, *_ = _kernel_backward(options, grad, blank, weight, (True, False, False))
+        return grad_x, *others
     for part in parts:
         if part is None:
             return _kernel_backward(

@@ -45,10 +45,8 @@ def _formulas(
     """The gradient, the standardised input, the inverse deviation and the weight."""
     holdings: Any = saved.holdings
     (mean, inverse, *_), kept = holdings.extras, holdings.reads[INPUT]
-    x, factor = (
-        kept.is_own and kept.source.formula(fusion, NORMALIZED),
-        fusion.vector(inverse.get(), inner),
-    )
+    x = kept.is_own and kept.source.formula(fusion, NORMALIZED)
+    factor = fusion.vector(inverse.get(), inner)
     if not x and (x := saved.formula(INPUT, fusion)):
         x = terms.standardize, x, fusion.vector(mean.get(), inner) if mean else 0.0, factor
     if not x or (g := fusion.gradient(grad)) is None:
@@ -84,19 +82,21 @@ def _sums_by_piece(grad: Term, x: Term, piece: int, size: int) -> list[Term]:
     ]
 
 
+class _Sums(NamedTuple):
+    """For each channel: of the gradient times the standardised input, then of the gradient."""
+
+    slot: int
+    channels: int
+    inner: int
+    share: float  # of one element in a channel's statistics
+
+
 def _batch_gradients(
-    grad: Term,
-    x: Term,
-    inverse: Term,
-    weight: Term | float,
-    slot: int,
-    channels: int,
-    inner: int,
-    share: float,
-    types: Types,
+    grad: Term, x: Term, inverse: Term, weight: Term | float, sums: _Sums, types: Types
 ) -> list[Term]:
+    slot, channels, inner, share = sums
     along, total = (terms.vector(slot, at, _FLOAT, channels, inner) for at in (0, 4 * channels))
-    if share:  # else the statistics are fixed
+    if share:
         grad = terms.multiply_add(terms.multiply_add(x, along, total), -share, grad)
     results = [terms.store(grad * (inverse * weight), types.input or _FLOAT)]
     for each, dtype in zip((along, total), types[1:], strict=True):
@@ -132,17 +132,10 @@ def batch_norm(
     g, x, inverse, weight = formulas
     g = (terms.masked, g, fusion.slot(mask[0])) if mask else g
     size = tiling.parts_of(count, channels) * channels if piece == 1 else count // piece
-    partial = grad.new_empty(
-        2, size // (channels * (inner // piece)), channels, inner // piece, dtype=_FLOAT
-    )
-    fusion.run(
-        (_sums_by_column, g, x, channels, size)
-        if piece == 1
-        else (_sums_by_piece, g, x, piece, size),
-        0,
-        count,
-        partial,
-    )
+    pieces = inner // piece
+    partial = grad.new_empty(2, size // (channels * pieces), channels, pieces, dtype=_FLOAT)
+    summing = (_sums_by_column, g, x, channels) if piece == 1 else (_sums_by_piece, g, x, piece)
+    fusion.run((*summing, size), 0, count, partial)
     sums, needs = partial.sum((1, 3)), saved.needs
     if not needs[0]:
         return None, sums[0] if needs[1] else None, sums[1] if needs[2] else None
@@ -150,18 +143,8 @@ def batch_norm(
     found: list[Tensor | None] = [fusion.new(types.input or grad.dtype)]
     for dtype in types[1:]:
         found.append(grad.new_empty(channels, dtype=dtype) if dtype else None)
-    formula = (
-        _batch_gradients,
-        g,
-        x,
-        inverse,
-        weight,
-        fusion.slot(sums),
-        channels,
-        inner,
-        share,
-        types,
-    )
+    placed = _Sums(fusion.slot(sums), channels, inner, share)
+    formula = _batch_gradients, g, x, inverse, weight, placed, types
     fusion.run(formula, 0, count, *(each for each in found if each is not None))
     return found
 

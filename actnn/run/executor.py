@@ -279,18 +279,10 @@ class Executor:
 
     def _follow_reader(self, kept: Kept) -> None:
         """Such as the projections to queries, keys and values, whose nodes run in a row."""
-        earlier = (
-            self._latest_reader()
-            if self._nodes_since <= _MOST_BETWEEN_READERS + 1 and self._latest_reader
-            else None
-        )
-        if (
-            earlier
-            and kept.source
-            and earlier.source is kept.source
-            and earlier.geometry is kept.geometry
-        ):
-            kept.next_reader = self._latest_reader
+        latest, is_near = self._latest_reader, self._nodes_since <= _MOST_BETWEEN_READERS + 1
+        earlier = latest() if latest and is_near and kept.source else None
+        if earlier and earlier.source is kept.source and earlier.geometry is kept.geometry:
+            kept.next_reader = latest
         self._latest_reader, self._nodes_since = ref(kept), 0
 
     @staticmethod

@@ -1,5 +1,5 @@
-// The steps of the kernels in AVX2, FMA and F16C. Only this file is compiled for them, and once more
-// for AVX-512, with which the steps of a program take vectors twice as wide.
+// The steps of the kernels in AVX2, FMA and F16C. Only this file is compiled for them, and once
+// more for AVX-512, with which the steps of a program take vectors twice as wide.
 #include <immintrin.h>
 
 #include "instantiation.h"

@@ -208,7 +208,7 @@ class Interpreter {
     const int size = count();
     int i = 0;
     if constexpr (sizeof(T) == sizeof(float))
-    for (; streams && i + kWidth <= size; i += kWidth) Isa::stream_vector(out + i, clamped(i));
+      for (; streams && i + kWidth <= size; i += kWidth) Isa::stream_vector(out + i, clamped(i));
     for (; i + kWidth <= size; i += kWidth) Isa::write_vector(out + i, clamped(i));
     for (; i < size; ++i) assign(out[i], clamped(i)[0]);
   }

@@ -21,9 +21,7 @@ struct Portable {
     for (int i = 0; i < kWidth; ++i) assign(out[i], x[i]);
   }
 
-  static void stream_vector(float* out, Floats x) {
-    write_vector(out, x);
-  }
+  static void stream_vector(float* out, Floats x) { write_vector(out, x); }
 
   static void finish_streaming() {}
 

@@ -89,8 +89,7 @@ struct Codes {
 ACTNN_INLINE Range group_range(const Share& x) {
   float low = x[0][0], high = low;
   ACTNN_EACH(b, 4)
-  ACTNN_EACH(i, 8) low = min_or_nan(low, x[b][i]),
-                   high = max_or_nan(high, x[b][i]);
+  ACTNN_EACH(i, 8) low = min_or_nan(low, x[b][i]), high = max_or_nan(high, x[b][i]);
   ACTNN_UNROLL
   for (int reach = 1; reach < kLanes; reach *= 2) {
     low = min_or_nan(low, __shfl_xor_sync(kWholeWarp, low, reach));
