@@ -29,6 +29,7 @@ from actnn.run import derivatives, scopes
 from actnn.run.compiled.graph import take_over_compilation
 from actnn.run.compiled.marks import Mark
 from actnn.run.controller import Controller
+from actnn.run.logits.finding import HeadFinder, widest_hidden_layer
 from actnn.run.nodes import tensors_in
 from actnn.run.runner import Runner, thread
 from actnn.run.state import controller_from, state_of
@@ -65,8 +66,9 @@ class Compressor:
         pack_checkpoints: bool = False,
         offload: bool = False,
         plan_for: str | None = None,
+        lazy_logits: bool | None = None,
     ) -> None:
-        form = Form(group_size, rounding, project, pack_checkpoints, offload, plan_for)
+        form = Form(group_size, rounding, project, pack_checkpoints, offload, plan_for, lazy_logits)
         options = checked_options(bits, adaptive, max_noise, activation_budget, form, exclude)
         if names := [each for each in options.exclude if isinstance(each, str)]:
             raise ValueError(
@@ -107,7 +109,7 @@ class Compressor:
         return self._report(None)
 
     def _report(self, model: nn.Module | None) -> Report:
-        return Report(self._controller, self._options.form.project is not None, model)
+        return Report(self._controller, self._options.form, model)
 
     def freeze(self) -> None:
         """Stops measuring, and keeps the widths as they are. Capturing a CUDA graph needs this."""
@@ -118,9 +120,10 @@ class Compressor:
         return state_of(self._controller)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        is_frozen = self._controller.is_frozen
-        self._controller = controller_from(state, self._options.goal)
-        self._controller.is_frozen |= is_frozen
+        before, after = self._controller, controller_from(state, self._options.goal)
+        after.is_frozen |= before.is_frozen
+        after.widest_hidden = max(after.widest_hidden, before.widest_hidden)
+        self._controller = after
 
     def __getstate__(self) -> dict[str, Any]:
         return {
@@ -195,6 +198,8 @@ class _Scope:
         self.compressor, self._opener, self._is_whole = compressor, opener, is_whole
         self.may_exclude, self.tapes = compressor._may_exclude, compressor._tapes
         self.counts_layers = not compressor._advice.has_seen_forward
+        is_lazy = compressor._options.form.lazy_logits and features.is_on(features.LAZY_LOGITS)
+        self.heads = HeadFinder(compressor._controller) if is_lazy else None
         self._before: Usage | None = None  # up to a backward pass inside a module's forward
 
     @cached_property
@@ -332,6 +337,7 @@ def compress(
     pack_checkpoints: bool = False,
     offload: bool = False,
     plan_for: str | None = None,
+    lazy_logits: bool | None = None,
 ) -> _Module:
     """Makes `model` keep its activations in a few bits for backward. Returns the same object.
 
@@ -349,10 +355,12 @@ def compress(
             recomputes from lossy values, which can change data-dependent routing.
         offload: keep the packed tensors in pinned host memory.
         plan_for: plan for this hardware, such as "h100", and not for the one that runs the model.
+        lazy_logits: never compute a wide head's result whole if only losses and metrics read it.
+            The loss may then differ from PyTorch's in its last bits.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"compress takes a torch.nn.Module, not {type(model).__name__}")
-    form = Form(group_size, rounding, project, pack_checkpoints, offload, plan_for)
+    form = Form(group_size, rounding, project, pack_checkpoints, offload, plan_for, lazy_logits)
     options = checked_options(bits, adaptive, max_noise, activation_budget, form, exclude)
     check_exclusions(model, options)
     if isinstance(model, torch.jit.ScriptModule):
@@ -360,6 +368,7 @@ def compress(
 
     compressor, controller = Compressor(), Controller(options.goal)
     compressor._set_up(options, controller)
+    controller.widest_hidden = widest_hidden_layer(model) if lazy_logits else 0
     if (earlier := vars(model).get(MEMBER)) is not None:
         # No two steps may share their noise.
         controller.steps = earlier.compressor._controller.steps

@@ -88,6 +88,8 @@ def checked_options(
     arguments.check_projection(form.project)
     arguments.check_flag("pack_checkpoints", form.pack_checkpoints)
     arguments.check_flag("offload", form.offload)
+    if form.lazy_logits is not None:
+        arguments.check_flag("lazy_logits", form.lazy_logits)
     if form.project is not None and goal.bits is None:
         raise ValueError("project needs bits: no choice of widths can bound the projection's noise")
     form = form._replace(plan_for=_checked_hardware(form.plan_for))

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode, resolve_name
 
 from actnn._torch import features
-from actnn._torch.features import CHECKPOINTS, COMPILE, COMPRESSION, SPEED, private
+from actnn._torch.features import CHECKPOINTS, COMPILE, COMPRESSION, LAZY_LOGITS, SPEED, private
 
 
 def _never(*_: object) -> bool:
@@ -32,7 +32,11 @@ _without_dispatch_modes = private(
     "utils._python_dispatch._disable_current_modes", CHECKPOINTS, nullcontext
 )
 torch_functions_off = private("_C.DisableTorchFunction", COMPRESSION, nullcontext)
-_subclasses_are_asked: Callable[[], bool] = private("_C._is_torch_function_enabled", COMPRESSION)
+subclasses_off = private("_C.DisableTorchFunctionSubclass", LAZY_LOGITS)
+_make_wrapper = private("Tensor._make_wrapper_subclass", LAZY_LOGITS)
+# Called as map_tensors(kind, function, things), for nested tuples, lists and dictionaries.
+map_tensors: Callable[..., Any] = private("utils._pytree.tree_map_only", LAZY_LOGITS)
+subclasses_are_asked: Callable[[], bool] = private("_C._is_torch_function_enabled", COMPRESSION)
 _infrastructure_mode = private("_C._get_dispatch_mode", COMPRESSION)
 _MODE_KEYS = private("_C._TorchDispatchModeKey", COMPRESSION)
 _TRACED = private("_subclasses.functional_tensor.FunctionalTensor", COMPILE)
@@ -47,6 +51,21 @@ _OPERATORS = tuple(
 _STRIDED = torch.strided
 ORDINARY_TYPES = frozenset({Tensor, nn.Parameter, _TRACED, _FAKE})
 GROUPED_MM = private("_grouped_mm", features.GROUPED_MM)  # what F.grouped_mm calls, and a mode sees
+
+
+class Wrapper(Tensor):
+    """A tensor with no memory, whose subclass takes every call."""
+
+    @classmethod
+    def empty(
+        cls,
+        shape: Sequence[int],
+        strides: Sequence[int],
+        offset: int,
+        dtype: torch.dtype,
+        device: torch.device,
+    ) -> Any:
+        return _make_wrapper(cls, shape, strides, offset, dtype=dtype, device=device)
 
 
 def _public_stream(device: int) -> int:
@@ -80,15 +99,20 @@ def is_plain_subclass(kind: type) -> bool:
     )
 
 
+@functools.lru_cache(maxsize=256)
+def _goes_first(kind: type) -> bool:
+    return is_plain_subclass(kind) or issubclass(kind, Wrapper)
+
+
 def awaits_subclass(kinds: Iterable[type]) -> bool:
-    """Whether the `__torch_function__` of a plain subclass has yet to see the running call."""
-    return any(map(is_plain_subclass, kinds)) and _subclasses_are_asked()
+    """Whether a plain subclass's `__torch_function__`, or ours, has yet to see the running call."""
+    return any(map(_goes_first, kinds)) and subclasses_are_asked()
 
 
 def _is_past_its_subclass(x: Tensor) -> bool:
     kind: Any = type(x)
     is_asked = kind.__torch_function__ is not nn.Parameter.__torch_function__
-    return is_plain_subclass(kind) and not (is_asked and _subclasses_are_asked())
+    return is_plain_subclass(kind) and not (is_asked and subclasses_are_asked())
 
 
 def is_ordinary(x: Tensor) -> bool:

@@ -17,7 +17,8 @@ from actnn.codec.format import EXACT
 from actnn.reporting import plotting, tables
 from actnn.reporting.tables import printable, size
 from actnn.run.controller import Controller
-from actnn.run.usage import Row, Usage
+from actnn.run.step import Form
+from actnn.run.usage import WHOLE, Row, Usage
 from actnn.saved.entry import Entry, average_bits
 
 if TYPE_CHECKING:
@@ -96,6 +97,14 @@ def exact_bytes(rows: tables.Rows) -> Counter[str]:
     return exact
 
 
+def _logits(usage: Usage) -> str:
+    if readers := {printable(row.operator): None for row in usage.rows if row.reason == WHOLE}:
+        return f"Logits: computed whole, for {', '.join(readers)}"
+    if heads := {printable(row.module): None for row in usage.heads}:
+        return f"Logits: in slices, at {', '.join(each or 'the top level' for each in heads)}"
+    return "Logits: no head was found, so lazy_logits saves nothing"
+
+
 def _written(text: str, path: File | None) -> str:
     if path is not None:
         Path(path).write_bytes(text.encode(errors="backslashreplace"))
@@ -105,11 +114,10 @@ def _written(text: str, path: File | None) -> str:
 class Report:
     """What one step kept for backward. `print` it, or read `rows` and the totals."""
 
-    def __init__(
-        self, controller: Controller, is_projected: bool, model: nn.Module | None = None
-    ) -> None:
-        self._is_projected = is_projected
+    def __init__(self, controller: Controller, form: Form, model: nn.Module | None = None) -> None:
+        self._is_projected = form.project is not None
         usage, estimates = controller.reported, controller.estimates
+        self._logits = [_logits(usage)] if form.lazy_logits else []
         self.bytes_live: int = controller.meter.count()
         stored = [entry for entry in usage.entries if entry.is_stored]
         repeats = Counter(entry.key for entry in stored)
@@ -228,4 +236,4 @@ class Report:
             f"Exact: {size(count)} in {what}"
             for what, count in exact_bytes(self.rows).most_common(8)
         ]
-        return [total, noise, *self._share(), *exact]
+        return [total, noise, *self._logits, *self._share(), *exact]

@@ -51,6 +51,7 @@ class Controller:
         self.steps = 0
         self.is_idle = False  # the last step has packed nothing, so no pass was worth a probe
         self.small_share: float | None = None  # of small operators' results, what they hold
+        self.widest_hidden = 0  # of the layers that are known to be no head
         self.lock = threading.RLock()  # DataParallel runs a step in several threads
         self._has_warned = False
         self._unjudged: list[Entry] = []  # of the narrowest step whose noise is not known yet
@@ -134,7 +135,7 @@ class Controller:
         widths = {key: self.planned(key) for key in self.sizes} | planned | latest
         other = Controller(Goal(max_noise=math.inf) if widths and self.goal.adaptive else self.goal)
         other.is_frozen = other.is_rehearsal = True
-        other.tracker.hazards = self.tracker.hazards
+        other.tracker.hazards, other.widest_hidden = self.tracker.hazards, self.widest_hidden
         if widths:
             other.widths, other.is_plan_stale = widths, False
             other.seed, other.steps = self.seed, self.steps

@@ -53,6 +53,7 @@ from actnn.run.derivatives import reads_reported
 from actnn.run.exact import kind_of
 from actnn.run.executor import Executor, Views
 from actnn.run.fills import STOPS, TAKES_A_NUMBER, may_add_fills
+from actnn.run.logits.finding import PRODUCTS
 from actnn.run.nodes import tensors_in
 from actnn.run.other_nodes import OtherNodes
 from actnn.run.readers import release
@@ -154,11 +155,12 @@ class Runner(TorchFunctionMode):
             return self._leave(func, args, kwargs, out, _why_unusual(args, kwargs))
         if scope.counts_layers and func in LAYERS:
             scope.step.usage.layers += 1
+        head = scope.heads and func in PRODUCTS and scope.heads.head_in(func, args, kwargs)
         for at in pattern.activations:
             if flat[at].numel() >= LEAST_ELEMENTS:
                 break
         else:
-            if pattern.activations:
+            if pattern.activations and not head:
                 return self._small(func, args, kwargs, out, scope, pattern.tensors(flat))
         if (
             is_transformed()
@@ -199,6 +201,8 @@ class Runner(TorchFunctionMode):
         if deferrals.behind and (rule.released or rule.reduced is not None):
             for each in (released := deferrals.released_by(rule, tensors)):
                 release(executor, each, rule.reduced or ())
+        if head:
+            return scope.heads.stand_in(head, scope.step, scope.locate()[0])
         if rule.operator and (
             rule.needs_stored is None or executor.memories.is_known(tensors[rule.needs_stored])
         ):

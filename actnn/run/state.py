@@ -91,6 +91,7 @@ _STATE = {
 # States of earlier releases lack these.
 _OPTIONAL = {
     "is_frozen": bool,
+    "widest_hidden": _COUNT,
     "tracking": _TRACKING,
     "other_forecasts": Items(_FORECAST_WITH_SIZE),
 }
@@ -150,6 +151,7 @@ def state_of(controller: Controller) -> dict[str, Any]:
     tracking = _tracking(controller.tracker)
     optional = {
         "is_frozen": controller.is_frozen,
+        "widest_hidden": controller.widest_hidden,
         "tracking": tracking != _tracking(Tracker()) and tracking,
         "other_forecasts": forecasts[:-1],
     }
@@ -211,7 +213,10 @@ def _read(state: dict[str, Any], goal: Goal) -> Controller:
     controller = Controller(goal)
     controller.seed, controller.steps = state["seed"], state["steps"]
     controller.is_frozen, controller.tracker = state.get("is_frozen", False), _read_tracker(state)
-    controller.sizes = _sizes(state["sizes"])
+    controller.sizes, controller.widest_hidden = (
+        _sizes(state["sizes"]),
+        state.get("widest_hidden", 0),
+    )
     if Goal(**state["goal"]) == goal:
         controller.widths, controller.is_plan_stale = state["widths"], state["is_plan_stale"]
         if controller.budget is not None:

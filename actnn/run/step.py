@@ -55,6 +55,7 @@ class Form(NamedTuple):
     pack_checkpoints: bool = False
     offload: bool = False
     plan_for: str | None = None
+    lazy_logits: bool | None = None
 
 
 class Scope(Protocol):
@@ -64,6 +65,7 @@ class Scope(Protocol):
     counts_layers: bool
     can_change_rules: bool  # those of a compiled graph are fixed
     tapes: Tapes
+    heads: Any  # a `HeadFinder`, with lazy_logits
 
     @property
     def step(self) -> Step:
@@ -97,7 +99,7 @@ class Step:
         before: Usage | None = None,
     ) -> None:
         """`before` is what the same call of a module kept up to a backward pass inside it."""
-        self.is_traced = False
+        self.is_traced, self.is_open = False, True
         self.form, self.tapes = form, tapes
         self.usage = controller.usage_for(opener, before)
         self.usage.open_scopes += 1
@@ -130,6 +132,11 @@ class Step:
         key = f"{module}:{operator}:"
         count = self._occurrences[key] = self._occurrences.get(key, 0) + 1
         return f"{key}{count if count < _MOST_OCCURRENCES else _MOST_OCCURRENCES}"
+
+    def next_width(self, module: str, operator: str) -> int:
+        """That the next tensor there would get, if no budget binds."""
+        key = f"{module}:{operator}:"
+        return self._controller.planned(f"{key}{self._occurrences.get(key, 0) + 1}")
 
     def meets_hazard(self, rule: Rule, tensors: Sequence[Tensor], scope: Scope) -> bool:
         """Where reading a number means waiting, only measured steps look, and the rest recall."""
@@ -228,7 +235,7 @@ class Step:
         return seed
 
     def close(self, has_failed: bool) -> None:
-        usage = self.usage
+        usage, self.is_open = self.usage, False
         self._count_small_tensors()
         if not has_failed:
             self.keep_within_budget()

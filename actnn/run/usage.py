@@ -10,6 +10,8 @@ from actnn._torch.compiler import hint
 from actnn.saved.entry import Entry
 
 Storage = tuple[Any, int]  # stands for a storage, by its identity, and has its bytes
+SLICED = "sliced"  # what is kept of lazy logits, unless their probabilities are packed
+WHOLE = "computed the logits whole"
 _FEW_STEPS = 16
 
 
@@ -49,6 +51,7 @@ class Usage:
     def __init__(self, meter: Meter) -> None:
         self.meter, self.peak = meter, 0
         self.rows: list[Row] = []
+        self.heads: list[Row] = []  # those of lazy logits
         self.entries: list[Entry] = []
         self.own: list[Holding] = []  # only the graph holds these
         self.shared: list[Holding] = []  # the program may hold on to these too

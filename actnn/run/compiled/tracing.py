@@ -73,7 +73,7 @@ class Site(NamedTuple):
 class PlacedScope:
     """The scope of one operator of a graph."""
 
-    counts_layers, can_change_rules = True, False
+    counts_layers, can_change_rules, heads = True, False, None
 
     def __init__(self, step: Step, name: str, excluded: str) -> None:
         self.step, self._location = step, (name, excluded)
