@@ -1,6 +1,7 @@
 """DDP and FSDP2 under the controller, in two gloo processes on this machine."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -69,12 +70,43 @@ def check_independent_noise():
     assert 10 < decibels(*both) < 40
 
 
+class LanguageModel(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.unused = torch.nn.Linear(32, 32), torch.nn.Linear(1, 1)
+        self.blocks = torch.nn.Sequential(torch.nn.Linear(32, 4096))
+
+    def forward(self, x):
+        return {"logits": self.blocks(self.body(x))}
+
+
+def check_lazy_logits(rank, wrap):
+    """The loss is outside. Under FSDP2 the head's weight is gone by then."""
+    torch.manual_seed(0)
+    model = LanguageModel()
+    plain = wrap(copy.deepcopy(model))
+    ours = wrap(actnn.compress(model, lazy_logits=True, exclude="body"))
+    torch.manual_seed(rank)
+    x, labels = torch.randn(1024, 32), torch.randint(4096, (1024,))
+
+    def loss(model):
+        return torch.nn.functional.cross_entropy(model(x)["logits"], labels)
+
+    for _ in range(2):
+        before, after = (step_memory(lambda m=m: loss(m)).peak for m in (plain, ours))
+        assert 6 * after < before
+    for found, exact in zip(ours.parameters(), plain.parameters(), strict=True):
+        torch.testing.assert_close(found.grad, exact.grad, rtol=1e-4, atol=1e-7)
+
+
 def run_rank(rank, folder):
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
     try:
         check_independent_noise()
         check_compiled(rank)
+        check_lazy_logits(rank, partial(DistributedDataParallel, find_unused_parameters=True))
+        check_lazy_logits(rank, sharded)
         for wrap in (DistributedDataParallel, sharded):
             for compress_first in (True, False):
                 check_engine(rank, wrap, compress_first)

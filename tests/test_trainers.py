@@ -14,6 +14,7 @@ import actnn
 pytestmark = [pytest.mark.cpu, pytest.mark.filterwarnings("ignore::UserWarning:(?!actnn)")]
 compress = partial(actnn.compress, bits=8, adaptive=False)
 TOKENS = torch.randint(3, 256, (24, 64), generator=torch.Generator().manual_seed(0))
+WORDS = 4096
 QUIET = {
     "max_steps": 3,
     "per_device_train_batch_size": 8,
@@ -27,11 +28,13 @@ QUIET = {
 }
 
 
-def llama():
+def llama(words=256, layers=4):
     transformers = pytest.importorskip("transformers")
     torch.manual_seed(0)
     sizes = {"hidden_size": 64, "intermediate_size": 192, "num_attention_heads": 2}
-    config = transformers.LlamaConfig(vocab_size=256, num_hidden_layers=4, use_cache=False, **sizes)
+    config = transformers.LlamaConfig(
+        vocab_size=words, num_hidden_layers=layers, use_cache=False, **sizes
+    )
     return transformers.LlamaForCausalLM(config).train()
 
 
@@ -40,6 +43,15 @@ def lora(**options):
     return peft.LoraConfig(
         r=8, init_lora_weights=False, **{"target_modules": "all-linear"} | options
     )
+
+
+def tokenizer():
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    words = Tokenizer(models.WordLevel({str(number): number for number in range(256)}, "0"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    return PreTrainedTokenizerFast(tokenizer_object=words, eos_token="2", pad_token="1")
 
 
 def trainable(model):
@@ -172,12 +184,7 @@ def test_sft_trainer_with_nf4_weights(checkpointing, folder, recwarn):
     trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
     pytest.importorskip("bitsandbytes")
     import transformers
-    from tokenizers import Tokenizer, models
 
-    words = Tokenizer(models.WordLevel({str(number): number for number in range(256)}, "0"))
-    tokenizer = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=words, eos_token="2", pad_token="1"
-    )
     llama().save_pretrained("base")
 
     def train(line, folder):
@@ -190,7 +197,7 @@ def test_sft_trainer_with_nf4_weights(checkpointing, folder, recwarn):
             line(model),
             trl.SFTConfig(folder, **options),
             train_dataset=datasets.Dataset.from_dict({"input_ids": TOKENS.tolist()}),
-            processing_class=tokenizer,
+            processing_class=tokenizer(),
             peft_config=lora(),
         )
         start = trainable(trainer.model)
@@ -200,6 +207,63 @@ def test_sft_trainer_with_nf4_weights(checkpointing, folder, recwarn):
     # Its adapters are in bfloat16, so each step is rounded.
     compare(train, language_loss, folder, floor=20, saves=1 if checkpointing else 2.5)
     assert sum("pack_checkpoints=True" in str(each.message) for each in recwarn) == checkpointing
+
+
+def with_trainer(model, folder, options):
+    import transformers
+
+    rows = [{"input_ids": x, "labels": x} for x in TOKENS]
+    arguments = transformers.TrainingArguments(folder, **options)
+    return transformers.Trainer(model, arguments, train_dataset=rows)
+
+
+def with_sft(model, folder, options):
+    trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
+    rows = datasets.Dataset.from_dict({"input_ids": TOKENS.tolist()})
+    config = trl.SFTConfig(folder, gradient_checkpointing=False, **options)
+    return trl.SFTTrainer(model, config, train_dataset=rows, processing_class=tokenizer())
+
+
+def with_dpo(model, folder, options):
+    trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
+    texts = [" ".join(map(str, x[:32])) + " " for x in TOKENS.tolist()]
+    rows = {"prompt": texts[:4], "chosen": texts[4:8], "rejected": texts[8:12]}
+    options |= {"per_device_train_batch_size": 4, "gradient_checkpointing": False}
+    return trl.DPOTrainer(
+        model,
+        llama(WORDS, 1),
+        trl.DPOConfig(folder, **options),
+        train_dataset=datasets.Dataset.from_dict(rows),
+        processing_class=tokenizer(),
+    )
+
+
+@pytest.mark.parametrize(
+    ("make", "options", "has_own_head"),
+    [
+        (with_trainer, {}, False),
+        (with_trainer, {"bf16": True, "label_smoothing_factor": 0.1}, False),  # Accelerate casts
+        (with_sft, {"label_smoothing_factor": 0.1}, False),
+        (with_sft, {}, True),
+        (with_dpo, {}, True),
+    ],
+)
+def test_lazy_logits_in_trainers(make, options, has_own_head, folder):
+    pytest.importorskip("accelerate")
+    options, outcomes = QUIET | {"max_steps": 1, "save_strategy": "no"} | options, []
+    for line in (lambda model: model, partial(compress, lazy_logits=True)):
+        model = line(llama(WORDS, 1))
+        start, trainer = trainable(model), make(model, folder, options)
+        trainer.train()
+        change, batch = trainable(model) - start, next(iter(trainer.get_train_dataloader()))
+        peak = step_memory(partial(trainer.compute_loss, model.train(), batch)).peak
+        outcomes.append((change, peak))
+    (exact, before), (found, after) = outcomes
+    assert 30 < decibels(found, exact) < 80
+    # TRL's own head always runs, for its metrics at least, and takes 100 MB however few the rows.
+    assert before - after > (0 if has_own_head else 2 * 4 * 8 * 64 * WORDS)
+    assert make is not with_trainer or 2.5 * after < before
+    assert "computed whole" not in str(actnn.report(model))
 
 
 def test_a_diffusers_unet_with_lora(folder):
