@@ -31,6 +31,8 @@ from actnn.run.compiled.marks import Mark
 from actnn.run.controller import Controller
 from actnn.run.logits.finding import HeadFinder, widest_hidden_layer
 from actnn.run.nodes import tensors_in
+from actnn.run.peak import passes
+from actnn.run.peak.budget import PeakBudget
 from actnn.run.runner import Runner, thread
 from actnn.run.state import controller_from, state_of
 from actnn.run.step import Form, Step
@@ -84,7 +86,9 @@ class Compressor:
         )
         features.warn_of_missing()
         self._is_paused, self._may_exclude = False, bool(options.exclude)
-        self._advice = Advice(options.form.pack_checkpoints)
+        limit = options.form.peak_budget if features.is_on(features.PEAK_BUDGET) else None
+        self._peak = None if limit is None else PeakBudget(limit, not options.form.lazy_logits)
+        self._advice = Advice(options.form.pack_checkpoints, limit is not None)
         self._mark = Mark(self, "", str(id(self)) if options.exclude else "")
 
     @never_compiled
@@ -198,7 +202,9 @@ class _Scope:
         self.compressor, self._opener, self._is_whole = compressor, opener, is_whole
         self.may_exclude, self.tapes = compressor._may_exclude, compressor._tapes
         self.counts_layers = not compressor._advice.has_seen_forward
-        is_lazy = compressor._options.form.lazy_logits and features.is_on(features.LAZY_LOGITS)
+        is_lazy = compressor._options.form.wants_lazy_logits and features.is_on(
+            features.LAZY_LOGITS
+        )
         self.heads = HeadFinder(compressor._controller) if is_lazy else None
         self._before: Usage | None = None  # up to a backward pass inside a module's forward
 
@@ -262,7 +268,11 @@ class _Member:
         _Member.__init__(self, **state, pattern=state["name"])
 
     @partial(never_compiled, with_callees=False)
-    def run(self, module: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
+    def run(
+        self, module: nn.Module, forward: Any, args: Any, kwargs: Any, is_inside: bool = False
+    ) -> Any:
+        if self.compressor._peak is not None and not is_inside:
+            return self._run_within(self.compressor._peak, module, forward, args, kwargs)
         current = self._open_runner(module, args)
         if current is not None:
             output = forward(*args, **kwargs)
@@ -276,6 +286,37 @@ class _Member:
             if current is not None:
                 current.account_outside([output])
             return output
+
+    @partial(never_compiled, with_callees=False)
+    def _run_within(
+        self, budget: PeakBudget, module: nn.Module, forward: Any, args: Any, kwargs: Any
+    ) -> Any:
+        """The outermost call is a pass, and a block in it runs in the way that it chooses."""
+        current = passes.thread.current
+        if current is not None and current.budget is budget:
+
+            def call() -> Any:
+                if current.is_plain:
+                    return forward(*args, **kwargs)
+                return self.run(module, forward, args, kwargs, is_inside=True)
+
+            if not current.is_block(module):
+                return call()
+            return current.run_block(
+                self.name, bool(self.place.pattern), module, call, args, kwargs
+            )
+        begun: list[passes.Pass] = []
+
+        def in_scope(*args: Any, **kwargs: Any) -> Any:
+            if (runner := thread.runner) is None or running_checkpoint() is not None:
+                return forward(*args, **kwargs)
+            begun.append(passes.Pass(budget, self.compressor._controller, runner))
+            return begun[0].run(self.name, module, partial(forward, *args, **kwargs), args, kwargs)
+
+        output = self.run(module, in_scope, args, kwargs, is_inside=True)
+        for each in begun:
+            each.finish(output)
+        return output
 
     @never_compiled
     def _open_runner(self, module: nn.Module, args: Any) -> Runner | None:
@@ -338,6 +379,7 @@ def compress(
     offload: bool = False,
     plan_for: str | None = None,
     lazy_logits: bool | None = None,
+    peak_budget: int | str | None = None,
 ) -> _Module:
     """Makes `model` keep its activations in a few bits for backward. Returns the same object.
 
@@ -357,10 +399,14 @@ def compress(
         plan_for: plan for this hardware, such as "h100", and not for the one that runs the model.
         lazy_logits: never compute a wide head's result whole if only losses and metrics read it.
             The loss may then differ from PyTorch's in its last bits.
+        peak_budget: take the quickest plan whose peak, beyond weights, gradients and optimizer
+            state, is at most this: bytes, a size such as "20GiB", or "auto" for what is free.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"compress takes a torch.nn.Module, not {type(model).__name__}")
-    form = Form(group_size, rounding, project, pack_checkpoints, offload, plan_for, lazy_logits)
+    form = Form(
+        group_size, rounding, project, pack_checkpoints, offload, plan_for, lazy_logits, peak_budget
+    )
     options = checked_options(bits, adaptive, max_noise, activation_budget, form, exclude)
     check_exclusions(model, options)
     if isinstance(model, torch.jit.ScriptModule):
@@ -368,7 +414,7 @@ def compress(
 
     compressor, controller = Compressor(), Controller(options.goal)
     compressor._set_up(options, controller)
-    controller.widest_hidden = widest_hidden_layer(model) if lazy_logits else 0
+    controller.widest_hidden = widest_hidden_layer(model) if form.wants_lazy_logits else 0
     if (earlier := vars(model).get(MEMBER)) is not None:
         # No two steps may share their noise.
         controller.steps = earlier.compressor._controller.steps

@@ -14,6 +14,7 @@ from actnn.codec import arguments
 from actnn.codec.layout import ROUNDINGS
 from actnn.plan.hardware import PRESETS, preset_in
 from actnn.plan.widths import Goal
+from actnn.run.peak.budget import AUTO
 from actnn.run.step import Form
 
 Exclusion = str | type[nn.Module]
@@ -44,19 +45,17 @@ class Options:
         ]
 
 
-def bytes_in(budget: object) -> int:
+def bytes_in(budget: object, option: str = "activation_budget") -> int:
     """kB, MB and GB, also written k, M and G, are powers of 1000; KiB, MiB and GiB of 1024."""
     if isinstance(budget, str):
         if not (match := _SIZE.fullmatch(budget.strip().lower())):
-            raise ValueError(
-                f'activation_budget={budget!r} is no size; write it like "6GiB" or "1.5 GB"'
-            )
+            raise ValueError(f'{option}={budget!r} is no size; write it like "6GiB" or "1.5 GB"')
         power = "kmgt".index(match[2]) + 1 if match[2] else 0
         size = float(match[1].replace(",", "")) * (1024 if match[3] else 1000) ** power
     else:
-        size = arguments.number("activation_budget", budget)
+        size = arguments.number(option, budget)
     if not 1 <= size < math.inf:
-        raise ValueError(f"activation_budget must be a positive number of bytes, not {budget!r}")
+        raise ValueError(f"{option} must be a positive number of bytes, not {budget!r}")
     return int(size)
 
 
@@ -66,10 +65,14 @@ def _checked_goal(bits: object, adaptive: bool, max_noise: object, budget: objec
     if width is not None and not 1 <= width <= 8:
         raise ValueError(f"bits must be from 1 to 8, not {bits}")
     noise = None if max_noise is None else arguments.number("max_noise", max_noise)
-    if noise is not None and not 0 < noise < math.inf:
-        raise ValueError(f"max_noise must be above 0 and finite, not {max_noise}")
+    if noise is not None and not 0 <= noise < math.inf:
+        raise ValueError(f"max_noise must be at least 0 and finite, not {max_noise}")
     limit = None if budget is None else bytes_in(budget)
-    other = "max_noise" if noise else "activation_budget" if limit else None
+    if noise == 0 and limit:
+        raise ValueError(
+            "activation_budget narrows tensors, which max_noise=0 forbids; use peak_budget"
+        )
+    other = "max_noise" if noise is not None else "activation_budget" if limit else None
     if other and not adaptive:
         raise ValueError(f"adaptive=False fixes every width, but {other} needs to choose them")
     if other and width:
@@ -92,8 +95,18 @@ def checked_options(
         arguments.check_flag("lazy_logits", form.lazy_logits)
     if form.project is not None and goal.bits is None:
         raise ValueError("project needs bits: no choice of widths can bound the projection's noise")
-    form = form._replace(plan_for=_checked_hardware(form.plan_for))
+    if form.peak_budget is not None and goal.budget is not None:
+        raise ValueError("peak_budget and activation_budget each cap the memory; give one of them")
+    form = form._replace(
+        plan_for=_checked_hardware(form.plan_for), peak_budget=_checked_peak(form.peak_budget)
+    )
     return Options(goal, form, _checked_exclusions(exclude))
+
+
+def _checked_peak(budget: object) -> int | str | None:
+    if isinstance(budget, str) and budget.strip().lower() == AUTO:
+        return AUTO
+    return None if budget is None else bytes_in(budget, "peak_budget")
 
 
 def _checked_hardware(name: object) -> str | None:

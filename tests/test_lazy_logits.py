@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from checking import decibels, same_bits
 from measuring import step_memory
 from torch import nn
+from torch.distributions import Categorical
 from torch.utils.checkpoint import checkpoint
 
 import actnn
@@ -133,6 +134,17 @@ LAZY = {
     "entropy": entropy_in_chunks,
     "entropy by softmax": lambda z, _: z.logsumexp(-1) - (z.softmax(-1) * z).sum(-1),
     "detached factor": lambda z, _: (z.detach().softmax(-1) * (z * 2).log_softmax(-1)).sum(-1),
+    "by index": lambda z, _: z.flatten(0, 1).log_softmax(-1)[torch.arange(210), tokens().view(-1)],
+    "Categorical": lambda z, _: Categorical(logits=z, validate_args=False).log_prob(
+        tokens()[..., 0]
+    ),
+    "NumPy's words": lambda z, _: z.logsumexp(axis=-1, keepdims=True) + z.topk(2, axis=2).values,
+    "two clamps": lambda z, _: (
+        z.clamp(z / 2, None).logsumexp(2) - z.clamp(None, z / 2).logsumexp(2)
+    ),
+    "unread rows that are not finite": lambda z, model: (
+        z + model.by_class + torch.where(labels() > 0, 0, -torch.inf)[..., None]
+    )[labels() > 0].logsumexp(-1),
     "topk": lambda z, _: z.topk(5).values + z.max(-1, keepdim=True).values,
 }
 
@@ -177,6 +189,12 @@ def hooked(z):
     return entropy_loss(view * 2, labels()[:, 1:])
 
 
+def retained(z):
+    z.retain_grad()
+    (loss := entropy_loss(z / 2)).logits = z
+    return loss
+
+
 def written(write):
     def loss(z):
         view = z.view(-1, CLASSES)
@@ -188,6 +206,12 @@ def written(write):
 
 EAGER = {
     "cumsum": lambda z: z.cumsum(1),
+    "beside a scaled loss": lambda z: entropy_loss(z / 2) + z.std(),
+    "retain_grad": retained,
+    "transpose_": lambda z: entropy_loss(z.transpose_(0, 1), labels().T) + z[0].sum(),
+    "a view's unsqueeze_": lambda z: z[1].unsqueeze_(0).mul_(2).sum(1) + z.mean(),
+    "classes by index": lambda z: z[:, :, torch.tensor([1, 5]), ...],
+    "a row by a tensor": written(lambda z, _: z[torch.tensor(1)].mul_(2)),
     "beside a loss": lambda z: entropy_loss(z) + (z * 2).sin().mean(),
     "after a softmax": lambda z: z[:, 1:].float().softmax(-1)[..., 3],
     "soft labels": lambda z: F.cross_entropy(z[0], torch.full((LENGTH, CLASSES), 1 / CLASSES)),
@@ -262,15 +286,32 @@ def test_metrics_run_in_slices():
     assert not whole_for(ours)
 
 
-@pytest.mark.parametrize("change", [lambda w: w.detach().add_(1), lambda w: w.data.add_(1)])
-@pytest.mark.parametrize("read", [lambda z: z.argmax(-1), torch.Tensor.tolist])
+@pytest.mark.parametrize("change", [lambda w: w.detach().add_(1), lambda w: w.data.neg_()])
+@pytest.mark.parametrize("read", [lambda z: z.argmax(-1), lambda z: z.gather(2, tokens()), str])
 def test_a_changed_weight_raises(change, read):
     model = actnn.compress(Model(), lazy_logits=True)
-    entropy_loss(logits := model()).backward()
+    logits = model()
+    entropy_loss(model()).backward()
     read(logits * 2)
     change(model.head.weight[-1])
     with pytest.raises(RuntimeError, match="the weight of head has changed"):
         read(logits)
+
+
+def test_nothing_reads_a_stand_in_through_a_pointer():
+    logits = actnn.compress(Model(), lazy_logits=True)().detach()
+    (other := torch.zeros(1)).data = logits
+    for read in (other.sum, partial(torch.utils.dlpack.to_dlpack, logits)):
+        with pytest.raises(RuntimeError, match="lazy logits have no memory"):
+            read()
+    assert type(logits.view(-1).view_as(logits)) is torch.Tensor
+
+
+def test_a_wide_hidden_layer_keeps_its_bits():
+    plain = nn.Sequential(nn.Linear(64, 512), nn.Identity(), nn.Linear(512, 10))
+    plain[1].forward = lambda h: h * h.pow(2).mean(-1, keepdim=True).rsqrt()
+    x = torch.randn(128, 64)
+    assert same_bits(actnn.compress(copy.deepcopy(plain), lazy_logits=True)(x), plain(x))
 
 
 def test_a_later_write_to_the_input_or_the_labels_changes_nothing():

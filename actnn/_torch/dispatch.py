@@ -13,7 +13,15 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode, resolve_name
 
 from actnn._torch import features
-from actnn._torch.features import CHECKPOINTS, COMPILE, COMPRESSION, LAZY_LOGITS, SPEED, private
+from actnn._torch.features import (
+    CHECKPOINTS,
+    COMPILE,
+    COMPRESSION,
+    LAZY_LOGITS,
+    PEAK_BUDGET,
+    SPEED,
+    private,
+)
 
 
 def _never(*_: object) -> bool:
@@ -34,8 +42,7 @@ _without_dispatch_modes = private(
 torch_functions_off = private("_C.DisableTorchFunction", COMPRESSION, nullcontext)
 subclasses_off = private("_C.DisableTorchFunctionSubclass", LAZY_LOGITS)
 _make_wrapper = private("Tensor._make_wrapper_subclass", LAZY_LOGITS)
-# Called as map_tensors(kind, function, things), for nested tuples, lists and dictionaries.
-map_tensors: Callable[..., Any] = private("utils._pytree.tree_map_only", LAZY_LOGITS)
+_forbid_pointers = private("_C._set_storage_data_ptr_access_error_msg", LAZY_LOGITS)
 subclasses_are_asked: Callable[[], bool] = private("_C._is_torch_function_enabled", COMPRESSION)
 _infrastructure_mode = private("_C._get_dispatch_mode", COMPRESSION)
 _MODE_KEYS = private("_C._TorchDispatchModeKey", COMPRESSION)
@@ -53,8 +60,28 @@ ORDINARY_TYPES = frozenset({Tensor, nn.Parameter, _TRACED, _FAKE})
 GROUPED_MM = private("_grouped_mm", features.GROUPED_MM)  # what F.grouped_mm calls, and a mode sees
 
 
+_Mode: Any = private("utils._python_dispatch.TorchDispatchMode", PEAK_BUDGET, object)
+
+
+class DispatchMode(_Mode):  # type: ignore[misc]
+    """Sees each kernel, below autograd and autocast."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or torch would import Dynamo, which takes seconds, to wrap the handler
+
+
+@functools.cache
+def written_arguments(operator: Any) -> list[tuple[int, str]]:
+    """The positions and names of those that it overwrites."""
+    arguments = enumerate(operator._schema.arguments)
+    return [(at, x.name) for at, x in arguments if x.alias_info and x.alias_info.is_write]
+
+
 class Wrapper(Tensor):
     """A tensor with no memory, whose subclass takes every call."""
+
+    why_no_memory: str
 
     @classmethod
     def empty(
@@ -65,7 +92,10 @@ class Wrapper(Tensor):
         dtype: torch.dtype,
         device: torch.device,
     ) -> Any:
-        return _make_wrapper(cls, shape, strides, offset, dtype=dtype, device=device)
+        x = _make_wrapper(cls, shape, strides, offset, dtype=dtype, device=device)
+        with torch_functions_off():  # C++ that goes round the dispatcher would read a null pointer
+            _forbid_pointers(x.untyped_storage()._cdata, cls.why_no_memory)
+        return x
 
 
 def _public_stream(device: int) -> int:

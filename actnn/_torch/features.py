@@ -16,6 +16,7 @@ CHECKPOINTS = "the inputs of checkpoints are neither counted nor packed"
 EARLY_RELEASE = "packed tensors are freed with their graph, not during backward"
 SPEED = "steps take longer"
 LAZY_LOGITS = "logits are computed whole"
+PEAK_BUDGET = "peak_budget is ignored"
 GROUPED_MM = "grouped_mm stays exact"
 SYNC_BATCH_NORM = "SyncBatchNorm stays exact"
 

@@ -34,9 +34,10 @@ TRANSFORMED = "the model runs under torch.func or forward-mode AD, which is left
 
 
 class Advice:
-    def __init__(self, packs_checkpoints: bool) -> None:
-        self._packs_checkpoints = packs_checkpoints
-        self.has_seen_forward = self._has_warned = False
+    def __init__(self, packs_checkpoints: bool, has_peak_budget: bool) -> None:
+        """A peak budget saves no more than it must, and says so itself when it is not met."""
+        self._packs_checkpoints, self._has_peak_budget = packs_checkpoints, has_peak_budget
+        self.has_seen_forward, self._has_warned = has_peak_budget, False
         self._steps = self._bypasses = 0
         self._gradients = self._unseen_gradients = self._visits = 0
         self._openers: set[int] = set()  # ids of the parts that were called on their own
@@ -101,7 +102,7 @@ class Advice:
             self._openers |= usage.openers
         turn = self._steps % (_EARLY_PERIOD if self._steps < _EARLY_STEPS else _PERIOD)
         self._steps += 1
-        if self._has_warned or turn >= _STEPS_JUDGED_TOGETHER:
+        if self._has_warned or self._has_peak_budget or turn >= _STEPS_JUDGED_TOGETHER:
             return
         before, after = usage.before_and_after()
         self._before = before + (self._before if turn else 0)

@@ -133,6 +133,8 @@ class Report:
         self.bytes_before: int = sum(row["bytes_before"] for row in self.rows)
         self.bytes_after: int = sum(row["bytes_after"] for row in self.rows)
         self.bytes_peak: int = max(usage.peak, self.bytes_after)
+        self.step_peak: int | None = usage.step_peak or None
+        self.step_peak_at: str = usage.step_peak_at
         self.noise: float | None = controller.noise_of(stored)
         self.noise_doubt: str = controller.doubt()
         packed = [entry for entry in stored if entry.bits != EXACT]
@@ -190,6 +192,8 @@ class Report:
         """The totals, the layers and every row."""
         names = (
             "noise_doubt",
+            "step_peak",
+            "step_peak_at",
             "bytes_weights",
             "bytes_gradients",
             "activation_share",
@@ -236,4 +240,5 @@ class Report:
             f"Exact: {size(count)} in {what}"
             for what, count in exact_bytes(self.rows).most_common(8)
         ]
-        return [total, noise, *self._logits, *self._share(), *exact]
+        peak = f"Peak: about {size(self.step_peak or 0)}, at {printable(self.step_peak_at)}"
+        return [total, *[peak] * bool(self.step_peak), noise, *self._logits, *self._share(), *exact]

@@ -118,14 +118,16 @@ class Checkpoints:
             return None
         step, (module, is_excluded), kept = scope.step, scope.locate(), None
         if step.form.pack_checkpoints and x.requires_grad and not is_excluded:
-            kept, _ = keep_for_others(self._executor, step, module, "checkpoint", x, _read)
+            kept, _ = keep_for_others(
+                self._executor, step, module, "checkpoint", x, read_for_recomputing
+            )
         if kept is None:
             self._executor.exact.add(step, module, "checkpoint", x, _INPUT)
         step.keep_within_budget()
         return kept
 
 
-def _read(rule: Rule, x: Operand) -> None:
+def read_for_recomputing(rule: Rule, x: Operand) -> None:
     rule.kind = Kind.EXPONENTIAL
     rule.plain_keeps(x)
     if x.geometry.is_dense:

@@ -68,7 +68,11 @@ class Controller:
 
     @property
     def is_learning(self) -> bool:
-        return not self.is_frozen and features.is_on(features.MEASURING)
+        return not (self.is_frozen or self.is_exact) and features.is_on(features.MEASURING)
+
+    @property
+    def is_exact(self) -> bool:
+        return self.goal.max_noise == 0
 
     @property
     def reported(self) -> Usage:
@@ -118,12 +122,16 @@ class Controller:
     def noise_of(self, entries: list[Entry]) -> float | None:
         """Over the gradient's own variance; None before that and the sensitivities are known."""
         variance = self.estimates.variance
+        if self.is_exact:
+            return 0.0
         if variance is None or not self.estimates.tensors:
             return None
         return self.estimates.error_of(each for each in entries if each.is_stored) / variance
 
     def doubt(self) -> str:
         """Why the noise is unknown, or may no longer be as estimated. Empty if neither."""
+        if self.is_exact:
+            return ""
         if self.is_learning:
             return self.tracker.doubt(self.steps)
         return "the compressor is frozen" if self.is_frozen else "this torch cannot measure it"
@@ -133,7 +141,8 @@ class Controller:
         planned = self.budget.forecasts[-1].widths if self.budget else self.widths
         latest = {entry.key: entry.bits for entry in self.reported.entries}
         widths = {key: self.planned(key) for key in self.sizes} | planned | latest
-        other = Controller(Goal(max_noise=math.inf) if widths and self.goal.adaptive else self.goal)
+        has_chosen = widths and self.goal.adaptive and not self.is_exact
+        other = Controller(Goal(max_noise=math.inf) if has_chosen else self.goal)
         other.is_frozen = other.is_rehearsal = True
         other.tracker.hazards, other.widest_hidden = self.tracker.hazards, self.widest_hidden
         if widths:
@@ -144,7 +153,7 @@ class Controller:
     def planned(self, key: str) -> int:
         if self.goal.bits is not None:
             return self.widths.get(key) or int(self.goal.bits)
-        if self.goal.max_noise is None:
+        if not self.goal.max_noise:
             return EXACT
         if key in self.widths:
             return self.widths[key]
@@ -167,7 +176,7 @@ class Controller:
     def _plan(self) -> None:
         self.is_plan_stale = False
         bits, adaptive, max_noise, _ = self.goal
-        if max_noise is not None:
+        if max_noise:
             self.widths = planning.within_noise(self.estimates, self.sizes, max_noise, self.widths)
         elif bits is not None and adaptive:
             self.widths = planning.within_bits(self.estimates, self.sizes, bits, self.widths)

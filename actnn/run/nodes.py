@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,6 +26,17 @@ def tensors_in(things: Iterable[object]) -> list[Tensor]:
         elif isinstance(thing, Mapping):
             found += tensors_in(thing.values())
     return found
+
+
+def replaced(kind: type, function: Callable[[Any], Any], thing: Any) -> Any:
+    """Within tuples, lists and dictionaries. torch's own tree_map leaves cycles that hold them."""
+    if isinstance(thing, kind):
+        return function(thing)
+    if type(thing) in (tuple, list):
+        return type(thing)([replaced(kind, function, each) for each in thing])
+    if type(thing) is dict:
+        return {key: replaced(kind, function, each) for key, each in thing.items()}
+    return thing
 
 
 def _take(things: Iterable[object], numbers: set[int]) -> list[Node]:

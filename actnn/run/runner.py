@@ -53,7 +53,7 @@ from actnn.run.derivatives import reads_reported
 from actnn.run.exact import kind_of
 from actnn.run.executor import Executor, Views
 from actnn.run.fills import STOPS, TAKES_A_NUMBER, may_add_fills
-from actnn.run.logits.finding import PRODUCTS
+from actnn.run.logits.finding import READERS
 from actnn.run.nodes import tensors_in
 from actnn.run.other_nodes import OtherNodes
 from actnn.run.readers import release
@@ -77,6 +77,7 @@ class Runner(TorchFunctionMode):
     def __init__(self, is_tracing: bool = False) -> None:
         super().__init__()
         self.is_tracing = is_tracing
+        self.is_idle = False  # a peak budget leaves the running stretch to PyTorch
         self._backward_pass = backward_pass_id()  # a hook may run a forward pass of its own
         self._lossy_read: Entry | None = None  # by a backward pass inside the forward pass
         self.scopes: list[Scope] = []
@@ -112,6 +113,10 @@ class Runner(TorchFunctionMode):
                 return self._in_checkpoint(checkpoint, func, args, kwargs)
             if not is_grad_enabled():
                 return func(*args, **kwargs)
+        if self.is_idle:
+            out = func(*args, **kwargs)
+            nodes.next = next_node_number()
+            return out
         if (first := next_node_number()) != nodes.next or nodes.unseen:
             if self._is_compiler_at_work():
                 return func(*args, **kwargs)
@@ -155,7 +160,7 @@ class Runner(TorchFunctionMode):
             return self._leave(func, args, kwargs, out, _why_unusual(args, kwargs))
         if scope.counts_layers and func in LAYERS:
             scope.step.usage.layers += 1
-        head = scope.heads and func in PRODUCTS and scope.heads.head_in(func, args, kwargs)
+        head = scope.heads and func in READERS and scope.heads.head_in(func, args, kwargs)
         for at in pattern.activations:
             if flat[at].numel() >= LEAST_ELEMENTS:
                 break

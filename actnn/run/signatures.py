@@ -20,8 +20,8 @@ from actnn.tape import LEAST_ELEMENTS
 facts_of = attrgetter("shape", "dtype", "requires_grad", "device", "layout")
 Getter = Callable[[Sequence[Any]], Any]
 # NumPy's keywords, which PyTorch's parser takes for its own.
-_ALIASES = {"axis": "dim", "keepdims": "keepdim", "x": "input", "a": "input", "x1": "input"}
-_ALIASES["x2"] = "other"
+ALIASES = {"axis": "dim", "keepdims": "keepdim", "x": "input", "a": "input", "x1": "input"}
+ALIASES["x2"] = "other"
 
 
 def getter(positions: Sequence[int]) -> Getter:
@@ -117,7 +117,7 @@ def rule_for_call(
     # As in x * x. The signature tells whether the first and the last are one tensor.
     each = iter([*operands[:-1], operands[0] if tensors[0] is tensors[-1] else operands[-1]])
     given, named = _described(args, each), _described([*kwargs.values()], each)
-    options = {_ALIASES.get(name, name): x for name, x in zip(kwargs, named, strict=True)}
+    options = {ALIASES.get(name, name): x for name, x in zip(kwargs, named, strict=True)}
     if options.get("out") is None:
         options.pop("out", None)
     try:

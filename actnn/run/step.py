@@ -56,6 +56,11 @@ class Form(NamedTuple):
     offload: bool = False
     plan_for: str | None = None
     lazy_logits: bool | None = None
+    peak_budget: int | str | None = None
+
+    @property
+    def wants_lazy_logits(self) -> bool:
+        return self.peak_budget is not None if self.lazy_logits is None else self.lazy_logits
 
 
 class Scope(Protocol):
@@ -104,7 +109,7 @@ class Step:
         self.usage = controller.usage_for(opener, before)
         self.usage.open_scopes += 1
         self._controller = controller
-        self._entries: list[Entry] = []
+        self.entries: list[Entry] = []
         self._levels: dict[str, Tensor] = {}
         self._occurrences: dict[str, int] = {}
         self._number: int | None = None  # among the steps that have packed something
@@ -122,6 +127,12 @@ class Step:
         self._small_before = self.usage.small_results
         self.is_rehearsal = controller.is_rehearsal
         self._has_opaque_readers = False
+        self.trial_room: float | None = None  # under a peak budget, for them and all that is packed
+
+    @property
+    def visits(self) -> int:
+        """Of backward passes, to any step of this compressor."""
+        return self._controller.visits
 
     def note_opaque_readers(self) -> None:
         """Compiled code and checkpoints can be measured only if their forward pass expected it."""
@@ -158,7 +169,7 @@ class Step:
         entry = Entry(key, size, controller.width_for(key, size, is_final))
         row.kept = "packed"
         row.entries += (entry,)
-        self._entries.append(entry)
+        self.entries.append(entry)
         if self.has_budget:
             entry.wanted_bits = controller.planned(key)
             with controller.lock:
@@ -179,7 +190,7 @@ class Step:
         if (format := formats.get(entry.bits)) is None:
             format = formats[entry.bits] = format_for(packing.scheme, entry.bits, dense.device)
         buffer = format.pack(dense, self.next_seed(), axis, affine)
-        if len(self._entries) in SAMPLED_POSITIONS:
+        if len(self.entries) in SAMPLED_POSITIONS:
             self.sample(entry, dense)
         return self.adopt(buffer, format, packing, entry, row)
 
@@ -194,7 +205,7 @@ class Step:
 
     def sample(self, entry: Entry, dense: Tensor) -> None:
         """Notes the size of the latest tensor, if it is one of the few."""
-        is_wanted = self._controller.is_learning and len(self._entries) in SAMPLED_POSITIONS
+        is_wanted = self._controller.is_learning and len(self.entries) in SAMPLED_POSITIONS
         if is_wanted and entry.key not in self._levels and _is_real(dense):
             self._levels[entry.key] = level_of(dense)
 
@@ -239,13 +250,13 @@ class Step:
         self._count_small_tensors()
         if not has_failed:
             self.keep_within_budget()
-        usage.entries += self._entries
+        usage.entries += self.entries
         usage.end_scope()
-        for entry in self._entries:
+        for entry in self.entries:
             if entry.is_spare and not entry.is_alive():
                 entry.is_stored = False
         if not has_failed:
-            self._controller.close_scope(self._entries, self.next_seed)
+            self._controller.close_scope(self.entries, self.next_seed)
 
     def _count_small_tensors(self) -> None:
         """At the share of their results that the latest itemized step has kept."""
@@ -267,7 +278,7 @@ class Step:
         if self._entered_pass != backward_pass_id() and not self.is_traced:
             self._entered_pass = backward_pass_id()
             self._controller.visits += 1
-            derivatives.guard(self._entries, self._thread)
+            derivatives.guard(self.entries, self._thread)
 
     @never_compiled
     def _before_node(self, gradients: Sequence[Tensor | None]) -> None:
@@ -288,7 +299,7 @@ class Step:
             if controller.is_learning and self._number is not None and _is_real(x):
                 can_measure = self.expects_trials or not self._has_opaque_readers
                 how = controller.goal.adaptive, can_measure, controller.seed or 0
-                watched = controller.observer.watch(self._number, self._entries, self._levels, *how)
+                watched = controller.observer.watch(self._number, self.entries, self._levels, *how)
                 if not retains_graph():
                     self._levels.clear()
             self._latest_pass = task, watched
@@ -306,8 +317,10 @@ class Step:
         usage, self._trials = self.usage, self._trials + 1
         if self._trials % (1 + len(usage.own) // _COUNTS_IN_A_PASS) == 0:
             usage.meter.count()
+        if self.trial_room is not None:
+            return self.trial_room - usage.meter.most
         return usage.peak - usage.meter.most + (usage.peak + 3 * self._largest) / 5
 
     @functools.cached_property
     def _largest(self) -> int:
-        return max((each.size.elements * each.size.itemsize for each in self._entries), default=0)
+        return max((each.size.elements * each.size.itemsize for each in self.entries), default=0)

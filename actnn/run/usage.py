@@ -57,6 +57,7 @@ class Usage:
         self.shared: list[Holding] = []  # the program may hold on to these too
         self.openers: set[int] = set()  # ids of what has opened a scope for it
         self.open_scopes = 0
+        self.step_peak, self.step_peak_at = 0, ""  # as a peak budget predicts it
         self.backward_has_run = False
         self.layers = self.checkpointed_layers = 0
         # Of operators whose tensors are all small: their results' bytes, and those that they hold,

@@ -32,7 +32,7 @@ def _in_tiles(
     head: Head, grad: Sum, needs: Sequence[bool], disturbed: Entry | None = None
 ) -> Gradients:
     x, weight, context = head.inputs, head.weight, Context()
-    bands = stretches(head.height, head.tile_shape[0])
+    grad, bands = grad.masked(), stretches(head.height, head.tile_shape[0])
     by_band: list[Any] = [None] * len(bands)
     grad_weight = torch.empty_like(weight) if needs[1] else None
     grad_bias = x.new_zeros(head.width, dtype=torch.float32) if any(needs[2:]) else None
@@ -69,6 +69,19 @@ def _at_once(
     )[: len(needs)]
 
 
+def backward_bytes(head: Head, inputs: Sequence[Tensor]) -> int:
+    """The gradients, the sum in float32 for the input's, and a tile in all its forms."""
+    height, width = head.tile_shape
+    tile = min(height, head.height) * min(width, head.width) * (4 + 2 * head.x.element_size())
+    weights = (
+        width
+        * head.x.shape[-1]
+        * 4
+        * (inputs[1].requires_grad + (inputs[1].dtype is not head.x.dtype))
+    )
+    return sum(x.nbytes for x in inputs if x.requires_grad) + 4 * head.x.numel() + tile + weights
+
+
 def head_backward(
     head: Head, place: Place, history: History | None, weight: Tensor, node: Any, grad: Tensor
 ) -> Gradients:
@@ -76,8 +89,8 @@ def head_backward(
     step, needs, total = head.step, node.needs_input_grad[1:], lazy_sum(grad, place)
     with torch.no_grad():
         for each in total.heads if total else [head]:
-            each.check()
-    head.has_run_backward, head.kept_whole = True, None
+            each.check(compares=head.reads_freely)
+    head.kept_whole = None
     step.usage.backward_has_run = True
     step.enter_backward()
     if total is None or torch.is_grad_enabled():

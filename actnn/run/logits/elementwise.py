@@ -92,12 +92,13 @@ def _backward(
     for nth, (operand, need) in enumerate(zip(result.operands, needs, strict=True)):
         terms = grad.terms if is_sum else [Chained((result.key, nth), partial(derive, nth), grad)]
         own = Sum(result, terms)
+        own.read = grad.read
         if not (need and isinstance(operand, Broadcast)):
             found.append(own if need else None)
         elif operand.values.numel() > 1 and len(operand.values) == 1:
-            found.append(own.column_sums().view(-1, *[1] * (len(place.lead) - place.axis)))
+            found.append(own.masked().column_sums().view(-1, *[1] * (len(place.lead) - place.axis)))
         else:
-            found.append(place.arranged(own.row_sums()))  # autograd sums a broadcast
+            found.append(place.arranged(own.masked().row_sums()))  # autograd sums a broadcast
     return found
 
 
@@ -109,6 +110,8 @@ def _elementwise(func: Any, *args: Any, **kwargs: Any) -> StandIn | None:
     constants = [None if isinstance(x, Tensor) else x for x in flat]
     like = next((x for x in tensors if isinstance(x, StandIn)), None)
     if like is None or "out" in kwargs or not all(isinstance(x, Hashable) for x in constants):
+        return None
+    if func.__name__ == "masked_fill" and any(x.requires_grad for x in tensors if x is not like):
         return None
     operands = [each for x in tensors if (each := _operand(x, like)) is not None]
     if len(operands) < len(tensors) or sum(x.operators for x in operands) > _MOST_OPERATORS:
@@ -127,9 +130,11 @@ def _elementwise(func: Any, *args: Any, **kwargs: Any) -> StandIn | None:
     if dtype not in DTYPES:
         return None
     name, is_lazy = func.__name__, [isinstance(x, StandIn) for x in tensors]
-    is_affine = _is_affine(name, tensors, isinstance(flat[0], StandIn))
+    is_affine = _is_affine(name, tensors, bool(args) and isinstance(args[0], StandIn))
     operands = [cast(x, dtype) if lazy else x for x, lazy in zip(operands, is_lazy, strict=True)]
-    matrix = Elementwise(function, (func, *names, *constants), operands, dtype, is_affine)
+    matrix = Elementwise(
+        function, (func, *names, *constants, (*places,)), operands, dtype, is_affine
+    )
 
     def on_dense(*given: Tensor) -> Tensor:
         pairs = zip(given, is_lazy, strict=True)

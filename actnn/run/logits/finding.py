@@ -22,17 +22,20 @@ from actnn.codec.layout import DTYPES
 from actnn.rules.registry import spellings
 from actnn.run.controller import Controller
 from actnn.run.logits import elementwise, losses  # noqa: F401  (registers the handlers)
-from actnn.run.logits.backward import head_backward
+from actnn.run.logits.backward import backward_bytes, head_backward
 from actnn.run.logits.following import attached
 from actnn.run.logits.head import Head
 from actnn.run.logits.matrices import Product
 from actnn.run.logits.places import Place
 from actnn.run.logits.stand_ins import StandIn, computing
+from actnn.run.peak import tracer
 from actnn.run.step import Step
 from actnn.run.weights import is_parameter
+from actnn.run.witness import LAYERS
 from actnn.saved.reading import history_of
 
-PRODUCTS = {F.linear, *spellings("matmul", "__matmul__", "mm")}
+_PRODUCTS = {*spellings("matmul", "__matmul__", "mm")}
+READERS = _PRODUCTS | LAYERS  # which may be a head, or show that an earlier layer was none
 _LEAST_CLASSES, _LEAST_LOGITS = 256, 2**15
 _MOST_DOUBTED, _MOST_NODES = 8, 64
 _HIDDEN = "a hidden layer, first taken for a head"
@@ -47,15 +50,19 @@ class Linear(NamedTuple):
 def widest_hidden_layer(model: nn.Module) -> int:
     """As far as its weights tell: what one of them takes in, another layer has made."""
     made = (x for x in model.parameters() if not nn.parameter.is_lazy(x))
-    shapes = [x.shape for x in made if x.dim() == 2 and x.is_floating_point()]
-    widest = max((shape[0] for shape in shapes), default=0)
-    return max((shape[1] for shape in shapes if shape[1] < widest), default=0)
+    shapes = [x.shape for x in made if x.dim() >= 2 and x.is_floating_point()]
+    widest, outputs, hidden = max((x[0] for x in shapes), default=0), set(), 0
+    for shape in shapes:  # an autoencoder takes in its widest before it makes it
+        if shape[1] < widest or shape[1] in outputs:
+            hidden = max(hidden, shape[1])
+        outputs.add(shape[0])
+    return hidden
 
 
 def _as_linear(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Linear | None:
     if func is F.linear:
         return Linear(*args, **kwargs)
-    other = args[1] if len(args) == 2 and not kwargs else None
+    other = args[1] if func in _PRODUCTS and len(args) == 2 and not kwargs else None
     is_weight = isinstance(other, Tensor) and other.dim() == 2 and is_parameter(other)
     return Linear(args[0], args[1].t()) if is_weight else None
 
@@ -101,12 +108,12 @@ class HeadFinder:
         self._latest: deque[tuple[weakref.ref[Head], int]] = deque(maxlen=_MOST_DOUBTED)
 
     def head_in(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Linear | None:
+        if self._latest and func in LAYERS and args:
+            self._learn_from(args[0])
         # Inside a subclass's own handler, the result would be converted to that subclass.
         if not subclasses_are_asked() or (call := _as_linear(func, args, kwargs)) is None:
             return None
         x, weight, bias = call
-        if self._latest:
-            self._learn_from(x)
         if weight.dim() != 2 or x.dim() < 2 or x.is_nested or x.shape[-1] != weight.shape[1]:
             return None
         classes, depth = weight.shape
@@ -135,7 +142,9 @@ class HeadFinder:
                 step.usage.hold(weight, weight.nbytes, head.row)
             place = Place(head.height, None, x.shape[:-1], x.dim() - 1)
             backward = partial(head_backward, head, place, history_of(x), call.weight)
-            inputs = (each for each in call if each is not None)
+            inputs = [each for each in call if each is not None]
+            if (tracing := tracer.thread.tracer) is not None:
+                tracing.note_head(inputs, head.height * head.width, backward_bytes(head, inputs))
             out = attached(StandIn.of(Product(head), place), backward, *inputs)
             assert out.grad_fn is not None
             self._latest.append((weakref.ref(head), node_number(out.grad_fn)))
@@ -143,9 +152,9 @@ class HeadFinder:
         return out
 
     def _learn_from(self, x: Tensor) -> None:
-        """A result that another linear layer takes in was no logits."""
+        """A result that another layer takes in was no logits, unless a softmax came first."""
         for reference, number in [*self._latest]:
-            if (head := reference()) is not None and _follows(x, number):
+            if (head := reference()) is not None and not head.has_softmax and _follows(x, number):
                 self._latest.remove((reference, number))
                 self._controller.widest_hidden = max(self._controller.widest_hidden, head.width)
                 head.step.usage.heads.remove(head.row)

@@ -130,6 +130,10 @@ def followed(
         if incoming is None:
             return derivatives(function, [each() for each in frozen], needs, made_dense(grad))
         found: Sequence[Any] = lazily(incoming, needs)
+        for each, target in zip(found, targets, strict=True):
+            if target and each is not None and each.read is None:
+                read = target[0].flags(grad.device) if place is None else incoming.read
+                each.read = None if read is None else read[: each.height]
         return [
             LazyGradient.of(each, *target) if target and each is not None else each
             for each, target in zip(found, targets, strict=True)

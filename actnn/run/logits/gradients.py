@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Hashable, Iterable, Sequence
 
 import torch
@@ -86,9 +87,11 @@ class Chained(Term):
 
 
 class Sum(Matrix):
-    """The gradient of `of`. It is 0 in the rows that no loss has read."""
+    """The gradient of `of`."""
 
     dtype = torch.float32
+    read: Tensor | None = None  # a column of flags: the rows that a loss has read, if not all
+    _is_masked = False
 
     def __init__(self, of: Matrix, terms: Iterable[Term]) -> None:
         self.inherit([of])
@@ -101,10 +104,23 @@ class Sum(Matrix):
     def plus(self, *terms: Term) -> Sum:
         return Sum(self, [*self.terms, *terms])
 
+    def joined(self, other: Sum) -> Sum:
+        total = self.plus(*other.terms)
+        total.read = None if self.read is None or other.read is None else self.read | other.read
+        return total
+
+    def masked(self) -> Sum:
+        """The other rows are 0 times something, which may not be finite."""
+        masked = copy.copy(self)
+        masked._is_masked = self.read is not None
+        return masked
+
     def tile(self, tile: Tile) -> Tensor:
         total = self.terms[0].tile(tile)
         for term in self.terms[1:]:
             term.add_to(total, tile)
+        if self._is_masked and self.read is not None:
+            total.masked_fill_(~self.read[tile.rows], 0)
         return total
 
     def row_sums(self) -> Tensor:

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from actnn._torch.autograd import version_of
+from actnn._torch.dispatch import is_fake
 from actnn.plan.heads import tile_shape
 from actnn.run.step import Step
 from actnn.run.usage import SLICED, WHOLE, Row
@@ -19,8 +20,9 @@ _INTEGERS = {2: torch.int16, 4: torch.int32}
 
 def _checksums(x: Tensor) -> Tensor:
     """Fused optimizers, and writes through `data`, leave the version as it was."""
-    kind = _INTEGERS[x.element_size()]
-    return x.detach().view(kind).sum(-1, dtype=kind)
+    x, kind = x.detach(), _INTEGERS[x.element_size()]
+    # The sum of the bits shows the least change, but overflows where all signs have changed.
+    return torch.stack([x.view(kind).sum(-1, dtype=kind), x.sum(-1).view(kind)])
 
 
 class Head:
@@ -32,10 +34,11 @@ class Head:
         self.inputs = x.reshape(-1, x.shape[-1])
         self.height, self.width = len(self.inputs), len(weight)
         self.hardware = step.tapes.hardware(x.device)
+        self.reads_freely = x.is_cpu and not self.hardware.launch_seconds  # with no waiting
         self.tile_shape = tile_shape(self.height, self.width, self.hardware)
         self.results: dict[Hashable, Any] = {}  # of reductions, a few numbers for each row
         self.kept_whole: Tensor | None = None
-        self.has_run_backward = False
+        self._visits, self.has_softmax = step.visits, False
         self.whole_rows: list[Row] = []
         self.row = step.usage.add_row(module, "linear", (*x.shape[:-1], self.width), SLICED, 0, "")
         step.usage.heads.append(self.row)
@@ -46,6 +49,11 @@ class Head:
             if each is not None
         ]
 
+    @property
+    def may_be_stale(self) -> bool:
+        """A backward pass has run since, and so an optimizer may have."""
+        return self.step.visits != self._visits
+
     def check(self, compares: bool = False) -> None:
         """`compares` the checksums too, which takes a synchronisation."""
         for x, version, checksums in self._parameters:
@@ -53,7 +61,7 @@ class Head:
                 version_of(x) != version
                 or not x.untyped_storage().nbytes()
                 or (x.device != checksums.device or x.element_size() != checksums.element_size())
-                or (compares and not torch.equal(_checksums(x), checksums))
+                or (compares and not is_fake(x) and not torch.equal(_checksums(x), checksums))
             ):
                 raise RuntimeError(
                     f"the weight of {self.module or 'the head'} has changed since the forward "

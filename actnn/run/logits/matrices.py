@@ -78,7 +78,7 @@ class Matrix:
     def check(self, may_wait: bool = False) -> None:
         """An ordinary step never waits for the device: its optimizer runs after its backward."""
         for head in self.heads:
-            head.check(head.has_run_backward or (may_wait and not head.step.is_open))
+            head.check(may_wait or head.may_be_stale)
 
     def bands(self) -> Iterator[Iterator[Tile]]:
         """The tiles of each stretch of rows."""
@@ -89,7 +89,7 @@ class Matrix:
     def reduced(self, name: Hashable, compute: Callable[[], _Result]) -> _Result:
         """Once for all rows, however many calls each ask for a few of them."""
         results, key = self.heads[0].results, (name, self.key)
-        self.check(may_wait=key not in results and self.heads[0].x.is_cpu)
+        self.check(may_wait=key not in results and self.heads[0].reads_freely)
         if key not in results:
             with torch.no_grad():
                 results[key] = compute()

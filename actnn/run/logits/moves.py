@@ -10,14 +10,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from actnn._torch.dispatch import is_ordinary, map_tensors, without_dispatch_modes
+from actnn._torch.dispatch import is_ordinary, without_dispatch_modes
 from actnn.codec.layout import DTYPES
 from actnn.run.logits.following import followed, handler_for, identical
 from actnn.run.logits.gradients import Chained, Sum
 from actnn.run.logits.matrices import Matrix, Window, cast
 from actnn.run.logits.places import Place
-from actnn.run.logits.stand_ins import StandIn
-from actnn.run.nodes import tensors_in
+from actnn.run.logits.stand_ins import StandIn, geometry_of
+from actnn.run.nodes import replaced, tensors_in
+
+INDEX_TYPES = torch.int32, torch.int64
 
 
 def _moved(
@@ -55,7 +57,7 @@ def _view_of(x: StandIn, meta: Tensor, function: Callable[[Tensor], Tensor]) -> 
         place = place._replace(rows=rows.contiguous().view(-1))
     if classes < width:
         matrix = Window(matrix, matrix.height, first, classes, 0)
-    view = StandIn.within(memory, matrix, place, (meta.shape, meta.stride(), meta.storage_offset()))
+    view = StandIn.within(memory, matrix, place, geometry_of(meta))
     if torch.is_grad_enabled():
         view.root = x if x.root is None else x.root
     return _moved(view, x, function, first - int(x.storage_offset()) % width)
@@ -105,11 +107,15 @@ def _has_classes_last(x: object) -> bool:
     return isinstance(x, StandIn) and x.place.axis == x.dim() - 1
 
 
-@handler_for(Tensor.__getitem__)
-def _item(func: Any, x: Any, index: Any) -> Any:
-    items = index if isinstance(index, tuple) else (index,)
+def _plain_index(x: Any) -> Any:
+    """PyTorch takes a whole number in a tensor for that number, and gives a view."""
+    return int(x) if isinstance(x, Tensor) and x.dim() == 0 and x.dtype in INDEX_TYPES else x
+
+
+def rows_by_index(x: Any, index: Any) -> Any:
+    items = (*map(_plain_index, index if isinstance(index, tuple) else (index,)),)
     if all(each is None or type(each) in (int, slice, type(...)) for each in items):
-        return _view(func, x, index)
+        return _view(Tensor.__getitem__, x, items)
     tensors = [each for each in items if isinstance(each, Tensor)]
     others = [each for each in items if not isinstance(each, Tensor)]
     if not (_has_classes_last(x) and all(map(is_ordinary, tensors))):
@@ -117,12 +123,12 @@ def _item(func: Any, x: Any, index: Any) -> Any:
     if not all(type(each) in (int, slice, type(...)) for each in others):
         return None
     masks = [each for each in tensors if each.dtype in (torch.bool, torch.uint8)]
-    dims = len(items) + sum(each.dim() - 1 for each in masks)
+    dims = len(items) - others.count(...) + sum(each.dim() - 1 for each in masks)
     last = items[-1]
-    is_open_ended = last is ... or (isinstance(last, slice) and last == slice(None))
-    if not (is_open_ended or (... not in others and dims < x.dim())):
+    has_dims_left = dims < x.dim() and (last is ... or ... not in others)
+    if not (has_dims_left or (isinstance(last, slice) and last == slice(None))):
         return None
-    items = map_tensors(Tensor, Tensor.clone, items)
+    items = replaced(Tensor, Tensor.clone, items)
     return _selected(x, lambda dense: dense[items], may_repeat=len(masks) < len(tensors))
 
 
@@ -173,13 +179,12 @@ def _clone(_: Any, input: StandIn, memory_format: Any = torch.preserve_format) -
 
 @handler_for("detach", Tensor.data.__get__)  # type: ignore[attr-defined]
 def _detach(_: Any, input: StandIn) -> StandIn:
-    geometry = input.shape, input.stride(), input.storage_offset()
-    return StandIn.within(input.memory, input.matrix, input.place, geometry)
+    return StandIn.within(input.memory, input.matrix, input.place, geometry_of(input))
 
 
 def emptied(things: Any) -> Any:
     """With no elements in any stand-in, for a call that reads only their type and device."""
-    return map_tensors(StandIn, lambda x: torch.empty(0, dtype=x.dtype, device=x.device), things)
+    return replaced(StandIn, lambda x: torch.empty(0, dtype=x.dtype, device=x.device), things)
 
 
 @handler_for("to", "type", "type_as", "float", "half", "bfloat16", "cpu", "cuda")
@@ -194,6 +199,17 @@ def _to(func: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
         return x
     is_followed = after.device == x.device and after.dtype in DTYPES
     return converted(x, after.dtype) if is_followed else None
+
+
+@handler_for("broadcast_tensors")
+def _broadcast(_: Any, *tensors: Tensor) -> Any:
+    shapes = [x.shape for x in tensors if isinstance(x, StandIn)]
+    if len({*shapes}) > 1 or any(x.dim() > len(shapes[0]) for x in tensors):
+        return None
+    pairs = (zip(x.shape[::-1], shapes[0][::-1], strict=False) for x in tensors)
+    if any(size not in (1, full) for each in pairs for size, full in each):
+        return None
+    return tuple(x if isinstance(x, StandIn) else x.expand(shapes[0]) for x in tensors)
 
 
 @handler_for("new_zeros", "new_ones", "new_empty", "new_full", "new_tensor")

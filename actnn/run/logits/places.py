@@ -26,6 +26,13 @@ class Place(NamedTuple):
     def numbers(self, device: torch.device) -> Tensor:
         return torch.arange(self.height, device=device) if self.rows is None else self.rows
 
+    def flags(self, device: torch.device) -> Tensor | None:
+        """A column that marks its rows. None if it has all."""
+        if self.rows is None or self.count == self.height:
+            return None
+        none = torch.zeros(self.height, 1, dtype=torch.bool, device=device)
+        return none.index_fill_(0, self.rows, True)
+
     def arranged(self, by_row: Tensor) -> Tensor:
         """From a line for each row of the matrix, to the tensor's arrangement."""
         chosen = by_row if self.rows is None else by_row.index_select(0, self.rows)

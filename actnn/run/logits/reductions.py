@@ -16,7 +16,7 @@ from actnn.codec.layout import DTYPES
 from actnn.run.logits.following import followed, handler_for
 from actnn.run.logits.gradients import Chained, Points, Scaled, Sum
 from actnn.run.logits.matrices import Elementwise, Matrix
-from actnn.run.logits.moves import converted, emptied
+from actnn.run.logits.moves import INDEX_TYPES, converted, emptied, rows_by_index
 from actnn.run.logits.softmax import Normalized, Probabilities, probabilities_of
 from actnn.run.logits.stand_ins import StandIn, computing
 
@@ -52,8 +52,8 @@ def _result_type(func: Any, x: StandIn, **options: Any) -> torch.dtype:
 
 
 @handler_for("logsumexp", torch.special.logsumexp)
-def _logsumexp(func: Any, input: Any, dim: Any, keepdim: bool = False, out: Any = None) -> Any:
-    if not _is_across_classes(input, dim) or out is not None:
+def _logsumexp(func: Any, input: Any, dim: Any, keepdim: bool = False) -> Any:
+    if not _is_across_classes(input, dim):
         return None
     place, matrix, dtype = input.place, input.matrix, _result_type(func, input)
     probabilities = _probabilities(input)
@@ -93,25 +93,51 @@ def _softmax(func: Any, input: Any, dim: Any = None, *args: Any, **options: Any)
     return normalized(function, input, dtype) if dtype in DTYPES else None
 
 
-def picked(x: StandIn, index: Tensor, values: Tensor | None = None) -> Tensor:
-    """`x.gather` across the classes. `values` is that result, if it is known."""
-    place, matrix, index = x.place, x.matrix, index.clone()
-    lines = place.lines(index)
-    columns = lines.reshape(-1).long()
-    rows = place.numbers(x.device)[:, None].expand(lines.shape).reshape(-1)
+def _points(
+    x: StandIn,
+    rows: Tensor,
+    columns: Tensor,
+    function: Callable[[Tensor], Tensor],
+    values: Tensor | None = None,
+) -> Tensor:
+    """`function(x)`, which has the values at these places of the matrix, if those are not given."""
+    matrix, shape = x.matrix, columns.shape
+    rows, columns = rows.expand(shape).reshape(-1), columns.reshape(-1).long()
     if values is None:
         with computing(x.device):
-            matrix.check()
+            matrix.check(may_wait=matrix.heads[0].reads_freely and not matrix.heads[0].results)
             # PyTorch's own check of the range, which needs no synchronisation.
             torch.empty(matrix.width, dtype=torch.bool, device=x.device).index_select(0, columns)
-            values = matrix.at(rows, columns).view(*place.lead, lines.shape[1])
-        values = values.movedim(-1, place.axis).clone(memory_format=torch.contiguous_format)
+            values = matrix.at(rows, columns)
+        values = values.view(shape).clone()
 
     def lazily(grad: Tensor, _: Sequence[bool]) -> list[Sum]:
-        return [Sum(matrix, [Points(rows, columns, place.lines(grad).reshape(-1).float())])]
+        return [Sum(matrix, [Points(rows, columns, grad.reshape(-1).float())])]
 
-    function = partial(torch.gather, dim=place.axis, index=index)
     return followed(values, [x], function, lazily, is_affine=True)
+
+
+def picked(x: StandIn, index: Tensor, values: Tensor | None = None) -> Tensor:
+    """`x.gather` across the classes. `values` is that result, if it is known."""
+    place, index = x.place, index.clone()
+    rows = place.numbers(x.device).view(place.lead).unsqueeze(place.axis)
+    return _points(x, rows, index, partial(torch.gather, dim=place.axis, index=index), values)
+
+
+@handler_for(Tensor.__getitem__)
+def _item(_: Any, x: Any, index: Any) -> Any:
+    """With an index for every dimension, as in `x[arange(n), labels]`, it picks single values."""
+    items = index if isinstance(index, tuple) and isinstance(x, StandIn) else ()
+    are_lists = all(type(each) is Tensor and each.dtype in INDEX_TYPES for each in items)
+    if not (are_lists and len(items) == x.dim() > 1 and all(each.dim() for each in items)):
+        return rows_by_index(x, index)
+    items = tuple(each.to(x.device, copy=True) for each in items)
+    others, width = [*torch.broadcast_tensors(*items)], x.matrix.width
+    columns = others.pop(x.place.axis)
+    if columns.numel() > _MOST_OF_A_ROW * x.numel():
+        return None
+    rows = x.place.numbers(x.device).view(x.place.lead)[tuple(others)]
+    return _points(x, rows, columns.where(columns >= 0, columns + width), lambda x: x[items])
 
 
 @handler_for("gather")
@@ -119,7 +145,7 @@ def _gather(_: Any, input: Any, dim: Any, index: Tensor, **options: Any) -> Any:
     if not _is_across_classes(input, dim) or options or not is_ordinary(index):
         return None
     shape = [*index.shape]
-    if len(shape) != input.dim() or index.dtype not in (torch.int32, torch.int64):
+    if len(shape) != input.dim() or index.dtype not in INDEX_TYPES:
         return None
     is_few = shape.pop(dim) <= _MOST_OF_A_ROW * input.matrix.width
     return picked(input, index) if is_few and tuple(shape) == input.place.lead else None
@@ -149,7 +175,7 @@ def row_sums(x: StandIn) -> Tensor:
 def _sum(func: Any, input: Any, dim: Any = None, keepdim: bool = False, **options: Any) -> Any:
     if not isinstance(input, StandIn) or options.keys() - {"dtype"}:
         return None
-    dims = [dim] if isinstance(dim, int) else [*(dim or range(input.dim()))]
+    dims = [*(dim or range(input.dim()))] if isinstance(dim, (tuple, list, type(None))) else [dim]
     dtype = _result_type(func, input, **options)
     if dtype not in DTYPES or not any(_is_across_classes(input, each) for each in dims):
         return None
@@ -197,9 +223,8 @@ def _topk(
     dim: int = -1,
     largest: bool = True,
     sorted: bool = True,
-    out: Any = None,
 ) -> Any:
-    if not _is_across_classes(input, dim) or out is not None:
+    if not _is_across_classes(input, dim):
         return None
     matrix = input.matrix.narrowest
     if not 0 < k <= _MOST_OF_A_ROW * matrix.width:

@@ -128,7 +128,8 @@ def _is_worth_packing(logits: Matrix) -> bool:
     """Only while the step is open, since a controller must account for what is packed."""
     head = logits.heads[0]
     step, depth, itemsize = head.step, head.x.shape[-1], head.x.element_size()
-    if not (logits.is_affine and step.is_open) or step.has_budget or must_stand_down():
+    has_budget = step.has_budget or step.form.peak_budget is not None
+    if not (logits.is_affine and step.is_open) or has_budget or must_stand_down():
         return False
     bits = step.next_width(head.module, head.row.operator)
     return keeps_probabilities(depth, itemsize, bits, head.hardware)
@@ -140,6 +141,8 @@ def probabilities_of(logits: Matrix, has_backward: bool) -> Probabilities:
         logits.heads[0].row.plain_bytes = logits.height * logits.width * logits.dtype.itemsize
     logits = logits.narrowest
     head, bands, kept = logits.heads[0], list[list[_Piece]](), list[Kept]()
+
+    head.has_softmax = True
 
     def compute() -> Statistics:
         tiles = _sweep(logits, bands)

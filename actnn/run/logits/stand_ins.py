@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -9,25 +11,30 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import enable_reentrant_dispatch
 
 from actnn._torch.checkpoints import is_outside_functions
 from actnn._torch.compiler import never_compiled
-from actnn._torch.dispatch import Wrapper, map_tensors, subclasses_off, torch_functions_off
+from actnn._torch.dispatch import Wrapper, subclasses_off, torch_functions_off
 from actnn.codec.autocast import autocast_off
 from actnn.rules.registry import spellings
 from actnn.run.calls import BACKWARD_CALLS, QUERIES, WATCHES, WRITES
 from actnn.run.logits.gradients import Sum
 from actnn.run.logits.matrices import Matrix, Tile
 from actnn.run.logits.places import Place
-from actnn.run.nodes import tensors_in
+from actnn.run.nodes import replaced, tensors_in
+from actnn.run.peak import tracer
+from actnn.run.signatures import ALIASES
 
 # Called as handler(func, *args, **kwargs). One that returns None needs the logits whole.
 HANDLERS: dict[Any, Callable[..., Any]] = {}
 
+_signature = functools.cache(inspect.signature)
 _METADATA = QUERIES | WATCHES
 _METADATA |= {*spellings("__len__", "__hash__", "__dir__", "requires_grad_", "element_size")}
 _METADATA |= {*spellings("ndimension", "nelement", "get_device", "storage_offset", "is_complex")}
 _METADATA |= {*spellings("is_inference", "is_conj", "is_neg", "is_signed", "result_type")}
+_METADATA |= {*spellings("detach_")}
 _ATTRIBUTES_WITH_VALUES = {"T", "mT", "H", "mH", "data", "real", "imag"}
 
 
@@ -39,6 +46,7 @@ def computing(device: torch.device) -> Iterator[None]:
         torch.inference_mode(False) if is_inferring else nullcontext(),
         torch.no_grad(),
         autocast_off(device),
+        tracer.hidden(),
     ):
         yield
 
@@ -58,12 +66,13 @@ class Memory:
             with computing(head.x.device):
                 matrix.check(may_wait=True)
                 if isinstance(matrix, Sum):
-                    values = matrix.tile(Tile(all_rows, columns))
+                    values = matrix.masked().tile(Tile(all_rows, columns))
                     values = values if self.rows is None else values[self.rows]
                 else:
                     rows = all_rows if self.rows is None else self.rows
                     values = matrix.tile(Tile(rows, columns, is_final=True))
-                self.values = values.contiguous()
+                self.values = values.clone() if values.storage_offset() else values
+                self.values = self.values.contiguous()
             head.note_whole(operator, self.values)
         return self.values
 
@@ -71,6 +80,9 @@ class Memory:
 class StandIn(Wrapper):
     """It has the shape, type, device and history of the real tensor."""
 
+    why_no_memory = (
+        "lazy logits have no memory to point to; x.view(-1).view_as(x) makes an ordinary tensor"
+    )
     matrix: Matrix
     place: Place
     memory: Memory
@@ -112,7 +124,7 @@ class StandIn(Wrapper):
         memory = self.memory
         if (values := memory.whole(operator)).dtype is not self.dtype:  # as a gradient's may be
             values = memory.values = values.to(self.dtype)
-        return _view_like(self, values, values.storage_offset() + self.storage_offset())
+        return _view_like(self, values)
 
     def dense(self, operator: str) -> Tensor:
         """The real tensor. Its gradient comes back through the stand-in, and so meets its hooks."""
@@ -140,10 +152,10 @@ class StandIn(Wrapper):
             whole = root.dense("")
             for x in written:
                 if x is not whole:
-                    _view_like(x, whole, x.storage_offset()).copy_(x)
+                    _view_like(x, whole).copy_(x)
             for alias in [*self.memory.aliases.values()]:
                 if _root_of(alias) is root:
-                    alias.take_history(_view_like(alias.without_history(""), whole))
+                    alias.take_history(_view_like(alias, whole))
         root._handed_out = [(x, x.grad_fn) for x, _ in root._handed_out]
 
     def take_history(self, other: Tensor) -> None:
@@ -164,13 +176,13 @@ class StandIn(Wrapper):
             if func in _METADATA or _is_plain_attribute(func):
                 return func(*args, **kwargs)
             is_lazy = func in HANDLERS and all(type(x) is StandIn and x.is_lazy for x in ours)
-            if is_lazy and (out := HANDLERS[func](func, *args, **kwargs)) is not None:
+            if is_lazy and (out := _handled(func, args, kwargs)) is not None:
                 return out
         if func in BACKWARD_CALLS:
             with subclasses_off():
                 gradients = func(*args, **kwargs)
             with torch_functions_off():
-                return _replaced(gradients, lambda x: x.dense("grad"))
+                return replaced(StandIn, lambda x: x.dense("grad"), gradients)
         return _call_whole(func, args, kwargs, ours)
 
     @classmethod
@@ -182,7 +194,8 @@ class StandIn(Wrapper):
             if func is torch.ops.aten.add.Tensor and not kwargs and (total := _sum_of(*args)):
                 return LazyGradient.of(total, args[0].place, args[0].dtype)
             name = func.overloadpacket.__name__
-            plain = _replaced((args, kwargs or {}), lambda x: x.without_history(name))
+            with enable_reentrant_dispatch():  # a gradient's formula may use autograd
+                plain = replaced(StandIn, lambda x: x.without_history(name), (args, kwargs or {}))
             out = func(*plain[0], **plain[1])
         return args[0] if args and out is plain[0][0] else out
 
@@ -204,7 +217,7 @@ def _sum_of(a: Any, b: Any) -> Sum | None:
     if not isinstance(a, LazyGradient) or a.shape != getattr(b, "shape", None):
         return None
     first, second = lazy_sum(a, a.place), lazy_sum(b, a.place)
-    return first.plus(*second.terms) if first and second else None
+    return first.joined(second) if first and second else None
 
 
 class _Whole(torch.autograd.Function):
@@ -234,8 +247,12 @@ def _root_of(x: StandIn) -> StandIn:
     return x if x.root is None else x.root
 
 
-def _view_like(x: Tensor, base: Tensor, offset: Any = None) -> Tensor:
-    return base.as_strided(x.shape, x.stride(), x.storage_offset() if offset is None else offset)
+def _view_like(x: Tensor, base: Tensor) -> Tensor:
+    return base.as_strided(*geometry_of(x))
+
+
+def geometry_of(x: Tensor) -> tuple[Sequence[int], Sequence[int], Any]:
+    return x.shape, x.stride(), x.storage_offset()
 
 
 def _is_plain_attribute(func: Any) -> bool:
@@ -244,8 +261,25 @@ def _is_plain_attribute(func: Any) -> bool:
     return is_attribute and name not in _ATTRIBUTES_WITH_VALUES
 
 
-def _replaced(things: Any, replace: Callable[[StandIn], Tensor]) -> Any:
-    return map_tensors(StandIn, replace, things)
+def _follow_shape(x: StandIn, dense: Tensor, operator: str) -> None:
+    """After an operator such as `transpose_`."""
+    if dense.untyped_storage() is not x.without_history(operator).untyped_storage():
+        raise RuntimeError(f"{operator} cannot give lazy logits other memory; call it on a clone")
+    if geometry_of(dense) != geometry_of(x):
+        x.data = x.empty(*geometry_of(dense), x.dtype, x.device)
+        x.catch_up()
+        x.take_history(dense)
+        x._dense = None
+
+
+def _handled(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    handler = HANDLERS[func]
+    kwargs = {ALIASES.get(k, k): x for k, x in kwargs.items() if k != "out" or x is not None}
+    try:
+        _signature(handler).bind(func, *args, **kwargs)
+    except TypeError:  # a spelling that the handler lacks
+        return None
+    return handler(func, *args, **kwargs)
 
 
 def _call_whole(func: Any, args: Sequence[Any], kwargs: Any, ours: list[StandIn]) -> Any:
@@ -258,16 +292,18 @@ def _call_whole(func: Any, args: Sequence[Any], kwargs: Any, ours: list[StandIn]
 
     def dense(x: StandIn) -> Tensor:
         if x is target and x.root is not None:  # a real view, so that autograd follows the write
-            found = _view_like(x.without_history(name), x.root.dense(name))
+            found = _view_like(x, x.root.dense(name))
         else:
             found = x.dense(name)
         originals[id(found)] = x
         return found
 
     with torch_functions_off():
-        args, kwargs = _replaced((args, kwargs), dense)
+        args, kwargs = replaced(StandIn, dense, (args, kwargs))
     out = func(*args, **kwargs)
     with torch_functions_off():
+        if isinstance(target, StandIn):
+            _follow_shape(target, args[0], name)
         for x in ours:
             x.catch_up()
     # Later writes through the result must reach the stand-in's history too.

@@ -1,0 +1,258 @@
+"""Works out from a trace what each stretch would hold and need, in each way."""
+
+from __future__ import annotations
+
+import bisect
+import math
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from itertools import accumulate
+
+from actnn.plan import kernels
+from actnn.plan.footprints import Footprint, Replaying
+from actnn.plan.hardware import Hardware
+from actnn.plan.peak import Way
+from actnn.plan.trace import Buffer, Kernel, Stretch, Trace
+from actnn.saved.entry import Size
+
+_PASSES_OF_PACKING = 1.5  # over what PyTorch would keep
+# For each logit that a loss reads: a copy in float32, its logarithms, and two gradients.
+_HELD_BY_A_LOSS, _NEEDED_BY_A_LOSS = 4, 12
+
+
+def _bytes(buffers: Iterable[Buffer]) -> int:
+    return sum(each.nbytes for each in buffers)
+
+
+def _alive(spans: Iterable[tuple[int, int, int]], kernels: range) -> list[int]:
+    """At each kernel. A span is its first kernel, its last, and its bytes."""
+    changes = [0] * (len(kernels) + 1)
+    for first, last, nbytes in spans:
+        start, stop = max(first, kernels.start), min(last + 1, kernels.stop)
+        if start < stop:
+            changes[start - kernels.start] += nbytes
+            changes[stop - kernels.start] -= nbytes
+    return [*accumulate(changes[:-1])]
+
+
+class Liveness:
+    def __init__(self, trace: Trace, hardware: Hardware) -> None:
+        self._trace, self._hardware = trace, hardware
+        self._firsts = [each.first for each in trace.stretches]
+        self._readers: defaultdict[Buffer, list[int]] = defaultdict(list)
+        self._overwritten: set[Buffer] = set()
+        for number, kernel in enumerate(trace.kernels):
+            self._overwritten.update(each for each in kernel.outputs if each.born != number)
+            for each, _ in kernel.inputs:
+                self._readers[each].append(number)
+        for number, each in trace.head_inputs:
+            self._readers[each].append(number)
+        self._follow_gradients()
+        self._owned: defaultdict[int, set[Buffer]] = defaultdict(set)
+        self._shared: set[Buffer] = set()  # read by several later stretches, as a mask is
+        for each in trace.buffers:
+            if each.born is not None:
+                birth = self._stretch_at(each.born)
+                later = {self._stretch_at(at) for at in self._readers[each]} - {birth}
+                self._owned[min(later) if len(later) == 1 else birth].add(each)
+                if len(later) > 1:
+                    self._shared.add(each)
+        self._in_forward = _alive(map(self._span, self._made()), range(len(trace.kernels)))
+
+    def _made(self) -> Iterable[Buffer]:
+        return (each for each in self._trace.buffers if each.born is not None)
+
+    def _stretch_at(self, kernel: int) -> int:
+        return bisect.bisect_right(self._firsts, kernel) - 1
+
+    def _span(self, x: Buffer) -> tuple[int, int, int]:
+        """For as long as the program itself has it."""
+        assert x.born is not None
+        last = max(self._readers[x], default=x.born) if x.freed is None else x.freed - 1
+        return x.born, last, x.nbytes
+
+    def _follow_gradients(self) -> None:
+        """Finds the kernels that have a backward, and the gradients that wait while it runs."""
+        trace = self._trace
+        waiting = {each for each in trace.results if each.needs_gradient}
+        heads, total = [*trace.head_inputs], _bytes(waiting)
+        self._gradients = [0] * len(trace.kernels)
+        self._has_backward = [False] * len(trace.kernels)
+        for number, kernel in reversed([*enumerate(trace.kernels)]):
+            self._gradients[number] = total
+            found, done = list[Buffer](), list[Buffer]()
+            while heads and heads[-1][0] >= number:
+                found.append(heads.pop()[1])
+            if not waiting.isdisjoint(kernel.outputs):
+                self._has_backward[number] = True
+                found += (each for each, _ in kernel.inputs)
+                done += (each for each in kernel.outputs if each.born == number)
+            done += (x for x in found if x.born is None and min(self._readers[x]) >= number)
+            for each in found:
+                if each.needs_gradient and each not in waiting:
+                    waiting.add(each)
+                    total += each.nbytes
+            for each in waiting.intersection(done):
+                waiting.remove(each)
+                total -= each.nbytes
+
+    def footprints(self) -> list[Footprint]:
+        stops = [*self._firsts[1:], len(self._trace.kernels)]
+        return [
+            self._footprint(nth, stretch, range(stretch.first, stop))
+            for nth, (stretch, stop) in enumerate(zip(self._trace.stretches, stops, strict=True))
+            if stop > stretch.first
+        ]
+
+    def _saved_in(self, stretch: Stretch, numbers: range) -> dict[Buffer, int]:
+        """What PyTorch keeps, with the first kernel that does."""
+        saved: dict[Buffer, int] = {}
+        is_seen = stretch.way is not Way.PACK and not stretch.is_checkpointed
+        for number in numbers:
+            kernel = self._trace.kernels[number]
+            likely = kernels.saved_by(kernel) if self._has_backward[number] else []
+            if is_seen:  # the table then only tells which kernel it was
+                likely = [x for x in likely if x in stretch.saved or x.freed is None]
+            saved |= {x: number for x in likely if x.born is not None and x not in saved}
+        others = (x for x in stretch.saved if x.born is not None and x not in saved)
+        return saved | {x: max(x.born or 0, numbers.start) for x in others}
+
+    def _cheap(self, saved: dict[Buffer, int], numbers: range) -> dict[Buffer, float]:
+        """What a lean replay makes again for each reader, and the seconds that this takes."""
+
+        def seconds(x: Buffer, reader: int, depth: int) -> float:
+            if x.born is None or x.born not in numbers or not depth:
+                return math.inf
+            kernel = self._trace.kernels[x.born]
+            if kernel.name not in kernels.CHEAP or kernel.is_opaque or x in self._overwritten:
+                return math.inf
+            inputs = (each for each, _ in kernel.inputs if each.born in numbers)
+            missing = (each for each in inputs if saved.get(each, math.inf) > reader)
+            return kernel.seconds + sum(seconds(each, reader, depth - 1) for each in missing)
+
+        found = {x: seconds(x, reader, kernels.LONGEST_CHEAP_CHAIN) for x, reader in saved.items()}
+        return {x: each for x, each in found.items() if each < math.inf}
+
+    def _backward_peak(
+        self, held: dict[Buffer, int], numbers: range, rebuilt: Collection[Buffer] = ()
+    ) -> int:
+        """`held` has the first kernel that saves each. One that is `rebuilt` serves one kernel."""
+        spans = ((at, numbers.stop, x.nbytes) for x, at in held.items() if x not in rebuilt)
+        peak = self._gradients[numbers[-1]]
+        for number, alive in zip(numbers, _alive(spans, numbers), strict=True):
+            if self._has_backward[number]:
+                kernel = self._trace.kernels[number]
+                own = _bytes({x for x in kernels.saved_by(kernel) if x in rebuilt})
+                peak = max(peak, self._gradients[number] + alive + own + self._made_by(kernel))
+        return peak
+
+    def _packed_backward_peak(self, numbers: range) -> int:
+        """Most rules read codes, or drop what they have rebuilt before they make a gradient."""
+        peak = self._gradients[numbers[-1]]
+        for number in filter(self._has_backward.__getitem__, numbers):
+            kernel = self._trace.kernels[number]
+            made = self._made_by(kernel)
+            rebuilt = _bytes(x for x in kernels.saved_by(kernel) if x.born is not None)
+            is_whole = kernels.is_attention(kernel) or kernel.name == "convolution"
+            needed = made + rebuilt if is_whole else max(made, rebuilt)
+            peak = max(peak, self._gradients[number] + needed)
+        return peak
+
+    def _made_by(self, kernel: Kernel) -> int:
+        return kernels.backward_bytes(kernel, copies_operands=not self._hardware.launch_seconds)
+
+    def _replayed(self, saved: Iterable[Buffer], numbers: range) -> list[int]:
+        needed, found = set(saved), []
+        for number in reversed(numbers):
+            kernel = self._trace.kernels[number]
+            if not (kernel.is_opaque or needed.isdisjoint(kernel.outputs)):
+                needed.update(each for each, _ in kernel.inputs)
+                found.append(number)
+        return found
+
+    def _footprint(self, nth: int, stretch: Stretch, numbers: range) -> Footprint:
+        trace, owned, hardware = self._trace, self._owned[nth], self._hardware
+        own = [trace.kernels[number] for number in numbers]
+        saved, way = self._saved_in(stretch, numbers), stretch.way
+        inputs = {each for each in owned if each.born not in numbers}
+        shared = owned & self._shared
+        survivors = {each for each in owned if each.freed is None} | shared
+        results = {x for at in numbers if self._has_backward[at] for x in trace.kernels[at].outputs}
+        kept = (owned & saved.keys()) | (survivors if way is Way.KEEP else survivors & results)
+        kept |= shared
+        outputs = {x for x in saved if x.born in numbers} - owned
+        replayed = self._replayed(saved, numbers)
+        if way in (Way.KEEP, Way.PACK):
+            opaque = {x for kernel in own if kernel.is_opaque for x in kernel.outputs}
+            roots = {x for x in kept if x not in saved or x in opaque or not x.itemsize}
+            other_roots = _bytes(roots - inputs)
+        else:
+            other_roots = _bytes(survivors - inputs) - stretch.packed_bytes
+
+        forward = self._in_forward[numbers.start : numbers.stop]
+        ends = ((self._span(x)[1] + 1, numbers.stop, x.nbytes) for x in kept | outputs)
+        keep_forward = max(map(sum, zip(forward, _alive(ends, numbers), strict=True)))
+        held = {x: saved.get(x, 0) for x in kept | outputs}
+        keep_backward = self._backward_peak(held, numbers)
+
+        def replaying(cheap: dict[Buffer, float]) -> Replaying:
+            replay = self._replay_bytes(replayed, saved.keys() - cheap.keys(), numbers)
+            peaks = (
+                max(forward) + other_roots,
+                replay + _bytes(inputs) + self._gradients[numbers[-1]],
+                self._backward_peak(held | dict.fromkeys(inputs, 0), numbers, cheap),
+            )
+            seconds = sum(trace.kernels[number].seconds for number in replayed)
+            return Replaying(max(peaks), seconds + sum(cheap.values()))
+
+        plain, floats = _bytes(kept), [x for x in kept if x.itemsize]
+        is_last = nth == len(trace.stretches) - 1
+        returned = [x.nbytes // x.itemsize for x in trace.results if is_last and x.needs_gradient]
+        logits = stretch.logits or max(returned, default=0)
+        unseen = _NEEDED_BY_A_LOSS * logits  # the loss may lie outside the model
+        lazy = _HELD_BY_A_LOSS * stretch.logits
+        packable = [x for x in inputs if x.itemsize and x.needs_gradient]
+        is_smooth = not any(x.is_opaque or x.name in kernels.KINKS for x in own)
+        return Footprint(
+            name=stretch.name,
+            kind=stretch.kind,
+            input_bytes=stretch.input_bytes,
+            is_checkpointed=stretch.is_checkpointed,
+            has_logits=stretch.logits > 0,
+            keep_held=plain + lazy,
+            keep_output=_bytes(outputs),
+            keep_peak=max(keep_forward, keep_backward, plain + lazy + unseen)
+            + (stretch.head_bytes if stretch.logits else 0),
+            packed=stretch.packed if way is Way.PACK else None,
+            pack_other=_bytes(survivors) - stretch.packed_bytes if way is Way.PACK else 0,
+            pack_elements=sum(x.nbytes // x.itemsize for x in floats),
+            pack_work=max(
+                *forward, self._packed_backward_peak(numbers), stretch.head_bytes or unseen
+            ),
+            pack_seconds=_PASSES_OF_PACKING * (plain + lazy) / hardware.bandwidth
+            + hardware.launch_seconds * len(floats),
+            recompute_held=_bytes(inputs) + other_roots,
+            full_replay=replaying({}),
+            lean_replay=replaying(self._cheap(saved, numbers)),
+            may_recompute=stretch.may_recompute,
+            input_sizes=[
+                Size(x.nbytes // x.itemsize, x.itemsize)
+                for x in packable
+                if stretch.may_pack_inputs and is_smooth
+            ],
+            plain_seconds=3 * sum(x.seconds for x in own),  # backward takes twice as long
+        )
+
+    def _replay_bytes(self, replayed: list[int], saved: set[Buffer], numbers: range) -> int:
+        """A replay frees each value after its last reader, unless backward wants it."""
+        last = dict.fromkeys(saved, numbers.stop)
+        for number in replayed:
+            kernel = self._trace.kernels[number]
+            for each in (*kernel.outputs, *(x for x, _ in kernel.inputs)):
+                last.setdefault(each, number)
+        spans = (
+            (x.born, at, x.nbytes)
+            for x, at in last.items()
+            if x.born is not None and x.born in numbers
+        )
+        return max(_alive(spans, numbers))

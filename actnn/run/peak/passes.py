@@ -1,0 +1,306 @@
+"""`Pass`: one call of a model under a peak budget. It runs each stretch in its way."""
+
+from __future__ import annotations
+
+import threading
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from actnn._torch.autograd import next_node_number, version_of
+from actnn._torch.checkpoints import must_stand_down
+from actnn._torch.dispatch import is_any_autocast_on, is_ordinary, torch_functions_off
+from actnn.plan.footprints import completed
+from actnn.plan.liveness import Liveness
+from actnn.plan.peak import Way
+from actnn.plan.trace import Stretch
+from actnn.run import scopes
+from actnn.run.controller import Controller
+from actnn.run.nodes import tensors_in
+from actnn.run.peak.blocks import described
+from actnn.run.peak.budget import PeakBudget, Plan, Waiting, free_bytes
+from actnn.run.peak.caution import Caution
+from actnn.run.peak.forecasts import Profile, Signature
+from actnn.run.peak.inputs import PackedInputs
+from actnn.run.peak.recording import Recording
+from actnn.run.peak.tracer import Tracer
+from actnn.run.runner import Runner
+from actnn.run.step import Step
+from actnn.saved.entry import Entry, sizes_of
+
+_FLAGS = bool, str, type(None)
+_RECOMPUTED = Way.RECOMPUTE, Way.RECOMPUTE_PACKED
+START = "the start"
+
+
+class _Thread(threading.local):
+    current: Pass | None = None
+
+
+thread = _Thread()
+
+
+def _inputs_in(args: Any, kwargs: Any) -> list[Tensor]:
+    return [*{id(x): x for x in tensors_in([args, kwargs]) if is_ordinary(x)}.values()]
+
+
+def _bytes(tensors: Sequence[Tensor]) -> int:
+    return max((x.nbytes for x in tensors), default=0)
+
+
+def _signature(name: str, model: nn.Module, args: Any, kwargs: Any) -> Signature:
+    tensors = _inputs_in(args, kwargs)
+    flags = [x if isinstance(x, _FLAGS) else "" for x in (*args, *kwargs.values())]
+    trained = sum(x.requires_grad for x in model.parameters())
+    facts = [(x.dim(), x.dtype, x.requires_grad) for x in tensors]
+    kind = repr((name, [*kwargs], flags, facts, model.training, trained, is_any_autocast_on()))
+    return Signature(kind, tuple(size for x in tensors for size in x.shape))
+
+
+class Pass:
+    def __init__(self, budget: PeakBudget, controller: Controller, runner: Runner) -> None:
+        self.budget, self._controller, self._runner = budget, controller, runner
+        self._step: Step = runner.scopes[-1].step
+        self._ways: dict[str, Way] = {}  # as they have run
+        self._calls: Counter[str] = Counter()
+        self._entries: list[tuple[Stretch, int]] = []  # each with the number of its first
+        self._tracer: Tracer | None = None
+        self._caution: Caution | None = None
+        self._is_in_block = self._has_strayed = False
+        self.is_plain = False  # the rules are off, so a module inside needs no scope
+
+    def run(self, name: str, model: nn.Module, forward: Callable[[], Any], *call: Any) -> Any:
+        """`call` is the arguments of `forward`, positional and named."""
+        with torch_functions_off():
+            self._prepare(name, model, *call)
+            inputs = _inputs_in(*call)
+            self._begin_gap(START, inputs)
+        runner, outer = self._runner, thread.current
+        with ExitStack() as stack:
+            stack.callback(setattr, thread, "current", outer)
+            stack.callback(setattr, runner, "is_idle", False)
+            thread.current = self
+            if self._tracer:
+                stack.enter_context(self._tracer.running())
+            elif self._plan and all(x.way is Way.KEEP for x in self._plan.options.values()):
+                stack.enter_context(scopes.suspended(is_inferring=True))
+                stack.callback(self._skip_nodes)
+                self.is_plain = True
+            return forward()
+
+    def _prepare(self, name: str, model: nn.Module, args: Any, kwargs: Any) -> None:
+        budget, self._model = self.budget, model
+        first = next(model.parameters(), None)
+        self._device = torch.device("cpu") if first is None else first.device
+        self._hardware = self._step.tapes.hardware(self._device)
+        budget.settle_limit(model, self._device)
+        self._signature = _signature(name, model, args, kwargs)
+        self._profile = profile = budget.forecasts.covering(self._signature)
+        self._plan: Plan | None = budget.plan_for(profile, self._controller) if profile else None
+        self._room = budget.room()
+        self._blocks = budget.blocks_of(model)
+        if not (profile and self._plan and profile.signature.is_near(self._signature)):
+            self._tracer = Tracer(self._hardware, self._device)
+        if self._plan is None:
+            self._be_cautious()
+        self._step.trial_room = self._trial_room()
+
+    def _trial_room(self) -> float:
+        """Beside what is held. Without a plan it is not known."""
+        if self._plan is None:
+            return 0.0
+        packed = (x.peak - x.held for x in self._plan.options.values() if x.way is Way.PACK)
+        others = sum(x.held for x in self._plan.options.values() if x.way is not Way.PACK)
+        return max(0.0, self._room - others - max(packed, default=0))
+
+    def _be_cautious(self) -> None:
+        weights = (x for x in self._model.parameters() if not nn.parameter.is_lazy(x))
+        classes = max((len(x) for x in weights if x.dim() == 2), default=0)
+        self._plan = None
+        self._caution = Caution(len(self._blocks), classes, self._controller.is_exact)
+
+    def _free(self) -> float:
+        """Untraced, what is held is not known, so nothing counts as free."""
+        return self._room - self._tracer.live if self._tracer else 0.0
+
+    # ---- Stretches
+
+    def _begin(self, stretch: Stretch) -> None:
+        self._ways[stretch.name] = stretch.way
+        if self._tracer:
+            self._tracer.begin(stretch)
+            self._entries.append((stretch, len(self._step.entries)))
+
+    def _begin_gap(self, name: str, inputs: Sequence[Tensor]) -> None:
+        if self._plan is not None:
+            way = option.way if (option := self._plan.options.get(name)) else Way.PACK
+        else:
+            assert self._caution is not None
+            # Tokens come as numbers or as vectors.
+            sizes = (
+                x.numel() // (x.shape[-1] if x.is_floating_point() else 1)
+                for x in inputs
+                if x.numel() > 1
+            )
+            way = self._caution.between_blocks(self._free(), _bytes(inputs), max(sizes, default=0))
+            way = way if self.budget.may_keep_logits else Way.PACK
+        self._runner.is_idle = way is Way.KEEP
+        self._begin(Stretch(name, 0, way))
+
+    def is_block(self, module: nn.Module) -> bool:
+        return module in self._blocks and not self._is_in_block
+
+    def _way_of(self, name: str, module: nn.Module, input_bytes: int) -> Way:
+        if self._plan is not None and self._profile is not None:
+            known = self._profile.by_name.get(name)
+            if known is not None and input_bytes <= known.input_bytes:
+                return self._plan.options[name].way
+            self._has_strayed = True
+            self._be_cautious()
+        assert self._caution is not None
+        return self._caution.of_block(described(module), self._free(), input_bytes)
+
+    def run_block(
+        self, name: str, is_exact: bool, module: nn.Module, forward: Callable[[], Any], *call: Any
+    ) -> Any:
+        """`is_exact` if some of the block is excluded."""
+        self._calls[name] += 1
+        key = name if self._calls[name] == 1 else f"{name}#{self._calls[name]}"
+        with torch_functions_off():
+            inputs = _inputs_in(*call)
+            stretch = Stretch(key, 0, self._way_of(key, module, _bytes(inputs)))
+            stretch.input_bytes = _bytes(inputs)
+        if must_stand_down() or not torch.is_grad_enabled():
+            stretch.way = Way.PACK  # it is inside a checkpoint, or has no backward
+        elif self.is_plain and stretch.way is not Way.KEEP:
+            stretch.way = Way.RECOMPUTE if described(module).may_recompute else Way.KEEP
+        elif is_exact and stretch.way is Way.RECOMPUTE_PACKED:
+            stretch.way = Way.RECOMPUTE
+        if tracer := self._tracer:
+            block, allocated = described(module), tracer.allocated
+            stretch.kind = f"{block.kind} {stretch.input_bytes}"
+            stretch.may_recompute, stretch.may_pack_inputs = block.may_recompute, not is_exact
+        self._begin(stretch)
+        try:
+            self._is_in_block, self._runner.is_idle = True, False
+            is_direct = stretch.way is Way.PACK or (self.is_plain and stretch.way is Way.KEEP)
+            output = (
+                forward()
+                if is_direct
+                else self._without_rules(stretch.way, key, name, forward, inputs)
+            )
+        finally:
+            self._is_in_block = False
+        with torch_functions_off():
+            if tracer and self._caution:
+                self._caution.note_block(stretch, tracer.allocated - allocated)
+                self._check_memory(tracer.allocated - allocated)
+            self._begin_gap(f"after {key}", _inputs_in([output], {}))
+        return output
+
+    def _without_rules(
+        self, way: Way, key: str, name: str, forward: Callable[[], Any], inputs: Sequence[Tensor]
+    ) -> Any:
+        executor, was_plain = self._runner.executor, self.is_plain
+        is_lean = self._plan is None or self._plan.options[key].is_lean
+        self._runner.account_outside(inputs)
+        with scopes.suspended(is_inferring=True):
+            with torch_functions_off():
+                recording = Recording(name, inputs, is_lean) if way in _RECOMPUTED else None
+                for x in inputs:  # hooks and writes in there would not be seen
+                    executor.unwatched.watch(x)
+            is_lossy = recording and way is Way.RECOMPUTE_PACKED
+            packer = PackedInputs(recording, self._step) if recording and is_lossy else None
+            with ExitStack() as stack:
+                stack.callback(setattr, self, "is_plain", was_plain)
+                self.is_plain = True
+                if recording:
+                    recording.on_save = self._tracer.note_saved if self._tracer else None
+                    stack.enter_context(recording.running())
+                output = forward()
+            with torch_functions_off():
+                if packer and recording:
+                    packer.pack(recording, executor, name, inputs)
+                for x in inputs:
+                    if not x.is_inference() and executor.memories.is_known(x):
+                        executor.memories.of(x).lend(version_of(x), for_good=False)
+        self._skip_nodes()
+        return output
+
+    def _skip_nodes(self) -> None:
+        """The plan accounts for what they keep."""
+        self._runner.nodes.next = next_node_number()
+
+    def _check_memory(self, made: int) -> None:
+        """A pass that is over its budget goes on while it can, to learn the least."""
+        if self._free() < 0 and self._device.type == "cuda" and free_bytes(self._device) < made:
+            raise RuntimeError(
+                f"peak_budget={self.budget.limit} bytes cannot be met: {len(self._calls)} of "
+                f"{len(self._blocks)} blocks hold {round(self._room - self._free())} bytes, and "
+                "the device has no room for the next. Use a smaller batch"
+            )
+
+    # ---- The end
+
+    def finish(self, output: Any) -> None:
+        """After the scope, which holds a few tensors until it closes."""
+        budget, profile, controller = self.budget, self._profile, self._controller
+        with torch_functions_off():
+            results = [x for x in tensors_in([output]) if x.requires_grad]
+            if self._tracer:
+                profile = self._traced(self._tracer, results)
+                budget.check(profile, controller)
+            elif profile and self._has_strayed:
+                budget.forecasts.forget(profile)
+            assert profile is not None
+            plan = self._plan if self._plan and not self._tracer else self._as_run(profile)
+            waiting = Waiting(self._signature.kind, plan.held)
+            self._report(profile, plan, waiting)
+            budget.await_backward(results, waiting)
+
+    def _traced(self, tracer: Tracer, results: Sequence[Tensor]) -> Profile:
+        entries: list[Entry] = self._step.entries
+        stops = [*(first for _, first in self._entries[1:]), len(entries)]
+        for (stretch, first), stop in zip(self._entries, stops, strict=True):
+            own = [x for x in entries[first:stop] if x.is_stored and x.is_alive()]
+            stretch.packed = sizes_of(own)
+            is_here = not self._step.form.offload or self._device.type == "cpu"
+            stretch.packed = stretch.packed if is_here else {}
+            stretch.packed_bytes = round(sum(x.size.bytes_at(x.bits) for x in own)) * is_here
+        footprints = Liveness(tracer.finish(results), self._hardware).footprints()
+        profile = Profile(self._signature, completed(footprints))
+        forecasts = self.budget.forecasts
+        for each in [x for x in forecasts.profiles if x.signature == self._signature]:
+            forecasts.forget(each)
+        forecasts.profiles.append(profile)
+        return profile
+
+    def _as_run(self, profile: Profile) -> Plan:
+        chosen = []
+        for each in profile.footprints:
+            planned = self._plan and self._plan.options.get(each.name)
+            unwanted = planned and not planned.is_lean
+            found = each.options(self._controller.planned)
+            options = {x.way: x for x in found if not (x.is_lean and unwanted)}
+            way = self._ways.get(each.name, Way.PACK)
+            chosen.append(options.get(way) or options.get(Way.RECOMPUTE) or options[Way.PACK])
+        return self.budget.described(profile, chosen)
+
+    def _report(self, profile: Profile, plan: Plan, waiting: Waiting) -> None:
+        usage = self._step.usage
+        if plan.peak >= usage.step_peak:
+            usage.step_peak, usage.step_peak_at = plan.peak, plan.peak_at
+        for name, option in plan.options.items():
+            if option.way is not Way.PACK and (plain := profile.by_name[name].keep_held):
+                is_kept = option.way is Way.KEEP
+                kept, reason = (
+                    ("exact", "it fits the peak budget") if is_kept else ("recomputed", "")
+                )
+                row = usage.add_row(name, "all", (), kept, 0, reason)
+                row.plain_bytes = plain
+                if option.way is not Way.RECOMPUTE_PACKED:
+                    usage.hold(waiting, option.held, row, is_own=False)

@@ -1,0 +1,328 @@
+"""`peak_budget`: the solver, the peak of real steps, and what a replay must repeat or must not."""
+
+import copy
+import gc
+import itertools
+import pickle
+import random
+import re
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from checking import decibels, random_state
+from measuring import step_memory
+from small_models import Transformer, gradients, memory, true_noise, whole_gradient
+from torch import nn
+from torch.overrides import has_torch_function
+from torch.utils.checkpoint import checkpoint
+
+import actnn
+from actnn.plan import peak
+from actnn.plan.peak import Option, Way
+from actnn.run.peak import budget as budgets
+from actnn.run.peak.caution import Caution
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_solver_agrees_with_an_exhaustive_search(seed):
+    draw = random.Random(seed).randrange
+
+    def option(way):
+        held = draw(50)
+        return Option(way, held, held + draw(60), draw(20), draw(20) * (way is Way.KEEP))
+
+    choices = [[option(way) for way in Way if way is Way.PACK or draw(4)] for _ in range(5)]
+    plans = [
+        (max(peak.peaks_of(plan)), sum(x.seconds for x in plan))
+        for plan in itertools.product(*choices)
+    ]
+    least = min(plans)[0]
+    assert peak.least_peak(choices) == least
+    assert peak.quickest(choices, least - 1) is None
+    for limit in (least, least + 15, least + 60, 1000):
+        found = peak.quickest(choices, limit)
+        assert max(peak.peaks_of(found)) <= limit
+        assert sum(x.seconds for x in found) == min(time for most, time in plans if most <= limit)
+
+
+def deep():
+    """With its gradients in place, which a peak leaves out."""
+    model = Transformer(depth=8)
+    gradients(model, model.batch(0))
+    return model
+
+
+def budgeted(plain, limit, **options):
+    model = copy.deepcopy(plain)
+    for p in model.parameters():
+        p.grad = torch.zeros_like(p)
+    return actnn.compress(model, peak_budget=limit, **options)
+
+
+def with_checkpoints(plain):
+    model = copy.deepcopy(plain)
+    model.call = partial(checkpoint, use_reentrant=False)
+    gradients(model, model.batch(0))
+    return model
+
+
+BATCH = partial(Transformer.batch, size=16, length=64)
+
+
+@pytest.mark.parametrize(
+    ("share", "options"),
+    [(0.8, {}), (1, {"max_noise": 0}), (1.5, {"bits": 4, "adaptive": False}), (3, {})],
+)
+def test_every_step_fits_and_is_predicted(share, options):
+    plain = deep()
+    limit = round(share * memory(with_checkpoints(plain), BATCH(0)).peak)
+    model = budgeted(plain, limit, **options)
+    peaks = [memory(model, BATCH(number)).peak for number in range(6)]
+    assert max(peaks) <= limit
+    assert peaks[-1] > 0.8 * limit
+    assert actnn.report(model).step_peak == pytest.approx(peaks[-1], rel=0.1)
+    assert re.search(r"Peak: about .* MiB, at .*blocks\.\d", str(actnn.report(model)))
+
+
+def test_noise_stays_bounded_when_blocks_are_replayed_from_packed_inputs():
+    plain = deep()
+    model = budgeted(plain, 0.8 * memory(with_checkpoints(plain), BATCH(0)).peak, max_noise=0.01)
+    for number in range(10):
+        gradients(model, Transformer.batch(100 + number, 32))
+    assert any(row["operator"] == "recompute" for row in actnn.report(model).rows)
+    assert 1e-4 < true_noise(model, plain, size=32, count=4)[0] < 0.015
+
+
+def test_it_holds_when_the_length_jumps_and_over_two_passes():
+    plain = deep()
+    limit = 2 * memory(with_checkpoints(plain), BATCH(0)).peak
+    model = budgeted(plain, limit, bits=4, adaptive=False)
+    for length in (8, 8, 64, 64, 8, 60, 80, 80):
+        assert memory(model, BATCH(length, length=length)).peak <= limit
+    model = budgeted(plain, limit, max_noise=0)
+    for number in range(3):
+        batch = BATCH(number)
+        assert step_memory(lambda x=batch: model(x) - model(x + 0), batch.device).peak <= limit
+
+
+def test_with_room_to_spare_nothing_is_done():
+    plain = deep()
+    model = budgeted(plain, "10GiB")
+    for number in range(3):
+        batch = BATCH(number)
+        assert torch.equal(whole_gradient(model, batch), whole_gradient(plain, batch))
+    has_mode = []
+    for each in (model, plain):
+        each.head.register_forward_hook(lambda *_: has_mode.append(has_torch_function([batch])))
+        each(batch)
+    assert has_mode[0] == has_mode[1]
+
+
+def test_a_budget_that_cannot_be_met_names_the_least_that_can():
+    plain = deep()
+    with pytest.raises(RuntimeError, match="cannot be met") as error:
+        budgeted(plain, "100kB", bits=4, adaptive=False)(BATCH(0))
+    least = int(re.search(r"needs peak_budget=(\d+)", str(error.value))[1])
+    model = budgeted(plain, least, bits=4, adaptive=False)
+    assert 0.8 * least < max(memory(model, BATCH(number)).peak for number in range(3)) <= least
+
+
+def test_the_users_own_checkpoints_stay_and_get_one_message():
+    plain = with_checkpoints(deep())
+    limit = 3 * memory(plain, BATCH(0)).peak
+    model = budgeted(plain, limit)
+    with pytest.warns(UserWarning, match=r"a step would take about [12]\d% less time") as caught:
+        assert max(memory(model, BATCH(number)).peak for number in range(3)) <= limit
+    assert len(caught) == 1
+    with pytest.raises(RuntimeError, match="cannot be met"):
+        budgeted(plain, limit / 4)(BATCH(0))
+
+
+def test_logits_are_lazy_where_that_helps():
+    model = nn.Sequential(nn.Embedding(4096, 32), nn.Linear(32, 4096))
+    tokens = torch.randint(4096, (1024,))
+    for limit, is_lazy in [("8MB", True), ("1GB", False)]:
+        ours = budgeted(model, limit)
+        for _ in range(2):
+            logits = ours(tokens)
+            assert (type(logits) is not torch.Tensor) == is_lazy
+            F.cross_entropy(logits, tokens).backward()
+    with pytest.raises(RuntimeError, match="cannot be met"):
+        budgeted(model, "8MB", lazy_logits=False)(tokens)
+
+
+def test_options(monkeypatch):
+    plain = deep()
+    weights = sum(p.nbytes for p in plain.parameters())
+    monkeypatch.setattr(budgets, "free_bytes", lambda _: 2 * weights + 20_000_000)
+    plain.call = call
+    model = pickle.loads(pickle.dumps(budgeted(plain, " Auto")))
+    assert 12_000_000 < [memory(model, BATCH(n)).peak for n in range(3)][-1] < 18_000_000
+    for options, message in [
+        ({"peak_budget": "lots"}, "peak_budget='lots' is no size"),
+        ({"peak_budget": 0}, "peak_budget must be a positive"),
+        ({"peak_budget": "1GB", "activation_budget": "1GB"}, "give one of them"),
+        ({"max_noise": 0, "activation_budget": "1GB"}, "use peak_budget"),
+        ({"max_noise": 0, "bits": 4}, "give one of them"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            actnn.compress(plain, **options)
+
+
+def call(block, x):
+    return block(x)
+
+
+def test_no_noise_alone_still_saves():
+    plain = deep()
+    model = actnn.compress(copy.deepcopy(plain), max_noise=0)
+    for number in range(3):
+        assert decibels(*(whole_gradient(m, BATCH(number)) for m in (model, plain))) > 110
+    assert memory(model, BATCH(0)).held < 0.7 * memory(plain, BATCH(0)).held
+    assert actnn.report(model).noise == 0
+
+
+# ---- Replays
+
+
+class RawScale(torch.autograd.Function):
+    """As a fused kernel does, it writes where no dispatcher sees."""
+
+    @staticmethod
+    def forward(ctx, x):
+        out = torch.zeros_like(x)
+        out.numpy()[:] = 3 * x.detach().numpy()
+        ctx.save_for_backward(out)
+        return out
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * ctx.saved_tensors[0]
+
+
+class Layer(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.a, self.b, self.norm = nn.Linear(32, 128), nn.Linear(128, 32), nn.BatchNorm1d(128)
+        self.router, self.function = nn.utils.spectral_norm(nn.Linear(128, 4)), function
+
+    def forward(self, x):
+        return x + self.b(F.gelu(self.function(self, self.a(x), x)))
+
+
+def routed(layer, h, _):
+    weights, experts = layer.router(h).softmax(-1).max(-1)
+    out = torch.zeros_like(h)
+    for number in range(4):
+        rows = (experts == number).nonzero()[:, 0]
+        out.index_add_(0, rows, (h[rows] * (number + 1)).tanh() * weights[rows, None])
+    return out
+
+
+def overwriting(layer, h, x):
+    first = h.tanh()
+    h[:, ::2] *= 2
+    return h.relu_() * first
+
+
+def through_a_pointer(_, h, x):
+    h = h * 2
+    h.detach().numpy()[:, 0] = 1
+    return h.sin()
+
+
+REPLAYS = {
+    "dropout": lambda _, h, x: F.dropout(h, 0.5) * torch.randn_like(h),
+    "batch norm": lambda layer, h, x: layer.norm(h),
+    "routing": routed,
+    "in place": overwriting,
+    "pooling": lambda _, h, x: F.max_pool2d(h[None], 3, 1, 1)[0],
+    "a Function": lambda _, h, x: RawScale.apply(h * 2),
+    "a pointer": through_a_pointer,
+    "a checkpoint": lambda _, h, x: checkpoint(torch.sin, h, use_reentrant=False),
+    "a derivative": lambda _, h, x: torch.autograd.grad(h.sin().sum(), h, create_graph=True)[0],
+}
+
+
+@pytest.fixture
+def replaying(monkeypatch):
+    """Makes every block of a first step be recomputed."""
+    monkeypatch.setattr(Caution, "of_block", lambda *_: Way.RECOMPUTE)
+    return partial(actnn.compress, peak_budget="1GB", max_noise=0)
+
+
+def stack(function, depth=3):
+    return nn.Sequential(nn.Linear(32, 32), *(Layer(function) for _ in range(depth)))
+
+
+@pytest.mark.cpu
+@pytest.mark.filterwarnings("ignore:this model has checkpoints")
+@pytest.mark.parametrize("dtype", [None, torch.bfloat16])
+@pytest.mark.parametrize("name", REPLAYS)
+def test_a_replay_gives_pytorchs_bits_and_has_no_side_effect(name, dtype, replaying):
+    if dtype and name in ("a Function", "a pointer", "routing"):
+        dtype = None if name == "routing" else torch.float16  # NumPy has no bfloat16
+    plain, x, outcomes = stack(REPLAYS[name]), torch.randn(256, 32), []
+    for model in (replaying(copy.deepcopy(plain)), plain):
+        calls = []
+        model[1].a.register_forward_hook(lambda *_, calls=calls: calls.append(1))
+        torch.manual_seed(1)
+
+        def loss(model=model):
+            with torch.autocast("cpu", dtype, enabled=dtype is not None):
+                return model(x).square().mean()
+
+        held = step_memory(loss).held
+        found = [p.grad for p in model.parameters() if p.grad is not None]
+        outcomes.append((held, calls, [*found, *model.buffers(), *random_state()]))
+    (ours, calls, found), (theirs, _, expected) = outcomes
+    assert all(itertools.starmap(torch.equal, zip(found, expected, strict=True)))
+    assert calls == [1]
+    assert ours < 0.75 * theirs
+
+
+def test_replays_serve_second_derivatives_and_are_freed(replaying):
+    plain, x = stack(REPLAYS["batch norm"], 6), torch.randn(256, 32)
+    ours, found = replaying(copy.deepcopy(plain)), []
+    for model in (ours, plain):
+        loss, weight = model(x).square().mean(), model[1].a.weight
+        first = torch.autograd.grad(loss, weight, create_graph=True)[0]
+        found.append(torch.autograd.grad(first.square().sum() + loss, weight)[0])
+    assert decibels(*found) > 100
+
+    def twice(model):
+        (loss := model(x).square().mean()).backward(retain_graph=True, inputs=[model[1].b.weight])
+        return loss
+
+    gc.disable()
+    try:
+        before, after = (step_memory(partial(twice, m), x.device) for m in (plain, replaying(ours)))
+    finally:
+        gc.enable()
+    assert after.held < before.held / 5
+    assert after.peak < before.peak / 2
+
+
+def test_an_input_that_a_block_overwrites_is_copied_and_a_later_write_raises(replaying):
+    plain = stack(lambda _, h, x: h * x.add_(1)[:, :1]).requires_grad_(False)
+    x = torch.randn(256, 32, requires_grad=True)
+    ours = replaying(copy.deepcopy(plain))
+    assert torch.equal(*(torch.autograd.grad(m(x).sum(), x)[0] for m in (ours, plain)))
+    ours = replaying(stack(REPLAYS["dropout"]))
+    loss = ours(x).sum()
+    with torch.no_grad():
+        ours[1].a.bias.add_(1)
+    with pytest.raises(RuntimeError, match="actnn recomputes 1 from a tensor of shape"):
+        loss.backward()
+
+
+def test_routing_is_kept_when_the_input_is_packed(monkeypatch):
+    monkeypatch.setattr(Caution, "of_block", lambda *_: Way.RECOMPUTE_PACKED)
+    plain, x = stack(routed), torch.randn(1024, 32)
+    ours = actnn.compress(copy.deepcopy(plain), peak_budget="1GB", bits=3, adaptive=False)
+    for model in (ours, plain):
+        model(x).square().mean().backward()
+    assert sum(row["operator"] == "recompute" for row in actnn.report(ours).rows) == 3
+    assert 8 < decibels(ours[1].a.weight.grad, plain[1].a.weight.grad) < 40
