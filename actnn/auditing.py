@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import math
 import statistics
 from collections.abc import Callable, Iterator, Sequence
@@ -13,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from actnn.compressor import compressor_of
+from actnn.estimating import bound_loss
 from actnn.options import DEFAULT_NOISE
 from actnn.plan.estimates import LEAST_VARIANCE
 from actnn.reporting.tables import WIDTH, aligned, printable, shortened, wrapped
@@ -119,14 +119,6 @@ def _without_a_trace(model: nn.Module) -> Iterator[None]:
             setattr(module, name, x)
 
 
-def _takes_the_model(loss_fn: Callable[..., Tensor]) -> bool:
-    try:
-        inspect.signature(loss_fn).bind()
-    except TypeError:
-        return True
-    return False
-
-
 def audit(model: nn.Module, loss_fn: Callable[..., Tensor]) -> Audit:
     """Compares the gradient at the present widths with the exact one.
 
@@ -135,18 +127,14 @@ def audit(model: nn.Module, loss_fn: Callable[..., Tensor]) -> Audit:
     left as they were.
     """
     compressor = compressor_of(model)
-    if not callable(loss_fn):
-        raise TypeError(f"loss_fn must be a function that returns the loss, not {loss_fn!r}")
+    loss_of_batch = bound_loss(model, loss_fn)
     named = {name: p for name, p in model.named_parameters() if p.requires_grad}
     if not named:
         raise ValueError("no parameter of this model requires a gradient")
-    arguments = [model] if _takes_the_model(loss_fn) else []
 
     def run(is_exact: bool) -> tuple[Tensor, Sequence[Tensor]]:
         with _without_a_trace(model), compressor._rehearsal(is_exact):
-            loss = loss_fn(*arguments)
-            if not (isinstance(loss, Tensor) and loss.numel() == 1 and loss.requires_grad):
-                raise TypeError("loss_fn must return one number, as a tensor that has a gradient")
+            loss = loss_of_batch()
             found = torch.autograd.grad(loss, list(named.values()), materialize_grads=True)
         return loss.detach(), found
 

@@ -33,6 +33,8 @@ from actnn.run.logits.finding import HeadFinder, widest_hidden_layer
 from actnn.run.nodes import tensors_in
 from actnn.run.peak import passes
 from actnn.run.peak.budget import PeakBudget
+from actnn.run.peak.forecasts import Forecasts
+from actnn.run.peak.state import forecasts_from, plain_forecasts
 from actnn.run.runner import Runner, thread
 from actnn.run.state import controller_from, state_of
 from actnn.run.step import Form, Step
@@ -121,10 +123,16 @@ class Compressor:
 
     def state_dict(self) -> dict[str, Any]:
         """What a resumed run needs in order to go on bit for bit, as plain data."""
-        return state_of(self._controller)
+        peak = {"peak": plain_forecasts(self._peak.forecasts)} if self._peak else {}
+        return state_of(self._controller) | peak
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         before, after = self._controller, controller_from(state, self._options.goal)
+        if self._peak is not None:
+            forecasts = forecasts_from(state)
+            # What is packed under another goal has other sizes.
+            is_alike = state["goal"] == self._options.goal._asdict()
+            self._peak.forecasts = forecasts if is_alike else Forecasts()
         after.is_frozen |= before.is_frozen
         after.widest_hidden = max(after.widest_hidden, before.widest_hidden)
         self._controller = after
@@ -139,6 +147,8 @@ class Compressor:
     def __setstate__(self, state: dict[str, Any]) -> None:
         controller = controller_from(state)
         self._set_up(Options(controller.goal, Form(**state["form"]), state["exclude"]), controller)
+        if self._peak is not None:
+            self._peak.forecasts = forecasts_from(state)
 
     @contextmanager
     def _rehearsal(self, is_exact: bool) -> Iterator[None]:

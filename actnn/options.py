@@ -98,7 +98,7 @@ def checked_options(
     if form.peak_budget is not None and goal.budget is not None:
         raise ValueError("peak_budget and activation_budget each cap the memory; give one of them")
     form = form._replace(
-        plan_for=_checked_hardware(form.plan_for), peak_budget=_checked_peak(form.peak_budget)
+        plan_for=checked_hardware(form.plan_for), peak_budget=_checked_peak(form.peak_budget)
     )
     return Options(goal, form, _checked_exclusions(exclude))
 
@@ -109,7 +109,7 @@ def _checked_peak(budget: object) -> int | str | None:
     return None if budget is None else bytes_in(budget, "peak_budget")
 
 
-def _checked_hardware(name: object) -> str | None:
+def checked_hardware(name: object) -> str | None:
     if name is None:
         return None
     if not isinstance(name, str):

@@ -99,6 +99,19 @@ def check_lazy_logits(rank, wrap):
         torch.testing.assert_close(found.grad, exact.grad, rtol=1e-4, atol=1e-7)
 
 
+def check_peak_budget(rank, wrap):
+    """A replay reads weights that FSDP2 has freed in between."""
+    torch.manual_seed(0)
+    model, batch = Transformer(depth=4), Transformer.batch(rank, 16, 64)
+    plain = wrap(copy.deepcopy(model))
+    before = step_memory(lambda: plain(batch)).peak
+    ours = wrap(actnn.compress(model, peak_budget=before / 2, max_noise=0))
+    for _ in range(2):
+        assert step_memory(lambda: ours(batch)).peak < 0.6 * before
+    assert any(row["kept"] == "recomputed" for row in actnn.report(ours).rows)
+    assert decibels(whole_gradient(ours, batch), whole_gradient(plain, batch)) > 110
+
+
 def run_rank(rank, folder):
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
@@ -108,6 +121,7 @@ def run_rank(rank, folder):
         check_lazy_logits(rank, partial(DistributedDataParallel, find_unused_parameters=True))
         check_lazy_logits(rank, sharded)
         for wrap in (DistributedDataParallel, sharded):
+            check_peak_budget(rank, wrap)
             for compress_first in (True, False):
                 check_engine(rank, wrap, compress_first)
     finally:

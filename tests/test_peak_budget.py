@@ -3,10 +3,12 @@
 import copy
 import gc
 import itertools
+import json
 import pickle
 import random
 import re
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -19,6 +21,7 @@ from torch.overrides import has_torch_function
 from torch.utils.checkpoint import checkpoint
 
 import actnn
+from actnn.__main__ import main
 from actnn.plan import peak
 from actnn.plan.peak import Option, Way
 from actnn.run.peak import budget as budgets
@@ -84,6 +87,27 @@ def test_every_step_fits_and_is_predicted(share, options):
     assert peaks[-1] > 0.8 * limit
     assert actnn.report(model).step_peak == pytest.approx(peaks[-1], rel=0.1)
     assert re.search(r"Peak: about .* MiB, at .*blocks\.\d", str(actnn.report(model)))
+
+
+class Graph(nn.Module):
+    """Its gradients go through a kernel of actnn's and a foreign one, which a trace cannot read."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(128, 128) for _ in range(8))
+
+    def forward(self, x):
+        for layer in self.layers:
+            x = F.relu(layer(x))
+        return SimpleNamespace(loss=RawScale.apply(x[:, :4]).sum())
+
+
+@pytest.mark.cpu
+def test_a_model_with_no_blocks_and_an_unusual_result():
+    plain, x = Graph(), torch.randn(4096, 128)
+    limit = 0.7 * step_memory(lambda: plain(x).loss).peak
+    model = budgeted(plain, limit, bits=4, adaptive=False)
+    assert max(step_memory(lambda: model(x).loss).peak for _ in range(3)) <= limit
 
 
 def test_noise_stays_bounded_when_blocks_are_replayed_from_packed_inputs():
@@ -182,6 +206,75 @@ def test_no_noise_alone_still_saves():
         assert decibels(*(whole_gradient(m, BATCH(number)) for m in (model, plain))) > 110
     assert memory(model, BATCH(0)).held < 0.7 * memory(plain, BATCH(0)).held
     assert actnn.report(model).noise == 0
+
+
+def test_a_resumed_run_goes_on_with_its_plan():
+    plain = deep()
+    limit = 1.5 * memory(with_checkpoints(plain), BATCH(0)).peak
+    first, second = budgeted(plain, limit), budgeted(plain, limit)
+    for number in range(3):
+        gradients(first, BATCH(number))
+    state = json.loads(json.dumps(actnn.compressor_of(first).state_dict()))
+    actnn.compressor_of(second).load_state_dict(state)
+    assert torch.equal(*(whole_gradient(model, BATCH(3)) for model in (first, second)))
+    state["peak"]["profiles"][0]["footprints"][0]["keep_held"] = "much"
+    with pytest.raises(ValueError, match=r"damaged.*keep_held"):
+        actnn.compressor_of(second).load_state_dict(state)
+
+
+def test_an_unforeseen_pass_warns_and_the_next_step_allows_for_it():
+    plain, batch = deep(), BATCH(0)
+    limit = 2 * memory(with_checkpoints(plain), batch).peak
+    model = budgeted(plain, limit, max_noise=0)
+    gradients(model, batch)
+    with pytest.warns(UserWarning, match="more or larger forward passes"):
+        (model(batch) + model(batch)).backward()
+    assert step_memory(lambda: model(batch) + model(batch), batch.device).peak <= limit
+
+
+def test_compiling_says_that_the_budget_does_not_hold():
+    model = torch.compile(actnn.compress(Transformer(depth=1), peak_budget="1GB"), backend="eager")
+    with pytest.warns(UserWarning, match="does not hold under torch.compile"):
+        gradients(model, BATCH(0))
+
+
+@pytest.mark.cpu
+def test_an_estimate_needs_no_memory_and_leaves_no_trace(tmp_path):
+    plain, batch = deep(), BATCH(0, size=32)
+    with torch.device("meta"):
+        hollow, tokens = Transformer(depth=8), torch.zeros(32, 64, dtype=torch.int64)
+    attributes = [{*vars(module)} for module in hollow.modules()]
+    found = actnn.estimate(hollow, lambda: hollow(tokens), plan_for="cpu")
+    assert attributes == [{*vars(module)} for module in hollow.modules()]
+    assert found.bytes_optimizer == 2 * sum(p.nbytes for p in plain.parameters())
+    rivals = [memory(model, batch).peak for model in (plain, with_checkpoints(plain))]
+    assert [row["peak"] for row in found.rows[:2]] == pytest.approx(rivals, rel=0.05)
+    row = [row for row in found.rows if row["method"] == "actnn, 4 bits"][-2]
+    assert row["peak"] < rivals[1]
+    assert row["seconds"] < found.rows[1]["seconds"]
+    model = budgeted(plain, 1.05 * row["peak"], bits=4, adaptive=False)
+    peaks = [memory(model, batch).peak for _ in range(2)]
+    assert peaks[1] == pytest.approx(row["peak"], rel=0.1)
+    assert actnn.estimate(model, lambda m: m(batch)).rows[:2] == found.rows[:2]
+    assert memory(model, batch).peak == pytest.approx(peaks[1], rel=0.02)
+    found.plot(tmp_path / "estimate.png")
+    assert (tmp_path / "estimate.png").stat().st_size > 10_000
+    with pytest.raises(ValueError, match="depend on values"):
+        actnn.estimate(experts := stack(routed), lambda: experts(torch.randn(64, 32)).sum())
+
+
+@pytest.mark.cpu
+def test_an_estimate_from_the_shell(tmp_path, capsys):
+    transformers, _ = pytest.importorskip("transformers"), pytest.importorskip("peft")
+    sizes = {"hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 8}
+    transformers.LlamaConfig(num_hidden_layers=2, **sizes).save_pretrained(tmp_path)
+    main(["estimate", str(tmp_path), "--batch", "4", "--length", "512", "--lora-rank", "8"])
+    assert re.search(
+        r"(?s)checkpointing .*exact .* 736.0 KiB of gradients", capsys.readouterr().out
+    )
+    with pytest.raises(SystemExit):
+        main(["estimate", str(tmp_path), "--batch", "0"])
+    assert "at least 1" in capsys.readouterr().err
 
 
 # ---- Replays

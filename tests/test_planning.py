@@ -142,8 +142,8 @@ def test_a_frozen_compressor_measures_no_more_and_keeps_its_widths(options):
 
 
 # Imports point down this list, never up.
-LAYERS = ["compat", "auditing", "compressor", "options", "reporting", "run", "noise", "plan"]
-LAYERS += ["rules", "saved", "tape", "codec", "cpp_extension", "_torch"]
+LAYERS = ["compat", "auditing", "estimating", "compressor", "options", "reporting", "run"]
+LAYERS += ["noise", "plan", "rules", "saved", "tape", "codec", "cpp_extension", "_torch"]
 
 
 def test_imports_point_down_and_no_two_files_import_each_other():

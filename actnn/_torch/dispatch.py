@@ -48,6 +48,11 @@ _infrastructure_mode = private("_C._get_dispatch_mode", COMPRESSION)
 _MODE_KEYS = private("_C._TorchDispatchModeKey", COMPRESSION)
 _TRACED = private("_subclasses.functional_tensor.FunctionalTensor", COMPILE)
 _FAKE = private("_subclasses.fake_tensor.FakeTensor", COMPILE)
+_FAKE_MODE = private("_subclasses.fake_tensor.FakeTensorMode", PEAK_BUDGET)
+DATA_DEPENDENT_ERRORS = tuple(
+    private(f"_subclasses.fake_tensor.{name}Exception", PEAK_BUDGET, NotImplementedError)
+    for name in ("DataDependentOutput", "DynamicOutputShape")
+)
 _is_zero = private("Tensor._is_zerotensor", COMPRESSION, _never)
 private("autograd.forward_ad._current_level", COMPRESSION)
 _FORWARD_AD: Any = torch.autograd.forward_ad
@@ -177,6 +182,12 @@ def is_traced(x: object) -> bool:
 def is_fake(x: object) -> bool:
     """Whether it is a stand-in with no memory."""
     return type(x) is _FAKE
+
+
+def fake_tensors() -> AbstractContextManager[Any]:
+    """In here, every new tensor is one with no memory."""
+    mode: AbstractContextManager[Any] = _FAKE_MODE(allow_non_fake_inputs=True)
+    return mode
 
 
 def is_functionalizing() -> bool:

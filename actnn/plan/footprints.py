@@ -40,7 +40,7 @@ class Footprint:
     full_replay: Replaying
     lean_replay: Replaying
     may_recompute: bool
-    input_sizes: list[Size]  # of those that may be packed
+    input_sizes: dict[str, Size]  # of those that may be packed, by their keys
     plain_seconds: float
 
     def pack_held(self, width: Width) -> int:
@@ -68,14 +68,24 @@ class Footprint:
             self.lean_replay if is_lean else self.full_replay,
         )
         found = [Option(Way.RECOMPUTE, held, peak, seconds + 1e-9, 0, is_lean)]
-        widths = [width(f"{self.name}:{INPUT}:{nth + 1}") for nth in range(len(self.input_sizes))]
+        widths = [*map(width, self.input_sizes)]
         if widths and EXACT not in widths:
-            pairs = zip(self.input_sizes, widths, strict=True)
+            pairs = zip(self.input_sizes.values(), widths, strict=True)
             packed = round(_TABLES * sum(size.bytes_at(bits) for size, bits in pairs))
-            held += packed - sum(x.elements * x.itemsize for x in self.input_sizes)
+            held += packed - sum(x.elements * x.itemsize for x in self.input_sizes.values())
             seconds = _SLOWER_FROM_PACKED * seconds + 2e-9
             found.append(Option(Way.RECOMPUTE_PACKED, held, peak + packed, seconds, 0, is_lean))
         return found
+
+
+def refined(new: Footprint, old: Footprint | None) -> Footprint:
+    """A trace tells best of the way in which it ran."""
+    if old is None:
+        return new
+    packed, other = (new, old) if new.packed is not None else (old, new)
+    return replace(
+        other, packed=packed.packed, pack_other=packed.pack_other, pack_work=packed.pack_work
+    )
 
 
 def completed(footprints: Sequence[Footprint]) -> list[Footprint]:

@@ -60,9 +60,12 @@ def preset_in(name: str) -> str | None:
     return found.pop() if len(found) == 1 else None
 
 
+def preset_for(device: torch.device) -> str:
+    is_named = device.type == "cuda" and torch.cuda.is_available()
+    name = torch.cuda.get_device_name(device) if is_named else device.type
+    return preset_in(name) or _UNKNOWN_ACCELERATOR
+
+
 @functools.cache
 def hardware_for(device: torch.device, plan_for: str | None = None) -> Hardware:
-    if plan_for is None:
-        is_named = device.type == "cuda" and torch.cuda.is_available()
-        plan_for = preset_in(torch.cuda.get_device_name(device) if is_named else device.type)
-    return PRESETS[plan_for or _UNKNOWN_ACCELERATOR]
+    return PRESETS[plan_for or preset_for(device)]

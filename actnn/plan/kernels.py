@@ -22,6 +22,7 @@ _SAVES_INPUTS = _names(
     "cudnn_batch_norm fused_rms_norm nll_loss_forward mse_loss"
 )
 _KNOWN = PRODUCTS | _SAVES_NO_FLOATS | _SAVES_RESULT | _SAVES_INPUTS | {"mul"}
+_PASS_GRADIENTS_ON = _names("add clone cat")
 _TEMPORARIES = {"pow": 2, "div": 2, "rsqrt": 2, "erf": 3}  # each as large as the result
 # A lean replay does not hold their results, if it holds what a few of them make those from.
 CHEAP = _names("to_copy clone add sub mul div pow gelu silu sigmoid tanh relu native_layer_norm")
@@ -37,6 +38,8 @@ def is_attention(kernel: Kernel) -> bool:
 def saved_by(kernel: Kernel) -> list[Buffer]:
     name, inputs = kernel.name, [each for each, _ in kernel.inputs]
     found = [each for each in inputs if not each.itemsize] + kernel.outputs[1:]
+    if kernel.is_ours:  # a ReLU
+        return [each for each in kernel.outputs if each.itemsize]
     if name in PRODUCTS or name in ("mul", "div"):
         factors = inputs[-2:]
         pairs = zip(factors, factors[::-1], strict=True)
@@ -49,14 +52,23 @@ def saved_by(kernel: Kernel) -> list[Buffer]:
     return found
 
 
+def backward_seconds(kernel: Kernel) -> float:
+    """About as long as the kernel itself, for each gradient."""
+    if kernel.name in _PASS_GRADIENTS_ON:
+        return 0.0
+    inputs = kernel.inputs[-2:] if kernel.name in PRODUCTS else kernel.inputs[:2]
+    gradients = 2.5 if is_attention(kernel) else sum(x.needs_gradient for x, _ in inputs)
+    return gradients * kernel.seconds
+
+
 def backward_bytes(kernel: Kernel, copies_operands: bool) -> int:
     """The gradients that it makes, and its temporaries.
 
     With `copies_operands`, a convolution first brings them into a layout of its own, as on a CPU.
     """
-    name, result = kernel.name, kernel.outputs[0].nbytes
+    name, result = "relu" if kernel.is_ours else kernel.name, kernel.outputs[0].nbytes
     sizes = [size for each, size in kernel.inputs if each.needs_gradient]
-    if name in ("add", "clone", "cat"):  # they pass their own gradient on
+    if name in _PASS_GRADIENTS_ON:
         return 0
     if name in ("mul", "div"):  # a broadcast is summed afterwards
         sizes = [result] * len(sizes)

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable
 from itertools import accumulate
 
 from actnn.plan import kernels
-from actnn.plan.footprints import Footprint, Replaying
+from actnn.plan.footprints import INPUT, Footprint, Replaying
 from actnn.plan.hardware import Hardware
 from actnn.plan.peak import Way
 from actnn.plan.trace import Buffer, Kernel, Stretch, Trace
@@ -17,7 +17,7 @@ from actnn.saved.entry import Size
 
 _PASSES_OF_PACKING = 1.5  # over what PyTorch would keep
 # For each logit that a loss reads: a copy in float32, its logarithms, and two gradients.
-_HELD_BY_A_LOSS, _NEEDED_BY_A_LOSS = 4, 12
+_HELD_BY_A_LOSS, _NEEDED_BY_A_LOSS, _MOVED_BY_A_LOSS = 4, 12, 36
 
 
 def _bytes(buffers: Iterable[Buffer]) -> int:
@@ -83,8 +83,11 @@ class Liveness:
             found, done = list[Buffer](), list[Buffer]()
             while heads and heads[-1][0] >= number:
                 found.append(heads.pop()[1])
-            if not waiting.isdisjoint(kernel.outputs):
+            # The chain may be broken, by a kernel that no dispatcher sees.
+            if kernel.has_node or not waiting.isdisjoint(kernel.outputs):
                 self._has_backward[number] = True
+                if waiting.isdisjoint(kernel.outputs):
+                    self._gradients[number] += kernel.outputs[0].nbytes
                 found += (each for each, _ in kernel.inputs)
                 done += (each for each in kernel.outputs if each.born == number)
             done += (x for x in found if x.born is None and min(self._readers[x]) >= number)
@@ -177,9 +180,9 @@ class Liveness:
         inputs = {each for each in owned if each.born not in numbers}
         shared = owned & self._shared
         survivors = {each for each in owned if each.freed is None} | shared
-        results = {x for at in numbers if self._has_backward[at] for x in trace.kernels[at].outputs}
-        kept = (owned & saved.keys()) | (survivors if way is Way.KEEP else survivors & results)
-        kept |= shared
+        ours = {x for kernel in own if kernel.is_ours for x in kernel.outputs}
+        theirs = {x for x in survivors - ours if x.itemsize}
+        kept = (owned & saved.keys()) | (survivors if way is Way.KEEP else theirs) | shared
         outputs = {x for x in saved if x.born in numbers} - owned
         replayed = self._replayed(saved, numbers)
         if way in (Way.KEEP, Way.PACK):
@@ -212,7 +215,11 @@ class Liveness:
         unseen = _NEEDED_BY_A_LOSS * logits  # the loss may lie outside the model
         lazy = _HELD_BY_A_LOSS * stretch.logits
         packable = [x for x in inputs if x.itemsize and x.needs_gradient]
-        is_smooth = not any(x.is_opaque or x.name in kernels.KINKS for x in own)
+        packable.sort(key=lambda x: (x.born, x.nbytes))
+        is_smooth = not any(
+            x.is_opaque or x.name in kernels.KINKS or (x.is_ours and self._has_backward[number])
+            for number, x in zip(numbers, own, strict=True)
+        )
         return Footprint(
             name=stretch.name,
             kind=stretch.kind,
@@ -221,26 +228,33 @@ class Liveness:
             has_logits=stretch.logits > 0,
             keep_held=plain + lazy,
             keep_output=_bytes(outputs),
-            keep_peak=max(keep_forward, keep_backward, plain + lazy + unseen)
-            + (stretch.head_bytes if stretch.logits else 0),
+            keep_peak=max(
+                keep_forward, keep_backward, plain + max(unseen, lazy + stretch.head_bytes)
+            ),
             packed=stretch.packed if way is Way.PACK else None,
             pack_other=_bytes(survivors) - stretch.packed_bytes if way is Way.PACK else 0,
             pack_elements=sum(x.nbytes // x.itemsize for x in floats),
             pack_work=max(
                 *forward, self._packed_backward_peak(numbers), stretch.head_bytes or unseen
             ),
-            pack_seconds=_PASSES_OF_PACKING * (plain + lazy) / hardware.bandwidth
+            pack_seconds=_PASSES_OF_PACKING * plain / hardware.bandwidth
+            + stretch.head_seconds
             + hardware.launch_seconds * len(floats),
             recompute_held=_bytes(inputs) + other_roots,
             full_replay=replaying({}),
             lean_replay=replaying(self._cheap(saved, numbers)),
             may_recompute=stretch.may_recompute,
-            input_sizes=[
-                Size(x.nbytes // x.itemsize, x.itemsize)
-                for x in packable
+            input_sizes={
+                f"{stretch.name}:{INPUT}:{nth}": Size(x.nbytes // x.itemsize, x.itemsize)
+                for nth, x in enumerate(packable, 1)
                 if stretch.may_pack_inputs and is_smooth
-            ],
-            plain_seconds=3 * sum(x.seconds for x in own),  # backward takes twice as long
+            },
+            plain_seconds=sum(x.seconds for x in own)
+            + sum(
+                kernels.backward_seconds(trace.kernels[x]) for x in numbers if self._has_backward[x]
+            )
+            + stretch.head_products * stretch.head_seconds
+            + _MOVED_BY_A_LOSS * stretch.logits / hardware.bandwidth,
         )
 
     def _replay_bytes(self, replayed: list[int], saved: set[Buffer], numbers: range) -> int:

@@ -25,7 +25,9 @@ class Kernel:
     inputs: list[tuple[Buffer, int]]  # with the bytes that it reads of each
     outputs: list[Buffer]
     seconds: float
-    is_opaque: bool = False  # it cannot be replayed
+    is_opaque: bool  # it cannot be replayed
+    has_node: bool  # autograd has recorded it, or the Function that it is in
+    is_ours: bool  # it packs, and may compute a result on the way
 
 
 @dataclass
@@ -45,6 +47,8 @@ class Stretch:
     saved: set[Buffer] = field(default_factory=set)  # as a recording has seen
     head_bytes: int = 0  # that the backward of lazy logits needs
     logits: int = 0  # their number
+    head_seconds: float = 0.0  # of their product
+    head_products: int = 0  # in a plain step
 
 
 @dataclass

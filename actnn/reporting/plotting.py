@@ -33,20 +33,22 @@ def _label(name: str) -> str:
     return name if len(name) <= _LONGEST_LABEL else "..." + name[3 - _LONGEST_LABEL :]
 
 
-def plot(rows: Rows, is_shown: bool) -> Figure:
+def new_figure(shape: tuple[float, float], is_shown: bool) -> Figure:
     """Only a figure that is to be shown goes through pyplot, which would keep it alive."""
     try:
         from matplotlib.figure import Figure
     except ImportError:
-        raise ImportError("report.plot() needs matplotlib: pip install matplotlib") from None
-    layers = _by_layer(rows)
-    shape = 10, 1.8 + 0.2 * len(layers)
-    if is_shown:
-        from matplotlib import pyplot
+        raise ImportError("plot() needs matplotlib: pip install matplotlib") from None
+    if not is_shown:
+        return Figure(figsize=shape, layout="constrained")
+    from matplotlib import pyplot
 
-        figure = pyplot.figure(figsize=shape, layout="constrained")
-    else:
-        figure = Figure(figsize=shape, layout="constrained")
+    return pyplot.figure(figsize=shape, layout="constrained")
+
+
+def plot(rows: Rows, is_shown: bool) -> Figure:
+    layers = _by_layer(rows)
+    figure = new_figure((10, 1.8 + 0.2 * len(layers)), is_shown)
     memory, widths = figure.subplots(1, 2, sharey=True, width_ratios=(3, 1))
     places = range(len(layers))
     for when, colour, height in (("before", _BEFORE, 0.8), ("after", _AFTER, 0.5)):

@@ -44,7 +44,7 @@ _ADAM_STATES = 2
 _SHARE_WORTH_COMPRESSING = 0.25
 
 
-def _local_bytes(tensors: Iterable[Tensor]) -> int:
+def local_bytes(tensors: Iterable[Tensor]) -> int:
     """Of a sharded weight, only this process's part."""
     made = (x for x in tensors if not nn.parameter.is_lazy(x))
     parts = (x.to_local() if hasattr(x, "to_local") else x for x in made)
@@ -146,8 +146,8 @@ class Report:
                 layer[name] = layer.get(name, 0) + counts[row][name]
         self.step: int = controller.steps
         weights = [] if model is None else list(model.parameters())
-        self.bytes_weights = _local_bytes(weights)
-        self.bytes_gradients = _local_bytes(each for each in weights if each.requires_grad)
+        self.bytes_weights = local_bytes(weights)
+        self.bytes_gradients = local_bytes(each for each in weights if each.requires_grad)
         # Of a plain step's memory, if the optimizer is Adam. None without a model.
         others = self.bytes_weights + (1 + _ADAM_STATES) * self.bytes_gradients
         self.activation_share = self.bytes_before / (self.bytes_before + others) if others else None

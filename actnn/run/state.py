@@ -31,7 +31,7 @@ _SCHEDULE = dict.fromkeys(("passes", "due", "latest", "measurements", "failures"
 _SCHEDULE["measurements"] = Number(int, -(2**62))  # failures could once take it below 0
 _TENSORS = Items((_AMOUNT, _AMOUNT, _AMOUNT, _COUNT, _COUNT), is_dict=True)
 _SIZE = Number(int, 1), Where(_COUNT, (2, 4).__contains__), Number(int, 0, max(Kind))
-_SIZES, _LEVELS = Items(_SIZE, is_dict=True), Items(Number(float, -2000, 2000), is_dict=True)
+SIZES, _LEVELS = Items(_SIZE, is_dict=True), Items(Number(float, -2000, 2000), is_dict=True)
 _WIDTHS = Items(Where(_COUNT, WIDTHS.__contains__), is_dict=True)
 _MEASUREMENT = {
     "backward_pass": _COUNT,
@@ -42,7 +42,7 @@ _MEASUREMENT = {
     "variances": Items(_AMOUNT, is_dict=True),
     "sensitivities": Maybe(Items((_AMOUNT,) * 3, is_dict=True)),
 }
-_FORECAST = {"sizes": _SIZES, "first_elements": _COUNT, "other_bytes": _COUNT, "widths": _WIDTHS}
+_FORECAST = {"sizes": SIZES, "first_elements": _COUNT, "other_bytes": _COUNT, "widths": _WIDTHS}
 _FORECAST_WITH_SIZE = Where(_FORECAST, lambda x: x["first_elements"] or not x["sizes"])
 _SERIES = {"count": _COUNT, "mean": _REAL, "deviation": _AMOUNT, "latest": _REAL, "anchor": _REAL}
 _TRACKING = {
@@ -83,7 +83,7 @@ _STATE = {
     "tensors": _TENSORS,
     "spread": (Number(float, -1e-6, 1.000001), _AMOUNT, _COUNT),
     "previous": Maybe(Where(_MEASUREMENT, lambda x: x["sketch"])),
-    "sizes": _SIZES,
+    "sizes": SIZES,
     "widths": _WIDTHS,
     "is_plan_stale": bool,
     "forecast": Maybe(_FORECAST_WITH_SIZE),
@@ -97,11 +97,11 @@ _OPTIONAL = {
 }
 
 
-def _plain_sizes(sizes: dict[str, Size]) -> dict[str, list[int]]:
+def plain_sizes(sizes: dict[str, Size]) -> dict[str, list[int]]:
     return {key: list(map(int, size)) for key, size in sizes.items()}
 
 
-def _sizes(plain: dict[str, list[int]]) -> dict[str, Size]:
+def sizes_from(plain: dict[str, list[int]]) -> dict[str, Size]:
     return {key: Size(n, each, Kind(kind)) for key, (n, each, kind) in plain.items()}
 
 
@@ -131,7 +131,7 @@ def _tracking(tracker: Tracker) -> dict[str, Any]:
 def state_of(controller: Controller) -> dict[str, Any]:
     estimates, observer, budget = controller.estimates, controller.observer, controller.budget
     forecasts = (
-        [vars(x) | {"sizes": _plain_sizes(x.sizes)} for x in budget.forecasts] if budget else []
+        [vars(x) | {"sizes": plain_sizes(x.sizes)} for x in budget.forecasts] if budget else []
     )
     state = {
         "version": VERSION,
@@ -143,7 +143,7 @@ def state_of(controller: Controller) -> dict[str, Any]:
         "tensors": _plain_tensors(estimates.tensors),
         "spread": [estimates.spread, estimates.noise_in_spread, estimates.pairs],
         "previous": estimates.previous and estimates.previous._asdict(),
-        "sizes": _plain_sizes(controller.sizes),
+        "sizes": plain_sizes(controller.sizes),
         "widths": controller.widths,
         "is_plan_stale": controller.is_plan_stale,
         "forecast": forecasts[-1] if forecasts else None,
@@ -214,7 +214,7 @@ def _read(state: dict[str, Any], goal: Goal) -> Controller:
     controller.seed, controller.steps = state["seed"], state["steps"]
     controller.is_frozen, controller.tracker = state.get("is_frozen", False), _read_tracker(state)
     controller.sizes, controller.widest_hidden = (
-        _sizes(state["sizes"]),
+        sizes_from(state["sizes"]),
         state.get("widest_hidden", 0),
     )
     if Goal(**state["goal"]) == goal:
@@ -222,6 +222,6 @@ def _read(state: dict[str, Any], goal: Goal) -> Controller:
         if controller.budget is not None:
             forecasts = [*state.get("other_forecasts", ()), state["forecast"]]
             controller.budget.forecasts = [
-                Forecast(**x | {"sizes": _sizes(x["sizes"])}) for x in forecasts
+                Forecast(**x | {"sizes": sizes_from(x["sizes"])}) for x in forecasts
             ]
     return controller

@@ -20,6 +20,7 @@ class Owner(Protocol):
 
     _options: Any
     _may_exclude: bool
+    _peak: Any
 
     def _scope(self, opener: object, is_whole: bool) -> AbstractContextManager[Any]: ...
 

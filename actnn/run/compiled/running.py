@@ -149,6 +149,12 @@ def _watcher_of_checkpoint() -> TorchFunctionMode | None:
     return mode
 
 
+_NO_PEAK_BUDGET = (
+    "peak_budget does not hold under torch.compile: a compiled graph packs what it keeps, but "
+    "recomputes nothing and makes its logits whole. Leave out torch.compile to keep to the budget."
+)
+
+
 def _open_scopes(tracer: Tracer, inputs: Sequence[Any], stack: ExitStack) -> Steps:
     mode = thread.runner
     steps: Steps = {}
@@ -160,6 +166,8 @@ def _open_scopes(tracer: Tracer, inputs: Sequence[Any], stack: ExitStack) -> Ste
     for root in (each for each in tracer.roots if each is not None):
         mark = Mark.of(inputs[root])
         if id(mark.owner) not in by_owner:
+            if mark.owner._peak is not None:
+                mark.owner._peak.warn("compiled", _NO_PEAK_BUDGET)
             mode = stack.enter_context(mark.owner._scope(opener=mark, is_whole=not mark.name))
             by_owner[id(mark.owner)] = mode and mode.scopes[-1].step
         if step := by_owner[id(mark.owner)]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import zlib
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -54,5 +55,5 @@ def described(block: nn.Module) -> Block:
     trained = [
         (*x.shape, x.requires_grad) for x in block.parameters() if not nn.parameter.is_lazy(x)
     ]
-    kind = f"{type(block).__name__} {hash((*trained,))}"
+    kind = f"{type(block).__name__} {zlib.crc32(repr(trained).encode())}"
     return Block(kind, not is_split, any(isinstance(x, _CONVOLUTIONS) for x in inside))

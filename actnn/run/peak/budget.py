@@ -56,11 +56,13 @@ class Plan(NamedTuple):
 class Waiting:
     """A pass whose graph holds memory. The graph holds this too, and nothing else does."""
 
-    def __init__(self, kind: str, held: int) -> None:
-        self.kind, self.held = kind, held
+    def __init__(self, kind: str, held: int, least_held: int) -> None:
+        self.kind, self.held, self.least_held = kind, held, least_held
 
 
 class PeakBudget:
+    only_traces = False  # for an estimate: all is packed, and nothing need fit
+
     def __init__(self, limit: int | str, may_keep_logits: bool) -> None:
         self.limit = 0 if limit == AUTO else int(limit)
         self.forecasts, self.may_keep_logits = Forecasts(), may_keep_logits
@@ -122,7 +124,8 @@ class PeakBudget:
             if (chosen := peak.quickest(choices, self.room())) is None:
                 least = peak.least_peak(choices)
                 chosen = peak.quickest(choices, least)
-                self.warn("size", f"{self._problem(least)}. Training goes on at that peak.")
+                if not self.waiting():
+                    self.warn("size", f"{self._problem(least)}. Training goes on at that peak.")
             assert chosen is not None
             self._plans[key] = self.described(profile, chosen[: len(profile.footprints)])
         return self._plans[key]
@@ -137,11 +140,25 @@ class PeakBudget:
     def check(self, profile: Profile, controller: Controller) -> None:
         """Of a pass that has just been traced."""
         choices = self._choices(profile.footprints, controller)
-        if (least := peak.least_peak(choices)) > self.room():
+        # The next step's plan can make earlier passes hold less.
+        spare = sum(each.held - each.least_held for each in self.waiting())
+        if (least := peak.least_peak(choices)) - spare > self.room():
             self.forecasts.forget(profile)
-            raise RuntimeError(self._problem(least))
+            raise RuntimeError(self._problem(least - spare))
         if any(each.is_checkpointed for each in profile.footprints):
             self._advise_on_checkpoints(profile, choices, controller)
+
+    def waiting_of(self, profile: Profile, plan: Plan, controller: Controller) -> Waiting:
+        if plan.peak > self.limit and self.waiting():
+            self.warn(
+                "passes",
+                f"a step has passed peak_budget={self.limit} bytes, because it has more or larger "
+                "forward passes than those before it. Later steps allow for that.",
+            )
+        if profile.least_held is None:
+            choices = self._choices(profile.footprints, controller)
+            profile.least_held = sum(min(x.held for x in each) for each in choices)
+        return Waiting(profile.signature.kind, plan.held, min(plan.held, profile.least_held))
 
     def _problem(self, least: int) -> str:
         needed = math.ceil(_LEEWAY * (self.limit + (least - self.room()) / USABLE))

@@ -33,6 +33,8 @@ class Signature(NamedTuple):
 class Profile:
     signature: Signature
     footprints: list[Footprint]
+    is_final: bool  # it has been traced under a plan, which mends what a first trace has guessed
+    least_held: int | None = None
     by_name: dict[str, Footprint] = field(init=False)
     plain_bytes: int = field(init=False)
 

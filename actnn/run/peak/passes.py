@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from actnn._torch.autograd import next_node_number, version_of
 from actnn._torch.checkpoints import must_stand_down
 from actnn._torch.dispatch import is_any_autocast_on, is_ordinary, torch_functions_off
-from actnn.plan.footprints import completed
+from actnn.plan.footprints import completed, refined
 from actnn.plan.liveness import Liveness
 from actnn.plan.peak import Way
 from actnn.plan.trace import Stretch
@@ -32,6 +32,7 @@ from actnn.run.runner import Runner
 from actnn.run.step import Step
 from actnn.saved.entry import Entry, sizes_of
 
+_SEARCHED = Tensor, Mapping, nn.Module, type
 _FLAGS = bool, str, type(None)
 _RECOMPUTED = Way.RECOMPUTE, Way.RECOMPUTE_PACKED
 START = "the start"
@@ -44,8 +45,14 @@ class _Thread(threading.local):
 thread = _Thread()
 
 
+def _tensors_of(things: Iterable[object]) -> list[Tensor]:
+    """With those in attributes, as of a dataclass or a graph's batch."""
+    spread = [x if isinstance(x, _SEARCHED) else getattr(x, "__dict__", x) for x in things]
+    return [*{id(x): x for x in tensors_in(spread)}.values()]
+
+
 def _inputs_in(args: Any, kwargs: Any) -> list[Tensor]:
-    return [*{id(x): x for x in tensors_in([args, kwargs]) if is_ordinary(x)}.values()]
+    return [*filter(is_ordinary, _tensors_of([*args, *kwargs.values()]))]
 
 
 def _bytes(tensors: Sequence[Tensor]) -> int:
@@ -103,7 +110,10 @@ class Pass:
         self._plan: Plan | None = budget.plan_for(profile, self._controller) if profile else None
         self._room = budget.room()
         self._blocks = budget.blocks_of(model)
-        if not (profile and self._plan and profile.signature.is_near(self._signature)):
+        is_known = profile is not None and profile.signature.is_near(self._signature)
+        if profile and profile.signature == self._signature:
+            is_known = profile.is_final
+        if not (self._plan and is_known):
             self._tracer = Tracer(self._hardware, self._device)
         if self._plan is None:
             self._be_cautious()
@@ -118,10 +128,12 @@ class Pass:
         return max(0.0, self._room - others - max(packed, default=0))
 
     def _be_cautious(self) -> None:
-        weights = (x for x in self._model.parameters() if not nn.parameter.is_lazy(x))
+        weights = [x for x in self._model.parameters() if not nn.parameter.is_lazy(x)]
         classes = max((len(x) for x in weights if x.dim() == 2), default=0)
         self._plan = None
-        self._caution = Caution(len(self._blocks), classes, self._controller.is_exact)
+        self._caution = Caution(
+            len(self._blocks) or len(weights), classes, self._controller.is_exact
+        )
 
     def _free(self) -> float:
         """Untraced, what is held is not known, so nothing counts as free."""
@@ -155,6 +167,8 @@ class Pass:
         return module in self._blocks and not self._is_in_block
 
     def _way_of(self, name: str, module: nn.Module, input_bytes: int) -> Way:
+        if self.budget.only_traces:
+            return Way.PACK
         if self._plan is not None and self._profile is not None:
             known = self._profile.by_name.get(name)
             if known is not None and input_bytes <= known.input_bytes:
@@ -250,15 +264,17 @@ class Pass:
         """After the scope, which holds a few tensors until it closes."""
         budget, profile, controller = self.budget, self._profile, self._controller
         with torch_functions_off():
-            results = [x for x in tensors_in([output]) if x.requires_grad]
+            results = [x for x in _tensors_of([output]) if x.requires_grad]
             if self._tracer:
                 profile = self._traced(self._tracer, results)
+                if budget.only_traces:
+                    return
                 budget.check(profile, controller)
             elif profile and self._has_strayed:
                 budget.forecasts.forget(profile)
             assert profile is not None
             plan = self._plan if self._plan and not self._tracer else self._as_run(profile)
-            waiting = Waiting(self._signature.kind, plan.held)
+            waiting = budget.waiting_of(profile, plan, controller)
             self._report(profile, plan, waiting)
             budget.await_backward(results, waiting)
 
@@ -272,10 +288,13 @@ class Pass:
             stretch.packed = stretch.packed if is_here else {}
             stretch.packed_bytes = round(sum(x.size.bytes_at(x.bits) for x in own)) * is_here
         footprints = Liveness(tracer.finish(results), self._hardware).footprints()
-        profile = Profile(self._signature, completed(footprints))
         forecasts = self.budget.forecasts
-        for each in [x for x in forecasts.profiles if x.signature == self._signature]:
-            forecasts.forget(each)
+        if old := next((x for x in forecasts.profiles if x.signature == self._signature), None):
+            forecasts.forget(old)
+            is_alike = [*old.by_name] == [x.name for x in footprints] and not self._has_strayed
+            footprints = [refined(x, old.by_name[x.name] if is_alike else None) for x in footprints]
+        is_final = self._plan is not None or {*self._ways.values()} == {Way.KEEP}
+        profile = Profile(self._signature, completed(footprints), is_final)
         forecasts.profiles.append(profile)
         return profile
 

@@ -89,6 +89,8 @@ class Tracer(DispatchMode):
         stretch, number = self.trace.stretches[-1], len(self.trace.kernels) - 1
         stretch.logits = max(stretch.logits, logits)
         stretch.head_bytes = max(stretch.head_bytes, backward_bytes)
+        stretch.head_seconds += 2 * logits * inputs[0].shape[-1] / self._hardware.product_rate
+        stretch.head_products = 1 + sum(x.requires_grad for x in inputs[:2])
         self.trace.head_inputs += [(number, self._buffer(x)) for x in inputs]
 
     def _freed(self, key: weakref.ref[torch.UntypedStorage]) -> None:
@@ -127,22 +129,24 @@ class Tracer(DispatchMode):
             return out
         outputs = [self._buffer(x, len(self.trace.kernels)) for x in results]
         is_blank = name.startswith(("empty", "new_")) or name.endswith("_like")
-        if thread.is_hidden or is_blank or func.namespace == "actnn":
+        if thread.is_hidden or is_blank:
             inputs = []
         for each in outputs:
             each.needs_gradient |= bool(each.itemsize) and any(x.needs_gradient for x, _ in inputs)
         moved = sum(size for _, size in inputs) + sum(map(_nbytes, results))
         seconds = max(
             moved / hardware.bandwidth,
-            _flops(name, tensors, results[0]) / hardware.product_rate if inputs else 0,
+            _flops(name, tensors, results[0]) / hardware.product_rate,
             hardware.launch_seconds,
         )
         stretch = self.trace.stretches[-1]
         stretch.is_checkpointed |= running_checkpoint() is not None
+        is_ours = func.namespace == "actnn"
+        is_work = bool(inputs) and (not is_ours or any(x.itemsize for x in outputs))
+        is_recorded = torch.is_grad_enabled() or not is_outside_functions()
+        has_node = is_recorded and any(x.requires_grad for x in tensors)
         # Where the rules run, most Functions are ours.
-        is_ours = func.namespace == "actnn" or (
-            stretch.way is Way.PACK and not is_outside_functions()
-        )
-        kernel = Kernel(name, inputs, outputs, seconds, is_opaque(func) and not is_ours)
-        self.trace.kernels.append(kernel)
+        is_known = is_ours or (stretch.way is Way.PACK and not is_outside_functions())
+        flags = is_opaque(func) and not is_known, has_node and bool(inputs), is_ours
+        self.trace.kernels.append(Kernel(name, inputs, outputs, seconds * is_work, *flags))
         return out
