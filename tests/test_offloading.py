@@ -1,15 +1,19 @@
 """`offload=True`. Without a GPU, a host that scrambles what it holds stands in for the real one."""
 
 import weakref
+from collections import Counter, defaultdict
 
 import pytest
 import torch
 from checking import check, decibels
 from operator_cases import CASES
 from small_models import ConvNet, Transformer, gradients, memory, twins, whole_gradient
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import actnn
+from actnn.run.nodes import tensors_in
+from actnn.run.peak.calls import written_by
 from actnn.saved import offloading
 
 
@@ -94,3 +98,66 @@ def test_the_device_holds_less(device):
     for model in (staying, leaving):
         gradients(model, batch)
     assert memory(leaving, batch).held < memory(staying, batch).held / 4
+
+
+class Clocks(TorchDispatchMode):
+    """Vector clocks of the streams. It finds races, even where all work is done at once."""
+
+    def __init__(self, monkeypatch):
+        super().__init__()
+        self.clocks, self.races, self.moved = defaultdict(Counter), [], Counter()
+        self.touched = []  # addresses, stream, its time, and whether it was a write
+        self.ahead = 0  # copies that were started before the one before them was read
+        self._unread = set()
+        record, wait = torch.cuda.Event.record, torch.cuda.Event.wait
+
+        def recording(event, stream):
+            event.clock = self.clocks[stream.cuda_stream].copy()
+            record(event, stream)
+
+        def waiting(event, stream):
+            self.clocks[stream.cuda_stream] |= getattr(event, "clock", Counter())
+            wait(event, stream)
+
+        monkeypatch.setattr(torch.cuda.Event, "record", recording)
+        monkeypatch.setattr(torch.cuda.Event, "wait", waiting)
+
+    def touch(self, x, stream, writes):
+        low, clock = x.data_ptr(), self.clocks[stream]
+        for start, stop, other, time, wrote in self.touched:
+            if start < low + x.nbytes and low < stop and (writes or wrote) and clock[other] < time:
+                self.races.append((x.shape, writes))
+        self.touched.append((low, low + x.nbytes, stream, clock[stream], writes))
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        out, stream = func(*args, **kwargs or {}), torch.cuda.current_stream().cuda_stream
+        if func.is_view or "empty" in func.__name__:
+            return out
+        self.clocks[stream][stream] += 1
+        written = written_by(func, args, kwargs or {})
+        for x in tensors_in([args, out]):
+            if x.is_cuda and x.is_contiguous():
+                self.touch(x, stream, any(x is y for y in (*written, out)))
+                self._unread.discard(x.data_ptr())
+        if func is torch.ops.aten.copy_.default and args[0].device != args[1].device:
+            self.moved[args[0].device.type, stream != 0] += args[0].nbytes
+            if args[0].is_cuda:
+                self.ahead += bool(self._unread)
+                self._unread.add(args[0].data_ptr())
+        return out
+
+
+@pytest.mark.parametrize("is_partial", [False, True])
+def test_copies_run_beside_the_computation_once_and_in_order(is_partial, device, monkeypatch):
+    if device.type != "cuda":
+        pytest.skip("needs CUDA")
+    (_, model), batch = twins(offload=True), Transformer.batch(0)
+    actnn.compressor_of(model).freeze()
+    gradients(model, batch)
+    with Clocks(monkeypatch) as clocks:
+        for _ in range(2):  # the second reuses the memory of the first
+            model(batch).backward(inputs=[model.blocks[1].out.weight] if is_partial else None)
+    assert clocks.races == []
+    assert clocks.moved.keys() == {("cpu", True), ("cuda", True)}
+    assert (clocks.moved["cuda", True] == clocks.moved["cpu", True]) != is_partial
+    assert clocks.ahead > 10

@@ -236,7 +236,8 @@ class Liveness:
             pack_elements=sum(x.nbytes // x.itemsize for x in floats),
             pack_work=max(
                 *forward, self._packed_backward_peak(numbers), stretch.head_bytes or unseen
-            ),
+            )
+            + stretch.fetched_bytes,
             pack_seconds=_PASSES_OF_PACKING * plain / hardware.bandwidth
             + stretch.head_seconds
             + hardware.launch_seconds * len(floats),

@@ -110,6 +110,7 @@ class Step:
         self.usage.open_scopes += 1
         self._controller = controller
         self.entries: list[Entry] = []
+        self._sender = offloading.Sender()
         self._levels: dict[str, Tensor] = {}
         self._occurrences: dict[str, int] = {}
         self._number: int | None = None  # among the steps that have packed something
@@ -220,7 +221,7 @@ class Step:
         # What hooks copy away is live no longer.
         saved.counted = self.usage.hold(buffer if hooks else saved, buffer.nbytes, row)
         if offloads:
-            saved.offload()
+            saved.offload(self._sender)
         elif buffer.is_cuda:
             saved.note_stream()
         if hooks:
@@ -247,6 +248,7 @@ class Step:
 
     def close(self, has_failed: bool) -> None:
         usage, self.is_open = self.usage, False
+        self._sender.close()
         self._count_small_tensors()
         if not has_failed:
             self.keep_within_budget()

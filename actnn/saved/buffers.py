@@ -43,8 +43,16 @@ class Saved:
         """A reader on another stream must keep the allocator from reusing the buffer early."""
         self._stream = cuda_stream(self.buffer.device.index)
 
-    def offload(self) -> None:
+    def offload(self, sender: offloading.Sender | None = None) -> None:
+        """Without a `sender` the copies are on the current stream."""
         device = self.buffer.device
+        if sender is not None and offloading.can_overlap(self.buffer):
+            self.buffer, self.fetch, self._stream = (
+                sender.send(self.buffer),
+                offloading.Away.fetch,
+                None,
+            )
+            return
         self.fetch = lambda away: offloading.to_device(away, device)
         self.buffer, self._stream = offloading.to_host(self.buffer), None
 

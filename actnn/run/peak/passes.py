@@ -31,6 +31,7 @@ from actnn.run.peak.tracer import Tracer
 from actnn.run.runner import Runner
 from actnn.run.step import Step
 from actnn.saved.entry import Entry, sizes_of
+from actnn.saved.offloading import UNDER_WAY
 
 _SEARCHED = Tensor, Mapping, nn.Module, type
 _FLAGS = bool, str, type(None)
@@ -283,10 +284,11 @@ class Pass:
         stops = [*(first for _, first in self._entries[1:]), len(entries)]
         for (stretch, first), stop in zip(self._entries, stops, strict=True):
             own = [x for x in entries[first:stop] if x.is_stored and x.is_alive()]
-            stretch.packed = sizes_of(own)
-            is_here = not self._step.form.offload or self._device.type == "cpu"
-            stretch.packed = stretch.packed if is_here else {}
-            stretch.packed_bytes = round(sum(x.size.bytes_at(x.bits) for x in own)) * is_here
+            sizes = [round(x.size.bytes_at(x.bits)) for x in own]
+            if self._step.form.offload and self._device.type != "cpu":
+                stretch.fetched_bytes = sum(sizes) + UNDER_WAY * max(sizes, default=0)
+            else:
+                stretch.packed, stretch.packed_bytes = sizes_of(own), sum(sizes)
         footprints = Liveness(tracer.finish(results), self._hardware).footprints()
         forecasts = self.budget.forecasts
         if old := next((x for x in forecasts.profiles if x.signature == self._signature), None):
