@@ -312,9 +312,7 @@ class _Member:
 
             if not current.is_block(module):
                 return call()
-            return current.run_block(
-                self.name, bool(self.place.pattern), module, call, args, kwargs
-            )
+            return current.run_block(self.place, module, call, args, kwargs)
         begun: list[passes.Pass] = []
 
         def in_scope(*args: Any, **kwargs: Any) -> Any:

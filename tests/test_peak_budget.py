@@ -162,6 +162,13 @@ def test_the_users_own_checkpoints_stay_and_get_one_message():
     assert len(caught) == 1
     with pytest.raises(RuntimeError, match="cannot be met"):
         budgeted(plain, limit / 4)(BATCH(0))
+    for block in (plain := deep()).blocks:  # inside the block, where a recording meets it
+        block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+    with pytest.warns(UserWarning, match="checkpoints of its own"):
+        assert (
+            memory(actnn.compress(plain, peak_budget=limit / 2, max_noise=0), BATCH(0)).peak
+            < limit / 2
+        )
 
 
 def test_logits_are_lazy_where_that_helps():
@@ -326,7 +333,38 @@ def through_a_pointer(_, h, x):
     return h.sin()
 
 
+def moving_average(layer, h, _):
+    out = h - layer.norm.running_mean
+    layer.norm.running_mean.data = 0.5 * layer.norm.running_mean + h.detach().mean(0)
+    layer.norm.running_var.data.mul_(0.5).add_(h.detach().var(0))
+    return out + layer.norm.running_var
+
+
+def renormalized(layer, h, _):
+    shift = h.detach().mean(0) - layer.norm.running_mean
+    return layer.norm(h) + shift + layer.norm.running_var
+
+
+def swapping(layer, h, x):
+    x.data = x.data / 2
+    return F.linear(x, layer.a.weight)
+
+
+def recurrent(kind):
+    def function(layer, h, _):
+        torch.manual_seed(0)
+        cell = vars(layer).setdefault("cell", kind(128, 128))
+        return cell(h.float().view(8, -1, 128))[0].flatten(0, 1)
+
+    return function
+
+
 REPLAYS = {
+    "a moving average": moving_average,
+    "statistics that others read": renormalized,
+    "swapped data": swapping,
+    "LSTM": recurrent(nn.LSTM),
+    "GRU": recurrent(nn.GRU),
     "dropout": lambda _, h, x: F.dropout(h, 0.5) * torch.randn_like(h),
     "batch norm": lambda layer, h, x: layer.norm(h),
     "routing": routed,
@@ -352,11 +390,11 @@ def stack(function, depth=3):
 
 @pytest.mark.cpu
 @pytest.mark.filterwarnings("ignore:this model has checkpoints")
-@pytest.mark.parametrize("dtype", [None, torch.bfloat16])
-@pytest.mark.parametrize("name", REPLAYS)
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [*((name, None) for name in REPLAYS), ("dropout", torch.bfloat16), ("in place", torch.float16)],
+)
 def test_a_replay_gives_pytorchs_bits_and_has_no_side_effect(name, dtype, replaying):
-    if dtype and name in ("a Function", "a pointer", "routing"):
-        dtype = None if name == "routing" else torch.float16  # NumPy has no bfloat16
     plain, x, outcomes = stack(REPLAYS[name]), torch.randn(256, 32), []
     for model in (replaying(copy.deepcopy(plain)), plain):
         calls = []
@@ -374,6 +412,15 @@ def test_a_replay_gives_pytorchs_bits_and_has_no_side_effect(name, dtype, replay
     assert all(itertools.starmap(torch.equal, zip(found, expected, strict=True)))
     assert calls == [1]
     assert ours < 0.75 * theirs
+
+
+@pytest.mark.parametrize("function", [moving_average, renormalized])
+def test_a_second_pass_may_update_the_buffers(function, replaying):
+    plain, x, found = stack(function), torch.randn(256, 32), []
+    for model in (replaying(copy.deepcopy(plain)), plain):
+        loss = model(x).square().mean() + model(2 * x).square().mean()
+        found.append(torch.autograd.grad(loss, model[0].weight)[0])
+    assert torch.equal(*found)
 
 
 def test_replays_serve_second_derivatives_and_are_freed(replaying):

@@ -52,6 +52,7 @@ class Footprint:
     def options(self, width: Width, may_keep: bool = True) -> list[Option]:
         held = self.pack_held(width)
         if self.is_checkpointed:
+            held = self.recompute_held if self.packed is None else held
             peak = self.full_replay.peak + max(0, held - self.recompute_held)
             return [Option(Way.PACK, held, peak, self.full_replay.seconds)]
         # Even where packing is free, PyTorch's own way has no noise.

@@ -16,6 +16,7 @@ from actnn.plan.trace import Buffer, Kernel, Stretch, Trace
 from actnn.saved.entry import Size
 
 _PASSES_OF_PACKING = 1.5  # over what PyTorch would keep
+_SCORES_AT_ONCE = 4
 # For each logit that a loss reads: a copy in float32, its logarithms, and two gradients.
 _HELD_BY_A_LOSS, _NEEDED_BY_A_LOSS, _MOVED_BY_A_LOSS = 4, 12, 36
 
@@ -158,6 +159,8 @@ class Liveness:
             rebuilt = _bytes(x for x in kernels.saved_by(kernel) if x.born is not None)
             is_whole = kernels.is_attention(kernel) or kernel.name == "convolution"
             needed = made + rebuilt if is_whole else max(made, rebuilt)
+            if kernel.name == "safe_softmax":  # unfused attention, which its rule runs again whole
+                needed = _SCORES_AT_ONCE * rebuilt
             peak = max(peak, self._gradients[number] + needed)
         return peak
 
@@ -195,6 +198,8 @@ class Liveness:
         forward = self._in_forward[numbers.start : numbers.stop]
         ends = ((self._span(x)[1] + 1, numbers.stop, x.nbytes) for x in kept | outputs)
         keep_forward = max(map(sum, zip(forward, _alive(ends, numbers), strict=True)))
+        # The rules know better than the table what PyTorch would have kept.
+        unlisted = max(0, stretch.plain_bytes - _bytes(kept | outputs) - stretch.input_bytes)
         held = {x: saved.get(x, 0) for x in kept | outputs}
         keep_backward = self._backward_peak(held, numbers)
 
@@ -206,7 +211,7 @@ class Liveness:
                 self._backward_peak(held | dict.fromkeys(inputs, 0), numbers, cheap),
             )
             seconds = sum(trace.kernels[number].seconds for number in replayed)
-            return Replaying(max(peaks), seconds + sum(cheap.values()))
+            return Replaying(max(peaks) + unlisted, seconds + sum(cheap.values()))
 
         plain, floats = _bytes(kept), [x for x in kept if x.itemsize]
         is_last = nth == len(trace.stretches) - 1
@@ -226,11 +231,10 @@ class Liveness:
             input_bytes=stretch.input_bytes,
             is_checkpointed=stretch.is_checkpointed,
             has_logits=stretch.logits > 0,
-            keep_held=plain + lazy,
+            keep_held=plain + lazy + unlisted,
             keep_output=_bytes(outputs),
-            keep_peak=max(
-                keep_forward, keep_backward, plain + max(unseen, lazy + stretch.head_bytes)
-            ),
+            keep_peak=unlisted
+            + max(keep_forward, keep_backward, plain + max(unseen, lazy + stretch.head_bytes)),
             packed=stretch.packed if way is Way.PACK else None,
             pack_other=_bytes(survivors) - stretch.packed_bytes if way is Way.PACK else 0,
             pack_elements=sum(x.nbytes // x.itemsize for x in floats),

@@ -44,6 +44,7 @@ class Stretch:
     is_checkpointed: bool = False  # by the user
     packed: dict[str, Size] = field(default_factory=dict)
     packed_bytes: int = 0
+    plain_bytes: int = 0  # that the rules have replaced
     fetched_bytes: int = 0  # of what is offloaded, the most that is back at once
     saved: set[Buffer] = field(default_factory=set)  # as a recording has seen
     head_bytes: int = 0  # that the backward of lazy logits needs

@@ -124,7 +124,7 @@ class PeakBudget:
             if (chosen := peak.quickest(choices, self.room())) is None:
                 least = peak.least_peak(choices)
                 chosen = peak.quickest(choices, least)
-                if not self.waiting():
+                if not self.waiting() and self._is_over(least):
                     self.warn("size", f"{self._problem(least)}. Training goes on at that peak.")
             assert chosen is not None
             self._plans[key] = self.described(profile, chosen[: len(profile.footprints)])
@@ -137,19 +137,25 @@ class PeakBudget:
         at = names[peaks.index(max(peaks))] if names else ""
         return Plan(dict(zip(names, chosen, strict=True)), before + max(peaks), at, held)
 
-    def check(self, profile: Profile, controller: Controller) -> None:
+    def check(self, profile: Profile, controller: Controller, may_raise: bool) -> None:
         """Of a pass that has just been traced."""
         choices = self._choices(profile.footprints, controller)
         # The next step's plan can make earlier passes hold less.
         spare = sum(each.held - each.least_held for each in self.waiting())
-        if (least := peak.least_peak(choices)) - spare > self.room():
+        if may_raise and self._is_over((least := peak.least_peak(choices)) - spare):
             self.forecasts.forget(profile)
             raise RuntimeError(self._problem(least - spare))
         if any(each.is_checkpointed for each in profile.footprints):
             self._advise_on_checkpoints(profile, choices, controller)
 
     def waiting_of(self, profile: Profile, plan: Plan, controller: Controller) -> Waiting:
-        if plan.peak > self.limit and self.waiting():
+        if plan.peak > _LEEWAY * self.limit and not self.waiting():
+            self.warn(
+                "guess",
+                f"a step has needed about {plan.peak} bytes, more than peak_budget={self.limit}. "
+                "Later steps of its size are planned from what it has shown.",
+            )
+        elif plan.peak > self.limit and self.waiting():
             self.warn(
                 "passes",
                 f"a step has passed peak_budget={self.limit} bytes, because it has more or larger "
@@ -159,6 +165,10 @@ class PeakBudget:
             choices = self._choices(profile.footprints, controller)
             profile.least_held = sum(min(x.held for x in each) for each in choices)
         return Waiting(profile.signature.kind, plan.held, min(plan.held, profile.least_held))
+
+    def _is_over(self, needed: int) -> bool:
+        """The plan that needs least may use up the margin."""
+        return needed > self.room() + (1 - USABLE) * self.limit
 
     def _problem(self, least: int) -> str:
         needed = math.ceil(_LEEWAY * (self.limit + (least - self.room()) / USABLE))

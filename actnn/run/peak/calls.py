@@ -27,4 +27,5 @@ def written_by(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[T
 
 def is_opaque(func: Any) -> bool:
     """It may have side effects, or a Function's own kernels may write to its result unseen."""
-    return func.namespace != "aten" or not is_outside_functions()
+    has_own_dropout = name_of(func) in ("cudnn_rnn", "miopen_rnn")
+    return func.namespace != "aten" or has_own_dropout or not is_outside_functions()

@@ -12,6 +12,7 @@ _MADE_OF_AN_INPUT, _SAVED_OF_AN_INPUT = 64, 24
 _SHARE_FOR_BLOCKS = 1 / 3
 _PACKED_OF_EXACT, _PEAK_OF_SAVED = 1 / 5, 1.5
 _BYTES_OF_A_LOGIT = 20
+_LAST_FEW = 3
 
 
 class Caution:
@@ -47,6 +48,9 @@ class Caution:
         saved = self._saved * input_bytes
         # What a convolutional block packs is no larger than its input.
         if block.has_convolutions or self._has_room(room, _PACKED_OF_EXACT * saved):
+            return Way.PACK
+        # In the last few blocks the backward that needs less counts for more than what is held.
+        if self._remaining <= _LAST_FEW and _PEAK_OF_SAVED * saved > room:
             return Way.PACK
         spare = room - _PEAK_OF_SAVED * saved - self._remaining * _PACKED_OF_EXACT * input_bytes
         # One packed block tells the planner what all like it would hold.

@@ -6,7 +6,7 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -37,6 +37,21 @@ _SEARCHED = Tensor, Mapping, nn.Module, type
 _FLAGS = bool, str, type(None)
 _RECOMPUTED = Way.RECOMPUTE, Way.RECOMPUTE_PACKED
 START = "the start"
+
+
+class Place(Protocol):
+    """Of a block in its model."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def excluded(self) -> str:
+        """Why, if it is."""
+
+    @property
+    def pattern(self) -> str:
+        """Empty unless some of it is excluded."""
 
 
 class _Thread(threading.local):
@@ -75,7 +90,7 @@ class Pass:
         self._step: Step = runner.scopes[-1].step
         self._ways: dict[str, Way] = {}  # as they have run
         self._calls: Counter[str] = Counter()
-        self._entries: list[tuple[Stretch, int]] = []  # each with the number of its first
+        self._firsts: list[tuple[Stretch, int, int]] = []  # with its first entry and its first row
         self._tracer: Tracer | None = None
         self._caution: Caution | None = None
         self._is_in_block = self._has_strayed = False
@@ -116,6 +131,7 @@ class Pass:
             is_known = profile.is_final
         if not (self._plan and is_known):
             self._tracer = Tracer(self._hardware, self._device)
+        self._was_planned = self._plan is not None
         if self._plan is None:
             self._be_cautious()
         self._step.trial_room = self._trial_room()
@@ -146,7 +162,7 @@ class Pass:
         self._ways[stretch.name] = stretch.way
         if self._tracer:
             self._tracer.begin(stretch)
-            self._entries.append((stretch, len(self._step.entries)))
+            self._firsts.append((stretch, len(self._step.entries), len(self._step.usage.rows)))
 
     def _begin_gap(self, name: str, inputs: Sequence[Tensor]) -> None:
         if self._plan is not None:
@@ -162,7 +178,7 @@ class Pass:
             way = self._caution.between_blocks(self._free(), _bytes(inputs), max(sizes, default=0))
             way = way if self.budget.may_keep_logits else Way.PACK
         self._runner.is_idle = way is Way.KEEP
-        self._begin(Stretch(name, 0, way))
+        self._begin(Stretch(name, 0, way, input_bytes=_bytes(inputs)))
 
     def is_block(self, module: nn.Module) -> bool:
         return module in self._blocks and not self._is_in_block
@@ -180,9 +196,9 @@ class Pass:
         return self._caution.of_block(described(module), self._free(), input_bytes)
 
     def run_block(
-        self, name: str, is_exact: bool, module: nn.Module, forward: Callable[[], Any], *call: Any
+        self, place: Place, module: nn.Module, forward: Callable[[], Any], *call: Any
     ) -> Any:
-        """`is_exact` if some of the block is excluded."""
+        name, is_exact = place.name, bool(place.pattern)
         self._calls[name] += 1
         key = name if self._calls[name] == 1 else f"{name}#{self._calls[name]}"
         with torch_functions_off():
@@ -193,12 +209,15 @@ class Pass:
             stretch.way = Way.PACK  # it is inside a checkpoint, or has no backward
         elif self.is_plain and stretch.way is not Way.KEEP:
             stretch.way = Way.RECOMPUTE if described(module).may_recompute else Way.KEEP
+        elif place.excluded and stretch.way in _RECOMPUTED:
+            stretch.way = Way.KEEP
         elif is_exact and stretch.way is Way.RECOMPUTE_PACKED:
             stretch.way = Way.RECOMPUTE
         if tracer := self._tracer:
             block, allocated = described(module), tracer.allocated
             stretch.kind = f"{block.kind} {stretch.input_bytes}"
-            stretch.may_recompute, stretch.may_pack_inputs = block.may_recompute, not is_exact
+            stretch.may_recompute = block.may_recompute and not place.excluded
+            stretch.may_pack_inputs = not is_exact
         self._begin(stretch)
         try:
             self._is_in_block, self._runner.is_idle = True, False
@@ -270,7 +289,7 @@ class Pass:
                 profile = self._traced(self._tracer, results)
                 if budget.only_traces:
                     return
-                budget.check(profile, controller)
+                budget.check(profile, controller, may_raise=not self._was_planned)
             elif profile and self._has_strayed:
                 budget.forecasts.forget(profile)
             assert profile is not None
@@ -281,8 +300,11 @@ class Pass:
 
     def _traced(self, tracer: Tracer, results: Sequence[Tensor]) -> Profile:
         entries: list[Entry] = self._step.entries
-        stops = [*(first for _, first in self._entries[1:]), len(entries)]
-        for (stretch, first), stop in zip(self._entries, stops, strict=True):
+        usage = self._step.usage
+        plain = usage.plain_bytes() | dict.fromkeys(usage.heads, 0)
+        stops = [*(each[1:] for each in self._firsts[1:]), (len(entries), len(usage.rows))]
+        for (stretch, first, row), (stop, last_row) in zip(self._firsts, stops, strict=True):
+            stretch.plain_bytes = sum(plain[each] for each in usage.rows[row:last_row])
             own = [x for x in entries[first:stop] if x.is_stored and x.is_alive()]
             sizes = [round(x.size.bytes_at(x.bits)) for x in own]
             if self._step.form.offload and self._device.type != "cpu":

@@ -30,14 +30,23 @@ from actnn.run.peak.replay import Call, Replay, Value, View, whole_storage
 from actnn.saved.sources import Original
 
 _BLANKS = ("empty", "new_empty", "zeros", "new_zeros")  # which others' kernels may fill unseen
+_WITH_LARGE_FLAGS = "dropout", "pool", "rnn"  # which route nothing
 _NOISES = "dropout", "attention", "rand"  # what these draw does not depend on their operands
+_MOST_STATE_BYTES = 1 << 16
 _ZEROS, _EMPTY = torch.ops.aten.zeros.default, torch.ops.aten.empty.memory_format
+_SWAPS_MEMORY = Tensor.data.__set__  # type: ignore[attr-defined]
 _LENDS_MEMORY = {Tensor.data_ptr, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__}
 _LENDS_MEMORY |= {Tensor.storage, Tensor.untyped_storage}
 
 
 def _is_plain(x: Tensor) -> bool:
     return is_ordinary(x) and not (x.is_conj() or x.is_inference() or x.is_quantized)
+
+
+def _is_state(x: Tensor) -> bool:
+    """A small buffer, which anyone may update in ways that no version shows."""
+    is_small = x.untyped_storage().nbytes() <= _MOST_STATE_BYTES
+    return is_small and not (x.requires_grad or isinstance(base_of(x), nn.Parameter))
 
 
 def _nothing() -> None:
@@ -72,7 +81,9 @@ class Recording(DispatchMode):
         self.is_smooth = True  # so that a replay from slightly other inputs would do
         self._values, self._calls = ByStorage(), 0
         self._roots: list[weakref.ref[Value]] = []
-        self._inputs = {id(x): self._view(x).value for x in inputs if _is_plain(x)}
+        self._inputs = {
+            id(x): self._view(x).value for x in inputs if _is_plain(x) and not _is_state(x)
+        }
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -85,7 +96,7 @@ class Recording(DispatchMode):
         finally:
             torch.set_autocast_cache_enabled(caches)
             with torch_functions_off():
-                self._drop_histories()
+                self.detach_roots()
                 self._unchanged = {x: v for x, v in self._inputs.items() if self._is_current(v)}
                 self._values.clear()  # it is a cycle
 
@@ -97,29 +108,44 @@ class Recording(DispatchMode):
     def _is_current(self, root: Value) -> bool:
         return root.tensor is not None and self._current(root.tensor) is root
 
-    def _drop_histories(self) -> None:
-        """A root's own node may come to hold it. ZeRO-3 swaps a parameter's data, so that stays."""
+    def detach_roots(self, only: Tensor | None = None) -> None:
+        """A root's own node may come to hold it, and `data = ...` would swap its memory."""
         for value in filter(None, (each() for each in self._roots)):
-            if value.tensor is not None and not isinstance(value.tensor, nn.Parameter):
+            if value.tensor is not None and (only is None or value.tensor is only):
                 value.tensor = value.tensor.detach()
 
     # ---- Values
 
     def _current(self, x: Tensor) -> Value | None:
         value: Value | None = self._values.get(weakref.ref(x.untyped_storage()))
-        is_current = value and value.dtype is x.dtype and value.version == version_of(x)
-        return value if is_current else None
+        if value is None or value.dtype is not x.dtype:
+            return None
+        version = version_of(x)
+        return value if value.versions.setdefault(id(base_of(x)), version) == version else None
 
     def _view(self, x: Tensor, is_written: bool = False) -> View:
         value = self._current(x)
-        if value is None or (value.is_blank and not is_written):
+        if value is None and _is_state(x):
+            # For each reader, since a batch norm updates its statistics and does not say so.
+            copy = whole_storage(x).clone()
+            value = Value(x.dtype, version_of(copy))
+            value.tensor = copy
+        elif value is None or (value.is_blank and not is_written):
             if value is None:
                 self.release(x)  # another version or type of it may be a root
-            value, base = Value(x.dtype, version_of(x)), base_of(x)
-            value.tensor = base if isinstance(base, nn.Parameter) and base.dtype is x.dtype else x
-            self._values.put(x.untyped_storage(), value)
+            value = self._new(x, version_of(x))
+            value.tensor = x
             self._roots.append(weakref.ref(value))
         return View(value, x)
+
+    def _is_outside_state(self, x: Tensor) -> bool:
+        return _is_plain(x) and _is_state(x) and self._current(x) is None
+
+    def _new(self, x: Tensor, version: int) -> Value:
+        value = Value(x.dtype, version)
+        value.versions[id(base_of(x))] = version
+        self._values.put(x.untyped_storage(), value)
+        return value
 
     def release(self, x: Tensor) -> None:
         """Its memory is about to change, so a root needs a copy."""
@@ -161,6 +187,8 @@ class Recording(DispatchMode):
         written = written_by(func, args, kwargs)
         generator = _generator(kwargs, tensors) if _is_seeded(func) else None
         is_counting = written and generator is None and not written[0].is_floating_point()
+        # An update of a small buffer is not repeated. Its readers take copies.
+        is_counting = is_counting or (written and all(map(self._is_outside_state, written)))
         if (
             is_counting
             or is_opaque(func)
@@ -193,22 +221,22 @@ class Recording(DispatchMode):
             [views[id(x)].value for x in targets.values()],
             [],
             None if generator is None else (generator, generator.get_state()),
+            torch.is_grad_enabled(),
         )
         out = func(*args, **kwargs)
         given = {x.untyped_storage() for x in tensors}
-        replays_flags = "dropout" in name or "pool" in name  # they are large, and route nothing
+        replays_flags = any(word in name for word in _WITH_LARGE_FLAGS)
         for x in tensors_in([out]):
             is_new = _is_plain(x) and x.untyped_storage() not in given
-            is_replayed = is_new and (x.is_floating_point() or (replays_flags and x.dim() > 1))
+            is_replayed = is_new and (x.is_floating_point() or replays_flags)
             call.outputs.append(self._add(call, x, version_of(x)) if is_replayed else _nothing)
         for x in targets.values():  # autograd counts the version up after this
             call.outputs.append(self._add(call, x, version_of(x) + 1))
         return out
 
     def _add(self, call: Call, x: Tensor, version: int) -> weakref.ref[Value]:
-        value = Value(x.dtype, version)
+        value = self._new(x, version)
         value.maker = call
-        self._values.put(x.untyped_storage(), value)
         return weakref.ref(value)
 
     def _blank(self, x: Tensor, is_zero: bool) -> Tensor:
@@ -248,4 +276,7 @@ class _Lending(TorchFunctionMode):
         if func in _LENDS_MEMORY:
             with without_dispatch_modes(), torch_functions_off():
                 self._recording.lend(args[0])
+        elif func == _SWAPS_MEMORY:
+            with without_dispatch_modes(), torch_functions_off():
+                self._recording.detach_roots(args[0])
         return func(*args, **kwargs or {})

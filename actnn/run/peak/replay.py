@@ -38,6 +38,7 @@ class Value:
 
     def __init__(self, dtype: torch.dtype, version: int) -> None:
         self.dtype, self.version = dtype, version
+        self.versions: dict[int, int] = {}  # by the id of each base, which counts on its own
 
     @property
     def is_root(self) -> bool:
@@ -77,7 +78,8 @@ class Call(NamedTuple):
     inputs: list[Value]
     written: list[Value]  # those inputs that it overwrites
     outputs: list[Callable[[], Value | None]]  # for each result, then for each of `written`
-    random_state: tuple[torch.Generator, Tensor] | None
+    random_state: tuple[torch.Generator, Tensor] | None = None
+    has_gradients: bool = False  # some kernels make what their backward needs only then
 
 
 @contextmanager
@@ -170,12 +172,13 @@ def _run(
     for each in call.written:
         if readers[each] or each.tensor is not None:
             own[each] = whole_storage(own[each]).clone()
-    args, kwargs = replaced(View, lambda x: own[x.value].as_strided(*x.geometry), call.arguments)
-    if "batch_norm" in name_of(
-        call.function
-    ):  # it updates its running statistics, and may not say so
-        args = [x.clone() if isinstance(x, Tensor) and x.dim() == 1 else x for x in args]
-    with _drawing_again(*call.random_state) if call.random_state else nullcontext():
+    args, kwargs = replaced(
+        View, lambda x: own[x.value].detach().as_strided(*x.geometry), call.arguments
+    )
+    with (
+        _drawing_again(*call.random_state) if call.random_state else nullcontext(),
+        torch.set_grad_enabled(call.has_gradients),
+    ):
         results = tensors_in([call.function(*args, **kwargs)])
     results += (own[each] for each in call.written)
     for output, x in zip(call.outputs, results, strict=True):
