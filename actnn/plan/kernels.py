@@ -31,6 +31,11 @@ LONGEST_CHEAP_CHAIN = 4
 KINKS = _names("relu leaky_relu hardtanh threshold max_pool2d_with_indices round floor sign")
 
 
+def replays_flags(name: str) -> bool:
+    """Any other kernel's are kept. These are large, and route nothing."""
+    return any(word in name for word in ("dropout", "pool", "rnn"))
+
+
 def is_attention(kernel: Kernel) -> bool:
     return kernel.name.startswith("scaled_dot_product")
 

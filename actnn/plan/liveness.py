@@ -16,7 +16,7 @@ from actnn.plan.trace import Buffer, Kernel, Stretch, Trace
 from actnn.saved.entry import Size
 
 _PASSES_OF_PACKING = 1.5  # over what PyTorch would keep
-_SCORES_AT_ONCE = 4
+_SCORES_AT_ONCE, _HEADS_AT_ONCE = 4, 6  # queries, keys and values, and their gradients
 # For each logit that a loss reads: a copy in float32, its logarithms, and two gradients.
 _HELD_BY_A_LOSS, _NEEDED_BY_A_LOSS, _MOVED_BY_A_LOSS = 4, 12, 36
 
@@ -150,7 +150,7 @@ class Liveness:
                 peak = max(peak, self._gradients[number] + alive + own + self._made_by(kernel))
         return peak
 
-    def _packed_backward_peak(self, numbers: range) -> int:
+    def _packed_backward_peak(self, numbers: range, input_bytes: int) -> int:
         """Most rules read codes, or drop what they have rebuilt before they make a gradient."""
         peak = self._gradients[numbers[-1]]
         for number in filter(self._has_backward.__getitem__, numbers):
@@ -160,7 +160,7 @@ class Liveness:
             is_whole = kernels.is_attention(kernel) or kernel.name == "convolution"
             needed = made + rebuilt if is_whole else max(made, rebuilt)
             if kernel.name == "safe_softmax":  # unfused attention, which its rule runs again whole
-                needed = _SCORES_AT_ONCE * rebuilt
+                needed = _SCORES_AT_ONCE * rebuilt + _HEADS_AT_ONCE * input_bytes
             peak = max(peak, self._gradients[number] + needed)
         return peak
 
@@ -190,7 +190,9 @@ class Liveness:
         replayed = self._replayed(saved, numbers)
         if way in (Way.KEEP, Way.PACK):
             opaque = {x for kernel in own if kernel.is_opaque for x in kernel.outputs}
-            roots = {x for x in kept if x not in saved or x in opaque or not x.itemsize}
+            flags = {x for each in own if kernels.replays_flags(each.name) for x in each.outputs}
+            unmade = opaque | {x for x in kept if not x.itemsize and x not in flags}
+            roots = {x for x in kept if x not in saved or x in unmade}
             other_roots = _bytes(roots - inputs)
         else:
             other_roots = _bytes(survivors - inputs) - stretch.packed_bytes
@@ -239,7 +241,9 @@ class Liveness:
             pack_other=_bytes(survivors) - stretch.packed_bytes if way is Way.PACK else 0,
             pack_elements=sum(x.nbytes // x.itemsize for x in floats),
             pack_work=max(
-                *forward, self._packed_backward_peak(numbers), stretch.head_bytes or unseen
+                *forward,
+                self._packed_backward_peak(numbers, stretch.input_bytes),
+                stretch.head_bytes or unseen,
             )
             + stretch.fetched_bytes,
             pack_seconds=_PASSES_OF_PACKING * plain / hardware.bandwidth

@@ -320,7 +320,7 @@ class Step:
         if self._trials % (1 + len(usage.own) // _COUNTS_IN_A_PASS) == 0:
             usage.meter.count()
         if self.trial_room is not None:
-            return self.trial_room - usage.meter.most
+            return (self.trial_room - usage.meter.most) / 3  # a trial may hold several
         return usage.peak - usage.meter.most + (usage.peak + 3 * self._largest) / 5
 
     @functools.cached_property

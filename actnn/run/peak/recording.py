@@ -22,7 +22,7 @@ from actnn._torch.dispatch import (
     without_dispatch_modes,
 )
 from actnn.codec.noise import is_capturing
-from actnn.plan.kernels import KINKS, PRODUCTS
+from actnn.plan.kernels import KINKS, PRODUCTS, replays_flags
 from actnn.run.activations import ByStorage
 from actnn.run.nodes import replaced, tensors_in
 from actnn.run.peak.calls import is_opaque, name_of, written_by
@@ -30,7 +30,6 @@ from actnn.run.peak.replay import Call, Replay, Value, View, whole_storage
 from actnn.saved.sources import Original
 
 _BLANKS = ("empty", "new_empty", "zeros", "new_zeros")  # which others' kernels may fill unseen
-_WITH_LARGE_FLAGS = "dropout", "pool", "rnn"  # which route nothing
 _NOISES = "dropout", "attention", "rand"  # what these draw does not depend on their operands
 _MOST_STATE_BYTES = 1 << 16
 _ZEROS, _EMPTY = torch.ops.aten.zeros.default, torch.ops.aten.empty.memory_format
@@ -225,10 +224,9 @@ class Recording(DispatchMode):
         )
         out = func(*args, **kwargs)
         given = {x.untyped_storage() for x in tensors}
-        replays_flags = any(word in name for word in _WITH_LARGE_FLAGS)
         for x in tensors_in([out]):
             is_new = _is_plain(x) and x.untyped_storage() not in given
-            is_replayed = is_new and (x.is_floating_point() or replays_flags)
+            is_replayed = is_new and (x.is_floating_point() or replays_flags(name))
             call.outputs.append(self._add(call, x, version_of(x)) if is_replayed else _nothing)
         for x in targets.values():  # autograd counts the version up after this
             call.outputs.append(self._add(call, x, version_of(x) + 1))
