@@ -388,7 +388,7 @@ def test_one_warning_when_nothing_is_compressed(model, cause):
         ({"adaptive": False, "bits": 2.5}, "whole number of bits"),
         ({"adaptive": False, "max_noise": 0.1}, "max_noise needs to choose"),
         ({"max_noise": -1}, "max_noise must be at least 0"),
-        ({"max_noise": float("nan")}, "max_noise must be above 0"),
+        ({"max_noise": float("nan")}, "max_noise must be at least 0"),
         ({"max_noise": "low"}, "'low'"),
         ({"bits": True}, "bits must be a number"),
     ],

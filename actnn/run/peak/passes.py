@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any, Protocol
 
@@ -13,18 +13,18 @@ from torch import Tensor, nn
 
 from actnn._torch.autograd import next_node_number, version_of
 from actnn._torch.checkpoints import must_stand_down
-from actnn._torch.dispatch import is_any_autocast_on, is_ordinary, torch_functions_off
+from actnn._torch.dispatch import torch_functions_off
 from actnn.plan.footprints import completed, refined
 from actnn.plan.liveness import Liveness
 from actnn.plan.peak import Way
 from actnn.plan.trace import Stretch
 from actnn.run import scopes
 from actnn.run.controller import Controller
-from actnn.run.nodes import tensors_in
+from actnn.run.peak.arguments import inputs_in, largest_bytes, signature_of, tensors_of
 from actnn.run.peak.blocks import described
 from actnn.run.peak.budget import PeakBudget, Plan, Waiting, free_bytes
 from actnn.run.peak.caution import Caution
-from actnn.run.peak.forecasts import Profile, Signature
+from actnn.run.peak.forecasts import Profile
 from actnn.run.peak.inputs import PackedInputs
 from actnn.run.peak.recording import Recording
 from actnn.run.peak.tracer import Tracer
@@ -33,8 +33,6 @@ from actnn.run.step import Step
 from actnn.saved.entry import Entry, sizes_of
 from actnn.saved.offloading import UNDER_WAY
 
-_SEARCHED = Tensor, Mapping, nn.Module, type
-_FLAGS = bool, str, type(None)
 _RECOMPUTED = Way.RECOMPUTE, Way.RECOMPUTE_PACKED
 START = "the start"
 
@@ -61,29 +59,6 @@ class _Thread(threading.local):
 thread = _Thread()
 
 
-def _tensors_of(things: Iterable[object]) -> list[Tensor]:
-    """With those in attributes, as of a dataclass or a graph's batch."""
-    spread = [x if isinstance(x, _SEARCHED) else getattr(x, "__dict__", x) for x in things]
-    return [*{id(x): x for x in tensors_in(spread)}.values()]
-
-
-def _inputs_in(args: Any, kwargs: Any) -> list[Tensor]:
-    return [*filter(is_ordinary, _tensors_of([*args, *kwargs.values()]))]
-
-
-def _bytes(tensors: Sequence[Tensor]) -> int:
-    return max((x.nbytes for x in tensors), default=0)
-
-
-def _signature(name: str, model: nn.Module, args: Any, kwargs: Any) -> Signature:
-    tensors = _inputs_in(args, kwargs)
-    flags = [x if isinstance(x, _FLAGS) else "" for x in (*args, *kwargs.values())]
-    trained = sum(x.requires_grad for x in model.parameters())
-    facts = [(x.dim(), x.dtype, x.requires_grad) for x in tensors]
-    kind = repr((name, [*kwargs], flags, facts, model.training, trained, is_any_autocast_on()))
-    return Signature(kind, tuple(size for x in tensors for size in x.shape))
-
-
 class Pass:
     def __init__(self, budget: PeakBudget, controller: Controller, runner: Runner) -> None:
         self.budget, self._controller, self._runner = budget, controller, runner
@@ -100,7 +75,7 @@ class Pass:
         """`call` is the arguments of `forward`, positional and named."""
         with torch_functions_off():
             self._prepare(name, model, *call)
-            inputs = _inputs_in(*call)
+            inputs = inputs_in(*call)
             self._begin_gap(START, inputs)
         runner, outer = self._runner, thread.current
         with ExitStack() as stack:
@@ -121,7 +96,7 @@ class Pass:
         self._device = torch.device("cpu") if first is None else first.device
         self._hardware = self._step.tapes.hardware(self._device)
         budget.settle_limit(model, self._device)
-        self._signature = _signature(name, model, args, kwargs)
+        self._signature = signature_of(name, model, args, kwargs)
         self._profile = profile = budget.forecasts.covering(self._signature)
         self._plan: Plan | None = budget.plan_for(profile, self._controller) if profile else None
         self._room = budget.room()
@@ -175,10 +150,12 @@ class Pass:
                 for x in inputs
                 if x.numel() > 1
             )
-            way = self._caution.between_blocks(self._free(), _bytes(inputs), max(sizes, default=0))
+            way = self._caution.between_blocks(
+                self._free(), largest_bytes(inputs), max(sizes, default=0)
+            )
             way = way if self.budget.may_keep_logits else Way.PACK
         self._runner.is_idle = way is Way.KEEP
-        self._begin(Stretch(name, 0, way, input_bytes=_bytes(inputs)))
+        self._begin(Stretch(name, 0, way, input_bytes=largest_bytes(inputs)))
 
     def is_block(self, module: nn.Module) -> bool:
         return module in self._blocks and not self._is_in_block
@@ -202,9 +179,9 @@ class Pass:
         self._calls[name] += 1
         key = name if self._calls[name] == 1 else f"{name}#{self._calls[name]}"
         with torch_functions_off():
-            inputs = _inputs_in(*call)
-            stretch = Stretch(key, 0, self._way_of(key, module, _bytes(inputs)))
-            stretch.input_bytes = _bytes(inputs)
+            inputs = inputs_in(*call)
+            stretch = Stretch(key, 0, self._way_of(key, module, largest_bytes(inputs)))
+            stretch.input_bytes = largest_bytes(inputs)
         if must_stand_down() or not torch.is_grad_enabled():
             stretch.way = Way.PACK  # it is inside a checkpoint, or has no backward
         elif self.is_plain and stretch.way is not Way.KEEP:
@@ -233,7 +210,7 @@ class Pass:
             if tracer and self._caution:
                 self._caution.note_block(stretch, tracer.allocated - allocated)
                 self._check_memory(tracer.allocated - allocated)
-            self._begin_gap(f"after {key}", _inputs_in([output], {}))
+            self._begin_gap(f"after {key}", inputs_in([output], {}))
         return output
 
     def _without_rules(
@@ -284,7 +261,7 @@ class Pass:
         """After the scope, which holds a few tensors until it closes."""
         budget, profile, controller = self.budget, self._profile, self._controller
         with torch_functions_off():
-            results = [x for x in _tensors_of([output]) if x.requires_grad]
+            results = [x for x in tensors_of([output]) if x.requires_grad]
             if self._tracer:
                 profile = self._traced(self._tracer, results)
                 if budget.only_traces:
