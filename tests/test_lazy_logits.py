@@ -238,7 +238,7 @@ def test_any_other_use_works_and_is_reported(name):
 
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_a_checkpointed_loss(reentrant):
-    compare(Model(lambda z, _: checkpoint(entropy_loss, z * 2, use_reentrant=reentrant)))
+    compare(Model(lambda z, _: checkpoint(entropy_loss, z * 2, labels(), use_reentrant=reentrant)))
 
 
 def test_a_compiled_loss():

@@ -56,7 +56,14 @@ class Footprint:
             peak = self.full_replay.peak + max(0, held - self.recompute_held)
             return [Option(Way.PACK, held, peak, self.full_replay.seconds)]
         # Even where packing is free, PyTorch's own way has no noise.
-        found = [Option(Way.PACK, held, held + self.pack_work, self.pack_seconds + 1e-9)]
+        found = [
+            Option(
+                Way.PACK,
+                held,
+                held + self.pack_work,
+                self.pack_seconds + 1e-9,
+            )
+        ]
         if may_keep:
             found.append(Option(Way.KEEP, self.keep_held, self.keep_peak, 0.0, self.keep_output))
         if self.may_recompute:

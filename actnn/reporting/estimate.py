@@ -32,10 +32,11 @@ def _fixed(choices: peak.Choices, *ways: Way) -> list[Option]:
     return [next(x for way in (*ways, Way.PACK) for x in each if x.way is way) for each in choices]
 
 
-def _curve(choices: peak.Choices, most: int) -> list[list[Option]]:
+def _curve(choices: peak.Choices, most: int, rival: int) -> list[list[Option]]:
+    """From the least peak up to `most`, with a plan just below checkpointing's among them."""
     least = max(1, peak.least_peak(choices))
     budgets = [least * (most / least) ** (nth / _BUDGETS) for nth in range(_BUDGETS)]
-    plans = (peak.quickest(choices, budget) for budget in reversed(budgets))
+    plans = (peak.quickest(choices, budget) for budget in sorted([*budgets, rival - 1])[::-1])
     return [*{max(peak.peaks_of(plan)): plan for plan in plans if plan}.values()]
 
 
@@ -60,8 +61,9 @@ class Estimate:
             _row("plain", _fixed(lossless, Way.KEEP), seconds),
             _row("checkpointing", _fixed(lossless, Way.RECOMPUTE, Way.KEEP), seconds),
         ]
+        peaks = [row["peak"] for row in self.rows]
         for method, choices in ((f"actnn, {BITS} bits", lossy), ("actnn, exact", lossless)):
-            self.rows += (_row(method, x, seconds) for x in _curve(choices, self.rows[0]["peak"]))
+            self.rows += (_row(method, x, seconds) for x in _curve(choices, *peaks))
 
     def __repr__(self) -> str:
         others = self.bytes_weights + self.bytes_gradients + self.bytes_optimizer
