@@ -17,7 +17,6 @@ from actnn.saved.entry import Size
 
 _PASSES_OF_PACKING = 1.5  # over what PyTorch would keep
 _SCORES_AT_ONCE, _HEADS_AT_ONCE = 4, 6  # queries, keys and values, and their gradients
-_BESIDE_THE_TRACE = 1.12  # a rule has temporaries of its own, and so has a measurement
 # For each logit that a loss reads: a copy in float32, its logarithms, and two gradients.
 _HELD_BY_A_LOSS, _NEEDED_BY_A_LOSS, _MOVED_BY_A_LOSS = 4, 12, 36
 
@@ -222,7 +221,6 @@ class Liveness:
         logits = stretch.logits or max(returned, default=0)
         unseen = _NEEDED_BY_A_LOSS * logits  # the loss may lie outside the model
         pack_work = self._packed_backward_peak(numbers, stretch.input_bytes)
-        pack_work = pack_work if stretch.logits else max(pack_work, *forward)
         lazy = _HELD_BY_A_LOSS * stretch.logits
         packable = [x for x in inputs if x.itemsize and x.needs_gradient]
         packable.sort(key=lambda x: (x.born, x.nbytes))
@@ -243,12 +241,7 @@ class Liveness:
             packed=stretch.packed if way is Way.PACK else None,
             pack_other=_bytes(survivors) - stretch.packed_bytes if way is Way.PACK else 0,
             pack_elements=sum(x.nbytes // x.itemsize for x in floats),
-            pack_work=max(
-                round(_BESIDE_THE_TRACE * pack_work),
-                stretch.head_bytes,
-                max(forward),
-                unseen * (not stretch.logits),
-            )
+            pack_work=max(*forward, pack_work, stretch.head_bytes or unseen)
             + stretch.fetched_bytes,
             pack_seconds=_PASSES_OF_PACKING * plain / hardware.bandwidth
             + stretch.head_seconds

@@ -26,6 +26,7 @@ class Option(NamedTuple):
     seconds: float  # beyond plain PyTorch's
     holds_output: int = 0  # which counts once if the next stretch holds it as its input
     is_lean: bool = False  # a replay makes cheap values again for each reader, and holds none
+    margin: int = 0  # the part of the peak that is there for safety
 
     @property
     def holds_input(self) -> bool:
@@ -43,6 +44,10 @@ def peaks_of(plan: Sequence[Option]) -> list[int]:
         peaks.append(held + option.peak)
         held, output = held + option.held, option.holds_output
     return peaks
+
+
+def likely_peaks_of(plan: Sequence[Option]) -> list[int]:
+    return [most - option.margin for most, option in zip(peaks_of(plan), plan, strict=True)]
 
 
 class _States(NamedTuple):
