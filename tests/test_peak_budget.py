@@ -256,15 +256,11 @@ def test_an_estimate_needs_no_memory_and_leaves_no_trace(tmp_path):
     assert found.bytes_optimizer == 2 * sum(p.nbytes for p in plain.parameters())
     rivals = [memory(model, batch).peak for model in (plain, with_checkpoints(plain))]
     assert [row["peak"] for row in found.rows[:2]] == pytest.approx(rivals, rel=0.05)
-    row = next(
-        x
-        for x in found.rows
-        if x["method"] == "actnn, 4 bits" and x["peak"] < found.rows[1]["peak"]
-    )
+    row = next(x for x in found.rows if x["method"] == "actnn, 4 bits" and x["peak"] < rivals[1])
     assert row["seconds"] < found.rows[1]["seconds"]
-    model = budgeted(plain, 1.05 * row["peak"], bits=4, adaptive=False)
+    model = budgeted(plain, row["peak_budget"], bits=4, adaptive=False)
     peaks = [memory(model, batch).peak for _ in range(2)]
-    assert peaks[1] == pytest.approx(row["peak"], rel=0.1)
+    assert peaks[1] == pytest.approx(row["peak"], rel=0.05)
     assert actnn.estimate(model, lambda m: m(batch)).rows[:2] == found.rows[:2]
     assert memory(model, batch).peak == pytest.approx(peaks[1], rel=0.02)
     found.plot(tmp_path / "estimate.png")

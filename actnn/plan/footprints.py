@@ -13,6 +13,7 @@ from actnn.saved.entry import Size
 Width = Callable[[str], int]  # of the tensor with that key
 INPUT = "recompute"  # the operator in the key of a block's packed input
 _SLOWER_FROM_PACKED = 1.02  # and noisier, so it is chosen only for its memory
+_MARGIN = 0.12  # a rule may have temporaries of its own, and so may a measurement
 _TABLES = 1.02  # a format's vectors for rows and columns
 
 
@@ -55,15 +56,10 @@ class Footprint:
             held = self.recompute_held if self.packed is None else held
             peak = self.full_replay.peak + max(0, held - self.recompute_held)
             return [Option(Way.PACK, held, peak, self.full_replay.seconds)]
+        margin = 0 if self.has_logits else round(_MARGIN * self.pack_work)
+        peak = held + self.pack_work + margin
         # Even where packing is free, PyTorch's own way has no noise.
-        found = [
-            Option(
-                Way.PACK,
-                held,
-                held + self.pack_work,
-                self.pack_seconds + 1e-9,
-            )
-        ]
+        found = [Option(Way.PACK, held, peak, self.pack_seconds + 1e-9, margin=margin)]
         if may_keep:
             found.append(Option(Way.KEEP, self.keep_held, self.keep_peak, 0.0, self.keep_output))
         if self.may_recompute:

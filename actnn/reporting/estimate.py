@@ -19,12 +19,14 @@ if TYPE_CHECKING:
 BITS = 4
 _BUDGETS = 6  # on each curve
 _ADAM_STATES = 2
+_LEEWAY = 1.05  # a budget is not used up
 
 
 def _row(method: str, plan: Sequence[Option], plain_seconds: float) -> dict[str, Any]:
-    most = max(peak.peaks_of(plan), default=0)
+    most = max(peak.likely_peaks_of(plan), default=0)
+    budget = round(_LEEWAY * max(peak.peaks_of(plan))) if method.startswith("actnn") else None
     seconds = plain_seconds + sum(each.seconds for each in plan)
-    return {"method": method, "peak": most, "seconds": seconds}
+    return {"method": method, "peak": most, "peak_budget": budget, "seconds": seconds}
 
 
 def _fixed(choices: peak.Choices, *ways: Way) -> list[Option]:
@@ -41,7 +43,7 @@ def _curve(choices: peak.Choices, most: int, rival: int) -> list[list[Option]]:
 
 
 class Estimate:
-    """`print` it, `plot` it, or read `rows`: each has a `method`, a `peak` and `seconds`."""
+    """`print` it, `plot` it, or read `rows`: `method`, `peak`, `peak_budget` and `seconds`."""
 
     def __init__(
         self,
@@ -67,7 +69,7 @@ class Estimate:
 
     def __repr__(self) -> str:
         others = self.bytes_weights + self.bytes_gradients + self.bytes_optimizer
-        table = [("method", "peak", "with the rest", "time", "over plain")]
+        table = [("method", "peak", "with the rest", "time", "over plain", "peak_budget")]
         table += (
             (
                 row["method"],
@@ -75,14 +77,14 @@ class Estimate:
                 size(row["peak"] + others),
                 f"{1e3 * row['seconds']:.4g} ms",
                 f"{row['seconds'] / self.rows[0]['seconds']:.2f}",
+                size(row["peak_budget"]) if row["peak_budget"] else "-",
             )
             for row in self.rows
         )
         notes = (
             f"The rest: {size(self.bytes_weights)} of weights, {size(self.bytes_gradients)} of "
             f"gradients and {size(self.bytes_optimizer)} of Adam's state.",
-            f"Modelled for {self.hardware}, without the host's time; nothing has run. For one of "
-            "actnn's rows, pass a peak_budget 5% above its peak.",
+            f"Modelled for {self.hardware}, without the host's time; nothing has run.",
         )
         return "\n".join([*tables.aligned(table, table[0][1:]), "", *tables.wrapped(notes)])
 

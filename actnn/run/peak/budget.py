@@ -131,7 +131,7 @@ class PeakBudget:
         return self._plans[key]
 
     def described(self, profile: Profile, chosen: Sequence[Option]) -> Plan:
-        names, peaks = [*profile.by_name], peak.peaks_of(chosen) or [0]
+        names, peaks = [*profile.by_name], peak.likely_peaks_of(chosen) or [0]
         held = peak.peaks_of([*chosen, Option(peak.Way.PACK, 0, 0, 0)])[-1]
         before = sum(each.held for each in self.waiting())
         at = names[peaks.index(max(peaks))] if names else ""
