@@ -19,8 +19,8 @@ from actnn.options import checked_hardware
 from actnn.plan.footprints import Footprint
 from actnn.plan.hardware import preset_for
 from actnn.reporting.estimate import BITS, Estimate
-from actnn.reporting.report import local_bytes
 from actnn.run.nodes import replaced
+from actnn.run.weights import local_bytes
 
 
 def bound_loss(model: nn.Module, loss_fn: Callable[..., Tensor]) -> Callable[[], Tensor]:

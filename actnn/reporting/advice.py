@@ -14,6 +14,7 @@ from actnn._torch.modules import frames
 from actnn.reporting.report import exact_bytes, rows_of
 from actnn.reporting.tables import size
 from actnn.run.usage import Usage
+from actnn.run.weights import initialized
 
 _LEAST_SAVING = 0.2
 _STEPS_JUDGED_TOGETHER = 3  # so that one short batch sets off nothing
@@ -49,7 +50,7 @@ class Advice:
 
         `visits` counts the backward passes that have come to our nodes.
         """
-        made = (x for x in model.parameters() if not nn.parameter.is_lazy(x))
+        made = initialized(model.parameters())
         if trained := [x for x in made if x.requires_grad and x.is_leaf]:
             hook = partial(_after_gradient, weakref.ref(self), weakref.ref(model), visits)
             self._hooks = [

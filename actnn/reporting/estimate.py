@@ -12,13 +12,13 @@ from actnn.plan.peak import Option, Way
 from actnn.reporting import plotting, tables
 from actnn.reporting.report import File
 from actnn.reporting.tables import size
+from actnn.run.weights import ADAM_STATES
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 BITS = 4
 _BUDGETS = 6  # on each curve
-_ADAM_STATES = 2
 _LEEWAY = 1.05  # a budget is not used up
 
 
@@ -55,7 +55,7 @@ class Estimate:
     ) -> None:
         """The footprints are of a pass at `BITS` bits, and of one at full width."""
         self.hardware, self.bytes_weights = hardware, bytes_weights
-        self.bytes_gradients, self.bytes_optimizer = bytes_gradients, _ADAM_STATES * bytes_gradients
+        self.bytes_gradients, self.bytes_optimizer = bytes_gradients, ADAM_STATES * bytes_gradients
         lossy = [each.options(lambda _: BITS) for each in packed]
         lossless = [each.options(lambda _: EXACT) for each in exact]
         seconds = sum(each.plain_seconds for each in packed)

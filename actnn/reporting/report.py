@@ -7,11 +7,10 @@ import json
 import math
 import os
 from collections import Counter, defaultdict
-from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from actnn.codec.format import EXACT
 from actnn.reporting import plotting, tables
@@ -19,6 +18,7 @@ from actnn.reporting.tables import printable, size
 from actnn.run.controller import Controller
 from actnn.run.step import Form
 from actnn.run.usage import WHOLE, Row, Usage
+from actnn.run.weights import ADAM_STATES, local_bytes
 from actnn.saved.entry import Entry, average_bits
 
 if TYPE_CHECKING:
@@ -40,15 +40,7 @@ _FIELDS = (
 _BYTES = "bytes_before", "bytes_after", "bytes_live", "bytes_peak"
 _TOTALS = "step", "average_bits", "bytes_before", "bytes_after", "bytes_peak", "noise"
 _EMPTY = "Nothing has been kept for backward yet. Run a forward pass with gradients enabled."
-_ADAM_STATES = 2
 _SHARE_WORTH_COMPRESSING = 0.25
-
-
-def local_bytes(tensors: Iterable[Tensor]) -> int:
-    """Of a sharded weight, only this process's part."""
-    made = (x for x in tensors if not nn.parameter.is_lazy(x))
-    parts = (x.to_local() if hasattr(x, "to_local") else x for x in made)
-    return sum(x.numel() * x.element_size() for x in parts)
 
 
 def _bytes_by_row(usage: Usage) -> dict[Row | None, Counter[str]]:
@@ -149,7 +141,7 @@ class Report:
         self.bytes_weights = local_bytes(weights)
         self.bytes_gradients = local_bytes(each for each in weights if each.requires_grad)
         # Of a plain step's memory, if the optimizer is Adam. None without a model.
-        others = self.bytes_weights + (1 + _ADAM_STATES) * self.bytes_gradients
+        others = self.bytes_weights + (1 + ADAM_STATES) * self.bytes_gradients
         self.activation_share = self.bytes_before / (self.bytes_before + others) if others else None
 
     def __repr__(self) -> str:
@@ -218,7 +210,7 @@ class Report:
         share = (
             f"Share: activations are {self.activation_share:.0%} of a plain step's memory, beside "
             f"{size(self.bytes_weights)} of weights and "
-            f"{size((1 + _ADAM_STATES) * self.bytes_gradients)} of gradients and Adam's state"
+            f"{size((1 + ADAM_STATES) * self.bytes_gradients)} of gradients and Adam's state"
         )
         advice = "At this batch size compression cannot help much: it shrinks only activations"
         return [share, advice] if self.activation_share < _SHARE_WORTH_COMPRESSING else [share]

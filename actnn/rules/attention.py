@@ -20,7 +20,13 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from actnn.codec.noise import is_capturing
 from actnn.rules import hazards, styles
 from actnn.rules.registry import COMPOSITES, rule_for
-from actnn.rules.rerun import autocast_type, gradients_of, under_autocast
+from actnn.rules.rerun import (
+    autocast_type,
+    default_generator,
+    drawing_again,
+    gradients_of,
+    under_autocast,
+)
 from actnn.rules.rule import Gradients, Operand, Rule
 from actnn.saved.reading import Reading
 from actnn.tape import Kind
@@ -35,11 +41,6 @@ _BACKENDS = {
 _KNOWN_DEVICES = "cpu", "cuda"
 # The choice of back end is process-wide, and autograd runs a thread for each device.
 _backend_lock = threading.Lock()
-
-
-def _generator(device: torch.device) -> torch.Generator:
-    is_cuda = device.type == "cuda"
-    return torch.cuda.default_generators[device.index] if is_cuda else torch.default_generator
 
 
 @functools.cache
@@ -59,7 +60,7 @@ def _forward(
 ) -> tuple[Tensor, Sequence[Any] | None]:
     if has_dropout and is_capturing(device):
         return run(), None
-    state = _generator(device).get_state() if has_dropout else None
+    state = default_generator(device).get_state() if has_dropout else None
     out = run()
     backend = _backend_behind(out) if device.type in _KNOWN_DEVICES else None
     # Another kernel would draw another dropout, and only the plain one has a second derivative.
@@ -74,13 +75,8 @@ def _as_before(
     with _backend_lock, sdpa_kernel(backend):
         if state is None:
             return attend(*tensors)
-        generator = _generator(tensors[0].device)
-        present = generator.get_state()
-        try:
-            generator.set_state(state.cpu())
+        with drawing_again(default_generator(tensors[0].device), state.cpu()):
             return attend(*tensors)
-        finally:
-            generator.set_state(present)
 
 
 def _backward(attend: Callable[..., Tensor], grad: Tensor, saved: Reading) -> Gradients:

@@ -5,7 +5,8 @@ All that its backward then reads comes from the same values, so whatever must ca
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -38,6 +39,24 @@ class Blank(NamedTuple):
 
 def autocast_type(device: torch.device) -> torch.dtype | None:
     return torch.get_autocast_dtype(device.type) if has_autocast(device) else None
+
+
+def default_generator(device: torch.device) -> torch.Generator:
+    """Of a CPU or a CUDA device."""
+    if device.type != "cuda":
+        return torch.default_generator
+    index = torch.cuda.current_device() if device.index is None else device.index
+    return torch.cuda.default_generators[index]
+
+
+@contextmanager
+def drawing_again(generator: torch.Generator, state: Tensor) -> Iterator[None]:
+    present = generator.get_state()
+    try:
+        generator.set_state(state)
+        yield
+    finally:
+        generator.set_state(present)
 
 
 def under_autocast(

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -54,7 +55,7 @@ from actnn.run.exact import kind_of
 from actnn.run.executor import Executor, Views
 from actnn.run.fills import STOPS, TAKES_A_NUMBER, may_add_fills
 from actnn.run.logits.finding import READERS
-from actnn.run.nodes import tensors_in
+from actnn.run.nodes import replaced, tensors_in
 from actnn.run.other_nodes import OtherNodes
 from actnn.run.readers import release
 from actnn.run.signatures import facts_of, flattened, pattern_of, rule_for_call
@@ -229,8 +230,7 @@ class Runner(TorchFunctionMode):
     ) -> Any:
         """In place of a plain subclass's, or its own code would run in our backward."""
         aliases: Aliases = {}
-        args = _plain((*args,), aliases)
-        kwargs = {name: _plain(x, aliases) for name, x in kwargs.items()}
+        args, kwargs = replaced(Tensor, partial(_plain, aliases), ((*args,), kwargs))
         if not aliases:  # they are in a container of another kind
             return self._leave(func, args, kwargs, out, "not covered by the rule")
         self.nodes.next = next_node_number()
@@ -442,10 +442,8 @@ class _Thread(threading.local):
 thread = _Thread()
 
 
-def _plain(x: Any, aliases: Aliases) -> Any:
-    if type(x) in (list, tuple):
-        return type(x)([_plain(each, aliases) for each in x])
-    if not isinstance(x, Tensor) or type(x) in ORDINARY_TYPES:
+def _plain(aliases: Aliases, x: Tensor) -> Tensor:
+    if type(x) in ORDINARY_TYPES:
         return x
     return aliases.setdefault(id(x), (x, x.as_subclass(Tensor)))[1]
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from actnn._torch.autograd import base_of, function_of
 from actnn._torch.dispatch import is_traced
 from actnn.tape import Role
 
+ADAM_STATES = 2  # each as large as the gradients
 _MOST_NODES = 256  # beside the leaves, of which one node may broadcast thousands
 _INPUT = "actnn_input_is_weight"
 # What comes out of these depends on the batch, even if no input but the weight needs a gradient.
@@ -19,6 +21,17 @@ _READS_DATA = ("Embedding", "Convolution", "Addmm", "Index", "Gather", "ScaledDo
 _ACTIVATION = Role.ACTIVATION
 _LEAF, _DATA, _PRODUCT, _FUNCTION, _OTHER = range(5)
 _sorts: dict[type, int] = {}  # of nodes, by their type
+
+
+def initialized(parameters: Iterable[Tensor]) -> list[Tensor]:
+    """Without those of a lazy module that has yet to run, which have no shape."""
+    return [x for x in parameters if not nn.parameter.is_lazy(x)]
+
+
+def local_bytes(parameters: Iterable[Tensor]) -> int:
+    """Of a sharded weight, only this process's part."""
+    parts = (x.to_local() if hasattr(x, "to_local") else x for x in initialized(parameters))
+    return sum(x.numel() * x.element_size() for x in parts)
 
 
 def _sort_of(node: Node) -> int:

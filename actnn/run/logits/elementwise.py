@@ -12,7 +12,8 @@ from torch import Tensor
 from actnn._torch.dispatch import is_ordinary
 from actnn.codec.layout import DTYPES
 from actnn.rules.registry import spellings
-from actnn.run.logits.following import derivatives, followed, handler_for
+from actnn.rules.rerun import gradients_of
+from actnn.run.logits.following import followed, handler_for
 from actnn.run.logits.gradients import Chained, Sum
 from actnn.run.logits.matrices import Broadcast, Elementwise, Matrix, cast
 from actnn.run.logits.stand_ins import StandIn
@@ -67,7 +68,7 @@ def _derivative(
 ) -> Tensor:
     inputs = [x.float() if x.is_floating_point() else x for x in operands]
     inputs[nth] = inputs[nth].to(grad.device).expand(grad.shape)
-    found = derivatives(function, inputs, [at == nth for at in range(len(inputs))], grad)[nth]
+    found = gradients_of(function, inputs, [at == nth for at in range(len(inputs))], grad)[nth]
     assert found is not None
     return found
 

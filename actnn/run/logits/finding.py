@@ -20,6 +20,7 @@ from actnn.codec.autocast import has_autocast
 from actnn.codec.geometry import geometry_of
 from actnn.codec.layout import DTYPES
 from actnn.rules.registry import spellings
+from actnn.rules.rerun import autocast_type
 from actnn.run.controller import Controller
 from actnn.run.logits import elementwise, losses  # noqa: F401  (registers the handlers)
 from actnn.run.logits.backward import backward_bytes, head_backward
@@ -30,7 +31,7 @@ from actnn.run.logits.places import Place
 from actnn.run.logits.stand_ins import StandIn, computing
 from actnn.run.peak import tracer
 from actnn.run.step import Step
-from actnn.run.weights import is_parameter
+from actnn.run.weights import initialized, is_parameter
 from actnn.run.witness import LAYERS
 from actnn.saved.reading import history_of
 
@@ -49,8 +50,9 @@ class Linear(NamedTuple):
 
 def widest_hidden_layer(model: nn.Module) -> int:
     """As far as its weights tell: what one of them takes in, another layer has made."""
-    made = (x for x in model.parameters() if not nn.parameter.is_lazy(x))
-    shapes = [x.shape for x in made if x.dim() >= 2 and x.is_floating_point()]
+    shapes = [
+        x.shape for x in initialized(model.parameters()) if x.dim() >= 2 and x.is_floating_point()
+    ]
     widest, outputs, hidden = max((x[0] for x in shapes), default=0), set(), 0
     for shape in shapes:  # an autoencoder takes in its widest before it makes it
         if shape[1] < widest or shape[1] in outputs:
@@ -131,8 +133,7 @@ class HeadFinder:
 
     def stand_in(self, call: Linear, step: Step, module: str) -> StandIn:
         x, weight, bias = call
-        is_cast = has_autocast(x.device)
-        dtype = torch.get_autocast_dtype(x.device.type) if is_cast else x.dtype
+        dtype = autocast_type(x.device) or x.dtype
         with torch_functions_off():
             with computing(x.device):
                 if _may_be_freed():

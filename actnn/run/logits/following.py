@@ -13,6 +13,7 @@ from actnn._torch.compiler import never_compiled
 from actnn._torch.dispatch import is_plain_gradient, torch_functions_off
 from actnn.codec.autocast import autocast_off
 from actnn.rules.registry import spellings
+from actnn.rules.rerun import gradients_of
 from actnn.rules.rule import Gradients
 from actnn.run.logits.gradients import Sum
 from actnn.run.logits.stand_ins import HANDLERS, LazyGradient, StandIn, lazy_sum
@@ -87,22 +88,6 @@ def _frozen(x: Tensor, needs_values: bool) -> Callable[[], Tensor]:
     return lambda: torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
 
-def derivatives(
-    function: Callable[..., Tensor], inputs: Sequence[Tensor], needs: Sequence[bool], grad: Tensor
-) -> Gradients:
-    """By PyTorch's own backward. They have a history if gradients are on."""
-    has_history = torch.is_grad_enabled()
-    inputs = [
-        x if has_history and x.requires_grad else x.detach().requires_grad_(need)
-        for x, need in zip(inputs, needs, strict=True)
-    ]
-    wanted = [x for x, need in zip(inputs, needs, strict=True) if need]
-    with torch.enable_grad():
-        out = function(*inputs)
-    found = iter(torch.autograd.grad(out, wanted, grad, create_graph=has_history))
-    return [next(found) if need else None for need in needs]
-
-
 def followed(
     result: _Tensor,
     inputs: Sequence[Tensor],
@@ -128,7 +113,7 @@ def followed(
         else:
             incoming = grad if is_plain_gradient(grad) and not torch.is_grad_enabled() else None
         if incoming is None:
-            return derivatives(function, [each() for each in frozen], needs, made_dense(grad))
+            return gradients_of(function, [each() for each in frozen], needs, made_dense(grad))
         found: Sequence[Any] = lazily(incoming, needs)
         for each, target in zip(found, targets, strict=True):
             if target and each is not None and each.read is None:

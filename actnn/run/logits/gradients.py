@@ -112,7 +112,7 @@ class Sum(Matrix):
     def masked(self) -> Sum:
         """The other rows are 0 times something, which may not be finite."""
         masked = copy.copy(self)
-        masked._is_masked = self.read is not None
+        masked._is_masked = True
         return masked
 
     def tile(self, tile: Tile) -> Tensor:

@@ -11,12 +11,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from actnn._torch.dispatch import is_ordinary, without_dispatch_modes
+from actnn.codec.geometry import geometry_of
 from actnn.codec.layout import DTYPES
 from actnn.run.logits.following import followed, handler_for, identical
 from actnn.run.logits.gradients import Chained, Sum
 from actnn.run.logits.matrices import Matrix, Window, cast
 from actnn.run.logits.places import Place
-from actnn.run.logits.stand_ins import StandIn, geometry_of
+from actnn.run.logits.stand_ins import StandIn, root_of
 from actnn.run.nodes import replaced, tensors_in
 
 INDEX_TYPES = torch.int32, torch.int64
@@ -50,8 +51,7 @@ def _view_of(x: StandIn, meta: Tensor, function: Callable[[Tensor], Tensor]) -> 
     if first + classes > width:
         return None
     place, steps = Place(matrix.height, memory.rows, (*shape,), axis), [s // width for s in strides]
-    count = matrix.height if memory.rows is None else len(memory.rows)
-    if place.count != count or not meta.as_strided(shape, steps, 0).is_contiguous():
+    if place.count != memory.height or not meta.as_strided(shape, steps, 0).is_contiguous():
         rows = place.numbers(x.device)
         rows = rows.as_strided(shape, steps, rows.storage_offset() + first_row)
         place = place._replace(rows=rows.contiguous().view(-1))
@@ -59,7 +59,7 @@ def _view_of(x: StandIn, meta: Tensor, function: Callable[[Tensor], Tensor]) -> 
         matrix = Window(matrix, matrix.height, first, classes, 0)
     view = StandIn.within(memory, matrix, place, geometry_of(meta))
     if torch.is_grad_enabled():
-        view.root = x if x.root is None else x.root
+        view.root = root_of(x)
     return _moved(view, x, function, first - int(x.storage_offset()) % width)
 
 
@@ -76,9 +76,8 @@ def _view(func: Any, x: Any = None, *args: Any, **kwargs: Any) -> Any:
     if tensors_in([args, kwargs]):
         return None
     with without_dispatch_modes():
-        rows = x.matrix.height if x.memory.rows is None else len(x.memory.rows)
-        memory = torch.empty(rows, x.memory.matrix.width, dtype=x.dtype, device="meta")
-        before = memory.as_strided(x.shape, x.stride(), x.storage_offset())
+        memory = torch.empty(x.memory.height, x.memory.matrix.width, dtype=x.dtype, device="meta")
+        before = geometry_of(x).of(memory)
         after = func(before, *args, **kwargs)
     if after is before:
         return x
@@ -87,10 +86,13 @@ def _view(func: Any, x: Any = None, *args: Any, **kwargs: Any) -> Any:
             return _view_of(x, after, lambda dense: func(dense, *args, **kwargs))
         copy = _contiguous(None, x)
         return None if copy is None else _view(func, copy, *args, **kwargs)
-    views = [
-        _view_of(x, each, partial(lambda nth, dense: func(dense, *args, **kwargs)[nth], nth))
-        for nth, each in enumerate(after)
-    ]
+
+    def piece(nth: int, dense: Tensor) -> Tensor:
+        """An alias, so that its node has this one result."""
+        alias: Tensor = func(dense, *args, **kwargs)[nth][...]
+        return alias
+
+    views = [_view_of(x, each, partial(piece, nth)) for nth, each in enumerate(after)]
     return None if any(each is None for each in views) else tuple(views)
 
 

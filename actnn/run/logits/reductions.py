@@ -45,9 +45,9 @@ def _arranged(x: StandIn, by_row: Tensor, dtype: torch.dtype, keepdim: bool = Tr
     return found.to(dtype, memory_format=torch.contiguous_format, copy=True)
 
 
-def _result_type(func: Any, x: StandIn, **options: Any) -> torch.dtype:
+def _result_type(func: Any, x: StandIn, *args: Any, **options: Any) -> torch.dtype:
     """Which autocast may have a say in."""
-    dtype: torch.dtype = func(emptied(x).view(0, 2), 1, **options).dtype
+    dtype: torch.dtype = func(emptied(x).view(0, 2), 1, *args, **options).dtype
     return dtype
 
 
@@ -88,7 +88,7 @@ def normalized(function: Callable[..., Tensor], x: StandIn, dtype: torch.dtype) 
 def _softmax(func: Any, input: Any, dim: Any = None, *args: Any, **options: Any) -> Any:
     if not _is_across_classes(input, dim) or "out" in options:
         return None
-    dtype = func(emptied(input).view(0, 2), 1, *args, **options).dtype
+    dtype = _result_type(func, input, *args, **options)
     function = F.log_softmax if "log" in func.__name__ else F.softmax
     return normalized(function, input, dtype) if dtype in DTYPES else None
 

@@ -17,6 +17,7 @@ from actnn._torch.checkpoints import is_outside_functions
 from actnn._torch.compiler import never_compiled
 from actnn._torch.dispatch import Wrapper, subclasses_off, torch_functions_off
 from actnn.codec.autocast import autocast_off
+from actnn.codec.geometry import geometry_of
 from actnn.rules.registry import spellings
 from actnn.run.calls import BACKWARD_CALLS, QUERIES, WATCHES, WRITES
 from actnn.run.logits.gradients import Sum
@@ -58,6 +59,10 @@ class Memory:
         self.matrix, self.rows = matrix, rows
         self.values: Tensor | None = None
         self.aliases: weakref.WeakValueDictionary[int, StandIn] = weakref.WeakValueDictionary()
+
+    @property
+    def height(self) -> int:
+        return self.matrix.height if self.rows is None else len(self.rows)
 
     def whole(self, operator: str) -> Tensor:
         if self.values is None:
@@ -124,7 +129,7 @@ class StandIn(Wrapper):
         memory = self.memory
         if (values := memory.whole(operator)).dtype is not self.dtype:  # as a gradient's may be
             values = memory.values = values.to(self.dtype)
-        return _view_like(self, values)
+        return geometry_of(self).of(values)
 
     def dense(self, operator: str) -> Tensor:
         """The real tensor. Its gradient comes back through the stand-in, and so meets its hooks."""
@@ -133,12 +138,12 @@ class StandIn(Wrapper):
             with computing(self.device), torch.enable_grad():
                 dense = _Whole.apply(self, operator)
             self._dense = dense, history
-            _root_of(self)._handed_out.append((dense, dense.grad_fn))
+            root_of(self)._handed_out.append((dense, dense.grad_fn))
         return self._dense[0]
 
     def catch_up(self) -> None:
         """Gives it and its aliases the history of whatever has been written to their values."""
-        root = _root_of(self)
+        root = root_of(self)
         written = [x for x, node in root._handed_out if x.grad_fn is not node]
         if not written:
             return
@@ -152,10 +157,10 @@ class StandIn(Wrapper):
             whole = root.dense("")
             for x in written:
                 if x is not whole:
-                    _view_like(x, whole).copy_(x)
+                    geometry_of(x).of(whole).copy_(x)
             for alias in [*self.memory.aliases.values()]:
-                if _root_of(alias) is root:
-                    alias.take_history(_view_like(alias, whole))
+                if root_of(alias) is root:
+                    alias.take_history(geometry_of(alias).of(whole))
         root._handed_out = [(x, x.grad_fn) for x, _ in root._handed_out]
 
     def take_history(self, other: Tensor) -> None:
@@ -243,16 +248,8 @@ class _Overwritten(torch.autograd.Function):
         return None, grad
 
 
-def _root_of(x: StandIn) -> StandIn:
+def root_of(x: StandIn) -> StandIn:
     return x if x.root is None else x.root
-
-
-def _view_like(x: Tensor, base: Tensor) -> Tensor:
-    return base.as_strided(*geometry_of(x))
-
-
-def geometry_of(x: Tensor) -> tuple[Sequence[int], Sequence[int], Any]:
-    return x.shape, x.stride(), x.storage_offset()
 
 
 def _is_plain_attribute(func: Any) -> bool:
@@ -292,7 +289,7 @@ def _call_whole(func: Any, args: Sequence[Any], kwargs: Any, ours: list[StandIn]
 
     def dense(x: StandIn) -> Tensor:
         if x is target and x.root is not None:  # a real view, so that autograd follows the write
-            found = _view_like(x, x.root.dense(name))
+            found = geometry_of(x).of(x.root.dense(name))
         else:
             found = x.dense(name)
         originals[id(found)] = x

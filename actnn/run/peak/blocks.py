@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 from torch import nn
 
+from actnn.run.weights import initialized
+
 _CONVOLUTIONS = nn.Conv2d, nn.Conv3d
 _LEAST_SHARE_OF_A_STAGE = 0.6
 
@@ -20,7 +22,7 @@ class Block(NamedTuple):
 
 
 def _elements(module: nn.Module) -> int:
-    return sum(x.numel() for x in module.parameters() if not nn.parameter.is_lazy(x))
+    return sum(x.numel() for x in initialized(module.parameters()))
 
 
 def _is_series(module: nn.Module) -> bool:
@@ -52,8 +54,6 @@ def described(block: nn.Module) -> Block:
     wrappers = (fsdp.FSDPModule, fsdp.FullyShardedDataParallel) if fsdp else ()
     is_split = any(isinstance(x, wrappers) or hasattr(x, "_hf_hook") for x in inside)
     is_split |= any(hasattr(x, "ds_id") for x in block.parameters())
-    trained = [
-        (*x.shape, x.requires_grad) for x in block.parameters() if not nn.parameter.is_lazy(x)
-    ]
+    trained = [(*x.shape, x.requires_grad) for x in initialized(block.parameters())]
     kind = f"{type(block).__name__} {zlib.crc32(repr(trained).encode())}"
     return Block(kind, not is_split, any(isinstance(x, _CONVOLUTIONS) for x in inside))

@@ -20,11 +20,11 @@ from actnn.plan.peak import Option
 from actnn.run.controller import Controller
 from actnn.run.peak.blocks import blocks_in
 from actnn.run.peak.forecasts import Forecasts, Profile
+from actnn.run.weights import ADAM_STATES, local_bytes
 
 AUTO = "auto"
 USABLE = 0.97  # the rest is for the allocator's rounding, and for errors of the model
 _UNFRAGMENTED = 0.9
-_OPTIMIZER_STATES = 2  # as Adam's
 _LEEWAY = 1.05  # another budget is traced in other ways, which tells slightly other figures
 _MOST_PLANS = 64
 
@@ -40,9 +40,7 @@ def free_bytes(device: torch.device) -> int:
 
 def _automatic_limit(model: nn.Module, device: torch.device) -> int:
     trained = [x for x in model.parameters() if x.requires_grad]
-    local = [x.to_local() if hasattr(x, "to_local") else x for x in trained]
-    copies = (_OPTIMIZER_STATES + (x.grad is None) for x in trained)
-    to_come = sum(count * x.nbytes for count, x in zip(copies, local, strict=True))
+    to_come = ADAM_STATES * local_bytes(trained) + local_bytes(x for x in trained if x.grad is None)
     return max(1, round(_UNFRAGMENTED * (free_bytes(device) - to_come)))
 
 

@@ -30,6 +30,7 @@ from actnn.run.peak.recording import Recording
 from actnn.run.peak.tracer import Tracer
 from actnn.run.runner import Runner
 from actnn.run.step import Step
+from actnn.run.weights import initialized
 from actnn.saved.entry import Entry, sizes_of
 from actnn.saved.offloading import UNDER_WAY
 
@@ -120,7 +121,7 @@ class Pass:
         return max(0.0, self._room - others - max(packed, default=0))
 
     def _be_cautious(self) -> None:
-        weights = [x for x in self._model.parameters() if not nn.parameter.is_lazy(x)]
+        weights = initialized(self._model.parameters())
         classes = max((len(x) for x in weights if x.dim() == 2), default=0)
         self._plan = None
         self._caution = Caution(

@@ -23,6 +23,7 @@ from actnn._torch.dispatch import (
 )
 from actnn.codec.noise import is_capturing
 from actnn.plan.kernels import KINKS, PRODUCTS, replays_flags
+from actnn.rules.rerun import default_generator
 from actnn.run.activations import ByStorage
 from actnn.run.nodes import replaced, tensors_in
 from actnn.run.peak.calls import is_opaque, name_of, written_by
@@ -62,10 +63,7 @@ def _generator(kwargs: dict[str, Any], tensors: Sequence[Tensor]) -> torch.Gener
     device = kwargs.get("device") or (tensors[0].device if tensors else torch.device("cpu"))
     if device.type not in ("cpu", "cuda") or is_capturing(device):
         return None
-    if (given := kwargs.get("generator")) is not None or device.type == "cpu":
-        return given or torch.default_generator
-    index = torch.cuda.current_device() if device.index is None else device.index
-    return torch.cuda.default_generators[index]
+    return kwargs.get("generator") or default_generator(device)
 
 
 class Recording(DispatchMode):
@@ -243,7 +241,7 @@ class Recording(DispatchMode):
             self._calls += 1
             size = x.untyped_storage().nbytes() // x.element_size()
             arguments = ([size],), {"dtype": x.dtype, "device": x.device}
-            call = Call(self._calls, _ZEROS if is_zero else _EMPTY, arguments, [], [], [], None)
+            call = Call(self._calls, _ZEROS if is_zero else _EMPTY, arguments, [], [], [])
             call.outputs.append(self._add(call, x, version_of(x)))
             self._values[weakref.ref(x.untyped_storage())].is_blank = True
         return x

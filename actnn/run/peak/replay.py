@@ -6,7 +6,7 @@ import math
 import weakref
 from collections import Counter
 from collections.abc import Callable
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +16,7 @@ from actnn._torch.autograd import after_backward_pass, backward_pass_id, retains
 from actnn._torch.dispatch import torch_functions_off
 from actnn.codec.autocast import autocast_off
 from actnn.plan.kernels import CHEAP, LONGEST_CHEAP_CHAIN
+from actnn.rules.rerun import drawing_again
 from actnn.run.nodes import replaced, tensors_in
 from actnn.run.peak.calls import name_of
 
@@ -80,16 +81,6 @@ class Call(NamedTuple):
     outputs: list[Callable[[], Value | None]]  # for each result, then for each of `written`
     random_state: tuple[torch.Generator, Tensor] | None = None
     has_gradients: bool = False  # some kernels make what their backward needs only then
-
-
-@contextmanager
-def _drawing_again(generator: torch.Generator, state: Tensor) -> Any:
-    present = generator.get_state()
-    try:
-        generator.set_state(state)
-        yield
-    finally:
-        generator.set_state(present)
 
 
 class Replay:
@@ -176,7 +167,7 @@ def _run(
         View, lambda x: own[x.value].detach().as_strided(*x.geometry), call.arguments
     )
     with (
-        _drawing_again(*call.random_state) if call.random_state else nullcontext(),
+        drawing_again(*call.random_state) if call.random_state else nullcontext(),
         torch.set_grad_enabled(call.has_gradients),
     ):
         results = tensors_in([call.function(*args, **kwargs)])
