@@ -11,6 +11,8 @@ from measuring import step_memory
 from small_models import Transformer, gradients
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Replicate
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
 import actnn
@@ -99,6 +101,19 @@ def check_lazy_logits(rank, wrap):
         torch.testing.assert_close(found.grad, exact.grad, rtol=1e-4, atol=1e-7)
 
 
+def check_sharded_head():
+    """By tensor parallelism. The head is left alone."""
+    found = []
+    for line in (lambda model: model, partial(actnn.compress, lazy_logits=True, exclude="body")):
+        torch.manual_seed(0)
+        model, plan = LanguageModel(), {"blocks.0": ColwiseParallel(output_layouts=Replicate())}
+        model = line(parallelize_module(model, init_device_mesh("cpu", (2,)), plan))
+        model(torch.randn(256, 32))["logits"].logsumexp(-1).sum().backward()
+        found.append(model.body.weight.grad)
+    assert torch.equal(*found)
+    assert "no head was found" in str(actnn.report(model))
+
+
 def check_peak_budget(rank, wrap):
     """A replay reads weights that FSDP2 has freed in between."""
     torch.manual_seed(0)
@@ -120,6 +135,7 @@ def run_rank(rank, folder):
         check_compiled(rank)
         check_lazy_logits(rank, partial(DistributedDataParallel, find_unused_parameters=True))
         check_lazy_logits(rank, sharded)
+        check_sharded_head()
         for wrap in (DistributedDataParallel, sharded):
             check_peak_budget(rank, wrap)
             for compress_first in (True, False):

@@ -266,6 +266,19 @@ def test_lazy_logits_in_trainers(make, options, has_own_head, folder):
     assert "computed whole" not in str(actnn.report(model))
 
 
+def test_lazy_logits_leave_generation_and_a_quantized_head_alone():
+    plain, model = llama(WORDS, 1), compress(llama(WORDS, 1), lazy_logits=True)
+    assert type(model(TOKENS[:8]).logits) is not torch.Tensor
+    options = {"max_new_tokens": 2, "output_logits": True, "return_dict_in_generate": True}
+    found, expected = (m.generate(TOKENS[:8], **options).logits for m in (model, plain))
+    assert {type(x) for x in found} == {torch.Tensor}
+    assert all(map(torch.equal, found, expected))
+    bitsandbytes = pytest.importorskip("bitsandbytes")
+    model.lm_head = bitsandbytes.nn.Linear4bit(64, WORDS, False, quant_type="nf4").to("cpu")
+    assert type(model(TOKENS[:8]).logits) is torch.Tensor
+    assert "no head was found" in str(actnn.report(model))
+
+
 def test_a_diffusers_unet_with_lora(folder):
     diffusers = pytest.importorskip("diffusers")
     noise, text = torch.randn(2, 4, 16, 16), torch.randn(2, 16, 32)
