@@ -311,7 +311,7 @@ class _Member:
                 return self.run(module, forward, args, kwargs, is_inside=True)
 
             if not current.is_block(module):
-                return call()
+                return current.run_inside(call, args, kwargs)
             return current.run_block(self.place, module, call, args, kwargs)
         begun: list[passes.Pass] = []
 

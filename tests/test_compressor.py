@@ -109,7 +109,7 @@ def test_the_report_is_a_table_and_plain_data(model, batch):
     assert "Nothing has been kept" in str(
         actnn.report(actnn.compress(model, bits=3, adaptive=False))
     )
-    model.head.append(nn.Softsign())
+    model.blocks.append(nn.Softsign())
     model(batch)
     report = actnn.report(model)
     first = report.rows[0]
@@ -120,11 +120,8 @@ def test_the_report_is_a_table_and_plain_data(model, batch):
         3,
     ]
     assert first["bytes_before"] == batch.nbytes
-    assert [report.rows[-1][key] for key in ("module", "kept", "reason")] == [
-        "head.3",
-        "exact",
-        "no rule",
-    ]
+    left = {(row["module"], row["kept"]) for row in report.rows if row["reason"] == "no rule"}
+    assert left == {(f"blocks.{len(model.blocks) - 1}", "exact")}
     for word in ("blocks.1.norm", "8x8x30x30", "derived", "mask", "Total:", "(no rule)"):
         assert word in str(report)
     model(batch)

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import actnn
 from actnn.run.nodes import tensors_in
-from actnn.run.peak.calls import written_by
+from actnn.run.replay.calls import written_by
 from actnn.saved import offloading
 
 

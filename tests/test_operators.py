@@ -10,6 +10,7 @@ from operator_cases import CASES
 
 from actnn.codec.format import EXACT, Format
 from actnn.rules.registry import RULES
+from actnn.run import runner
 from actnn.run.controller import Controller
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'", "ignore:Sparse CSR")
@@ -99,6 +100,7 @@ def needs_a_rule(case):
 
 @pytest.mark.parametrize("family", sorted(set(map(family_of, RULES.values()))))
 def test_without_a_family_of_rules_each_of_its_cases_fails(family, monkeypatch):
+    monkeypatch.setattr(runner, "is_torch_operator", lambda _: False)  # the rule for all others
     for function, registered in list(RULES.items()):
         if family_of(registered) == family:
             monkeypatch.delitem(RULES, function)

@@ -1,6 +1,7 @@
 """`peak_budget`: the solver, the peak of real steps, and what a replay must repeat or must not."""
 
 import copy
+import dataclasses
 import gc
 import itertools
 import json
@@ -9,6 +10,7 @@ import random
 import re
 from functools import partial
 from types import SimpleNamespace
+from weakref import ref
 
 import pytest
 import torch
@@ -23,9 +25,11 @@ from torch.utils.checkpoint import checkpoint
 import actnn
 from actnn.__main__ import main
 from actnn.plan import peak
+from actnn.plan.footprints import Footprint, Replaying
 from actnn.plan.peak import Option, Way
 from actnn.run.peak import budget as budgets
 from actnn.run.peak.caution import Caution
+from actnn.saved.entry import Size
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -200,6 +204,21 @@ def test_options(monkeypatch):
     ]:
         with pytest.raises(ValueError, match=message):
             actnn.compress(plain, **options)
+
+
+def test_offloading_is_chosen_where_memory_is_short_and_the_bus_hides_it():
+    replays, sizes = [Replaying(0, 0.0)], {"x": Size(2**20, 2)}
+    blank = dict.fromkeys((each.name for each in dataclasses.fields(Footprint)), 0)
+    block = Footprint(**blank | {"packed": sizes, "replays": replays, "keep_held": 2**21})
+    block = dataclasses.replace(block, keep_peak=2**21, plain_seconds=3e-3, bus_seconds=1e-9)
+
+    def plan(block, limit):
+        found = peak.quickest([block.options(lambda _: 4)] * 8, limit)
+        return sum(x.offloads for x in found), round(1e3 * sum(x.seconds for x in found), 1)
+
+    assert plan(block, 2**25) == (0, 0)
+    assert plan(block, 2**21) == (5, 0)  # the last three fit
+    assert plan(dataclasses.replace(block, plain_seconds=0), 2**21) == (5, 5.5)
 
 
 def call(block, x):
@@ -455,6 +474,88 @@ def test_an_input_that_a_block_overwrites_is_copied_and_a_later_write_raises(rep
         ours[1].a.bias.add_(1)
     with pytest.raises(RuntimeError, match="actnn recomputes 1 from a tensor of shape"):
         loss.backward()
+
+
+class Gated(nn.Module):
+    def __init__(self, inside):
+        super().__init__()
+        self.norm, self.up, self.down = nn.LayerNorm(32), nn.Linear(32, 512), nn.Linear(256, 32)
+        self.inside = inside
+
+    def forward(self, x):
+        gate, value = self.up(self.norm(x)).chunk(2, -1)
+        return self.down(self.inside(F.silu(gate)) * value)
+
+
+class Residual(nn.Module):
+    def __init__(self, inside):
+        super().__init__()
+        self.mix, self.mlp = nn.Linear(32, 32), Gated(inside)
+
+    def forward(self, x):
+        return x + self.mlp(self.mix(x))
+
+
+class Reversed(torch.autograd.Function):
+    forward = staticmethod(lambda _, x: x.view_as(x))
+    backward = staticmethod(lambda _, grad: -grad)
+
+
+def hooked(h):
+    h.register_hook(torch.neg)
+    return h
+
+
+INSIDE = {
+    "nothing": (lambda h: h, True),
+    "a norm of rows": (lambda h: h / (h.square().mean(-1, keepdim=True) + 1).detach(), True),
+    "a mean of rows": (lambda h: h - h.mean(1, keepdim=True), False),
+    "rows in another order": (lambda h: h.transpose(0, 1).reshape(h.shape), False),
+    "positions": (lambda h: h * torch.arange(h.shape[1])[:, None], False),
+    "dropout": (lambda h: F.dropout(h, 0.5), False),
+    "a Function": (Reversed.apply, False),
+    "a hook": (hooked, False),
+}
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("name", INSIDE)
+def test_only_what_is_row_wise_runs_its_backward_in_slices(name, replaying):
+    inside, is_row_wise = INSIDE[name]
+    plain = nn.Sequential(nn.Linear(32, 32), *(Residual(inside) for _ in range(3)))
+    ours, x, found = replaying(copy.deepcopy(plain)), torch.randn(3, 343, 32), []
+    for model in (ours, plain):
+        rows = []
+        model[2].mlp.up.weight.register_hook(lambda grad, rows=rows: rows.append(1))
+        model[2].mlp.register_forward_hook(lambda *call, rows=rows: rows.append(call[2].grad_fn))
+        torch.manual_seed(0)
+        model(x).square().mean().backward()
+        assert ("Sliced" in rows[0].name(), rows[1:]) == (is_row_wise and model is ours, [1])
+        found.append(torch.cat([p.grad.flatten() for p in model.parameters()]))
+    assert decibels(*found) > 110
+
+
+@pytest.mark.cpu
+def test_slices_lower_the_least_peak_and_serve_autocast_and_second_derivatives(replaying):
+    plain = nn.Sequential(nn.Linear(32, 32), *(Residual(torch.tanh) for _ in range(3)))
+    x, found = torch.randn(4096, 32), []
+    wide = 4096 * 256 * 4  # the forward has four at once, and the whole backward more than seven
+    model = budgeted(plain, 5.5 * wide, max_noise=0)
+    peaks = [step_memory(lambda: model(x).square().mean()).peak for _ in range(3)]
+    assert max(peaks) <= 5.5 * wide
+    assert actnn.report(model).step_peak == pytest.approx(peaks[-1], rel=0.05)
+    inputs = []
+    model[2].register_forward_pre_hook(lambda _, xs: inputs.append(ref(xs[0].untyped_storage())))
+    (loss := model(x).square().mean()).backward()
+    assert inputs[0]() is None  # though the loss is still there
+    for model in (replaying(copy.deepcopy(plain)), plain):
+        weight = model[1].mlp.up.weight
+        first = torch.autograd.grad(model(x).square().mean(), weight, create_graph=True)[0]
+        with torch.autocast("cpu", torch.bfloat16):
+            loss = model(x).square().mean()
+        found.append([torch.autograd.grad(y, weight)[0] for y in (first.square().sum(), loss)])
+    assert decibels(found[0][0], found[1][0]) > 100
+    assert decibels(found[0][1], found[1][1]) > 45
 
 
 def test_routing_is_kept_when_the_input_is_packed(monkeypatch):

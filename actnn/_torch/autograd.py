@@ -42,6 +42,7 @@ private("_C._FunctionBase._input_metadata", MEASURING)
 SYNC_BATCH_NORM = private("nn.modules._functions.SyncBatchNorm", features.SYNC_BATCH_NORM)
 
 version_of: Callable[[Tensor], int] = attrgetter("_version")
+viewed_by: Callable[[Tensor], Tensor | None] = attrgetter("_base")
 # Counts up within a thread, in the order in which nodes were made.
 node_number: Callable[[Node], int] = methodcaller("_sequence_nr")
 

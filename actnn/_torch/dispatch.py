@@ -77,6 +77,12 @@ class DispatchMode(_Mode):  # type: ignore[misc]
 
 
 @functools.cache
+def kernel_name(operator: Any) -> str:
+    """The same for its overloads and its in-place form."""
+    return str(operator.overloadpacket.__name__).strip("_")
+
+
+@functools.cache
 def written_arguments(operator: Any) -> list[tuple[int, str]]:
     """The positions and names of those that it overwrites."""
     arguments = enumerate(operator._schema.arguments)

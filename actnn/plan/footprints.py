@@ -7,13 +7,15 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from actnn.codec.format import EXACT
-from actnn.plan.peak import Option, Way
+from actnn.plan.peak import Option, Thrift, Way
 from actnn.saved.entry import Size
+from actnn.saved.offloading import UNDER_WAY
 
 Width = Callable[[str], int]  # of the tensor with that key
 INPUT = "recompute"  # the operator in the key of a block's packed input
 _SLOWER_FROM_PACKED = 1.02  # and noisier, so it is chosen only for its memory
 _MARGIN = 0.12  # a rule may have temporaries of its own, and so may a measurement
+_FORWARD_SHARE = 1 / 3  # of a plain step
 _TABLES = 1.02  # a format's vectors for rows and columns
 
 
@@ -38,11 +40,11 @@ class Footprint:
     pack_work: int
     pack_seconds: float
     recompute_held: int
-    full_replay: Replaying
-    lean_replay: Replaying
+    replays: list[Replaying]  # at each `Thrift` that is known to be possible
     may_recompute: bool
     input_sizes: dict[str, Size]  # of those that may be packed, by their keys
     plain_seconds: float
+    bus_seconds: float  # for each byte that it may offload; 0 if it may not
 
     def pack_held(self, width: Width) -> int:
         if self.packed is None:
@@ -53,33 +55,53 @@ class Footprint:
     def options(self, width: Width, may_keep: bool = True) -> list[Option]:
         held = self.pack_held(width)
         if self.is_checkpointed:
-            held = self.recompute_held if self.packed is None else held
-            peak = self.full_replay.peak + max(0, held - self.recompute_held)
-            return [Option(Way.PACK, held, peak, self.full_replay.seconds)]
+            held, replay = self.recompute_held if self.packed is None else held, self.replays[0]
+            peak = replay.peak + max(0, held - self.recompute_held)
+            return [Option(Way.PACK, held, peak, replay.seconds)]
         margin = 0 if self.has_logits else round(_MARGIN * self.pack_work)
         peak = held + self.pack_work + margin
         # Even where packing is free, PyTorch's own way has no noise.
         found = [Option(Way.PACK, held, peak, self.pack_seconds + 1e-9, margin=margin)]
+        found += self._offloaded(found[0], self.packed or {}, width)
         if may_keep:
             found.append(Option(Way.KEEP, self.keep_held, self.keep_peak, 0.0, self.keep_output))
-        if self.may_recompute:
-            found += self._replays(width, is_lean=False) + self._replays(width, is_lean=True)
+        for thrift, replay in zip(Thrift, self.replays if self.may_recompute else (), strict=False):
+            found += self._recomputed(thrift, replay, width)
         return found
 
-    def _replays(self, width: Width, is_lean: bool) -> list[Option]:
-        held, (peak, seconds) = (
-            self.recompute_held,
-            self.lean_replay if is_lean else self.full_replay,
-        )
-        found = [Option(Way.RECOMPUTE, held, peak, seconds + 1e-9, 0, is_lean)]
+    def _recomputed(self, thrift: Thrift, replay: Replaying, width: Width) -> list[Option]:
+        held, (peak, seconds) = self.recompute_held, replay
+        found = [Option(Way.RECOMPUTE, held, peak, seconds + 1e-9, 0, thrift)]
         widths = [*map(width, self.input_sizes)]
         if widths and EXACT not in widths:
             pairs = zip(self.input_sizes.values(), widths, strict=True)
             packed = round(_TABLES * sum(size.bytes_at(bits) for size, bits in pairs))
             held += packed - sum(x.elements * x.itemsize for x in self.input_sizes.values())
             seconds = _SLOWER_FROM_PACKED * seconds + 2e-9
-            found.append(Option(Way.RECOMPUTE_PACKED, held, peak + packed, seconds, 0, is_lean))
+            found.append(Option(Way.RECOMPUTE_PACKED, held, peak + packed, seconds, 0, thrift))
+            found += self._offloaded(found[-1], self.input_sizes, width)
         return found
+
+    def _offloaded(self, option: Option, sizes: dict[str, Size], width: Width) -> list[Option]:
+        """The copies cost what the stretch's forward and its backward are too short to hide."""
+        if not (self.bus_seconds and sizes):
+            return []
+        sent = [round(size.bytes_at(width(key))) for key, size in sizes.items()]
+        forward = _FORWARD_SHARE * self.plain_seconds
+        beside = forward, self.plain_seconds - forward + option.seconds
+        waits = sum(max(0.0, sum(sent) * self.bus_seconds - each) for each in beside)
+        held, peak = option.held - sum(sent), option.peak + UNDER_WAY * max(sent)
+        seconds = option.seconds + waits + 1e-9
+        return [option._replace(held=held, peak=peak, seconds=seconds, offloads=True)]
+
+
+def _with_slices(own: Footprint, model: Footprint) -> Footprint:
+    """Only a trace of a replayed block shows what can be sliced."""
+    if len(own.replays) >= len(model.replays):
+        return own
+    lean, (theirs, sliced) = own.replays[-1], model.replays[-2:]
+    peak = sliced.peak + max(0, lean.peak - theirs.peak)
+    return replace(own, replays=[*own.replays, Replaying(peak, sliced.seconds)])
 
 
 def refined(new: Footprint, old: Footprint | None) -> Footprint:
@@ -88,15 +110,20 @@ def refined(new: Footprint, old: Footprint | None) -> Footprint:
         return new
     packed, other = (new, old) if new.packed is not None else (old, new)
     return replace(
-        other, packed=packed.packed, pack_other=packed.pack_other, pack_work=packed.pack_work
+        _with_slices(other, packed),
+        packed=packed.packed,
+        pack_other=packed.pack_other,
+        pack_work=packed.pack_work,
     )
 
 
 def completed(footprints: Sequence[Footprint]) -> list[Footprint]:
-    """A block that has not been seen packed would pack what one like it has packed."""
+    """A block that has not been seen packed or sliced would do as one like it has."""
     models = {x.kind: x for x in footprints if x.kind and x.packed is not None}
+    sliced = {x.kind: x for x in footprints if len(x.replays) == len(Thrift)}
     found = []
     for each in footprints:
+        each = _with_slices(each, sliced.get(each.kind, each))
         if each.packed is None and (model := models.get(each.kind)) and model.packed is not None:
             old, new = (x.name.partition("#")[0] for x in (model, each))
             packed = {new + key.removeprefix(old): size for key, size in model.packed.items()}

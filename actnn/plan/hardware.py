@@ -1,4 +1,4 @@
-"""The cost model: four figures for each kind of hardware. They are nominal, not measured."""
+"""The cost model: five figures for each kind of hardware. They are nominal, not measured."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ class Hardware(NamedTuple):
     product_rate: float  # operations a second, in the usual type for training
     launch_seconds: float  # of the shortest kernel
     host_seconds: float  # of the Python that starts one
+    bus_rate: float  # bytes a second to the host, or back
 
     def passes_of_product(self, flops: float) -> float:
         """Its time in passes that read and write its result, given its flops for each byte."""
@@ -30,25 +31,28 @@ class Hardware(NamedTuple):
         return max(LEAST_SLICE_BYTES, round(seconds * self.bandwidth))
 
 
-def _gpu(terabytes: float, teraflops: float) -> Hardware:
+def _gpu(terabytes: float, teraflops: float, pcie: int) -> Hardware:
     """From a data sheet, of which kernels reach about five sixths and products two thirds."""
-    return Hardware(terabytes * 1e12 * 5 / 6, teraflops * 1e12 * 2 / 3, 3e-6, 9e-6)
+    bus_rate = 16e9 * 2 ** (pcie - 3)  # sixteen lanes of that generation
+    return Hardware(
+        terabytes * 1e12 * 5 / 6, teraflops * 1e12 * 2 / 3, 3e-6, 9e-6, bus_rate * 5 / 6
+    )
 
 
 PRESETS = {
-    "cpu": Hardware(20e9, 100e9, 0.0, 0.0),
-    "t4": _gpu(0.32, 65),
-    "v100": _gpu(0.9, 125),
-    "a10": _gpu(0.6, 125),
-    "a100": _gpu(2.0, 312),
-    "l4": _gpu(0.3, 121),
-    "l40s": _gpu(0.86, 362),
-    "h100": _gpu(3.35, 989),
-    "h200": _gpu(4.8, 989),
-    "b200": _gpu(8.0, 2250),
-    "rtx3090": _gpu(0.94, 71),
-    "rtx4090": _gpu(1.0, 165),
-    "rtx5090": _gpu(1.8, 210),
+    "cpu": Hardware(20e9, 100e9, 0.0, 0.0, 20e9),
+    "t4": _gpu(0.32, 65, 3),
+    "v100": _gpu(0.9, 125, 3),
+    "a10": _gpu(0.6, 125, 4),
+    "a100": _gpu(2.0, 312, 4),
+    "l4": _gpu(0.3, 121, 4),
+    "l40s": _gpu(0.86, 362, 4),
+    "h100": _gpu(3.35, 989, 5),
+    "h200": _gpu(4.8, 989, 5),
+    "b200": _gpu(8.0, 2250, 5),
+    "rtx3090": _gpu(0.94, 71, 4),
+    "rtx4090": _gpu(1.0, 165, 4),
+    "rtx5090": _gpu(1.8, 210, 5),
 }
 _UNKNOWN_ACCELERATOR = "a100"
 

@@ -27,6 +27,7 @@ _TEMPORARIES = {"pow": 2, "div": 2, "rsqrt": 2, "erf": 3}  # each as large as th
 # A lean replay does not hold their results, if it holds what a few of them make those from.
 CHEAP = _names("to_copy clone add sub mul div pow gelu silu sigmoid tanh relu native_layer_norm")
 LONGEST_CHEAP_CHAIN = 4
+SLICES = 4  # of a row-wise backward, which then needs less than its own forward
 # A little noise before these changes their backward by much.
 KINKS = _names("relu leaky_relu hardtanh threshold max_pool2d_with_indices round floor sign")
 
@@ -34,6 +35,12 @@ KINKS = _names("relu leaky_relu hardtanh threshold max_pool2d_with_indices round
 def replays_flags(name: str) -> bool:
     """Any other kernel's are kept. These are large, and route nothing."""
     return any(word in name for word in ("dropout", "pool", "rnn"))
+
+
+def is_costly(name: str) -> bool:
+    """Beside the product or the convolution that reads its result."""
+    is_algebra = name.startswith("linalg") and name != "linalg_vector_norm"
+    return is_algebra or any(word in name for word in ("convolution", "attention", "rnn", "solve"))
 
 
 def is_attention(kernel: Kernel) -> bool:

@@ -5,12 +5,13 @@ from __future__ import annotations
 import bisect
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from itertools import accumulate
 
 from actnn.plan import kernels
 from actnn.plan.footprints import INPUT, Footprint, Replaying
 from actnn.plan.hardware import Hardware
+from actnn.plan.kernels import SLICES
 from actnn.plan.peak import Way
 from actnn.plan.trace import Buffer, Kernel, Stretch, Trace
 from actnn.saved.entry import Size
@@ -138,13 +139,17 @@ class Liveness:
         return {x: each for x, each in found.items() if each < math.inf}
 
     def _backward_peak(
-        self, held: dict[Buffer, int], numbers: range, rebuilt: Collection[Buffer] = ()
+        self,
+        held: dict[Buffer, int],
+        numbers: range,
+        rebuilt: Collection[Buffer] = (),
+        but: Sequence[range] = (),
     ) -> int:
         """`held` has the first kernel that saves each. One that is `rebuilt` serves one kernel."""
         spans = ((at, numbers.stop, x.nbytes) for x, at in held.items() if x not in rebuilt)
         peak = self._gradients[numbers[-1]]
         for number, alive in zip(numbers, _alive(spans, numbers), strict=True):
-            if self._has_backward[number]:
+            if self._has_backward[number] and not any(number in part for part in but):
                 kernel = self._trace.kernels[number]
                 own = _bytes({x for x in kernels.saved_by(kernel) if x in rebuilt})
                 peak = max(peak, self._gradients[number] + alive + own + self._made_by(kernel))
@@ -187,7 +192,6 @@ class Liveness:
         theirs = {x for x in survivors - ours if x.itemsize}
         kept = (owned & saved.keys()) | (survivors if way is Way.KEEP else theirs) | shared
         outputs = {x for x in saved if x.born in numbers} - owned
-        replayed = self._replayed(saved, numbers)
         if way in (Way.KEEP, Way.PACK):
             opaque = {x for kernel in own if kernel.is_opaque for x in kernel.outputs}
             flags = {x for each in own if kernels.replays_flags(each.name) for x in each.outputs}
@@ -205,15 +209,8 @@ class Liveness:
         held = {x: saved.get(x, 0) for x in kept | outputs}
         keep_backward = self._backward_peak(held, numbers)
 
-        def replaying(cheap: dict[Buffer, float]) -> Replaying:
-            replay = self._replay_bytes(replayed, saved.keys() - cheap.keys(), numbers)
-            peaks = (
-                max(forward) + other_roots,
-                replay + _bytes(inputs) + self._gradients[numbers[-1]],
-                self._backward_peak(held | dict.fromkeys(inputs, 0), numbers, cheap),
-            )
-            seconds = sum(trace.kernels[number].seconds for number in replayed)
-            return Replaying(max(peaks) + unlisted, seconds + sum(cheap.values()))
+        replays = self._replays(stretch, numbers, saved, held | dict.fromkeys(inputs, 0), inputs)
+        least = max(forward) + other_roots
 
         plain, floats = _bytes(kept), [x for x in kept if x.itemsize]
         is_last = nth == len(trace.stretches) - 1
@@ -241,14 +238,12 @@ class Liveness:
             packed=stretch.packed if way is Way.PACK else None,
             pack_other=_bytes(survivors) - stretch.packed_bytes if way is Way.PACK else 0,
             pack_elements=sum(x.nbytes // x.itemsize for x in floats),
-            pack_work=max(*forward, pack_work, stretch.head_bytes or unseen)
-            + stretch.fetched_bytes,
+            pack_work=max(*forward, pack_work, stretch.head_bytes or unseen),
             pack_seconds=_PASSES_OF_PACKING * plain / hardware.bandwidth
             + stretch.head_seconds
             + hardware.launch_seconds * len(floats),
             recompute_held=_bytes(inputs) + other_roots,
-            full_replay=replaying({}),
-            lean_replay=replaying(self._cheap(saved, numbers)),
+            replays=[x._replace(peak=max(x.peak, least) + unlisted) for x in replays],
             may_recompute=stretch.may_recompute,
             input_sizes={
                 f"{stretch.name}:{INPUT}:{nth}": Size(x.nbytes // x.itemsize, x.itemsize)
@@ -261,7 +256,62 @@ class Liveness:
             )
             + stretch.head_products * stretch.head_seconds
             + _MOVED_BY_A_LOSS * stretch.logits / hardware.bandwidth,
+            bus_seconds=stretch.may_offload / hardware.bus_rate,
         )
+
+    def _replays(
+        self,
+        stretch: Stretch,
+        numbers: range,
+        saved: dict[Buffer, int],
+        held: dict[Buffer, int],
+        inputs: set[Buffer],
+    ) -> list[Replaying]:
+        """The backward at each `Thrift`. `held` has what is saved and all else that stays."""
+
+        def replaying(cheap: dict[Buffer, float], parts: Sequence[range] = ()) -> Replaying:
+            inside = {x for x, at in saved.items() if any(at in part for part in parts)}
+            inside = {x for x in inside if any(x.born in part for part in parts)}
+            sources = {self._source_of(part): part.start for part in parts}
+            wanted = (saved.keys() - inside) | sources.keys()
+            outside = sources | {x: at for x, at in held.items() if x not in inside}
+            replayed = self._replayed(wanted, numbers)
+            replay = self._replay_bytes(replayed, wanted - cheap.keys(), numbers)
+            peak = max(
+                replay + _bytes(inputs) + self._gradients[numbers[-1]],
+                self._backward_peak(outside, numbers, cheap.keys() - sources.keys(), parts),
+                *(self._sliced_peak(part, saved, outside) for part in parts),
+            )
+            seconds = sum(self._trace.kernels[number].seconds for number in replayed)
+            seconds += sum(each for x, each in cheap.items() if x not in inside)
+            return Replaying(peak, seconds + sum(self._sliced_seconds(x, saved) for x in parts))
+
+        cheap = self._cheap(saved, numbers)
+        sliced = [replaying(cheap, stretch.row_wise)] if stretch.row_wise else []
+        return [replaying({}), replaying(cheap), *sliced]
+
+    def _read_from_outside(self, part: range) -> set[Buffer]:
+        read = (x for number in part for x, _ in self._trace.kernels[number].inputs)
+        return {x for x in read if x.born not in part}
+
+    def _source_of(self, part: range) -> Buffer:
+        return max(self._read_from_outside(part), key=lambda x: -1 if x.born is None else x.born)
+
+    def _sliced_peak(self, part: range, saved: dict[Buffer, int], held: dict[Buffer, int]) -> int:
+        inside = {x: at for x, at in saved.items() if x.born in part}
+        waiting, source = self._gradients[part[-1]], self._source_of(part)
+        trained = _bytes(x for x in self._read_from_outside(part) if x.needs_gradient)
+        beside = _bytes(x for x, at in held.items() if at <= part.start) + waiting + trained
+        # The slices of the input's gradient are joined at the end.
+        return beside + max(source.nbytes, (self._backward_peak(inside, part) - waiting) // SLICES)
+
+    def _sliced_seconds(self, part: range, saved: Iterable[Buffer]) -> float:
+        """Each slice reads the weights and adds to their gradients."""
+        weights = [x for x in self._read_from_outside(part) if x.born is None]
+        moved = 2 * _bytes(weights) + 4 * _bytes(x for x in weights if x.needs_gradient)
+        each = moved / self._hardware.bandwidth + 2 * len(part) * self._hardware.launch_seconds
+        replayed = self._replayed((x for x in saved if x.born in part), part)
+        return sum(self._trace.kernels[number].seconds for number in replayed) + SLICES * each
 
     def _replay_bytes(self, replayed: list[int], saved: set[Buffer], numbers: range) -> int:
         """A replay frees each value after its last reader, unless backward wants it."""

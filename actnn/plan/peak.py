@@ -19,13 +19,22 @@ class Way(enum.Enum):
     RECOMPUTE_PACKED = "recompute from packed inputs"
 
 
+class Thrift(enum.IntEnum):
+    """What a replay gives up time for. Each includes those before it."""
+
+    NONE = 0
+    LEAN = 1  # it makes cheap values again for each reader, and holds none
+    SLICED = 2  # row-wise modules run their backward in slices
+
+
 class Option(NamedTuple):
     way: Way
     held: int  # from the stretch's forward to its backward
     peak: int  # while either runs, above what earlier stretches hold
     seconds: float  # beyond plain PyTorch's
     holds_output: int = 0  # which counts once if the next stretch holds it as its input
-    is_lean: bool = False  # a replay makes cheap values again for each reader, and holds none
+    thrift: Thrift = Thrift.NONE
+    offloads: bool = False  # what it packs
     margin: int = 0  # the part of the peak that is there for safety
 
     @property

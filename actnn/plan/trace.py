@@ -43,9 +43,10 @@ class Stretch:
     may_pack_inputs: bool = False
     is_checkpointed: bool = False  # by the user
     packed: dict[str, Size] = field(default_factory=dict)
-    packed_bytes: int = 0
+    packed_bytes: int = 0  # on the device
     plain_bytes: int = 0  # that the rules have replaced
-    fetched_bytes: int = 0  # of what is offloaded, the most that is back at once
+    may_offload: bool = False
+    row_wise: list[range] = field(default_factory=list)  # the kernels of what can be sliced
     saved: set[Buffer] = field(default_factory=set)  # as a recording has seen
     head_bytes: int = 0  # that the backward of lazy logits needs
     logits: int = 0  # their number

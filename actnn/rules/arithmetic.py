@@ -8,6 +8,7 @@ from functools import partial
 
 from torch import Tensor
 
+from actnn._torch.compiler import hint
 from actnn.codec.programs.terms import Term
 from actnn.rules import formulas, shortcuts
 from actnn.rules.registry import rule_for
@@ -22,6 +23,7 @@ from actnn.tape import Form, Kind, Need
 _SUM = Recipe(Tensor.add_, form=Form.SUM, formula=(Term.__add__,))
 _MULTIPLY = Recipe(Tensor.mul_, formula=(Term.__mul__,))
 _DIVIDE = Recipe(Tensor.div_, formula=(Term.__truediv__,))
+_OUTER_GROWTH = 8
 _FACTOR = "a broadcast or constant factor"
 
 
@@ -112,6 +114,13 @@ def _factor(rule: Rule, x: Operand, beside: Operand) -> int | None:
     )
 
 
+def _is_free(a: Operand, b: Operand) -> bool:
+    """An outer product, or a weight under a mask."""
+    if b.is_parameter and not a.requires_grad and a.shape == b.shape:
+        return True
+    return broadcast_elements(a, b) >= _OUTER_GROWTH * max(hint(a.numel), hint(b.numel))
+
+
 @rule_for("mul", "mul_", "multiply", "__mul__", "__rmul__", "__imul__")
 def multiply(rule: Rule, input: Operand, other: Operand | float) -> None:
     if not isinstance(input, Operand):
@@ -122,7 +131,7 @@ def multiply(rule: Rule, input: Operand, other: Operand | float) -> None:
         return
     if other is input:
         return square(rule, input)
-    rule.kind = Kind.PRODUCT
+    rule.kind, rule.is_free = Kind.PRODUCT, not rule.in_place and _is_free(input, other)
     reads = [_factor(rule, other, input), _factor(rule, input, other)]
     # What is about to be overwritten cannot be kept exact.
     deciding = reads[1:] if rule.in_place and other.requires_grad else reads

@@ -49,7 +49,8 @@ def _linear_backward(
 def _is_idle(rule: Rule, x: Operand, weight: Operand) -> bool:
     """A frozen layer keeps no input, but under autocast it would keep a copy of its weight."""
     keeps_copy = rule.setting.has_autocast and x.requires_grad
-    return not (x.is_packable and (weight.requires_grad or keeps_copy))
+    may_be_computed = not (weight.is_parameter or rule.setting.is_traced)
+    return not (x.is_packable and (weight.requires_grad or keeps_copy or may_be_computed))
 
 
 @rule_for(F.linear)

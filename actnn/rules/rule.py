@@ -197,6 +197,7 @@ class Rule:
     hazard: Callable[[Sequence[Tensor]], bool] | None = None
     pattern: object = None  # its part in a shortcut; see shortcuts.py
     detached: int | None = None  # an exact read whose tensor a shortcut needs to be gone
+    is_free: bool = False  # its operands cost little to hold, so its result is computed again
     shares_rebuild: bool = False  # backward loads its first read by `load_shared`
     # Set by `finish`.
     operator: Operator | None = None  # None if there is nothing to plan

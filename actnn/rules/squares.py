@@ -18,7 +18,7 @@ from actnn.rules.slices import times
 from actnn.saved.reading import Reading
 from actnn.saved.sources import Recipe
 
-_SHORTEST_ROW = 8  # below this a scale for each row costs more than packing saves
+SHORTEST_ROW = 8  # below this a scale for each row costs more than packing saves
 
 
 def _backward(own: Activation, grad: Tensor, saved: Reading) -> Gradients:
@@ -47,5 +47,5 @@ def reduce(
     width = math.prod(input.shape[each] for each in dims)
     if width == input.numel:
         rule.reduced = ()
-    elif width >= _SHORTEST_ROW:
+    elif width >= SHORTEST_ROW:
         rule.reduced = dims

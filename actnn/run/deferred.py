@@ -43,7 +43,8 @@ class Deferred:
         kept = self._kept()
         if kept is None or kept.original is None or not kept.original.is_intact():
             return None
-        return kept.original.tensor
+        tensor: Tensor = kept.original.tensor
+        return tensor
 
     def may_change(self) -> bool:
         """Whether it can still be released or restored."""

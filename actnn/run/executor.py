@@ -27,13 +27,14 @@ from actnn.run.deferred import Deferrals
 from actnn.run.exact import ExactTensors, plain_of
 from actnn.run.fills import FillTracker
 from actnn.run.nodes import Nodes
+from actnn.run.replay.free_values import FreeValues, Lineage, Recomputed
 from actnn.run.step import Scope, Step
 from actnn.run.tapes import Cursor, Recorded
 from actnn.run.unwatched import Unwatched
 from actnn.run.usage import Row
 from actnn.run.weights import is_held_anyway, is_parameter, role_of
 from actnn.saved.buffers import Saved
-from actnn.saved.reading import Holdings, Kept
+from actnn.saved.reading import Holdings, Kept, history_of
 from actnn.saved.sources import Codes, Constant, Original, Unpacked, is_aligned
 from actnn.tape import LEAST_ELEMENTS, Fills, Role
 
@@ -77,7 +78,7 @@ class Executor:
         self.cursor, self.nodes = Cursor(), Nodes()
         self.deferrals = Deferrals(self.memories)
         self.exact = ExactTensors(self.memories, self.deferrals, self.cursor.start)
-        self.unwatched = Unwatched()
+        self.unwatched, self.free_values = Unwatched(), FreeValues()
         self._latest_reader: Callable[[], Kept | None] | None = None  # of a linear layer
         self._nodes_since = 0
 
@@ -95,6 +96,7 @@ class Executor:
         self.deferrals.forget()
         self.memories.clear()
         self.fills.clear()
+        self.free_values.close()
         self.unwatched.start()
         self.cursor.start()
 
@@ -248,6 +250,8 @@ class Executor:
         saved = recorded.saved(padded)
         if recorded.exact:
             saved = self._copy_constants(rule, recorded, step, module, tensors, reads, saved)
+            if self.free_values and not rule.setting.has_hooks:
+                saved = self._recompute(recorded, tensors, reads, saved)
         holdings = Holdings(rule, step, reads, held, self.unwatched.numbers)
         self._nodes_since += 1
         if rule.pattern is not None:
@@ -392,6 +396,51 @@ class Executor:
                 saved = [None if place == index else each for place, each in enumerate(saved)]
         return saved
 
+    def _recompute(
+        self,
+        recorded: Recorded,
+        tensors: Tensors,
+        reads: list[Kept | None],
+        saved: Sequence[Tensor | None],
+    ) -> Sequence[Tensor | None]:
+        for index, at, _ in recorded.exact:
+            if reads[index] is None and (again := self.free_values.recomputed(tensors[at])):
+                kept = reads[index] = Kept(None, None, history_of(tensors[at]))
+                kept.original = again
+        return [x if kept is None else None for x, kept in zip(saved, reads, strict=True)]
+
+    def run_free(
+        self,
+        call: tuple[Any, Sequence[Any], dict[str, Any]],
+        tensors: Sequence[Tensor],
+        lineage: Lineage,
+        step: Step,
+        module: str,
+    ) -> Any:
+        """Runs a call that backward will run again."""
+        (func, args, kwargs), name = call, call[0].__name__.strip("_")
+        run = partial(func, *args, **kwargs)
+        out, saved = self.free_values.record(run, tensors[0].device, lineage)
+        reason = "computes a weight" if lineage.is_weight else "a value is recomputed from it"
+        for x in saved:
+            if x.dim() and not self.count_recomputed(step, module, name, x):
+                self.exact.add(step, module, name, x, reason)
+        if self.deferrals.behind:
+            self.deferrals.pass_on(tensors, out)
+        self.fills.follow(func, args, kwargs, out)
+        return out
+
+    def count_recomputed(self, step: Step, module: str, operator: str, x: Tensor) -> Row | None:
+        """None if `x` is no free value."""
+        if (roots := self.free_values.held_for(x)) is None:
+            return None
+        row = step.usage.add_row(module, operator, x.shape, "recomputed", 0, "")
+        row.plain_storages = [self.memories.of(x).storage]
+        for each in roots:
+            if not self.memories.of(each).is_counted:
+                self.exact.add(step, module, operator, each, "a value is recomputed from it", False)
+        return row
+
     @staticmethod
     def _offer(
         rule: Rule, result: Activation | None, out: Tensor, holdings: Holdings, row: Any
@@ -417,7 +466,9 @@ class Executor:
     ) -> Row:
         """Returns the call's first row."""
         for index, at, keep in recorded.exact:
-            if (kept := reads[index]) is None or kept.source is None:
+            if (kept := reads[index]) and type(kept.original) is Recomputed:
+                added = self.count_recomputed(step, module, rule.name, tensors[at])
+            elif kept is None or kept.source is None:
                 added = self.exact.add(step, module, rule.name, tensors[at], keep.reason, False)
             else:
                 added = step.usage.rows[-1]

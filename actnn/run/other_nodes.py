@@ -15,6 +15,7 @@ from actnn._torch.checkpoints import is_input_saver
 from actnn.rules.rule import Rule
 from actnn.run import sync_batch_norm
 from actnn.run.checkpoints import Checkpoints
+from actnn.run.curves import Curves
 from actnn.run.exact import FLAGS, kind_of, plain_name
 from actnn.run.executor import Executor
 from actnn.run.function import Compressed
@@ -25,6 +26,7 @@ from actnn.tape import LEAST_ELEMENTS
 class OtherNodes:
     def __init__(self, executor: Executor, checkpoints: Checkpoints) -> None:
         self._executor, self._nodes, self._checkpoints = executor, executor.nodes, checkpoints
+        self.curves = Curves()
         # Counted already, as compiled code packed them.
         self.compiled_buffers: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
@@ -83,6 +85,10 @@ class OtherNodes:
                 self._executor, step, module, node, saved
             ):
                 del saved[0]
+            elif not excluded and self.curves.pack_input(
+                self._executor, scope, module, node, saved
+            ):
+                continue
             for x in saved:
                 why = excluded or _workspace(node, x) or kind_of(x) or reason
                 exact.add(step, module, plain_name(node.name()), x, why)

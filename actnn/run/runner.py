@@ -22,6 +22,7 @@ from actnn._torch.autograd import (
     next_node_number,
     top_saved_tensor_hooks,
     version_of,
+    viewed_by,
 )
 from actnn._torch.compiler import never_compiled
 from actnn._torch.dispatch import (
@@ -39,6 +40,7 @@ from actnn.plan.hardware import PRESETS
 from actnn.rules.hazards import has_outliers
 from actnn.rules.registry import COMPOSITES, MOSTLY_VIEWS, REPLACEMENTS, RULES
 from actnn.rules.rule import Operand, Rule, Setting
+from actnn.rules.smooth import NO_RULE, SMOOTH, is_torch_operator
 from actnn.run.calls import (
     BACKWARD_CALLS,
     GRADIENT,
@@ -84,6 +86,7 @@ class Runner(TorchFunctionMode):
         self.scopes: list[Scope] = []
         self.executor = Executor()
         self.nodes, self.fills = self.executor.nodes, self.executor.fills
+        self.free_values = self.executor.free_values
         self.checkpoints = Checkpoints(self.executor)
         self.others = OtherNodes(self.executor, self.checkpoints)
 
@@ -103,7 +106,9 @@ class Runner(TorchFunctionMode):
             return NotImplemented  # the subclass does its part, and then the call comes here again
         kwargs = kwargs or _NO_KEYWORDS
         if (func in WRITES or "out" in kwargs) and args and not self.is_tracing:
-            self.executor.memories.note_write(kwargs.get("out", args[0]))
+            self.executor.memories.note_write(written := kwargs.get("out", args[0]))
+            if self.free_values:
+                self.free_values.note_write(written)
         hooks, nodes = top_saved_tensor_hooks(False), self.nodes
         if hooks or not is_grad_enabled() or func in SPECIAL:
             if self._is_compiler_at_work():
@@ -113,7 +118,10 @@ class Runner(TorchFunctionMode):
             if not self.is_tracing and (checkpoint := checkpoints.running_checkpoint()):
                 return self._in_checkpoint(checkpoint, func, args, kwargs)
             if not is_grad_enabled():
-                return func(*args, **kwargs)
+                out = func(*args, **kwargs)
+                if not checkpoints.is_outside_functions():
+                    self.others.curves.see(func, args, kwargs, out)
+                return out
         if self.is_idle:
             out = func(*args, **kwargs)
             nodes.next = next_node_number()
@@ -126,6 +134,16 @@ class Runner(TorchFunctionMode):
             out = self._replaced(func, args, kwargs)
         elif func in VIEWS:
             out = func(*args, **kwargs)
+        elif (
+            args
+            and (
+                self.free_values
+                or type(x := args[0]) is nn.Parameter
+                or (type(x) is Tensor and type(viewed_by(x)) is nn.Parameter)
+            )
+            and (free := self._as_free_value(func, args, kwargs, False))
+        ):
+            out = free[0]
         elif func in RULES:
             if func not in MOSTLY_VIEWS or not args:
                 out = self._with_rule(func, args, kwargs, hooks, None)
@@ -134,8 +152,12 @@ class Runner(TorchFunctionMode):
         elif func in COMPOSITES and all(map(is_ordinary, tensors_in(args))):
             with self:
                 return body_of(func)(*args, **kwargs)
+        elif (
+            args and ORDINARY_TYPES.issuperset((type(args[0]), *types)) and is_torch_operator(func)
+        ):
+            out = self._with_rule(func, args, kwargs, hooks, None)
         else:
-            out = self._leave(func, args, kwargs, None, "no rule")
+            out = self._leave(func, args, kwargs, None, NO_RULE)
         nodes.next = end = next_node_number()
         if end != first and (self.executor.unwatched.is_wanted or func in MOSTLY_VIEWS):
             self.executor.unwatched.note(args, out, first, end)
@@ -149,7 +171,7 @@ class Runner(TorchFunctionMode):
         self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], hooks: Any, out: Any
     ) -> Any:
         """`out` is the result, if the operator has run already."""
-        scope, registered = self.scopes[-1], RULES[func]
+        scope, registered = self.scopes[-1], RULES.get(func, SMOOTH)
         flat = (*args, *kwargs.values()) if kwargs else args
         pattern = pattern_of(*map(type, flat))
         if pattern.has_lists or registered.takes_sequences:
@@ -209,6 +231,8 @@ class Runner(TorchFunctionMode):
                 release(executor, each, rule.reduced or ())
         if head:
             return scope.heads.stand_in(head, scope.step, scope.locate()[0])
+        if rule.is_free and (free := self._as_free_value(func, args, kwargs, True)):
+            return free[0]
         if rule.operator and (
             rule.needs_stored is None or executor.memories.is_known(tensors[rule.needs_stored])
         ):
@@ -224,6 +248,31 @@ class Runner(TorchFunctionMode):
         if rule.may_add_fills or (self.fills and rule.passes_fills and self.fills.among(tensors)):
             self.fills.follow(func, args, kwargs, out)
         return out
+
+    def _as_free_value(
+        self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], is_start: bool
+    ) -> Any:
+        """Runs a call that backward will run again, and gives its result in a tuple. Else None."""
+        free, scope = self.free_values, self.scopes[-1]
+        if not (is_start or free.may_follow(args)) or func in WRITES or "out" in kwargs:
+            return None
+        tensors = tensors_in([args, kwargs])
+        if (
+            torch.compiler.is_compiling()
+            or self.is_tracing
+            or not (lineage := free.lineage(tensors, is_start))
+            or top_saved_tensor_hooks(False)
+            or backward_pass_id() != self._backward_pass
+            or not checkpoints.is_outside_functions()
+            or not (func in RULES or is_torch_operator(func))
+            or (scope.heads and func in READERS and scope.heads.head_in(func, args, kwargs))
+        ):
+            return None
+        module, excluded = scope.locate()
+        if excluded:
+            return None
+        call = func, args, kwargs
+        return (self.executor.run_free(call, tensors, lineage, scope.step, module),)
 
     def _with_plain_tensors(
         self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], hooks: Any, out: Any
@@ -295,7 +344,7 @@ class Runner(TorchFunctionMode):
         setting: Setting,
         signature: Any,
     ) -> Rule:
-        rule = rule_for_call(RULES[func], func, args, kwargs, tensors, setting)
+        rule = rule_for_call(RULES.get(func, SMOOTH), func, args, kwargs, tensors, setting)
         if rule is None:
             rule, signature = Rule(func, [Operand(0, x) for x in tensors[:1]], setting), None
         rule.may_add_fills = may_add_fills(func, args, kwargs)
@@ -398,6 +447,7 @@ class Runner(TorchFunctionMode):
         for x in tensors_in(args):
             if is_ordinary(x) and not x.is_inference():
                 self.executor.memories.of(x).lend(version_of(x), for_good=func in SHARES_MEMORY)
+                self.free_values.lend(x)
         return func(*args, **kwargs)
 
     def _backward(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

@@ -106,6 +106,7 @@ class Step:
         """`before` is what the same call of a module kept up to a backward pass inside it."""
         self.is_traced, self.is_open = False, True
         self.form, self.tapes = form, tapes
+        self.offloads = form.offload  # a peak budget chooses for each stretch
         self.usage = controller.usage_for(opener, before)
         self.usage.open_scopes += 1
         self._controller = controller
@@ -200,7 +201,7 @@ class Step:
     ) -> Codes:
         """Takes charge of a buffer that has just been packed."""
         codes = Codes(buffer, format, packing.layout, packing.isolates, entry)
-        if not self.hold(codes, row, self.form.offload and offloading.is_worthwhile(buffer)):
+        if not self.hold(codes, row, self.offloads and offloading.is_worthwhile(buffer)):
             entry.can_repack = False
         return codes
 

@@ -67,7 +67,7 @@ class Kept:
 
     def __init__(self, source: Source | None, geometry: Any, history: History | None) -> None:
         self.source, self.geometry, self.history = source, geometry, history
-        self.original: Original | None = None
+        self.original: Any = None  # an `Original`, or what else can `get` the tensor
         self.is_own = False  # it was packed for this node, with this node's statistics
         # A node whose backward comes next and reads the same, and what this one was left by such.
         self.next_reader: Callable[[], Kept | None] | None = None

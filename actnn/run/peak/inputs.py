@@ -16,9 +16,9 @@ from actnn.noise.sketch import sketch
 from actnn.plan.footprints import INPUT
 from actnn.run.checkpoints import read_for_recomputing
 from actnn.run.executor import Executor
-from actnn.run.peak.recording import Recording
-from actnn.run.peak.replay import Value, whole_storage
 from actnn.run.readers import keep_for_others
+from actnn.run.replay.recording import Recording
+from actnn.run.replay.values import Value, whole_storage
 from actnn.run.step import Step
 from actnn.run.weights import is_weight
 from actnn.saved.entry import Entry

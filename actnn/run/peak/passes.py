@@ -6,6 +6,7 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import Any, Protocol
 
 import torch
@@ -16,23 +17,25 @@ from actnn._torch.checkpoints import must_stand_down
 from actnn._torch.dispatch import torch_functions_off
 from actnn.plan.footprints import completed, refined
 from actnn.plan.liveness import Liveness
-from actnn.plan.peak import Way
+from actnn.plan.peak import Option, Thrift, Way
 from actnn.plan.trace import Stretch
 from actnn.run import scopes
 from actnn.run.controller import Controller
+from actnn.run.nodes import tensors_in
 from actnn.run.peak.arguments import inputs_in, largest_bytes, signature_of, tensors_of
 from actnn.run.peak.blocks import described
 from actnn.run.peak.budget import PeakBudget, Plan, Waiting, free_bytes
 from actnn.run.peak.caution import Caution
 from actnn.run.peak.forecasts import Profile
 from actnn.run.peak.inputs import PackedInputs
-from actnn.run.peak.recording import Recording
 from actnn.run.peak.tracer import Tracer
+from actnn.run.replay.recording import Recording
+from actnn.run.replay.slicing import Slicer
+from actnn.run.replay.values import Replay
 from actnn.run.runner import Runner
 from actnn.run.step import Step
 from actnn.run.weights import initialized
 from actnn.saved.entry import Entry, sizes_of
-from actnn.saved.offloading import UNDER_WAY
 
 _RECOMPUTED = Way.RECOMPUTE, Way.RECOMPUTE_PACKED
 START = "the start"
@@ -64,7 +67,8 @@ class Pass:
     def __init__(self, budget: PeakBudget, controller: Controller, runner: Runner) -> None:
         self.budget, self._controller, self._runner = budget, controller, runner
         self._step: Step = runner.scopes[-1].step
-        self._ways: dict[str, Way] = {}  # as they have run
+        self._ways: dict[str, Option] = {}  # as they have run, with no figures
+        self._slicer: Slicer | None = None
         self._calls: Counter[str] = Counter()
         self._firsts: list[tuple[Stretch, int, int]] = []  # with its first entry and its first row
         self._tracer: Tracer | None = None
@@ -135,7 +139,11 @@ class Pass:
     # ---- Stretches
 
     def _begin(self, stretch: Stretch) -> None:
-        self._ways[stretch.name] = stretch.way
+        stretch.may_offload = self._step.form.offload and self._device.type != "cpu"
+        thriftiest = Option(stretch.way, 0, 0, 0, 0, Thrift.SLICED, stretch.may_offload)
+        option = self._plan.options.get(stretch.name, thriftiest) if self._plan else thriftiest
+        self._ways[stretch.name] = option._replace(way=stretch.way)
+        self._step.offloads = option.offloads
         if self._tracer:
             self._tracer.begin(stretch)
             self._firsts.append((stretch, len(self._step.entries), len(self._step.usage.rows)))
@@ -218,11 +226,14 @@ class Pass:
         self, way: Way, key: str, name: str, forward: Callable[[], Any], inputs: Sequence[Tensor]
     ) -> Any:
         executor, was_plain = self._runner.executor, self.is_plain
-        is_lean = self._plan is None or self._plan.options[key].is_lean
+        thrift = self._ways[key].thrift
         self._runner.account_outside(inputs)
         with scopes.suspended(is_inferring=True):
             with torch_functions_off():
-                recording = Recording(name, inputs, is_lean) if way in _RECOMPUTED else None
+                replay = Replay(
+                    name, inputs[0].device if inputs else self._device, thrift >= Thrift.LEAN
+                )
+                recording = Recording(replay, inputs) if way in _RECOMPUTED else None
                 for x in inputs:  # hooks and writes in there would not be seen
                     executor.unwatched.watch(x)
             is_lossy = recording and way is Way.RECOMPUTE_PACKED
@@ -233,6 +244,9 @@ class Pass:
                 if recording:
                     recording.on_save = self._tracer.note_saved if self._tracer else None
                     stack.enter_context(recording.running())
+                    if thrift is Thrift.SLICED or self._tracer:
+                        stack.callback(setattr, self, "_slicer", None)
+                        self._slicer = Slicer(recording, is_on=thrift is Thrift.SLICED)
                 output = forward()
             with torch_functions_off():
                 if packer and recording:
@@ -241,6 +255,17 @@ class Pass:
                     if not x.is_inference() and executor.memories.is_known(x):
                         executor.memories.of(x).lend(version_of(x), for_good=False)
         self._skip_nodes()
+        return output
+
+    def run_inside(self, forward: Callable[[], Any], args: Any, kwargs: Any) -> Any:
+        """For a module that is no block."""
+        slicer, tracer = self._slicer, self._tracer
+        if slicer is None or len(tensors := tensors_in([args, kwargs])) != 1:
+            return forward()
+        found, first = slicer.found, len(tracer.trace.kernels) if tracer else 0
+        output = slicer.run(forward, tensors[0])
+        if tracer and slicer.found > found:
+            tracer.note_row_wise(first)
         return output
 
     def _skip_nodes(self) -> None:
@@ -284,31 +309,30 @@ class Pass:
         for (stretch, first, row), (stop, last_row) in zip(self._firsts, stops, strict=True):
             stretch.plain_bytes = sum(plain[each] for each in usage.rows[row:last_row])
             own = [x for x in entries[first:stop] if x.is_stored and x.is_alive()]
-            sizes = [round(x.size.bytes_at(x.bits)) for x in own]
-            if self._step.form.offload and self._device.type != "cpu":
-                stretch.fetched_bytes = sum(sizes) + UNDER_WAY * max(sizes, default=0)
-            else:
-                stretch.packed, stretch.packed_bytes = sizes_of(own), sum(sizes)
+            stretch.packed = sizes_of(own)
+            if not self._ways[stretch.name].offloads:
+                stretch.packed_bytes = sum(round(x.size.bytes_at(x.bits)) for x in own)
         footprints = Liveness(tracer.finish(results), self._hardware).footprints()
         forecasts = self.budget.forecasts
         if old := next((x for x in forecasts.profiles if x.signature == self._signature), None):
             forecasts.forget(old)
             is_alike = [*old.by_name] == [x.name for x in footprints] and not self._has_strayed
             footprints = [refined(x, old.by_name[x.name] if is_alike else None) for x in footprints]
-        is_final = self._plan is not None or {*self._ways.values()} == {Way.KEEP}
+        is_final = self._plan is not None or {x.way for x in self._ways.values()} == {Way.KEEP}
         profile = Profile(self._signature, completed(footprints), is_final)
         forecasts.profiles.append(profile)
         return profile
 
     def _as_run(self, profile: Profile) -> Plan:
-        chosen = []
-        for each in profile.footprints:
-            planned = self._plan and self._plan.options.get(each.name)
-            unwanted = planned and not planned.is_lean
-            found = each.options(self._controller.planned)
-            options = {x.way: x for x in found if not (x.is_lean and unwanted)}
-            way = self._ways.get(each.name, Way.PACK)
-            chosen.append(options.get(way) or options.get(Way.RECOMPUTE) or options[Way.PACK])
+        def distance(option: Option, ran: Option) -> tuple[int, ...]:
+            nearest = (ran.way, Way.RECOMPUTE, Way.PACK, option.way).index(option.way)
+            return nearest, abs(option.thrift - ran.thrift), option.offloads != ran.offloads
+
+        packed, widths = Option(Way.PACK, 0, 0, 0), self._controller.planned
+        chosen = [
+            min(each.options(widths), key=partial(distance, ran=self._ways.get(each.name, packed)))
+            for each in profile.footprints
+        ]
         return self.budget.described(profile, chosen)
 
     def _report(self, profile: Profile, plan: Plan, waiting: Waiting) -> None:

@@ -12,23 +12,22 @@ from actnn.run.schema import Items, Maybe, Number, check
 from actnn.run.state import SIZES, plain_sizes, sizes_from
 
 _BY_TYPE = {"str": str, "bool": bool, "int": Number(int, -(2**62)), "float": Number(float, 0, 1e9)}
-_BY_TYPE |= {"Replaying": (Number(int), _BY_TYPE["float"])}
+_BY_TYPE |= {"list[Replaying]": Items((Number(int), _BY_TYPE["float"]))}
 _FOOTPRINT = {each.name: _BY_TYPE.get(str(each.type)) for each in fields(Footprint)}
 _FOOTPRINT |= {"packed": Maybe(SIZES), "input_sizes": SIZES}
 _PROFILE = {"kind": str, "sizes": Items(Number(int)), "footprints": Items(_FOOTPRINT)}
 _PROFILE |= {"is_final": bool}
 _FORECASTS = {"profiles": Items(_PROFILE), "rounds": Items(Items(str))}
-_REPLAYS = "full_replay", "lean_replay"
 
 
 def _plain(footprint: Footprint) -> dict[str, Any]:
-    plain = vars(footprint) | {name: [*getattr(footprint, name)] for name in _REPLAYS}
+    plain = vars(footprint) | {"replays": [*map(list, footprint.replays)]}
     plain["packed"] = None if footprint.packed is None else plain_sizes(footprint.packed)
     return plain | {"input_sizes": plain_sizes(footprint.input_sizes)}
 
 
 def _footprint(plain: dict[str, Any]) -> Footprint:
-    found: dict[str, Any] = plain | {name: Replaying(*plain[name]) for name in _REPLAYS}
+    found: dict[str, Any] = plain | {"replays": [Replaying(*x) for x in plain["replays"]]}
     found["packed"] = None if plain["packed"] is None else sizes_from(plain["packed"])
     found["input_sizes"] = sizes_from(plain["input_sizes"])
     return Footprint(**found)

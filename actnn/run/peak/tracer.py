@@ -14,13 +14,13 @@ from torch import Tensor
 
 from actnn._torch.checkpoints import is_outside_functions, running_checkpoint
 from actnn._torch.compiler import never_compiled
-from actnn._torch.dispatch import DispatchMode, is_ordinary
+from actnn._torch.dispatch import DispatchMode, is_ordinary, kernel_name
 from actnn.plan.hardware import Hardware
 from actnn.plan.kernels import PRODUCTS
 from actnn.plan.peak import Way
 from actnn.plan.trace import Buffer, Kernel, Stretch, Trace
 from actnn.run.nodes import tensors_in
-from actnn.run.peak.calls import is_opaque, name_of, written_by
+from actnn.run.replay.calls import is_opaque, written_by
 
 
 class _Thread(threading.local):
@@ -85,6 +85,12 @@ class Tracer(DispatchMode):
     def note_saved(self, x: Tensor) -> None:
         self.trace.stretches[-1].saved.add(self._buffer(x))
 
+    def note_row_wise(self, first: int) -> None:
+        """The kernels from `first` on are, unless they merely enclose some that are."""
+        parts = self.trace.stretches[-1].row_wise
+        if not parts or parts[-1].start < first:
+            parts.append(range(first, len(self.trace.kernels)))
+
     def note_head(self, inputs: Sequence[Tensor], logits: int, backward_bytes: int) -> None:
         stretch, number = self.trace.stretches[-1], len(self.trace.kernels) - 1
         stretch.logits = max(stretch.logits, logits)
@@ -120,7 +126,7 @@ class Tracer(DispatchMode):
             return func(*args, **kwargs)
         tensors = [*filter(is_ordinary, tensors_in([args, kwargs]))]
         inputs = [(self._buffer(x), _nbytes(x)) for x in tensors]
-        out, name, hardware = func(*args, **kwargs), name_of(func), self._hardware
+        out, name, hardware = func(*args, **kwargs), kernel_name(func), self._hardware
         given = {x.untyped_storage() for x in tensors}
         results = [*filter(is_ordinary, tensors_in([out]))]
         results = [x for x in results if x.untyped_storage() not in given]

@@ -13,12 +13,11 @@ import torch
 from torch import Tensor
 
 from actnn._torch.autograd import after_backward_pass, backward_pass_id, retains_graph, version_of
-from actnn._torch.dispatch import torch_functions_off
+from actnn._torch.dispatch import kernel_name, torch_functions_off
 from actnn.codec.autocast import autocast_off
 from actnn.plan.kernels import CHEAP, LONGEST_CHEAP_CHAIN
 from actnn.rules.rerun import drawing_again
 from actnn.run.nodes import replaced, tensors_in
-from actnn.run.peak.calls import name_of
 
 
 def whole_storage(x: Tensor) -> Tensor:
@@ -32,13 +31,15 @@ class Value:
     tensor: Tensor | None = None  # some view of it: for good without a maker, else once replayed
     load: Callable[[], Tensor] | None = None  # gives it back, if it has been packed
     on_replay: Callable[[Tensor], None] | None = None
+    is_parameter = False
     is_blank = False  # nothing that was seen has written to it
     saves = 0  # by autograd's nodes
     saved_at = math.inf  # the number of calls before the first of those
     _unread: tuple[int, int] = -2, 0  # a backward pass, and the saves that it has yet to read
 
-    def __init__(self, dtype: torch.dtype, version: int) -> None:
-        self.dtype, self.version = dtype, version
+    def __init__(self, x: Tensor, version: int) -> None:
+        self.dtype, self.version = x.dtype, version
+        self.elements = x.untyped_storage().nbytes() // x.element_size()
         self.versions: dict[int, int] = {}  # by the id of each base, which counts on its own
 
     @property
@@ -52,7 +53,7 @@ class Value:
     def is_cheap(self, reader: float, depth: int = LONGEST_CHEAP_CHAIN) -> bool:
         """To make from what is still held when the node of that call runs."""
         call = self.maker
-        if call is None or not depth or call.written or name_of(call.function) not in CHEAP:
+        if call is None or not depth or call.written or kernel_name(call.function) not in CHEAP:
             return False
         missing = (x for x in call.inputs if x.maker is not None and x.saved_at > reader)
         return all(each.is_cheap(reader, depth - 1) for each in missing)
@@ -66,10 +67,11 @@ class Value:
 class View:
     """Stands for a tensor, in a call or in a node."""
 
-    __slots__ = "geometry", "value"
+    __slots__ = "geometry", "needs_gradient", "value"
 
     def __init__(self, value: Value, x: Tensor) -> None:
         self.value, self.geometry = value, (x.shape, x.stride(), x.storage_offset())
+        self.needs_gradient = x.requires_grad
 
 
 class Call(NamedTuple):

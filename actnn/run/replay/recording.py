@@ -18,16 +18,18 @@ from actnn._torch.compiler import never_compiled
 from actnn._torch.dispatch import (
     DispatchMode,
     is_ordinary,
+    kernel_name,
     torch_functions_off,
     without_dispatch_modes,
 )
 from actnn.codec.noise import is_capturing
-from actnn.plan.kernels import KINKS, PRODUCTS, replays_flags
+from actnn.plan.kernels import KINKS, PRODUCTS, is_costly, replays_flags
 from actnn.rules.rerun import default_generator
 from actnn.run.activations import ByStorage
+from actnn.run.calls import WATCHES
 from actnn.run.nodes import replaced, tensors_in
-from actnn.run.peak.calls import is_opaque, name_of, written_by
-from actnn.run.peak.replay import Call, Replay, Value, View, whole_storage
+from actnn.run.replay.calls import is_opaque, written_by
+from actnn.run.replay.values import Call, Replay, Value, View, whole_storage
 from actnn.saved.sources import Original
 
 _BLANKS = ("empty", "new_empty", "zeros", "new_zeros")  # which others' kernels may fill unseen
@@ -39,7 +41,7 @@ _LENDS_MEMORY = {Tensor.data_ptr, Tensor.numpy, Tensor.__array__, Tensor.__dlpac
 _LENDS_MEMORY |= {Tensor.storage, Tensor.untyped_storage}
 
 
-def _is_plain(x: Tensor) -> bool:
+def is_plain(x: Tensor) -> bool:
     return is_ordinary(x) and not (x.is_conj() or x.is_inference() or x.is_quantized)
 
 
@@ -72,30 +74,45 @@ class Recording(DispatchMode):
     on_save: Callable[[Tensor], None] | None = None
     on_factor: Callable[[Value, Tensor], None] | None = None  # of a product
 
-    def __init__(self, name: str, inputs: Sequence[Tensor], is_lean: bool) -> None:
+    def __init__(
+        self, replay: Replay, inputs: Sequence[Tensor] = (), skips_costly: bool = False
+    ) -> None:
         super().__init__()
-        self.replay = Replay(name, inputs[0].device if inputs else torch.device("cpu"), is_lean)
+        self.replay, self._skips_costly = replay, skips_costly
         self.is_smooth = True  # so that a replay from slightly other inputs would do
-        self._values, self._calls = ByStorage(), 0
+        self._values, self.calls = ByStorage(), 0
+        self.watches = 0  # times that someone has hooked a tensor, or taken its node
         self._roots: list[weakref.ref[Value]] = []
         self._inputs = {
-            id(x): self._view(x).value for x in inputs if _is_plain(x) and not _is_state(x)
+            id(x): self._view(x).value for x in inputs if is_plain(x) and not _is_state(x)
         }
 
     @contextmanager
-    def running(self) -> Iterator[None]:
+    def watching(self) -> Iterator[None]:
+        """For some calls. Whoever runs others in between must tell of their writes."""
         caches = torch.is_autocast_cache_enabled()
         try:
             torch.set_autocast_cache_enabled(False)  # it would hold a copy of each weight
-            hooks = saved_tensors_hooks(_weakly(self._pack), _unpacker(self.replay))
-            with _Lending(self), self, hooks:
+            with self, saved_tensors_hooks(_weakly(self._pack), _unpacker(self.replay)):
                 yield
         finally:
             torch.set_autocast_cache_enabled(caches)
             with torch_functions_off():
                 self.detach_roots()
-                self._unchanged = {x: v for x, v in self._inputs.items() if self._is_current(v)}
-                self._values.clear()  # it is a cycle
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """For all of a block."""
+        try:
+            with _Lending(self), self.watching():
+                yield
+        finally:
+            with torch_functions_off():
+                self.close()
+
+    def close(self) -> None:
+        self._unchanged = {x: v for x, v in self._inputs.items() if self._is_current(v)}
+        self._values.clear()  # it is a cycle
 
     def root_of(self, x: Tensor) -> Value | None:
         """Of one of the block's inputs, if that is unchanged and all of its storage."""
@@ -103,43 +120,49 @@ class Recording(DispatchMode):
         return self._unchanged.get(id(x)) if is_whole else None
 
     def _is_current(self, root: Value) -> bool:
-        return root.tensor is not None and self._current(root.tensor) is root
+        return root.tensor is not None and self.current(root.tensor) is root
 
     def detach_roots(self, only: Tensor | None = None) -> None:
         """A root's own node may come to hold it, and `data = ...` would swap its memory."""
         for value in filter(None, (each() for each in self._roots)):
             if value.tensor is not None and (only is None or value.tensor is only):
                 value.tensor = value.tensor.detach()
+        if only is None:
+            self._roots.clear()
 
     # ---- Values
 
-    def _current(self, x: Tensor) -> Value | None:
+    def current(self, x: Tensor) -> Value | None:
         value: Value | None = self._values.get(weakref.ref(x.untyped_storage()))
         if value is None or value.dtype is not x.dtype:
             return None
         version = version_of(x)
         return value if value.versions.setdefault(id(base_of(x)), version) == version else None
 
+    def has_any_of(self, values: set[Value]) -> bool:
+        """Whether the program still has a tensor with one."""
+        return not values.isdisjoint(self._values.values())
+
     def _view(self, x: Tensor, is_written: bool = False) -> View:
-        value = self._current(x)
+        value = self.current(x)
         if value is None and _is_state(x):
             # For each reader, since a batch norm updates its statistics and does not say so.
             copy = whole_storage(x).clone()
-            value = Value(x.dtype, version_of(copy))
+            value = Value(copy, version_of(copy))
             value.tensor = copy
         elif value is None or (value.is_blank and not is_written):
             if value is None:
                 self.release(x)  # another version or type of it may be a root
             value = self._new(x, version_of(x))
-            value.tensor = x
+            value.tensor, value.is_parameter = x, isinstance(base_of(x), nn.Parameter)
             self._roots.append(weakref.ref(value))
         return View(value, x)
 
     def _is_outside_state(self, x: Tensor) -> bool:
-        return _is_plain(x) and _is_state(x) and self._current(x) is None
+        return is_plain(x) and _is_state(x) and self.current(x) is None
 
     def _new(self, x: Tensor, version: int) -> Value:
-        value = Value(x.dtype, version)
+        value = Value(x, version)
         value.versions[id(base_of(x))] = version
         self._values.put(x.untyped_storage(), value)
         return value
@@ -153,22 +176,22 @@ class Recording(DispatchMode):
 
     def lend(self, x: Tensor) -> None:
         """Nothing can tell what is written through a pointer."""
-        value = self._current(x) if _is_plain(x) else None
+        value = self.current(x) if is_plain(x) else None
         if value is not None and (x.grad_fn is not None or not value.is_root):
             self.is_smooth = False
             self.release(x)
 
     def _pack(self, x: Tensor) -> Any:
         with torch_functions_off():
-            if not _is_plain(x):
+            if not is_plain(x):
                 return x.detach(), version_of(x)
             if self.on_save is not None:
                 self.on_save(x)
-            value = self._current(x)
+            value = self.current(x)
             is_input = value in self._inputs.values()
             if value is None or value.is_blank or (value.is_root and not is_input):
                 return x if x.is_leaf else x.detach(), version_of(x)
-            value.saves, value.saved_at = value.saves + 1, min(value.saved_at, self._calls)
+            value.saves, value.saved_at = value.saves + 1, min(value.saved_at, self.calls)
             return View(value, x)
 
     # ---- Kernels
@@ -180,7 +203,7 @@ class Recording(DispatchMode):
         kwargs = kwargs or {}
         if func.is_view:
             return func(*args, **kwargs)
-        tensors, name = tensors_in([args, kwargs]), name_of(func)
+        tensors, name = tensors_in([args, kwargs]), kernel_name(func)
         written = written_by(func, args, kwargs)
         generator = _generator(kwargs, tensors) if _is_seeded(func) else None
         is_counting = written and generator is None and not written[0].is_floating_point()
@@ -189,13 +212,14 @@ class Recording(DispatchMode):
         if (
             is_counting
             or is_opaque(func)
+            or (self._skips_costly and is_costly(name))
             or (generator is None and _is_seeded(func))
-            or not all(map(_is_plain, tensors))
+            or not all(map(is_plain, tensors))
             or torch.Tag.inplace_view in func.tags
             or any(x.numel() == 0 or x.dtype.is_complex for x in written)  # it may be resized
         ):
             self.is_smooth &= bool(is_counting)
-            for x in filter(_is_plain, written):
+            for x in filter(is_plain, written):
                 self.release(x)
             return func(*args, **kwargs)
         if name.startswith(_BLANKS):
@@ -209,9 +233,9 @@ class Recording(DispatchMode):
             self.release(x)
         is_noise = any(word in name for word in _NOISES) or len(tensors) == len(targets)
         self.is_smooth &= name not in KINKS and (generator is None or is_noise)
-        self._calls += 1
+        self.calls += 1
         call = Call(
-            self._calls,
+            self.calls,
             func,
             replaced(Tensor, lambda x: views[id(x)], (args, kwargs)),
             [each.value for each in views.values()],
@@ -223,7 +247,7 @@ class Recording(DispatchMode):
         out = func(*args, **kwargs)
         given = {x.untyped_storage() for x in tensors}
         for x in tensors_in([out]):
-            is_new = _is_plain(x) and x.untyped_storage() not in given
+            is_new = is_plain(x) and x.untyped_storage() not in given
             is_replayed = is_new and (x.is_floating_point() or replays_flags(name))
             call.outputs.append(self._add(call, x, version_of(x)) if is_replayed else _nothing)
         for x in targets.values():  # autograd counts the version up after this
@@ -237,11 +261,11 @@ class Recording(DispatchMode):
 
     def _blank(self, x: Tensor, is_zero: bool) -> Tensor:
         """It reads none of its operands, which a replay therefore need not make."""
-        if _is_plain(x):
-            self._calls += 1
+        if is_plain(x):
+            self.calls += 1
             size = x.untyped_storage().nbytes() // x.element_size()
             arguments = ([size],), {"dtype": x.dtype, "device": x.device}
-            call = Call(self._calls, _ZEROS if is_zero else _EMPTY, arguments, [], [], [])
+            call = Call(self.calls, _ZEROS if is_zero else _EMPTY, arguments, [], [], [])
             call.outputs.append(self._add(call, x, version_of(x)))
             self._values[weakref.ref(x.untyped_storage())].is_blank = True
         return x
@@ -272,6 +296,8 @@ class _Lending(TorchFunctionMode):
         if func in _LENDS_MEMORY:
             with without_dispatch_modes(), torch_functions_off():
                 self._recording.lend(args[0])
+        elif func in WATCHES:
+            self._recording.watches += 1
         elif func == _SWAPS_MEMORY:
             with without_dispatch_modes(), torch_functions_off():
                 self._recording.detach_roots(args[0])

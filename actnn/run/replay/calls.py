@@ -2,20 +2,14 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
 
 from actnn._torch.checkpoints import is_outside_functions
-from actnn._torch.dispatch import written_arguments
+from actnn._torch.dispatch import kernel_name, written_arguments
 from actnn.run.nodes import tensors_in
-
-
-@functools.cache
-def name_of(func: Any) -> str:
-    return str(func.overloadpacket.__name__).strip("_")
 
 
 def written_by(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
@@ -27,5 +21,5 @@ def written_by(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[T
 
 def is_opaque(func: Any) -> bool:
     """It may have side effects, or a Function's own kernels may write to its result unseen."""
-    has_own_dropout = name_of(func) in ("cudnn_rnn", "miopen_rnn")
+    has_own_dropout = kernel_name(func) in ("cudnn_rnn", "miopen_rnn")
     return func.namespace != "aten" or has_own_dropout or not is_outside_functions()

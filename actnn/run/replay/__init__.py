@@ -1,0 +1,1 @@
+"""Computes values again in backward, by replaying the kernels that made them."""
