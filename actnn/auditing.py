@@ -19,13 +19,14 @@ from actnn.reporting.tables import WIDTH, aligned, printable, shortened, wrapped
 
 _MOST_ROWS = 20
 _NEGLIGIBLE = 1e-3  # of the median parameter's gradient
-_LEEWAY = 1.5  # for one batch, and one draw of the noise
+_LEEWAY = 1.5  # for one batch
 
 
 class Audit:
     """`print` it, or read `rows` and the totals.
 
     An error is the length of the difference from the exact gradient, over that gradient's length.
+    The bias is the part of it that is the same in every draw of the noise.
     """
 
     def __init__(
@@ -34,7 +35,7 @@ class Audit:
         variance: float | None = None,
         bound: float = DEFAULT_NOISE,
     ) -> None:
-        """By parameter, the squared lengths of the exact and lossy gradients and their gap.
+        """By parameter, the squared lengths of the exact and lossy gradients, their gap and bias.
 
         `variance` is the gradient's own, over its squared length, and `bound` the noise allowed.
         """
@@ -43,6 +44,7 @@ class Audit:
         ]
         whole = _compared(*map(sum, zip(*sums.values(), strict=True)))
         self.error: float = whole["error"]
+        self.bias: float = whole["bias"]
         self.cosine: float = whole["cosine"]
         self.noise: float | None = None if variance is None else self.error**2 / variance
         self._bound = bound
@@ -55,16 +57,18 @@ class Audit:
             key=lambda r: (math.isnan(r["error"]), r["gradient"] > least, r["error"]),
             reverse=True,
         )
-        table = [("parameter", "gradient", "error", "cosine")] + [
+        table = [("parameter", "gradient", "error", "bias", "cosine")] + [
             (
-                shortened(printable(r["parameter"]), WIDTH - 32),
+                shortened(printable(r["parameter"]), WIDTH - 42),
                 f"{r['gradient']:.3g}",
                 f"{r['error']:.3g}",
+                f"{r['bias']:.2g}",
                 f"{r['cosine']:.5f}",
             )
             for r in worst[:_MOST_ROWS]
         ]
         total = f"Whole gradient: error {self.error:.3g}, cosine {self.cosine:.5f}"
+        total += f", bias {self.bias:.2g}"
         rest = [f"and {more} more, in `rows`"] if (more := len(worst) - _MOST_ROWS) > 0 else []
         return "\n".join(
             [*wrapped([self._verdict()]), total, "", *aligned(table, table[0][1:]), *rest]
@@ -87,14 +91,40 @@ class Audit:
         )
 
 
-def _compared(exact: float, lossy: float, gap: float) -> dict[str, float]:
+def _compared(exact: float, lossy: float, gap: float, bias: float = math.nan) -> dict[str, float]:
     if gap == 0:
-        return {"gradient": math.sqrt(exact), "error": 0.0, "cosine": 1.0}
+        return {"gradient": math.sqrt(exact), "error": 0.0, "bias": 0.0, "cosine": 1.0}
     return {
         "gradient": math.sqrt(exact),
         "error": math.sqrt(gap / exact) if exact else math.inf,
+        "bias": math.sqrt(max(bias, 0) / exact) if exact else math.inf,
         "cosine": (exact + lossy - gap) / (2 * math.sqrt(exact * lossy)) if exact * lossy else 0.0,
     }
+
+
+def _squared(x: Tensor) -> float:
+    return x.double().square().sum().item()
+
+
+class _Errors:
+    """Of one parameter's gradient. They are summed on the host, to spare the device's memory."""
+
+    def __init__(self, exact: Tensor) -> None:
+        self._exact, self._lossy, self._gaps, self._draws = exact.to_dense().cpu(), 0.0, 0.0, 0
+        self._total = torch.zeros_like(self._exact, dtype=torch.float32)
+
+    def add(self, lossy: Tensor) -> None:
+        lossy = lossy.to_dense().cpu().double()
+        gap = lossy - self._exact.double()
+        self._total += gap
+        self._lossy, self._gaps = self._lossy + _squared(lossy), self._gaps + _squared(gap)
+        self._draws += 1
+
+    def sums(self) -> list[float]:
+        """The bias is the mean product of two draws' errors, in which their noise cancels."""
+        count, products = self._draws, _squared(self._total) - self._gaps
+        bias = products / (count * (count - 1)) if count > 1 else math.nan
+        return [_squared(self._exact), self._lossy / count, self._gaps / count, bias]
 
 
 @contextmanager
@@ -119,37 +149,47 @@ def _without_a_trace(model: nn.Module) -> Iterator[None]:
             setattr(module, name, x)
 
 
-def audit(model: nn.Module, loss_fn: Callable[..., Tensor]) -> Audit:
-    """Compares the gradient at the present widths with the exact one.
+def _check_same_batch(loss: Tensor, again: Tensor) -> None:
+    # Not bit for bit, because kernels that use atomics differ from run to run.
+    tolerance = 8 * torch.finfo(loss.dtype).eps + 1e-5
+    if not torch.allclose(loss, again, rtol=tolerance, equal_nan=True):
+        raise ValueError(
+            f"loss_fn gave {loss.item()} and then {again.item()}; "
+            "it must use the same batch each time"
+        )
+
+
+def audit(model: nn.Module, loss_fn: Callable[..., Tensor], *, draws: int = 8) -> Audit:
+    """Compares the gradient at the present widths, in `draws` draws of noise, with the exact one.
 
     `loss_fn()`, or `loss_fn(model)`, returns the loss of one batch, the same each time, and small
     enough to run uncompressed. Gradients, buffers, torch's random streams and the controller are
     left as they were.
     """
+    if type(draws) is not int or draws < 1:
+        raise ValueError(f"draws must be a whole number from 1 on, not {draws!r}")
     compressor = compressor_of(model)
     loss_of_batch = bound_loss(model, loss_fn)
     named = {name: p for name, p in model.named_parameters() if p.requires_grad}
     if not named:
         raise ValueError("no parameter of this model requires a gradient")
 
-    def run(is_exact: bool) -> tuple[Tensor, Sequence[Tensor]]:
-        with _without_a_trace(model), compressor._rehearsal(is_exact):
+    def run() -> tuple[Tensor, Sequence[Tensor]]:
+        with _without_a_trace(model):
             loss = loss_of_batch()
             found = torch.autograd.grad(loss, list(named.values()), materialize_grads=True)
         return loss.detach(), found
 
-    (loss, exact), (same_loss, lossy) = run(is_exact=True), run(is_exact=False)
-    # Not bit for bit, because kernels that use atomics differ from run to run.
-    if not torch.allclose(
-        loss, same_loss, rtol=8 * torch.finfo(loss.dtype).eps + 1e-5, equal_nan=True
-    ):
-        raise ValueError(
-            f"loss_fn gave {loss.item()} and then {same_loss.item()}; "
-            "it must use the same batch each time"
-        )
-    sums = {}
-    for name, a, b in zip(named, exact, lossy, strict=True):
-        a, b = a.to_dense().cpu().double(), b.to_dense().cpu().double()
-        sums[name] = [x.square().sum().item() for x in (a, b, a - b)]
+    with compressor._rehearsal(is_exact=True):
+        loss, found = run()
+    errors = [*map(_Errors, found)]
+    with compressor._rehearsal(is_exact=False):
+        for _ in range(draws):
+            del found
+            same_loss, found = run()
+            _check_same_batch(loss, same_loss)
+            for each, lossy in zip(errors, found, strict=True):
+                each.add(lossy)
+    sums = {name: each.sums() for name, each in zip(named, errors, strict=True)}
     controller = compressor._controller
     return Audit(sums, controller.estimates.variance, controller.goal.max_noise or DEFAULT_NOISE)

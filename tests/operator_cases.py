@@ -310,8 +310,10 @@ for mode in ("constant", "reflect", "replicate", "circular"):
 
 section("activations", "packed")
 
-for name in ("gelu", "silu", "tanh", "sigmoid", "elu", "celu", "selu", "mish", "softplus", "glu"):
-    alone(name, getattr(F, name), 24 if name == "selu" else SMOOTH, 3.5, tokens)
+for name in ("gelu", "silu", "tanh", "sigmoid", "elu", "celu", "mish", "softplus", "glu"):
+    alone(name, getattr(F, name), SMOOTH, 3.5, tokens)
+alone("selu", F.selu, SMOOTH, 3.1, tokens)  # it also keeps its sign
+alone("elu, steep", lambda x: F.elu_(x[:, 1:], 2.0), SMOOTH, 2.9)
 alone("gelu, tanh", lambda x: F.gelu(x, approximate="tanh"), SMOOTH, 3.5)
 alone("hardswish", F.hardswish, CHAINED, 3.5)
 alone("silu, in place", lambda x: F.silu(x, inplace=True), SMOOTH, 3.5)

@@ -50,7 +50,7 @@ def test_backward_in_slices(name):
 def test_second_order_gradients(name):
     function, make_inputs, floor, *_ = CASES[name]
     inputs = make_inputs()
-    if name in ("elu", "elu_", "celu"):  # they have no second derivative at 0
+    if name in ("elu", "elu_", "celu", "selu", "elu, steep"):  # they have no second derivative at 0
         inputs[0].data += 0.05 * inputs[0].data.sign()
 
     def curved(*xs):

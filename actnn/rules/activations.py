@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from actnn.codec import masks
-from actnn.codec.layout import with_strides
+from actnn.codec.layout import densified, with_strides
 from actnn.rules import hazards, styles
 from actnn.rules.formulas import CURVES, Curve
 from actnn.rules.fused_products import through_curve
@@ -148,6 +148,31 @@ def _clamped_backward(
     return gradients_of(function, [x.to(grad.dtype)], [True], grad)
 
 
+def _jumps_at_zero(name: str, *args: Any, **options: Any) -> bool:
+    """Whether the slope does. Noise that crosses there would be bias."""
+    alpha = args[0] if args else options.get("alpha", 1.0)
+    return name == "selu" or (name == "elu" and alpha > 0 and alpha != 1)
+
+
+def _signed_forward(run: Callable[[], Tensor], _: object) -> tuple[Tensor, Sequence[Any]]:
+    out = run()
+    dense = densified(out.detach())
+    return out, (masks.between(dense, 0.0), dense.stride())
+
+
+def _is_positive(grad: Tensor, saved: Reading) -> Tensor:
+    bits, strides = saved.extra(0), saved.holdings.extras[1]
+    ones = bits.new_empty_strided(grad.shape, strides, dtype=grad.dtype).fill_(1)
+    return Mask(bits).apply_(ones) != 0
+
+
+def _signed_backward(
+    function: Callable[[Tensor], Tensor], grad: Tensor, saved: Reading
+) -> Gradients:
+    x = torch.where(_is_positive(grad, saved), 1.0, saved.load(0).to(grad.dtype).clamp_max(0))
+    return gradients_of(function, [x], [True], grad)
+
+
 @rule_for(*_FUNCTIONS, *(f"{name}_" for name in _FUNCTIONS))
 def activation(rule: Rule, input: Operand, *args: Any, **options: Any) -> None:
     rule.in_place |= bool(options.pop("inplace", False))
@@ -165,6 +190,8 @@ def activation(rule: Rule, input: Operand, *args: Any, **options: Any) -> None:
     is_by_tanh = "tanh" in (*args, *options.values())
     curve = CURVES.get(f"{rule.name} by tanh" if is_by_tanh else rule.name)
     _elementwise(rule, input, function, in_place, kernel, curve)
+    if _jumps_at_zero(rule.name, *args, **options):
+        rule.backward, rule.forward = partial(_signed_backward, function), _signed_forward
 
 
 def _power_backward(exponent: float, grad: Tensor, x: Tensor, grad_input: Tensor) -> Tensor:
@@ -208,9 +235,8 @@ def _prelu_forward(
 
 
 def _prelu_backward(x: int, weight: int, grad: Tensor, saved: Reading) -> Gradients:
-    bits, strides, slopes = saved.extra(0), saved.holdings.extras[1], saved.load(weight)
-    ones = bits.new_empty_strided(grad.shape, strides, dtype=grad.dtype).fill_(1)
-    positive, shaped = Mask(bits).apply_(ones) != 0, _by_channel(slopes, grad.dim())
+    slopes = saved.load(weight)
+    positive, shaped = _is_positive(grad, saved), _by_channel(slopes, grad.dim())
     grad_slopes = None
     if saved.needs[1]:
         terms = (grad * saved.load(x)).masked_fill(positive, 0)
