@@ -6,19 +6,30 @@ NATIVE := $(shell find actnn/cpp_extension -name '*.h' -o -name '*.cpp')
 TORCH ?= torch==2.14.1
 TORCHVISION ?= torchvision==0.29.1
 DEVICE ?= cuda
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n logical --maxprocesses 4 --dist worksteal
 
-.PHONY: demo test lint gpu-check
+.PHONY: demo test test-all lint wheel gpu-check
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/digits.py
 
 test: $(VENV)/installed $(VENV)/test-tools
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n logical --maxprocesses 4 --dist worksteal
+	$(PYTEST) -m "not slow"
+
+test-all: $(VENV)/installed $(VENV)/test-tools
+	$(PYTEST)
 
 lint: $(VENV)/installed $(VENV)/test-tools
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# A manylinux wheel in dist/, built from the sdist. It needs a compiler and no torch.
+wheel: | $(BIN)/python
+	$(BIN)/python -m pip install -q build auditwheel patchelf
+	rm -rf build/wheel
+	$(BIN)/python -m build --outdir build/wheel
+	PATH="$(abspath $(BIN)):$$PATH" auditwheel repair --wheel-dir dist build/wheel/*.whl
 
 # Offline, with the Python and the torch that are there already.
 gpu-check:

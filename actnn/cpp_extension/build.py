@@ -63,9 +63,7 @@ def find_compiler() -> list[str] | None:
 
 
 def build_cpu(compiler: Sequence[str], target: Path, flags: Sequence[str] = ()) -> None:
-    # On macOS a second OpenMP runtime beside torch's aborts the process.
-    openmp = sys.platform == "linux" and _accepts([*compiler, "-fopenmp"], "#include <omp.h>\n")
-    base = [*compiler, *HOST_FLAGS, "-fopenmp" if openmp else "-pthread", *flags]
+    base = [*compiler, *HOST_FLAGS, "-pthread", *flags]
     files = [["portable.cpp"], ["interface.cpp"]]
     if platform.machine().lower() in ("x86_64", "amd64"):
         avx = ["avx.cpp", "-mavx2", "-mfma", "-mf16c"]

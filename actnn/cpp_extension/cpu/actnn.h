@@ -5,7 +5,11 @@
 #include "../jobs.h"
 
 #define ACTNN_ABI_VERSION 4
+#ifdef _WIN32
+#define ACTNN_API extern "C" __declspec(dllexport)
+#else
 #define ACTNN_API extern "C" __attribute__((visibility("default")))
+#endif
 
 struct Launch {
   int32_t threads;

@@ -8,8 +8,13 @@
 #include "conversions.h"
 #include "kernels.h"
 
-#ifdef _OPENMP
-#include <omp.h>
+#ifdef __linux__
+// Of the OpenMP runtime that torch has loaded. A wheel that brought a second one would have two
+// teams of threads spin against each other.
+extern "C" __attribute__((weak, visibility("default"))) void GOMP_parallel(void (*)(void*), void*,
+                                                                           unsigned, unsigned);
+extern "C" __attribute__((weak, visibility("default"))) int omp_get_thread_num();
+extern "C" __attribute__((weak, visibility("default"))) int omp_get_num_threads();
 #else
 #include <system_error>
 #include <thread>
@@ -38,10 +43,12 @@ int share_units(const Launch* launch, int64_t units, int64_t count, Body body) {
     if (units) run_share(0, 1);
     return 0;
   }
-#ifdef _OPENMP
+#ifdef __linux__
+  if (!GOMP_parallel) return run_share(0, 1), 0;
+  auto work = [&] { run_share(omp_get_thread_num(), omp_get_num_threads()); };
   // Torch's own team, at its full size: OpenMP would stop and restart threads for a smaller one.
-#pragma omp parallel num_threads(launch->threads)
-  run_share(omp_get_thread_num(), omp_get_num_threads());
+  GOMP_parallel([](void* each) { (*static_cast<decltype(work)*>(each))(); }, &work, launch->threads,
+                0);
 #else
   const int64_t shares = least(launch->threads, groups / kGroupsWorthAThread);
   std::vector<std::thread> helpers;
