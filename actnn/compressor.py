@@ -26,6 +26,7 @@ from actnn.options import Exclusions, Options, checked_options
 from actnn.reporting import Report
 from actnn.reporting.advice import TRANSFORMED, Advice, warn_if_trainer_has_resumed
 from actnn.run import derivatives, scopes
+from actnn.run.compiled.compilations import Compilations
 from actnn.run.compiled.graph import take_over_compilation
 from actnn.run.compiled.marks import Mark
 from actnn.run.controller import Controller
@@ -91,6 +92,7 @@ class Compressor:
         limit = options.form.peak_budget if features.is_on(features.PEAK_BUDGET) else None
         self._peak = None if limit is None else PeakBudget(limit, not options.form.lazy_logits)
         self._advice = Advice(options.form.pack_checkpoints, limit is not None)
+        self._compilations = Compilations()
         self._mark = Mark(self, "", str(id(self)) if options.exclude else "")
 
     @never_compiled
@@ -191,6 +193,12 @@ class Compressor:
             excluded = EXCLUDED if self._options.matching(None, module) else excluded
         return unnamed, excluded
 
+    def _find_modules(self) -> None:
+        """Tells the marks their modules, which a member does not hold: a copy has another."""
+        for module in list(entry_points.ATTACHED.values()):
+            if (member := vars(module).get(MEMBER)) is not None and member.compressor is self:
+                member.mark.found = weakref.ref(module), weakref.ref(member)
+
     def _enrol(self, model: nn.Module, prefix: str | None = None) -> None:
         """Marks its modules. With its name as `prefix`, again, since some have joined it."""
         members = {each: vars(each).get(MEMBER) for each in model.modules() if prefix is not None}
@@ -206,8 +214,6 @@ class Compressor:
 
 
 class _Scope:
-    can_change_rules = True
-
     def __init__(self, compressor: Compressor, opener: int, is_whole: bool) -> None:
         self.compressor, self._opener, self._is_whole = compressor, opener, is_whole
         self.may_exclude, self.tapes = compressor._may_exclude, compressor._tapes

@@ -30,6 +30,7 @@ _ENTRY_POINTS = "forward", "training_step"
 _PREPARE_SCRIPT = "__prepare_scriptable__"
 # Dynamo caches by code object, and would hit its recompile limit on one shared by all classes.
 _codes: weakref.WeakKeyDictionary[type, dict[str, Any]] = weakref.WeakKeyDictionary()
+ATTACHED: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()  # by id
 
 
 class Handle:
@@ -182,7 +183,7 @@ _COPIERS: dict[str, Function] = {
 
 
 def _attach(module: _Module, wraps_others: bool) -> _Module:
-    cls, attributes = type(module), vars(module)
+    cls, attributes, ATTACHED[id(module)] = type(module), vars(module), module
     found = {name: inspect.getattr_static(cls, name, None) for name in _ENTRY_POINTS}
     names = [
         name

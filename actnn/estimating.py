@@ -18,6 +18,7 @@ from actnn.entry_points import MEMBER
 from actnn.options import checked_hardware
 from actnn.plan.footprints import Footprint
 from actnn.plan.hardware import preset_for
+from actnn.plan.peak import Way
 from actnn.reporting.estimate import BITS, Estimate
 from actnn.run.nodes import replaced
 from actnn.run.weights import local_bytes
@@ -106,9 +107,10 @@ def _footprints(step: _Step, plan_for: str, **widths: Any) -> Sequence[Footprint
         compressor.freeze()
         compressor._advice.remove_hooks()
         assert compressor._peak is not None
-        compressor._peak.only_traces = True
         with _OffMeta():
-            torch.func.functional_call(step, fakes)
+            for way in (Way.PACK, Way.KEEP):
+                compressor._peak.only_traces = way
+                torch.func.functional_call(step, fakes)
         return compressor._peak.forecasts.profiles[-1].footprints
 
 

@@ -93,6 +93,24 @@ def backend(request, device, monkeypatch):
 
 
 @pytest.fixture
+def counter():
+    """A back end for a fresh Dynamo, which counts its compilations and builds no code."""
+    from torch._dynamo.testing import CompileCounterWithBackend
+
+    torch._dynamo.reset()
+    return CompileCounterWithBackend("aot_eager")
+
+
+@pytest.fixture
+def inductor():
+    """Spares it trying out each instruction set in a process of its own."""
+    from torch._inductor import config
+
+    with config.patch({"cpp.vec_isa_ok": True, "compile_threads": 1}):
+        yield
+
+
+@pytest.fixture
 def tiny_slices(monkeypatch):
     """Makes backward run in slices even on the small tensors of the tests."""
     monkeypatch.setattr(hardware.Hardware, "slice_bytes", 4096)

@@ -92,6 +92,10 @@ def memory(model, batch):
     return step_memory(lambda: model(batch), batch.device, requested=True)
 
 
+def ran_compiled(model):
+    return any(row["operator"] == "CompiledFunction" for row in actnn.report(model).rows)
+
+
 def settled(model, steps=12, size=8, **options):
     actnn.compress(model, **options)
     for number in range(steps):

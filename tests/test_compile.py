@@ -10,25 +10,25 @@ import torch
 import torch.nn.functional as F
 from checking import activation, decibels, run, weight
 from operator_cases import CASES
-from small_models import ConvNet, Transformer, memory, settled, true_noise, twins, whole_gradient
+from small_models import (
+    ConvNet,
+    Transformer,
+    gradients,
+    memory,
+    ran_compiled,
+    settled,
+    true_noise,
+    twins,
+    whole_gradient,
+)
 from test_random_graphs import random_graph
 from torch import nn
-from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
 
 import actnn
 
+pytestmark = pytest.mark.usefixtures("counter")
 OneBlock = partial(Transformer, depth=1)
-
-
-@pytest.fixture(autouse=True)
-def counter():
-    torch._dynamo.reset()
-    return CompileCounterWithBackend("aot_eager")
-
-
-def ran_compiled(model):
-    return any(row["operator"] == "CompiledFunction" for row in actnn.report(model).rows)
 
 
 def check_training(plain, ours, run=None, steps=3, saves=4.5):
@@ -54,6 +54,7 @@ class Mixed(ConvNet):
         self.body = nn.Sequential(*self.body[:4], nn.LayerNorm(24), nn.GELU(), self.body[6])
 
 
+@pytest.mark.usefixtures("inductor")
 def test_with_inductor():
     plain, ours = twins(Mixed)
     check_training(plain, ours, torch.compile(ours, fullgraph=True), saves=4)
@@ -169,8 +170,10 @@ def test_an_exclusion_holds_in_a_shared_graph(counter):
 def test_a_budget_holds(counter):
     plain, ours = twins(ConvNet, activation_budget=300_000)
     ours.compile(backend=counter)
-    for number in range(6):
-        assert memory(ours, plain.batch(number)).held <= 300_000
+    for number in range(22):
+        gradients(ours, plain.batch(number))
+        assert actnn.report(ours).bytes_after <= 300_000
+    assert memory(ours, plain.batch(0)).held <= 300_000
     assert ran_compiled(ours)
 
 

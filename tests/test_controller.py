@@ -17,6 +17,7 @@ from small_models import ConvNet, Transformer, gradients, settled, true_noise, w
 from torch import nn
 
 import actnn
+from actnn.plan.estimates import Estimates, Measurement
 
 pytestmark = pytest.mark.filterwarnings("error")
 GOALS = [{}, {"bits": 2.5}, {"activation_budget": "1MB"}, {"bits": 4, "adaptive": False}]
@@ -160,6 +161,15 @@ def test_loss_scales_and_accumulation_change_no_choice(plain):
         (scaled(scaled.batch(100 + number)) * 2.0 ** (number % 5 * 4)).backward()
     assert widths(scaled) == widths(ordinary)
     assert actnn.report(scaled).noise == pytest.approx(actnn.report(ordinary).noise, rel=1e-3)
+
+
+def test_a_batch_whose_gradient_is_short_does_not_inflate_the_noise():
+    estimates = Estimates()
+    for number, length in enumerate([1.0] * 5 + [0.4]):  # the error itself stays 1
+        found = {"x": (1 / length**2,) * 3}
+        estimates.absorb(Measurement(number, number, [length], {"x": 1.0}, found), 1.0)
+    estimates.update_tensors(5, has_news=True)
+    assert 1 < estimates.sensitivity("x").total < 1.35  # the mean of the ratios is 2.05
 
 
 def test_overflows_and_unused_forward_passes_are_passed_over(plain):
@@ -409,7 +419,7 @@ def test_an_audit_gives_the_true_error_and_leaves_no_trace(plain):
         tensors = [*model.state_dict().values(), *grads, torch.get_rng_state()]
         return [x.tolist() for x in tensors], compressor.state_dict(), compressor.report().rows
 
-    before, audit = everything(), actnn.audit(model, lambda model: model(batch))
+    before, audit = everything(), actnn.audit(model, lambda model: model(batch), draws=1)
     assert everything() == before
     compressor._controller = compressor._controller.rehearsal()
     exact, lossy = gradients(plain, batch), gradients(model, batch)

@@ -205,6 +205,7 @@ def test_a_few_kernels_serve_all_sizes_and_widths():
     assert text(197, 768, 4) == text(4096, 2048, 3) != text(197, 200, 4)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="preloads the sanitizers' runtime")
 def test_the_cpu_kernels_pass_under_the_sanitizers(tmp_path):
     flags = ["-O0", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]

@@ -47,6 +47,7 @@ def test_the_fixed_kernels_have_no_spills_local_memory_or_atomics():
         assert all(f"{access}.E.128" in listings[name] for access in ("LDG", "STG"))
 
 
+@pytest.mark.slow
 def test_nor_have_those_of_a_step_whose_accesses_are_wide():
     launches = step_launches("vit", "tiny")
     texts = {text_of(program) for program, _ in launches}

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from checking import decibels
 from measuring import step_memory
-from small_models import Transformer, gradients
+from small_models import Transformer, gradients, ran_compiled
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Replicate
@@ -51,17 +51,20 @@ def check_engine(rank, wrap, compress_first):
     assert 4 * after < before
 
 
-def check_compiled(rank):
+def check_compiled(rank, wrap):
     torch.manual_seed(0)
     model = Transformer(depth=1)
-    plain = DistributedDataParallel(copy.deepcopy(model))
-    ours = DistributedDataParallel(actnn.compress(model, bits=8, adaptive=False))
-    ours = torch.compile(ours, backend="aot_eager")
-    batch = Transformer.batch(rank)
+    plain = wrap(copy.deepcopy(model))
+    actnn.compress(model, bits=8, adaptive=False)
+    if wrap is sharded:
+        model.blocks[0].compile(backend="aot_eager")
+    ours = wrap(model) if wrap is sharded else torch.compile(wrap(model), backend="aot_eager")
+    batch = Transformer.batch(rank, 16, 64)
     for _ in range(3):
         assert 36 < decibels(whole_gradient(ours, batch), whole_gradient(plain, batch)) < 70
     before, after = (step_memory(lambda m=m: m(batch)).held for m in (plain, ours))
-    assert 4 * after < before
+    assert 4 * after < before, actnn.report(ours)
+    assert ran_compiled(ours)
 
 
 def check_independent_noise():
@@ -132,11 +135,11 @@ def run_rank(rank, folder):
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
     try:
         check_independent_noise()
-        check_compiled(rank)
         check_lazy_logits(rank, partial(DistributedDataParallel, find_unused_parameters=True))
         check_lazy_logits(rank, sharded)
         check_sharded_head()
         for wrap in (DistributedDataParallel, sharded):
+            check_compiled(rank, wrap)
             check_peak_budget(rank, wrap)
             for compress_first in (True, False):
                 check_engine(rank, wrap, compress_first)

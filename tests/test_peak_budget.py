@@ -258,12 +258,6 @@ def test_an_unforeseen_pass_warns_and_the_next_step_allows_for_it():
     assert step_memory(lambda: model(batch) + model(batch), batch.device).peak <= limit
 
 
-def test_compiling_says_that_the_budget_does_not_hold():
-    model = torch.compile(actnn.compress(Transformer(depth=1), peak_budget="1GB"), backend="eager")
-    with pytest.warns(UserWarning, match="does not hold under torch.compile"):
-        gradients(model, BATCH(0))
-
-
 @pytest.mark.cpu
 def test_an_estimate_needs_no_memory_and_leaves_no_trace(tmp_path):
     plain, batch = deep(), BATCH(0, size=32)
@@ -286,6 +280,19 @@ def test_an_estimate_needs_no_memory_and_leaves_no_trace(tmp_path):
     assert (tmp_path / "estimate.png").stat().st_size > 10_000
     with pytest.raises(ValueError, match="depend on values"):
         actnn.estimate(experts := stack(routed), lambda: experts(torch.randn(64, 32)).sum())
+
+
+@pytest.mark.cpu
+def test_an_estimate_knows_what_whole_and_lazy_logits_cost():
+    plain, batch = Transformer(depth=1), BATCH(0)
+    plain.head = nn.Linear(64, 16000)
+    kept, *_, least = actnn.estimate(plain, lambda: plain(batch)).rows
+    whole_gradient(plain, batch)
+    assert kept["peak"] == pytest.approx(memory(plain, batch).peak, rel=0.05)
+    model = budgeted(plain, least["peak_budget"], max_noise=0)
+    assert (
+        max(memory(model, batch).peak for _ in range(2)) < least["peak_budget"] < kept["peak"] / 3
+    )
 
 
 @pytest.mark.cpu

@@ -26,6 +26,7 @@ for stage in sys.argv[1:]:
 """
 
 
+@pytest.mark.slow
 def test_the_gpu_check_runs_small_on_the_cpu_and_goes_on_where_it_was(tmp_path):
     path, passed = tmp_path / "result.json", {"status": "passed"}
     earlier = dict.fromkeys(gpu_check.STAGES.keys() - {"self_check", "tests"}, passed)
@@ -46,6 +47,7 @@ def test_a_stage_that_is_cut_off_keeps_what_it_has_found():
     assert record["result"] == {"first": 1}
 
 
+@pytest.mark.slow
 def test_the_gpu_checks_other_stages():
     command = [sys.executable, "-c", IN_TURN, *STAGES.split()]
     printed = subprocess.check_output(command, cwd=ROOT / "experiments", text=True).splitlines()

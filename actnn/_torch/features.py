@@ -12,6 +12,7 @@ import torch
 COMPRESSION = "nothing is compressed"
 MEASURING = "noise is not measured, and widths stay as they are"
 COMPILE = "compiled code stays exact"
+FUSION = "compiled code packs through slow, unfused operators"
 CHECKPOINTS = "the inputs of checkpoints are neither counted nor packed"
 EARLY_RELEASE = "packed tensors are freed with their graph, not during backward"
 SPEED = "steps take longer"

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from actnn._torch.dispatch import dispatch_modes, is_traced
-from actnn.codec import operators
+from actnn.codec import matrices, operators
 from actnn.codec.backends import backend_for
-from actnn.codec.layout import flat, unflat
+from actnn.codec.geometry import geometry_of
+from actnn.codec.layout import flat, with_strides
 from actnn.codec.native import Native
 
 
@@ -25,9 +26,10 @@ def between(
         mask = dense.new_empty((dense.numel() + 7) // 8, dtype=torch.uint8)
         native.pack_mask(dense, low, high, relu, mask)
         return mask
-    values = flat(dense.detach())
     if is_traced(dense):
-        return operators.mask_of(values, low, high)
+        is_clear = dense <= low if math.isnan(high) else (dense <= low) | (dense >= high)
+        return matrices.mask_of(~is_clear, geometry_of(dense))
+    values = flat(dense.detach())
     return operators.pack_mask(values, low, high, None if relu is None else flat(relu.detach()))
 
 
@@ -45,9 +47,9 @@ def apply(
 ) -> Tensor:
     """`dense` times `on` where bit `first + i` is set, times `off` elsewhere."""
     if is_traced(dense):
-        return unflat(
-            operators.masked(flat(dense), mask, first, on, off), dense.shape, dense.stride()
-        )
+        choices = (dense if x == 1 else dense * x if x else 0.0 for x in (on, off))
+        chosen = torch.where(matrices.flags_like(dense, mask), *choices)  # type: ignore[call-overload]
+        return with_strides(chosen, dense.stride())
     out = dense if in_place else torch.empty_like(dense)
     if not dispatch_modes() and isinstance(native := backend_for(dense.device), Native):
         native.apply_mask(dense, mask, first, on, off, out)

@@ -323,24 +323,6 @@ def apply_mask(
     backend_for(values.device).apply_mask(values, mask, first, on, off, out)
 
 
-# The same two without writing to an argument, which a compiler would guard by a copy.
-
-
-@operator("(Tensor values, float low, float high) -> Tensor", _new_mask)
-def mask_of(values: Tensor, low: float, high: float) -> Tensor:
-    return pack_mask(values.contiguous(), low, high, None)
-
-
-@operator(
-    "(Tensor values, Tensor mask, SymInt first, float on, float off) -> Tensor",
-    lambda values, *_: values.new_empty(values.shape),
-)
-def masked(values: Tensor, mask: Tensor, first: int, on: float, off: float) -> Tensor:
-    out = values.new_empty(values.shape)
-    apply_mask(values.contiguous(), mask, first, on, off, out)
-    return out
-
-
 @operator("(Tensor indices, Tensor origins, Tensor offsets, SymInt inner) -> Tensor", _new_codes)
 def pack_positions(indices: Tensor, origins: Tensor, offsets: Tensor, inner: int) -> Tensor:
     _check("indices", indices, _INDICES, indices)

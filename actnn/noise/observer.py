@@ -22,7 +22,7 @@ from actnn.saved.entry import Entry
 
 # A result is read once this many further passes have begun. The device has long finished by then,
 # and unlike polling, a fixed lag makes a run reproducible.
-_LAG = 1
+LAG = 1
 _MOST_WAITING = 64  # as when one graph has a thousand backward passes
 _MOST_AT_ONCE = 8  # passes in other threads, or ended by an exception
 
@@ -86,7 +86,7 @@ class Observer:
             return watched
 
     def due(self) -> Iterator[Result]:
-        while self._waiting and self._waiting[0].backward_pass + _LAG < self.schedule.passes:
+        while self._waiting and self._waiting[0].backward_pass + LAG < self.schedule.passes:
             yield _resolved(self._waiting.pop(0))
 
     def waiting(self) -> list[Result]:

@@ -37,9 +37,12 @@ class Schedule:
             is_wanted and self.debt < _MOST_DEBT and not self.failures
         )
 
+    def is_settling(self) -> bool:
+        return self.measurements < len(_GAPS) - 1
+
     def is_sketch_next(self, is_adaptive: bool) -> bool:
         period, turn = divmod(self.passes, _SKETCH_PERIOD)
-        is_settling = is_adaptive and self.measurements < len(_GAPS) - 1
+        is_settling = is_adaptive and self.is_settling()
         return (
             self.is_measurement_next()
             or ((is_settling or self.passes < _SKETCHES_AT_FIRST) and not self.failures)

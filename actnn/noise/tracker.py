@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from actnn.noise.drift import Drift
 from actnn.noise.observer import Observer, Result
-from actnn.noise.sampling import Sample
+from actnn.noise.sampling import NOT_FINITE, Sample
 from actnn.plan.estimates import Estimates, Measurement, distance
 
 _FAILURES_BEFORE_A_WARNING = 6  # a loss scale that is finding its level takes fewer
@@ -44,7 +44,7 @@ class Tracker:
                 self._note_levels(result.sample, is_measured and is_usable)
                 self._note_jumps(result.sample, is_measured)
             if measurement is not None and is_usable:
-                self._absorb(measurement)
+                self._absorb(measurement, result.sample)
             has_changed |= self.estimates.update_tensors(result.backward_pass, is_usable)
         return has_changed
 
@@ -112,6 +112,7 @@ class Tracker:
             schedule.sketch_soon()
             self.estimates.jumped_at = schedule.passes
 
-    def _absorb(self, measurement: Measurement) -> None:
-        self.estimates.absorb(measurement)
+    def _absorb(self, measurement: Measurement, sample: Sample | None) -> None:
+        has_scale = sample is not None and abs(sample.scale) < NOT_FINITE
+        self.estimates.absorb(measurement, 2**sample.scale if sample and has_scale else 1.0)
         self.is_unsettled &= measurement.backward_pass <= self.estimates.jumped_at

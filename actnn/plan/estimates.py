@@ -20,6 +20,8 @@ _RECENT_PASSES = 16
 _MOST_TENSORS = 20_000
 _JUMP = 2.5  # a new value that is this many times off replaces the mean, if a jump is expected
 _AFTER_A_JUMP = 7  # for so many passes
+_LEAST_SAY, _MOST_SAY = 1 / 4, 2.0  # of a measurement, beside one with the usual gradient
+_OTHER_LENGTH = 8.0  # a gradient so many times off is no scatter
 _SAME_LEVEL = 0.5  # in powers of 2; attention's noise grows with the fourth power of its input
 _MOST_KINDS, _FIRST_GAP, _LONGEST_GAP = 6, 8, 64
 
@@ -82,6 +84,7 @@ class Estimates:
     kinds: list[BatchKind] = field(default_factory=list)  # the latest seen comes last
     expected: list[int] = field(default_factory=list)  # their numbers
     jumped_at: int = -_AFTER_A_JUMP - 1  # a backward pass that came after the latest jump
+    usual_length: float = 0.0  # the gradient's root mean square over recent batches
 
     def sensitivity(self, key: str) -> Sensitivity | None:
         known = self.tensors.get(key)
@@ -92,7 +95,9 @@ class Estimates:
         """Of the exact gradient, from batch to batch."""
         if not self.pairs:
             return None
-        own = max(self.spread - self.noise_in_spread, _LEAST_SHARE_OF_SPREAD * self.spread)
+        # No gradient varies by more than its own size: beyond that, the weights oscillate.
+        spread = min(self.spread, 1.0)
+        own = max(spread - self.noise_in_spread, _LEAST_SHARE_OF_SPREAD * spread)
         return max(own, LEAST_VARIANCE)
 
     def error_of(self, entries: Iterable[Entry]) -> float:
@@ -139,7 +144,7 @@ class Estimates:
             self.tensors[key] = Known(worst, *map(max, known[1:], other[1:]))
         return True
 
-    def absorb(self, new: Measurement) -> None:
+    def absorb(self, new: Measurement, loss_scale: float) -> None:
         """After `note_batch` for the same pass, and before `update_tensors`."""
         if not self.kinds:
             self.note_batch({}, new.backward_pass, is_measured=True)
@@ -147,9 +152,10 @@ class Estimates:
             self.kinds[-1],
             0 <= new.backward_pass - self.jumped_at <= _AFTER_A_JUMP,
         )
+        say = self._say_of(math.hypot(*new.sketch) / loss_scale, follows_jump)
         if new.sensitivities is not None:
             for key in new.variances:
-                _update(kind.tensors, key, new, follows_jump)
+                _update(kind.tensors, key, new, follows_jump, say)
             for key in list(kind.tensors)[:-_MOST_TENSORS]:
                 del kind.tensors[key]
         old, self.previous = self.previous, new._replace(variances={}, sensitivities=None)
@@ -159,8 +165,7 @@ class Estimates:
             and new.backward_pass - old.backward_pass <= _MOST_PASSES_APART
         ):
             a, b = np.array(old.sketch), np.array(new.sketch)
-            # No gradient varies by more than its own size: beyond that, the weights oscillate.
-            spread = min(1 - float(a @ b) / math.sqrt(float(a @ a) * float(b @ b)), 1.0)
+            spread = 1 - float(a @ b) / math.sqrt(float(a @ a) * float(b @ b))
             if (
                 follows_jump
                 and not 1 / 2 < (spread + LEAST_VARIANCE) / (self.spread + LEAST_VARIANCE) < 2
@@ -175,13 +180,23 @@ class Estimates:
                 self.error_at(new.variances, kind) - self.noise_in_spread
             )
 
+    def _say_of(self, length: float, follows_jump: bool) -> float:
+        """A batch whose gradient happens to be short has no more error, but far more beside it."""
+        is_like = self.usual_length / _OTHER_LENGTH < length < self.usual_length * _OTHER_LENGTH
+        usual = self.usual_length if is_like and not follows_jump else length
+        self.usual_length = math.hypot(usual, usual, usual, length) / 2
+        return min(max((length / self.usual_length) ** 2, _LEAST_SAY), _MOST_SAY)
 
-def _update(tensors: dict[str, Known], key: str, new: Measurement, follows_jump: bool) -> None:
+
+def _update(
+    tensors: dict[str, Known], key: str, new: Measurement, follows_jump: bool, say: float
+) -> None:
     mean, count, latest = tensors.pop(key, Known(Sensitivity(0, 0, 0), 0, new.backward_pass))
     if (found := (new.sensitivities or {}).get(key)) is not None:
         if follows_jump:
             count = min(count, int(mean.total / _JUMP < found[0] < mean.total * _JUMP))
         count += 1
         weight = max(1 / count, 1 / 5 if new.backward_pass - latest <= _RECENT_PASSES else 1 / 2)
+        weight *= say / (1 + weight * (say - 1))
         mean = Sensitivity(*(a + weight * (b - a) for a, b in zip(mean, found, strict=True)))
     tensors[key] = Known(mean, count, new.backward_pass)  # last, so forgotten last

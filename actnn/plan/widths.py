@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import math
 import statistics
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from actnn.codec.format import EXACT, WIDTHS
 from actnn.plan.allocation import Table, allocate
-from actnn.plan.estimates import Estimates, Sensitivity
+from actnn.plan.estimates import Estimates, Known, Sensitivity
 from actnn.saved.entry import Size
 from actnn.tape import Kind
 
@@ -106,6 +108,30 @@ def within_noise(estimates: Estimates, sizes: Sizes, max_noise: float, present: 
         tables.bytes, kept
     )
     return kept if is_safe and is_small else best
+
+
+def is_within_noise(estimates: Estimates, sizes: Sizes, max_noise: float, widths: Widths) -> bool:
+    found = {key: each for key in sizes if (each := estimates.sensitivity(key))}
+    variances = [sizes[key].variance_at(widths[key]) for key in found]
+    pairs, limit = [*zip(found.values(), variances, strict=True)], estimates.variance or math.inf
+    worst = max((each.worst * x for each, x in pairs), default=0) / _WORST_ALLOWANCE
+    return max(worst, sum(_harm(each) * x for each, x in pairs)) <= max_noise * limit
+
+
+def tied(estimates: Estimates, sizes: Sizes, leaders: Mapping[str, str]) -> tuple[Estimates, Sizes]:
+    """With one tensor in place of all that must have the width of its leader."""
+    if not leaders:
+        return estimates, sizes
+    tensors, joined = dict[str, Known](), dict[str, Size]()
+    for key, size in sizes.items():
+        other = joined.get(leader := leaders.get(key, key), size._replace(elements=0))
+        kind = max(size.kind, other.kind)
+        joined[leader] = Size(size.elements + other.elements, size.itemsize, kind)
+        if own := estimates.sensitivity(key):
+            total, mean, worst = tensors[leader].sensitivity if leader in tensors else (0, 0, 0)
+            both = Sensitivity(total + own.total, mean + own.mean, max(worst, own.worst))
+            tensors[leader] = estimates.tensors[key]._replace(sensitivity=both)
+    return replace(estimates, tensors=tensors), joined
 
 
 def within_bits(estimates: Estimates, sizes: Sizes, bits: float, present: Widths) -> Widths:

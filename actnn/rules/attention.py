@@ -6,8 +6,6 @@ ones the probabilities that backward forms from them are wrong by orders of magn
 
 from __future__ import annotations
 
-import functools
-import threading
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -15,15 +13,16 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention import SDPBackend
 
 from actnn.codec.noise import is_capturing
 from actnn.rules import hazards, styles
+from actnn.rules.attention_dropout import replace_by_operators
+from actnn.rules.attention_kernels import as_before, backend_behind
 from actnn.rules.registry import COMPOSITES, rule_for
 from actnn.rules.rerun import (
     autocast_type,
     default_generator,
-    drawing_again,
     gradients_of,
     under_autocast,
 )
@@ -33,26 +32,7 @@ from actnn.tape import Kind
 
 COMPOSITES.add(F.multi_head_attention_forward)
 
-_BACKENDS = {
-    "Flash": SDPBackend.FLASH_ATTENTION,
-    "Efficient": SDPBackend.EFFICIENT_ATTENTION,
-    "Cudnn": SDPBackend.CUDNN_ATTENTION,
-}
 _KNOWN_DEVICES = "cpu", "cuda"
-# The choice of back end is process-wide, and autograd runs a thread for each device.
-_backend_lock = threading.Lock()
-
-
-@functools.cache
-def _backend_named(node_name: str) -> SDPBackend | None:
-    return next((each for key, each in _BACKENDS.items() if key in node_name), None)
-
-
-def _backend_behind(out: Tensor) -> SDPBackend:
-    node: Any = out.grad_fn
-    if "Slice" in node.name():  # heads that were padded
-        node = node.next_functions[0][0]
-    return _backend_named(node.name()) or SDPBackend.MATH
 
 
 def _forward(
@@ -62,27 +42,17 @@ def _forward(
         return run(), None
     state = default_generator(device).get_state() if has_dropout else None
     out = run()
-    backend = _backend_behind(out) if device.type in _KNOWN_DEVICES else None
+    backend = backend_behind(out) if device.type in _KNOWN_DEVICES else None
     # Another kernel would draw another dropout, and only the plain one has a second derivative.
     # Otherwise any fused kernel will do.
     is_bound = has_dropout or backend is SDPBackend.MATH
     return out, (state, backend if is_bound else None, autocast_type(device))
 
 
-def _as_before(
-    attend: Callable[..., Tensor], state: Tensor | None, backend: SDPBackend, *tensors: Tensor
-) -> Tensor:
-    with _backend_lock, sdpa_kernel(backend):
-        if state is None:
-            return attend(*tensors)
-        with drawing_again(default_generator(tensors[0].device), state.cpu()):
-            return attend(*tensors)
-
-
 def _backward(attend: Callable[..., Tensor], grad: Tensor, saved: Reading) -> Gradients:
     state, backend, dtype = saved.holdings.extras
     if backend is not None:
-        attend = partial(_as_before, attend, state and state.get(), backend)
+        attend = partial(as_before, attend, state and state.get(), backend)
     inputs = [saved.load(read) for read in range(len(saved.needs))]
     return gradients_of(partial(under_autocast, dtype, attend), inputs, saved.needs, grad)
 
@@ -99,7 +69,7 @@ def attention(
     **options: Any,
 ) -> None:
     device, inputs = query.device, [query, key, value]
-    can_redraw = device.type in _KNOWN_DEVICES and not rule.setting.is_traced
+    can_redraw = device.type in _KNOWN_DEVICES
     if not (query.is_packable or key.is_packable) or (dropout_p and not can_redraw):
         return
     if rule.setting.is_careful:
@@ -114,6 +84,8 @@ def attention(
     if attn_mask is not None:
         rule.exact(attn_mask, "an attention mask")
         inputs.append(attn_mask)
+    if dropout_p and rule.setting.is_traced:
+        return replace_by_operators(rule, inputs, dropout_p, is_causal, **options)
     attend = partial(rule.function, dropout_p=dropout_p, is_causal=is_causal, **options)
     forward = partial(_forward, device, bool(dropout_p))
     rule.replace(partial(_backward, attend), *inputs, forward=forward)

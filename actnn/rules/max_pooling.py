@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from actnn._torch.dispatch import stream_of
+from actnn._torch.dispatch import is_traced, stream_of
 from actnn.codec import operators
 from actnn.codec.layout import flat, position_bits, unflat
 from actnn.codec.noise import is_capturing
@@ -68,6 +68,8 @@ def _forward(
 ) -> tuple[Any, Sequence[Any]]:
     x, count = tensors[0].detach(), len(pooling.kernel)
     out, indices = _POOLS[count](x, *pooling)
+    if is_traced(x):  # of which Inductor keeps only a byte, the place in the window
+        return (out, indices) if returns_indices else out, (indices.int(), None)
     is_channels_last = indices.movedim(-count - 1, -1).is_contiguous()
     ordered = indices if is_channels_last else indices.contiguous()
     codes = operators.pack_positions(flat(ordered), *pooling.windows(x.shape, ordered))
@@ -76,9 +78,12 @@ def _forward(
 
 def _backward(pooling: _Pooling, x: Blank, grad: Tensor, saved: Reading) -> Gradients:
     packed, strides = saved.extra(0), saved.holdings.extras[1]
-    values = packed.new_empty(grad.numel(), dtype=torch.int64)
-    indices = unflat(values, grad.shape, strides)
-    operators.unpack_positions(packed, *pooling.windows(x.geometry.shape, indices), values)
+    if saved.is_traced:
+        indices = packed.long()
+    else:
+        values = packed.new_empty(grad.numel(), dtype=torch.int64)
+        indices = unflat(values, grad.shape, strides)
+        operators.unpack_positions(packed, *pooling.windows(x.geometry.shape, indices), values)
     blank, aten = x.zeros(grad.device, grad.dtype), torch.ops.aten
     if len(pooling.kernel) == 1:
         sizes = [[first, *rest] for first, rest in zip((1, 1, 0, 1), pooling[:4], strict=True)]

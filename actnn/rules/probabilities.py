@@ -124,7 +124,7 @@ def fused(
 ) -> tuple[Fusion, Formula, Formula] | None:
     """For a launch over all rows: the probabilities, and where the one that is apart lies."""
     source, layout = kept[0].source, kept[0].geometry
-    if len(kept) > 1 or source is None or not saved.is_simple or saved.after is not None:
+    if len(kept) > 1 or source is None or not saved.is_simple or saved.is_traced:
         return None
     fusion, width = Fusion(saved, layout), layout.shape[1]
     if (

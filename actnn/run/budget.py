@@ -84,9 +84,8 @@ class Budget:
             self.end_round()
 
     def width_for(
-        self, key: str, size: Size, estimates: Estimates, most: Callable[[str], int], is_final: bool
+        self, key: str, size: Size, estimates: Estimates, most: Callable[[str], int]
     ) -> int:
-        """`is_final` if the tensor cannot be repacked later."""
         if not self._round:
             self._plans, self._first_key, self._is_first_pass = 0, key, True
         elif key == self._first_key:
@@ -95,7 +94,7 @@ class Budget:
         elif self._is_first_pass and key in self._expected:
             self._latest.append((size.elements, self._expected[key]))
         if not self._round or (self._plans < _MOST_PLANS and self._has_strayed()):
-            self._plan(key, size, estimates, most, is_final)
+            self._plan(key, size, estimates, most)
         planned = self._widths
         bits = planned.get(key) or statistics.median_high(planned.values() or [EXACT])
         bits = min(bits, most(key))
@@ -168,9 +167,7 @@ class Budget:
         found, expected = map(sum, zip(*self._latest, strict=True))
         return not _is_near(found / expected)
 
-    def _plan(
-        self, key: str, size: Size, estimates: Estimates, most: Callable[[str], int], is_final: bool
-    ) -> None:
+    def _plan(self, key: str, size: Size, estimates: Estimates, most: Callable[[str], int]) -> None:
         """From the earlier round that is most like this one, scaled as its latest tensors are."""
         so_far = {each.key: each.size.elements for each in self._round}
         found = dict([*so_far.items()][1 - _WINDOW :]) | {key: size.elements}
@@ -179,7 +176,7 @@ class Budget:
             scales, key=lambda x: abs(math.log(x[1])), default=(self.forecasts[-1], 1.0)
         )
         passes = self.forecasts[-1].passes
-        if not is_final and (longer := self.forecasts[-1].scale_to(found) or 1) > _NEAR:
+        if (longer := self.forecasts[-1].scale_to(found) or 1) > _NEAR:
             passes = max(1, passes / longer)  # the other passes need not have grown with the first
         self._expected = {
             k: so_far.get(k, x.elements * scale / last.passes) for k, x in last.sizes.items()
@@ -190,7 +187,7 @@ class Budget:
         growth = sum(self._expected.values()) * last.passes / (last.elements or 1)
         # Much that is exact in a small step is packed in a large one, or does not grow. Too wide a
         # plan is mended by repacking, but one that is too narrow leaves the budget unused.
-        growth = growth if is_final else min(growth, _NEAR)
+        growth = min(growth, _NEAR)
         room = _PLANNED * self.limit - last.other_bytes * growth * passes / last.passes
         self._plans += 1
         self._latest.clear()

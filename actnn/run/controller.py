@@ -6,7 +6,7 @@ import math
 import statistics
 import threading
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from operator import attrgetter
 
 import torch
@@ -14,7 +14,7 @@ import torch
 from actnn._torch import features
 from actnn.codec.format import EXACT
 from actnn.codec.noise import is_capturing
-from actnn.noise.observer import Observer
+from actnn.noise.observer import LAG, Observer
 from actnn.noise.tracker import Tracker
 from actnn.plan import widths as planning
 from actnn.plan.estimates import LEAST_VARIANCE, Estimates
@@ -27,6 +27,8 @@ from actnn.saved.entry import Entry, Size, average_bits, sizes_of
 _SHARE_OF_NEW_TENSORS = 0.05  # from which on they are measured out of turn
 _PAIRS_BEFORE_A_WARNING = 3
 _LEEWAY = 1.25  # for the scatter of the estimates
+_AIM_WHEN_PINNED = 0.5  # of `max_noise`, so that the next compilation is far off
+_STEPS_TO_SETTLE = 64  # at most, even if no pass can be measured
 
 
 def _elements(sizes: planning.Sizes, keys: Iterable[str]) -> int:
@@ -41,6 +43,8 @@ class Controller:
         self._earlier_part: Usage | None = None
         self.tracker = Tracker()
         self.is_frozen = False  # it measures no more, and keeps its widths
+        self.is_pinned = False  # compiled code has its widths, which change only if they are unsafe
+        self._leaders: dict[str, str] = {}  # of tensors that compiled code gives one width
         self.is_rehearsal = False
         self.visits = 0  # of backward passes to its steps
         self.budget = Budget(goal.budget, self.meter) if goal.budget else None
@@ -75,6 +79,22 @@ class Controller:
         return self.goal.max_noise == 0
 
     @property
+    def is_settled(self) -> bool:
+        """Whether the widths are good enough to be compiled."""
+        if self.is_pinned or not (self.is_learning and self.goal.adaptive):
+            return True
+        schedule = self.observer.schedule
+        has_results = not schedule.is_settling() and schedule.passes > schedule.latest + LAG + 1
+        return has_results or self.steps > _STEPS_TO_SETTLE or (self.is_idle and not self.sizes)
+
+    def tie(self, keys: Collection[str]) -> None:
+        """From the next plan on, these have one width."""
+        leader = min(self._leaders.get(key, key) for key in keys)
+        if len(keys) > 1 and any(self._leaders.get(key) != leader for key in keys):
+            self._leaders |= dict.fromkeys(keys, leader)
+            self.is_plan_stale = True
+
+    @property
     def reported(self) -> Usage:
         """The latest step. Of a forward pass with backward passes inside, the largest part."""
         return max(self._earlier_part or self.usage, self.usage, key=attrgetter("peak"))
@@ -102,11 +122,11 @@ class Controller:
             self.steps += 1
             return self.seed, self.steps
 
-    def width_for(self, key: str, size: Size, is_final: bool) -> int:
+    def width_for(self, key: str, size: Size) -> int:
         if self.budget is None:
             return self.widths.get(key) or self.planned(key)
         with self.lock:
-            return self.budget.width_for(key, size, self.estimates, self.planned, is_final)
+            return self.budget.width_for(key, size, self.estimates, self.planned)
 
     def close_scope(self, entries: list[Entry], next_seed: Callable[[], int]) -> None:
         with self.lock:
@@ -176,10 +196,19 @@ class Controller:
     def _plan(self) -> None:
         self.is_plan_stale = False
         bits, adaptive, max_noise, _ = self.goal
+        estimates, sizes = planning.tied(self.estimates, self.sizes, self._leaders)
+        if self.is_pinned:
+            widths, bound = {key: self.planned(key) for key in sizes}, _LEEWAY * (max_noise or 0)
+            if not bound or planning.is_within_noise(estimates, sizes, bound, widths):
+                return
         if max_noise:
-            self.widths = planning.within_noise(self.estimates, self.sizes, max_noise, self.widths)
+            aim = max_noise * (_AIM_WHEN_PINNED if self.is_pinned else 1)
+            found = planning.within_noise(estimates, sizes, aim, self.widths)
         elif bits is not None and adaptive:
-            self.widths = planning.within_bits(self.estimates, self.sizes, bits, self.widths)
+            found = planning.within_bits(estimates, sizes, bits, self.widths)
+        else:
+            return
+        self.widths = found | {key: found[x] for key, x in self._leaders.items() if x in found}
 
     def _note_sizes(self, stored: list[Entry]) -> None:
         """Tensors that this step lacks stay in the plan, at the scale of those that it has."""

@@ -52,8 +52,8 @@ class Compressed(torch.autograd.Function):
         needs, slice_bytes = ctx.needs_input_grad[1:], rule.setting.slice_bytes
         saved = Reading(holdings, exact, needs, is_simple, slice_bytes)
         if step.is_traced:
-            # Unpacking waits for this number, or the compiler could do it all at the start.
-            saved.after = grad[(0,) * grad.dim()].isnan()
+            saved.is_traced = True
+            step.note_gradient(grad)
         elif not retains_graph():
             ctx.holdings = None
         probe = None

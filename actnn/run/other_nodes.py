@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -16,7 +15,7 @@ from actnn.rules.rule import Rule
 from actnn.run import sync_batch_norm
 from actnn.run.checkpoints import Checkpoints
 from actnn.run.curves import Curves
-from actnn.run.exact import FLAGS, kind_of, plain_name
+from actnn.run.exact import kind_of, plain_name
 from actnn.run.executor import Executor
 from actnn.run.function import Compressed
 from actnn.run.step import Scope
@@ -27,8 +26,6 @@ class OtherNodes:
     def __init__(self, executor: Executor, checkpoints: Checkpoints) -> None:
         self._executor, self._nodes, self._checkpoints = executor, executor.nodes, checkpoints
         self.curves = Curves()
-        # Counted already, as compiled code packed them.
-        self.compiled_buffers: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
     def add_left(
         self, rule: Rule, reason: str, out: Any, tensors: Sequence[Tensor], scope: Scope
@@ -76,10 +73,6 @@ class OtherNodes:
                 continue
             step = scope.step
             step.notice(node)
-            if buffers := self.compiled_buffers:
-                saved = [
-                    x for x in saved if kind_of(x) != FLAGS or x.untyped_storage() not in buffers
-                ]
             module, excluded = scope.locate()
             if not excluded and sync_batch_norm.pack_input(
                 self._executor, step, module, node, saved

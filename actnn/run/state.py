@@ -81,7 +81,7 @@ _STATE = {
     "schedule": _SCHEDULE,
     "waiting": Items(_MEASUREMENT),
     "tensors": _TENSORS,
-    "spread": (Number(float, -1e-6, 1.000001), _AMOUNT, _COUNT),
+    "spread": (Number(float, -1e-6, 2.000001), _AMOUNT, _COUNT),
     "previous": Maybe(Where(_MEASUREMENT, lambda x: x["sketch"])),
     "sizes": SIZES,
     "widths": _WIDTHS,
@@ -92,6 +92,7 @@ _STATE = {
 _OPTIONAL = {
     "is_frozen": bool,
     "widest_hidden": _COUNT,
+    "usual_length": _AMOUNT,
     "tracking": _TRACKING,
     "other_forecasts": Items(_FORECAST_WITH_SIZE),
 }
@@ -152,6 +153,7 @@ def state_of(controller: Controller) -> dict[str, Any]:
     optional = {
         "is_frozen": controller.is_frozen,
         "widest_hidden": controller.widest_hidden,
+        "usual_length": estimates.usual_length,
         "tracking": tracking != _tracking(Tracker()) and tracking,
         "other_forecasts": forecasts[:-1],
     }
@@ -190,6 +192,7 @@ def _read_tracker(state: dict[str, Any]) -> Tracker:
     tracking, previous = state.get("tracking") or _tracking(Tracker()), state["previous"]
     estimates = Estimates(_tensors(state["tensors"]), *state["spread"])
     estimates.previous = previous and Measurement(**previous)
+    estimates.usual_length = state.get("usual_length", 0.0)
     estimates.kinds = [
         BatchKind(**x | {"tensors": _tensors(x["tensors"])}) for x in tracking["kinds"]
     ]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -68,7 +68,6 @@ class Scope(Protocol):
 
     may_exclude: bool
     counts_layers: bool
-    can_change_rules: bool  # those of a compiled graph are fixed
     tapes: Tapes
     heads: Any  # a `HeadFinder`, with lazy_logits
 
@@ -113,7 +112,10 @@ class Step:
         self.entries: list[Entry] = []
         self._sender = offloading.Sender()
         self._levels: dict[str, Tensor] = {}
-        self._occurrences: dict[str, int] = {}
+        self.occurrences: dict[str, int] = {}
+        self.hazards = 0  # that it has met
+        self.at_close: list[Callable[[], None]] = []
+        self.on_codes: Callable[[Codes, Packing], None] | None = None
         self._number: int | None = None  # among the steps that have packed something
         self._seed = self._trials = 0
         self._thread, self._entered_pass = threading.get_ident(), -1
@@ -143,32 +145,38 @@ class Step:
     def name(self, module: str, operator: str) -> str:
         """For the next tensor there. It depends on no shape, and on nothing that others do."""
         key = f"{module}:{operator}:"
-        count = self._occurrences[key] = self._occurrences.get(key, 0) + 1
+        count = self.occurrences[key] = self.occurrences.get(key, 0) + 1
         return f"{key}{count if count < _MOST_OCCURRENCES else _MOST_OCCURRENCES}"
 
     def next_width(self, module: str, operator: str) -> int:
         """That the next tensor there would get, if no budget binds."""
         key = f"{module}:{operator}:"
-        return self._controller.planned(f"{key}{self._occurrences.get(key, 0) + 1}")
+        return self._controller.planned(f"{key}{self.occurrences.get(key, 0) + 1}")
 
     def meets_hazard(self, rule: Rule, tensors: Sequence[Tensor], scope: Scope) -> bool:
         """Where reading a number means waiting, only measured steps look, and the rest recall."""
         assert rule.hazard is not None
-        x, controller = tensors[0], self._controller
-        if not scope.can_change_rules or is_fake(x):
+        if is_fake(x := tensors[0]):
             return False
         if x.device.type in READ_FREELY and not rule.setting.is_accelerated:
-            return rule.hazard(tensors)
-        site = self.name(scope.locate()[0], f"{rule.name}?")
-        if self.expects_trials and not is_capturing(x.device) and rule.hazard(tensors):
+            is_met = rule.hazard(tensors)
+        else:
+            is_met = self._recalls_hazard(rule.hazard, rule.name, tensors, scope)
+        self.hazards += is_met
+        return is_met
+
+    def _recalls_hazard(
+        self, hazard: Callable[..., bool], name: str, tensors: Sequence[Tensor], scope: Scope
+    ) -> bool:
+        x, controller = tensors[0], self._controller
+        site = self.name(scope.locate()[0], f"{name}?")
+        if self.expects_trials and not is_capturing(x.device) and hazard(tensors):
             controller.tracker.hazards[site] = controller.observer.schedule.passes
         return site in controller.tracker.hazards
 
-    def entry(self, row: Row, size: Size, key: str = "") -> Entry:
-        """Compiled code, whose buffers cannot be repacked, has named its tensors beforehand."""
-        controller, is_final = self._controller, bool(key)
-        key = key or self.name(row.module, row.operator)
-        entry = Entry(key, size, controller.width_for(key, size, is_final))
+    def entry(self, row: Row, size: Size) -> Entry:
+        controller, key = self._controller, self.name(row.module, row.operator)
+        entry = Entry(key, size, controller.width_for(key, size))
         row.kept = "packed"
         row.entries += (entry,)
         self.entries.append(entry)
@@ -201,6 +209,8 @@ class Step:
     ) -> Codes:
         """Takes charge of a buffer that has just been packed."""
         codes = Codes(buffer, format, packing.layout, packing.isolates, entry)
+        if self.on_codes is not None:
+            self.on_codes(codes, packing)
         if not self.hold(codes, row, self.offloads and offloading.is_worthwhile(buffer)):
             entry.can_repack = False
         return codes
@@ -260,6 +270,8 @@ class Step:
                 entry.is_stored = False
         if not has_failed:
             self._controller.close_scope(self.entries, self.next_seed)
+            for each in self.at_close:
+                each()
 
     def _count_small_tensors(self) -> None:
         """At the share of their results that the latest itemized step has kept."""

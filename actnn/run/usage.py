@@ -36,6 +36,7 @@ class Holding(weakref.ref[object]):
     row: Row | int  # or the place of a row that is yet to come
     is_spare = False  # if it is gone by the end of the forward pass, backward never needed it
     first_bytes = 0  # before it was repacked
+    parts: Sequence[tuple[Row, int]] = ()  # of its bytes, those that belong to other rows
 
     def resize(self, nbytes: int) -> None:
         self.first_bytes, self.nbytes = self.first_bytes or self.nbytes, nbytes

@@ -168,7 +168,7 @@ class Reading(Context):
         slice_bytes: int,
     ) -> None:
         self.holdings, self.exact, self.slice_bytes = holdings, exact, slice_bytes
-        self.after = self.disturbed = None
+        self.disturbed = None
         self.needs = needs  # for each input, whether it wants a gradient
         self.is_simple = is_simple  # no graph is built and no vmap runs: kernels may work in place
 
@@ -208,7 +208,7 @@ class Reading(Context):
     def fusion(self, read: int) -> Fusion | None:
         """For a launch in the memory order of a read that is all of a stored value."""
         kept = self.holdings.reads[read]
-        if kept is None or not self.is_simple or self.after is not None:
+        if kept is None or not self.is_simple or self.is_traced:
             return None
         source, geometry = kept.source, kept.geometry
         is_whole = (
@@ -245,7 +245,7 @@ class Reading(Context):
     def is_scratch(self, read: int) -> bool:
         """Whether `load` makes it in new memory that a kernel may overwrite, and little else."""
         kept = self.holdings.reads[read]
-        if kept is None or not self.is_simple or self.after is not None:
+        if kept is None or not self.is_simple or self.is_traced:
             return False
         source, geometry = kept.source, kept.geometry
         if source is None or not (source.entries and geometry.is_dense):
@@ -259,7 +259,7 @@ class Reading(Context):
         Dimensions in `but` are not cut. `beside` is the size of another tensor that is cut too.
         """
         kept = self.holdings.reads[read]
-        if kept is None or kept.source is None or not self.is_simple or self.after is not None:
+        if kept is None or kept.source is None or not self.is_simple or self.is_traced:
             return (None,)
         source, geometry = kept.source, kept.geometry
         nbytes = max(beside, geometry.numel * source.dtype.itemsize)

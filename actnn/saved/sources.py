@@ -29,7 +29,7 @@ from actnn.tape import Form, Kind
 class Context:
     """What is special about one run of a backward."""
 
-    after: Tensor | None = None  # under a compiler, a number that unpacking waits for
+    is_traced = False  # by a compiler
     disturbed: Entry | None = None  # in a trial, the tensor that reads with more noise
     stand_ins: dict[Source, tuple[Format, Tensor]]
 
@@ -53,7 +53,7 @@ class Source:
 
     def read(self, context: Context, geometry: Geometry) -> Tensor:
         """A view of the value."""
-        if context.after is not None:
+        if context.is_traced:
             return geometry.within(self.build(context, 0, self.layout.numel))
         if geometry is self.layout:
             return self.whole(context)
@@ -156,6 +156,8 @@ class Codes(Saved, Source):
     """A packed value."""
 
     zeros: Saved | None = None  # a mask that is clear where the value is exactly 0
+    # For a value that compiled steps pack in another format: adds that one's noise, in place.
+    disturb: Callable[[Tensor, int], None] | None = None
     _implied: Callable[[], Saved | None] | None = None  # one that is read off an exact value
 
     def __init__(
@@ -243,8 +245,21 @@ class Codes(Saved, Source):
         if context.disturbed is not entry:
             return self.format, self.get()
         if self not in context.stand_ins:
-            context.stand_ins[self] = _with_more_noise(self.format, self.get())
+            context.stand_ins[self] = self._with_more_noise()
         return context.stand_ins[self]
+
+    def _with_more_noise(self) -> tuple[Format, Tensor]:
+        format, buffer = self.format, self.get()
+        if self.disturb is None:
+            return _with_more_noise(format, buffer)
+        bits, (shape, strides, _) = min(format.bits, TRIAL_BITS), self.layout
+        is_exact = format.bits == EXACT
+        format, buffer = (format, buffer.clone()) if is_exact else format.repack(buffer, EXACT, 0)
+        self.disturb(format.exact_values(buffer).as_strided(shape, strides), bits)
+        is_coarse = bits <= TRIAL_BITS - 2  # then packing it again saves memory, and adds little
+        return (
+            format.repack(buffer, TRIAL_BITS, 0, per_group=False) if is_coarse else (format, buffer)
+        )
 
 
 def _masked(formula: Formula, mask: Saved, fusion: Fusion) -> Formula:
@@ -253,9 +268,7 @@ def _masked(formula: Formula, mask: Saved, fusion: Fusion) -> Formula:
 
 def fused(source: Source, context: Context, layout: Geometry, dtype: torch.dtype) -> Tensor | None:
     """A dense view of the whole value, as any type, if one launch can rebuild it."""
-    if context.after is not None or not (
-        formula := source.formula(fusion := Fusion(context, layout))
-    ):
+    if context.is_traced or not (formula := source.formula(fusion := Fusion(context, layout))):
         return None
     out = fusion.new(dtype)
     fusion.run((terms.store_finite, formula, dtype), 0, layout.numel, out)
@@ -355,7 +368,7 @@ class Derived(Source):
         return (self.layout.moving_dims or (0,))[0] - len(self.layout.shape)
 
     def read(self, context: Context, geometry: Geometry) -> Tensor:
-        if geometry is self.layout or (context.after is not None and geometry == self.layout):
+        if geometry is self.layout or (context.is_traced and geometry == self.layout):
             return self.whole(context)
         return super().read(context, geometry)
 
@@ -379,7 +392,7 @@ class Derived(Source):
 
     def build(self, context: Context, start: int, stop: int) -> Tensor:
         dim, layout = self._outer, self.layout
-        if context.after is None and (formula := self.formula(fusion := Fusion(context, layout))):
+        if not context.is_traced and (formula := self.formula(fusion := Fusion(context, layout))):
             first = start - start % GROUP
             out = fusion[0].new_empty(stop - first, dtype=self.dtype)
             fusion.run((terms.store_finite, formula, self.dtype), first, stop, out)
@@ -442,7 +455,7 @@ class Concatenated(Source):
         self.inherit([source for source, _ in parts])
 
     def build(self, context: Context, start: int, stop: int) -> Tensor:
-        if context.after is not None:
+        if context.is_traced:
             whole = torch.cat([each.read(context, at) for each, at in self._parts], self._dim)
             return flat(with_strides(whole, self.layout.strides))
         outer = self.layout.moving_dims[0]

@@ -1,73 +1,52 @@
-"""Stands between Dynamo and the back end, for one graph.
+"""Stands between Dynamo and the back end, for one graph, and chooses how each call of it runs.
 
-Each operator of the graph is wrapped so that it runs under a mode: a tracing one while the back end
-derives the backward graph, and the real one in the few steps that the controller measures, which
-run without the back end.
+Until the plan has settled, and in the few steps that are measured later, its nodes run one by one
+as in eager mode. Then the back end gets a variant with the plan built in.
 """
 
 from __future__ import annotations
 
-import itertools
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from operator import attrgetter
+from collections.abc import Sequence
+from functools import partial
+from types import CodeType
 from typing import Any
 
 import torch
-from torch import Tensor, fx, nn
+from torch import fx, nn
 
 from actnn._torch import checkpoints, compiler, dispatch, features
-from actnn._torch.modules import running_modules
-from actnn.run.compiled.marks import Mark
-from actnn.run.compiled.running import Run, running
-from actnn.run.compiled.tracing import Input, Operation, Place, Tracer
+from actnn._torch.autograd import function_of, next_node_number
+from actnn.codec.noise import is_capturing
+from actnn.noise.drift import Drift
+from actnn.plan.footprints import INPUT
+from actnn.plan.peak import Way
+from actnn.run.compiled import codes
+from actnn.run.compiled.accounts import Account
+from actnn.run.compiled.marks import Mark, Owner
+from actnn.run.compiled.program import Place, Program, tensors_read_by
+from actnn.run.compiled.running import Cast, Open, Run
+from actnn.run.compiled.tracing import Setting, Ways
+from actnn.run.compiled.variants import Variant
+from actnn.run.logits.finding import may_be_head
+from actnn.run.peak import passes
+from actnn.run.peak.budget import Plan
 from actnn.run.runner import thread
-from actnn.run.weights import is_weight
 from actnn.tape import Fills
 
-_graphs: weakref.WeakValueDictionary[int, Graph] = weakref.WeakValueDictionary()
-_numbers = itertools.count()
+_MOST_REMEMBERED = 1024  # casts and accounts
+_TWO_BUDGETS = "peak_budget holds only for the first of the models in one compiled function."
 
 
-def compressed_call(graph: int, index: int, /, *args: Any, **kwargs: Any) -> Any:
-    """What stands in a graph in place of an operator."""
-    tracer = _graphs[graph].tracer
-    operation = tracer.operations[index]
-    if dispatch.is_functionalizing():
-        return tracer.trace(index, args, kwargs)
-    run = None if dispatch.is_faking() else running()
-    return run.call(operation, args, kwargs) if run else operation.function(*args, **kwargs)
+def _outer_mark() -> Mark | None:
+    return thread.runner.scopes[-1].mark() if thread.runner else None
 
 
-def _function_of(node: fx.Node) -> Callable[..., Any]:
-    if compiler.is_data_getter(node.target):  # which no mode would see
-        return attrgetter("data")
-    if callable(target := node.target):
-        return target
-    return lambda self, *args, **kwargs: getattr(self, target)(*args, **kwargs)
-
-
-def _examples(nodes: Sequence[fx.Node]) -> Iterator[object]:
-    for node in nodes:
-        example = node.meta.get("example_value")
-        yield from example if isinstance(example, (tuple, list)) else [example]
-
-
-def _suits(node: fx.Node) -> bool:
-    """Rules cannot see into a higher-order operator, nor decide by sizes that depend on data."""
-    if node.op not in ("call_function", "call_method") or compiler.is_higher_order(node.target):
-        return False
-    makes_tensors = any(isinstance(each, Tensor) for each in _examples([node]))
-    writes = getattr(node.target, "__name__", node.target) in ("setitem", "__setitem__")
-    examples = _examples([node, *node.all_input_nodes])
-    return (makes_tensors or writes) and not any(map(compiler.has_size_from_data, examples))
-
-
-def _described(x: object) -> Input:
-    if not (isinstance(x, Tensor) and dispatch.is_ordinary(x)):
-        return Input(False, Fills.NO)
-    mode = thread.runner
-    return Input(is_weight(x), mode.fills.of(x) if mode else Fills.NO)
+def _ways_in(plan: Plan, stretches: Sequence[str]) -> Ways | None:
+    options = [*map(plan.options.get, stretches)]
+    if None in options[1::2]:
+        return None
+    return tuple((x.way, x.offloads) if x else (Way.PACK, False) for x in options)
 
 
 class Graph:
@@ -75,80 +54,263 @@ class Graph:
         self,
         backend: compiler.Backend,
         modules: dict[int, nn.Module],
+        frame: CodeType,
         module: fx.GraphModule,
         inputs: list[Any],
     ) -> None:
-        _graphs[number := next(_numbers)] = self
-        self.tracer = Tracer()
         with dispatch.without_mode(torch.overrides.TorchFunctionMode):
-            self._wrap_operators(number, module.graph, modules, inputs)
-        module.recompile()
-        self._uncompiled = fx.GraphModule(module, _copy_of(module.graph))
+            self._program = program = Program(module, modules, inputs)
+        self._frame, self._tags = frame, [root for root in program.roots if root is not None]
+        self._casts: dict[Any, tuple[Cast, Any]] = {}
+        self._accounts: dict[Any, dict[int, Account]] = {}
+        self._variants: dict[Ways, Variant] = {}
+        self._plain: Any = None
+        self._fills: dict[int | None, Fills] = {}  # in the results of the plain graph
+        cast = self._cast_for(inputs)
+        owners = [mark.owner for mark in cast.leaders.values()]
+        self._made_for = weakref.WeakSet(owners)
         # Inside a checkpoint nothing would be packed, and the plain graph is the quicker one.
-        self.tracer.is_plain = checkpoints.is_checkpointed() or checkpoints.must_stand_down()
-        self._compiled = backend(module, inputs)
+        if checkpoints.is_checkpointed() or checkpoints.must_stand_down() or not owners:
+            self._plain = backend(compiler.copy_of(module)[0], inputs)
+            return
+        if owners[0]._peak is not None:
+            owners[0]._peak.note_compiled()
+        if all(x._controller.is_settled and x._options.form.project is None for x in owners):
+            for ways in self._wanted_ways(owners[0]):
+                setting = self._setting(cast, ways)
+                cut = self._first_head(cast, ways)
+                self._variants[ways] = Variant(program, setting, cut, backend, inputs)
+                self._variants[ways].sizes = owners[0]._compilations.findings[program.kind].sizes
+
+    # ---- Compiling
+
+    def _wanted_ways(self, owner: Owner) -> list[Ways]:
+        if owner._peak is None:
+            return [((Way.PACK, owner._options.form.offload),)]
+        stretches = sorted(owner._compilations.findings[self._program.kind].stretches)
+        found = (_ways_in(x, each) for x in owner._peak.latest_plans.values() for each in stretches)
+        count = 2 * len(self._program.blocks) + 1
+        return [each for each in dict.fromkeys(found) if each and len(each) == count]
+
+    def _setting(self, cast: Cast, ways: Ways) -> Setting:
+        kind, owners = self._program.kind, {root: x.owner for root, x in cast.marks.items()}
+
+        def keys_at(place: Place, operator: str, nth: int) -> tuple[str, set[str]]:
+            owner, own = owners[place.root], f"{cast.module_at(place)}:{operator}:{nth}"
+            return own, owner._compilations.findings[kind].keys.get(
+                cast.relative(owner, own), set()
+            )
+
+        def widths(place: Place, operator: str, nth: int) -> tuple[int, int]:
+            owner, (own, keys) = owners[place.root], keys_at(place, operator, nth)
+            controller, latest = owner._controller, owner._compilations.findings[kind].bits
+            controller.is_pinned = True
+            wanted = max(map(controller.planned, keys or [own]))
+            affordable = (latest[key] for key in keys if controller.budget)
+            return min(wanted, *affordable, wanted), wanted
+
+        starts = (Place(each.root, "", True, "") for each in self._program.blocks)
+        return Setting(
+            {root: owner._options.form for root, owner in owners.items()},
+            {root for root, owner in owners.items() if owner._controller.budget},
+            ways,
+            {x for each in {*owners.values()} for x in each._compilations.findings[kind].hazards},
+            widths,
+            {each.root for each in starts if each.root is not None and keys_at(each, INPUT, 1)[1]},
+        )
+
+    def _first_head(self, cast: Cast, ways: Ways) -> int | None:
+        """After the last block. From there on lazy logits may be about."""
+        program = self._program
+        first = program.blocks[-1].nodes.stop if program.blocks else 0
+        for number, (function, place, _) in program.operations.items():
+            owner = cast.marks[place.root].owner
+            if (
+                number >= first
+                and ways[-1][0] is Way.PACK
+                and owner._options.form.wants_lazy_logits
+            ):
+                read = (x.meta["example_value"] for x in tensors_read_by(program.nodes[number]))
+                shapes = [[*map(compiler.hint, x.shape)] for x in read]
+                if not place.excluded and may_be_head(function, shapes, owner._controller):
+                    return number
+        return None
+
+    # ---- Running
+
+    def _cast_for(self, inputs: Sequence[Any]) -> Cast:
+        outer = _outer_mark() if None in self._program.roots else None
+        tags = [*map(inputs.__getitem__, self._tags)]
+        if (found := self._casts.get(key := (outer, *map(id, tags)))) is None:
+            if len(self._casts) > _MOST_REMEMBERED:
+                self._casts.clear()
+            # It holds the tags, so that no other tensor gets their ids.
+            found = self._casts[key] = Cast(self._program, inputs, outer), tags
+        return found[0]
 
     def run(self, *inputs: Any) -> Any:
-        with Run.opened(self.tracer, inputs) as run:
-            outputs = (self._compiled if run.may_be_compiled else self._uncompiled)(*inputs)
-            run.finish(outputs)
+        cast = self._cast_for(inputs)
+        with Run.of(self._program, cast, inputs, self._plain is not None) as run:
+            if self._plain is not None:
+                is_seen = run.watcher is not None or run.opened
+                outputs = run.uncompiled() if is_seen else self._plain(*inputs)
+                run.pass_on_fills(outputs, self._program.outputs, self._fills)
+                return outputs
+            (_, leader), *others = cast.leaders.items() or [(0, None)]
+            for _, mark in others:
+                if mark is not None and mark.owner._peak is not None:
+                    mark.owner._peak.warn("compiled", _TWO_BUDGETS)
+            budget, current = leader and leader.owner._peak, passes.thread.current
+            if leader and budget and run.opened and not (current and current.budget is budget):
+                module, member = leader.module_and_member()
+                activations = [inputs[at] for at in self._program.activations]
+                return member.run(module, lambda *_: self._run(run), activations, {})
+            return self._run(run)
+
+    def _run(self, run: Run) -> Sequence[Any]:
+        if not run.cast.leaders:
+            return run.uncompiled()
+        owner, current = next(iter(run.cast.leaders.values())).owner, passes.thread.current
+        ways: Ways | None = ((Way.PACK, owner._options.form.offload),)
+        if current is not None and current.budget is owner._peak:
+            stretches = current.stretches_through(run.cast.blocks)
+            run.findings_of(owner).stretches.add(stretches)
+            if self._accumulates(run):
+                current.budget.note_gradients(
+                    zip(stretches, self._program.gradient_bytes, strict=False)
+                )
+            ways = current.settled_plan and _ways_in(current.settled_plan, stretches)
+        else:
+            current = None
+        if not ways or not self._may_be_compiled(run, ways):
+            return run.uncompiled()
+        variant = self._variants.get(ways)
+        if variant is not None and not variant.tracer.has_traced and self._program.operations:
+            return run.uncompiled()  # the back end derives no backward, so the rules must run now
+        accounts = self._accounts_for(run, variant) if variant else {}
+        if variant is None or not all(
+            self._is_safe(run, variant, run.opened[key], each) for key, each in accounts.items()
+        ):
+            self._ask_for_another(run)
+            return run.uncompiled()
+        if current is not None:
+            current.skip(run.cast.blocks)
+        return self._run_compiled(run, variant, accounts)
+
+    def _accumulates(self, run: Run) -> bool:
+        """Whether the new gradients will be there beside earlier ones."""
+        weights = self._program.weights_among(run.inputs)
+        last = next((x for x in reversed(weights) if x.requires_grad and x.is_leaf), None)
+        return last is not None and last.grad is not None
+
+    def _may_be_compiled(self, run: Run, ways: Ways) -> bool:
+        if len(run.opened) < len(run.cast.leaders):  # then only a plan that does nothing applies
+            return all(way is Way.KEEP for way, _ in ways)
+        for owner, step, _ in run.opened.values():
+            is_settled = owner._controller.is_settled
+            if step.expects_trials or not is_settled or step.form.project is not None:
+                return False
+        # In a capture that is not the compiler's, the table of noise would stay the same.
+        return not (is_capturing(self._program.device) or run.has_new_fills())
+
+    def _accounts_for(self, run: Run, variant: Variant) -> dict[int, Account]:
+        program, cast = self._program, run.cast
+        sizes = tuple(run.inputs[at] for at in program.symbols)
+        steps = [each.step for each in run.opened.values()]
+        key = cast, variant, sizes, *(len(step.entries) for step in steps)
+        if (found := self._accounts.get(key)) is None:
+            if len(self._accounts) > _MOST_REMEMBERED:
+                self._accounts.clear()
+            symbols = dict(zip(program.symbols.values(), sizes, strict=True))
+            found = self._accounts[key] = {}
+            for owner, step, _ in run.opened.values():
+                own = (x for x in variant.sites if cast.marks[x.place.root].owner is owner)
+                sites = [(each, cast.module_at(each.place)) for each in own]
+                found[id(owner)] = Account(sites, step, symbols)
+        return found
+
+    def _is_safe(self, run: Run, variant: Variant, opened: Open, account: Account) -> bool:
+        owner, findings = opened.owner, run.findings_of(opened.owner)
+        controller = owner._controller
+        if not findings.hazards.issubset(variant.setting.hazards):
+            return False
+        if controller.budget is not None:
+            sizes = zip(self._program.sizes_of(run.inputs), variant.sizes, strict=False)
+            if not variant.sizes or variant.has_overrun or any(a > b for a, b in sizes):
+                return False
+        if account.checked_for is not controller.widths:
+            spare = [x.wanted_bits - controller.planned(x.key) for x in account.entries]
+            # Another model's graph would do, but may hold more than this one needs to.
+            if min(spare, default=0) < 0 or (any(spare) and owner not in self._made_for):
+                return False
+            account.checked_for, controller.is_pinned = controller.widths, True
+        return True
+
+    def _ask_for_another(self, run: Run) -> None:
+        """When the step's forward pass is over, and has shown all that the next one needs."""
+        for mark in run.cast.leaders.values():
+            compilations, controller = mark.owner._compilations, mark.owner._controller
+            compilations.frames.add(self._frame)
+            step = opened.step if (opened := run.opened.get(id(mark.owner))) else None
+            if controller.is_rehearsal or (step and compilations.renew in step.at_close):
+                continue
+            if not compilations.may_renew(controller.steps):
+                compilations.warn()
+                continue
+            controller.is_pinned = True
+            controller.tracker.drift = Drift()  # the new graph's samples will differ
+            if step is None:
+                compilations.renew()
+            else:
+                step.at_close.append(compilations.renew)
+
+    def _run_compiled(
+        self, run: Run, variant: Variant, accounts: dict[int, Account]
+    ) -> Sequence[Any]:
+        program, runner = self._program, run.runner
+        step = next((each.step for each in run.opened.values()), None)
+        if runner is not None:
+            runner.nodes.catch_up()
+        first, outer = next_node_number(), codes.thread.next_seed
+        try:
+            codes.thread.next_seed = step and step.next_seed
+            outputs = variant(run.inputs, step.next_seed() if step and variant.sites else 0)
+        finally:
+            codes.thread.next_seed = outer
+        if runner is not None:
+            runner.nodes.next = first
+            nodes = [x for x in runner.nodes.of_operator(outputs) if function_of(x) is not None]
+            runner.nodes.next = next_node_number()
+            weights = partial(program.weights_among, run.inputs)
+            for key, account in accounts.items():
+                owner, step, _ = run.opened[key]
+                account.enter(step, run.cast.leaders[key].name, nodes, weights)
+                if (budget := owner._controller.budget) is not None:
+                    step.keep_within_budget()
+                    variant.has_overrun |= step.usage.meter.count() > budget.limit
+        if variant.cut is None:
+            run.pass_on_fills(outputs, program.outputs, variant.tracer.fills)
             return outputs
-
-    def _wrap_operators(
-        self, number: int, graph: fx.Graph, modules: dict[int, nn.Module], inputs: list[Any]
-    ) -> None:
-        positions = {node: at for at, node in enumerate(graph.find_nodes(op="placeholder"))}
-        described = {node: _described(inputs[at]) for node, at in positions.items()}
-        self.tracer.inputs = list(described.values())
-        mode, outer = thread.runner, list(running_modules())
-        roots: list[tuple[int | None, Mark]] = [(None, mode.scopes[-1].mark())] if mode else []
-        self.tracer.roots = {at: (mark.signature, mark.owner._options.form) for at, mark in roots}
-        indices: dict[fx.Node, int] = {}
-        for node in list(graph.nodes):
-            if node.target is torch.ops.actnn.enter_module.default:
-                position = positions[node.args[0]]
-                roots.append((position, mark := Mark.of(inputs[position])))
-                self.tracer.roots[position] = mark.signature, mark.owner._options.form
-                graph.erase_node(node)
-            elif node.target is torch.ops.actnn.leave_module.default:
-                roots.pop()
-                graph.erase_node(node)
-            elif roots and _suits(node):
-                root, mark = roots[-1]
-                inner = [modules.get(each or 0) for each in compiler.module_ids(node)]
-                name, excluded = mark.owner._locate([*filter(None, inner), *outer])
-                # One that Dynamo does not show may be among the excluded.
-                if None in inner and mark.owner._may_exclude:
-                    excluded = excluded or "excluded"
-                arguments: list[fx.Node] = []
-                fx.node.map_arg((node.args, node.kwargs), arguments.append)
-                tensors = (
-                    each for each in arguments if isinstance(each.meta.get("example_value"), Tensor)
-                )
-                operation = Operation(
-                    _function_of(node),
-                    Place.within(root, mark.name, name, excluded),
-                    {at: described[each] for at, each in enumerate(tensors) if each in described},
-                )
-                indices[node] = len(self.tracer.operations)
-                self.tracer.operations.append(operation)
-                node.op, node.target = "call_function", compressed_call
-                node.args = number, indices[node], *node.args
-        outputs: Any = graph.output_node().args[0]
-        self.tracer.outputs = [indices.get(each) for each in outputs]
+        numbers = map(program.nodes.index, variant.handed_over)
+        if variant.tracer.fills:
+            run.pass_on_fills(outputs, [*numbers], variant.tracer.fills)
+        values = dict(zip(variant.handed_over, outputs, strict=True))
+        del outputs
+        return run.finish(variant.cut, values)
 
 
-def _copy_of(graph: fx.Graph) -> fx.Graph:
-    """The back end may change the original."""
-    copied = fx.Graph()
-    copied.output(copied.graph_copy(graph, {}))
-    return copied
+def _state() -> tuple[bool, str]:
+    """Checkpointed calls and others do not share a graph, nor do those of other scopes."""
+    scope: Any = thread.runner.scopes[-1] if thread.runner else None
+    owner = getattr(scope, "compressor", None)
+    return checkpoints.is_checkpointed(), owner._mark.signature if owner else ""
 
 
 def take_over_compilation() -> None:
     """Puts a `Graph` between Dynamo and the back end, for the graph that is being traced."""
     if not compiler.wrap_backend(
-        lambda backend, modules: lambda *job: Graph(backend, modules, *job).run
+        lambda *context: lambda *job: Graph(*context, *job).run,  # type: ignore[arg-type]
+        _state,
     ):
         features.switch_off(features.COMPILE, "a part of Dynamo that actnn relies on")
         features.warn_of_missing()

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from actnn._torch import compiler as internals
 from actnn.codec.operators import operator
+from actnn.run.compiled.compilations import Compilations
 from actnn.run.tracing import notice_compilation
 
 
@@ -21,10 +22,14 @@ class Owner(Protocol):
     _options: Any
     _may_exclude: bool
     _peak: Any
+    _controller: Any
+    _compilations: Compilations
 
     def _scope(self, opener: object, is_whole: bool) -> AbstractContextManager[Any]: ...
 
     def _locate(self, modules: Iterable[nn.Module]) -> tuple[str, str]: ...
+
+    def _find_modules(self) -> None: ...
 
 
 @operator("(Tensor tag, str signature) -> ()", lambda *_: None)
@@ -42,7 +47,11 @@ class Mark:
 
     def __init__(self, owner: Owner, name: str, pattern: str) -> None:
         self._owner, self.name = weakref.ref(owner), name
-        self.signature = f"{tuple(owner._options.form)} {pattern}"  # all that a graph is built on
+        self.found: tuple[weakref.ref[nn.Module], weakref.ref[Any]] | None = None
+        # All that a graph is built on. Dynamo compiles again when it changes.
+        self.basis = f"{tuple(owner._options.goal)} {tuple(owner._options.form)} {pattern}"
+        self.signature = self.basis + owner._compilations.generation
+        owner._compilations.marks.add(self)
         self.tag = torch.empty(0, device="cpu")
         vars(self.tag)["actnn_mark"] = weakref.ref(self)
 
@@ -56,6 +65,12 @@ class Mark:
         owner = self._owner()
         assert owner is not None
         return owner
+
+    def module_and_member(self) -> tuple[Any, Any]:
+        """None for those of a bare Compressor's own mark."""
+        if self.found is None or self.found[0]() is None:
+            self.owner._find_modules()
+        return (self.found[0](), self.found[1]()) if self.found else (None, None)
 
     def enter(self) -> None:
         if _is_wanted():

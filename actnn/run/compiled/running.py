@@ -1,175 +1,210 @@
-"""One call of a compiled graph: opens its scopes, and packs what the graph hands over."""
+"""`Run`: one call of a graph, in its scopes. It can run the graph's nodes one by one."""
 
 from __future__ import annotations
 
-import threading
-import weakref
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, fx
 from torch.overrides import TorchFunctionMode
 
-from actnn._torch import dispatch
+from actnn._torch import compiler, dispatch
 from actnn._torch.checkpoints import is_recomputing, must_stand_down, running_checkpoint
-from actnn.codec.format import EXACT, Scheme, Vectors, format_for
 from actnn.run import checkpoints
-from actnn.run.compiled import operators
-from actnn.run.compiled.marks import Mark
-from actnn.run.compiled.tracing import Operation, PlacedScope, Tracer
+from actnn.run.compiled.codes import measure_as_columns
+from actnn.run.compiled.compilations import Findings
+from actnn.run.compiled.marks import Mark, Owner
+from actnn.run.compiled.program import Block, Place, Program, Root, function_of
+from actnn.run.compiled.tracing import PlacedScope
+from actnn.run.peak import passes
 from actnn.run.runner import Runner, thread
 from actnn.run.step import Step
-from actnn.saved import offloading
-from actnn.saved.entry import Size
 
-Steps = dict[int | None, tuple[Step, Mark]]
-_thread = threading.local()
+Values = dict[fx.Node, Any]
 
 
-def running() -> Run | None:
-    return getattr(_thread, "run", None)
+class Cast:
+    """The modules that a call is for. Graphs of blocks that are alike serve several."""
+
+    def __init__(self, program: Program, inputs: Sequence[Any], outer: Mark | None) -> None:
+        self.marks: dict[Root, Mark] = {
+            root: mark
+            for root in program.roots
+            if (mark := outer if root is None else Mark.of(inputs[root])) is not None
+        }
+        # The outermost mark of each compressor, by its id. A tagged one names the call better.
+        self.leaders: dict[int, Mark] = {}
+        for _, mark in sorted(self.marks.items(), key=lambda pair: pair[0] is None):
+            self.leaders.setdefault(id(mark.owner), mark)
+        self.blocks = [self.marks[each.root].name for each in program.blocks]
+
+    def module_at(self, place: Place) -> str:
+        return place.under(self.marks[place.root].name)
+
+    def relative(self, owner: Owner, key: str) -> str:
+        return key.removeprefix(self.leaders[id(owner)].name)
+
+
+class Open(NamedTuple):
+    """A compressor whose scope is open."""
+
+    owner: Owner
+    step: Step
+    heads: Any
 
 
 class Run:
-    def __init__(self, tracer: Tracer, steps: Steps, inputs: Sequence[Any]) -> None:
-        """`steps` lacks the roots at which nothing is to be compressed now."""
-        self._tracer, self._steps, self._mode = tracer, steps, thread.runner
-        self._watcher = _watcher_of_checkpoint() if tracer.is_plain else None
-        self.may_be_compiled = not (
-            self._watcher
-            or any(
-                tracer.is_plain
-                or step.expects_trials
-                or step.is_rehearsal
-                or step.form.project is not None  # its seed shapes the graph
-                or mark.signature != tracer.roots[root][0]
-                for root, (step, mark) in steps.items()
-            )
-            or (steps and self._has_new_fills(inputs))
-        )
-        # All at once, because the compiler may reorder them, or drop some.
-        self._names: dict[int, tuple[str, str]] = {}
-        for number, site in tracer.sites().items() if self.may_be_compiled else ():
-            if site.place.root in steps:
-                step, mark = steps[site.place.root]
-                module = site.place.under(mark.name)
-                self._names[number] = module, step.name(module, site.operator)
-                step.note_opaque_readers()
+    def __init__(
+        self, program: Program, cast: Cast, inputs: Sequence[Any], opened: dict[int, Open]
+    ) -> None:
+        """`opened` has the compressors that are to compress now, by their id."""
+        self.program, self.cast, self.inputs, self.opened = program, cast, inputs, opened
+        self.runner, self.watcher = thread.runner, None
 
     @classmethod
     @contextmanager
-    def opened(cls, tracer: Tracer, inputs: Sequence[Any]) -> Iterator[Run]:
+    def of(
+        cls, program: Program, cast: Cast, inputs: Sequence[Any], is_plain: bool
+    ) -> Iterator[Run]:
         with ExitStack() as stack:
-            steps = _open_scopes(tracer, inputs, stack)
+            opened = _open_scopes(cast, stack)
             stack.enter_context(dispatch.without_mode(Runner))
-            run = cls(tracer, steps, inputs)
-            if run._watcher is not None:  # some versions of torch leave it on, and some do not
-                stack.enter_context(dispatch.without_mode(type(run._watcher)))
-                stack.enter_context(run._watcher)
-            stack.enter_context(operators.packing_by(run))
-            stack.callback(setattr, _thread, "run", running())
-            _thread.run = run
+            run = cls(program, cast, inputs, opened)
+            if is_plain and (watcher := _watcher_of_checkpoint()) is not None:
+                run.watcher = watcher  # type: ignore[assignment]
+                # Some versions of torch leave it on, and some do not.
+                stack.enter_context(dispatch.without_mode(type(watcher)))
+                stack.enter_context(watcher)
             yield run
 
-    def call(self, operation: Operation, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """Of an operator on real tensors."""
-        function, place, _ = operation
-        if self._mode is None or place.root not in self._steps:
-            return function(*args, **kwargs)
-        step, mark = self._steps[place.root]
-        with self._mode.within(PlacedScope(step, place.under(mark.name), place.excluded)):
-            return function(*args, **kwargs)
+    def findings_of(self, owner: Owner) -> Findings:
+        return owner._compilations.findings[self.program.kind]
 
-    def pack(
-        self,
-        site: int,
-        values: Tensor,
-        scheme: Scheme,
-        vectors: tuple[Vectors, Vectors],
-        offloads: bool,
-    ) -> Tensor | None:
-        if self._mode is None or site not in self._names:
-            return None
-        known, (module, key), count = self._tracer.sites()[site], self._names[site], len(values)
-        step = self._steps[known.place.root][0]
-        shape = known.shape if count == known.elements else (count,)
-        row = step.usage.add_row(module, known.operator, shape, "packed", 0, "")
-        row.plain_bytes = known.plain_bytes * count // known.elements
-        entry = step.entry(row, Size(count, values.element_size(), known.kind), key)
-        format, exact = (format_for(scheme, bits, values.device) for bits in (entry.bits, EXACT))
-        format = exact if format.nbytes == exact.nbytes else format  # its size tells its width
-        step.sample(entry, values)
-        buffer = format.pack(values, step.next_seed(), *vectors)
-        buffer = offloading.to_host(buffer) if offloads else buffer
-        storage = buffer.untyped_storage()
-        # The compiled backward checks a buffer's size, so it can be neither repacked nor tried.
-        entry.pieces, entry.can_repack = [weakref.ref(storage)], False
-        vars(storage)[operators.ENTRY] = entry
-        step.usage.hold(storage, buffer.nbytes, row)
-        step.keep_within_budget()
-        self._mode.others.compiled_buffers.add(storage)
-        return buffer
+    def uncompiled(self) -> Sequence[Any]:
+        """As in eager mode. It notes what a compilation needs to know."""
+        firsts = [(each, len(each.step.entries)) for each in self.opened.values()]
+        try:
+            for each in self.opened.values():
+                is_native = each.step.has_budget or each.step.form.offload
+                each.step.on_codes = None if is_native else measure_as_columns
+            outputs = self.finish(0, {})
+        finally:
+            for each in self.opened.values():
+                each.step.on_codes = None
+        for (owner, step, _), first in firsts:
+            if not step.is_rehearsal:
+                self._note_entries(owner, step, first)
+        return outputs
 
-    def finish(self, outputs: Sequence[Any]) -> None:
-        if self._mode is None:
+    def _note_entries(self, owner: Owner, step: Step, first: int) -> None:
+        findings, counts = self.findings_of(owner), Counter[str]()
+        findings.sizes = self.program.sizes_of(self.inputs)
+        for entry in step.entries[first:]:
+            counts[place := self.cast.relative(owner, entry.key).rpartition(":")[0]] += 1
+            findings.bits[entry.key], keys = entry.bits, findings.keys[f"{place}:{counts[place]}"]
+            if entry.key not in keys:
+                keys.add(entry.key)
+                owner._controller.tie(keys)
+
+    def finish(self, first: int, values: Values) -> Sequence[Any]:
+        """Runs the nodes from `first` on, given what they read of earlier ones."""
+        program, nodes = self.program, self.program.nodes
+        values |= zip(program.placeholders, self.inputs, strict=True)
+        self._run([at for at in range(first) if compiler.sets_state(nodes[at].target)], values)
+        current = passes.thread.current
+        for block in program.blocks if current is not None else ():
+            if block.nodes.start >= first:
+                self._run(range(first, block.nodes.start), values)
+                module, member = self.cast.marks[block.root].module_and_member()
+                inputs = [values[each] for each in block.inputs]
+                member.run(module, partial(self._run_block, block, values), inputs, {})
+                first, inputs = block.nodes.stop, []
+        self._run(range(first, len(nodes) - 1), values)
+        outputs: Sequence[Any] = fx.node.map_arg(nodes[-1].args[0], values.__getitem__)  # type: ignore[assignment]
+        return outputs
+
+    def _run_block(self, block: Block, values: Values, *_: Tensor) -> list[Any]:
+        self._run(block.nodes, values)
+        made = (self.program.nodes[at] for at in block.nodes)
+        return [values[node] for node in made if node in values]
+
+    def _run(self, numbers: Sequence[int], values: Values) -> None:
+        program = self.program
+        for number in numbers:
+            if (node := program.nodes[number]).op == "placeholder":
+                continue
+            args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
+            values[node] = self._call(number, args, kwargs)
+            del args, kwargs
+            for each in program.last_read_by.get(number, ()):
+                values.pop(each, None)
+
+    def _call(self, number: int, args: Any, kwargs: Any) -> Any:
+        if (operation := self.program.operations.get(number)) is None:
+            return function_of(self.program.nodes[number])(*args, **kwargs)
+        (function, place, _), runner = operation, thread.runner
+        mark = self.cast.marks.get(place.root)
+        if runner is None or mark is None or (found := self.opened.get(id(mark.owner))) is None:
+            return function(*args, **kwargs)
+        (owner, step, heads), hazards = found, found.step.hazards
+        with runner.within(PlacedScope(step, place.under(mark.name), place.excluded, heads)):
+            result = function(*args, **kwargs)
+        if step.hazards > hazards:
+            self.findings_of(owner).hazards.add(self.program.ranks[number])
+        return result
+
+    def pass_on_fills(self, outputs: Sequence[Any], numbers: Sequence[Any], known: Any) -> None:
+        """`known` has them by the number of the node. A watched run adds to it."""
+        if self.runner is None or not (known or self.watcher):
             return
-        fills, known = self._mode.fills, self._tracer.fills
-        with dispatch.without_mode(Runner) if self._watcher else nullcontext():
-            for x, operation in zip(outputs, self._tracer.outputs, strict=True):
-                if operation is None or not (isinstance(x, Tensor) and dispatch.is_ordinary(x)):
+        fills = self.runner.fills
+        with dispatch.without_mode(Runner) if self.watcher else nullcontext():
+            for x, number in zip(outputs, numbers, strict=True):
+                if number is None or not (isinstance(x, Tensor) and dispatch.is_ordinary(x)):
                     continue
-                if self._watcher:  # no rule has been traced that could tell
-                    known[operation] = fills.of(x)
-                elif level := known.get(operation):
+                if self.watcher:  # no rule has been traced that could tell
+                    known[number] = fills.of(x)
+                elif level := known.get(number):
                     fills.mark(x, level)
-        if self._steps:
-            reason = "kept by compiled code" if self._names else "no rule"
-            self._mode.others.add_unseen(outputs, self._mode.scopes[-1], reason)
 
-    def _has_new_fills(self, inputs: Sequence[Any]) -> bool:
+    def has_new_fills(self) -> bool:
         """A mask in an input that had none when the graph was compiled, and may be packed."""
-        if self._mode is None or not (fills := self._mode.fills):
+        if self.runner is None or not (fills := self.runner.fills):
             return False
         return any(
-            isinstance(x, Tensor) and dispatch.is_ordinary(x) and fills.of(x) > then
-            for x, (_, then) in zip(inputs, self._tracer.inputs, strict=False)
+            dispatch.is_ordinary(x := self.inputs[at])
+            and fills.of(x) > self.program.inputs[at].fills
+            for at in self.program.activations
         )
 
 
 def _watcher_of_checkpoint() -> TorchFunctionMode | None:
     """If a checkpoint is being measured, both its runs must show their operators to this."""
-    mode, holder = thread.runner, running_checkpoint()
-    if mode is None or holder is None or dispatch.is_transformed() or is_recomputing():
+    runner, holder = thread.runner, running_checkpoint()
+    if runner is None or holder is None or dispatch.is_transformed() or is_recomputing():
         return checkpoints.watcher_of_graphs()
-    witness = mode.checkpoints.notice(holder, mode.scopes[-1])
+    witness = runner.checkpoints.notice(holder, runner.scopes[-1])
     if witness is None or not witness.takes_samples:
         return None
     witness.has_seen_graphs = True
-    return mode
+    return runner
 
 
-_NO_PEAK_BUDGET = (
-    "peak_budget does not hold under torch.compile: a compiled graph packs what it keeps, but "
-    "recomputes nothing and makes its logits whole. Leave out torch.compile to keep to the budget."
-)
-
-
-def _open_scopes(tracer: Tracer, inputs: Sequence[Any], stack: ExitStack) -> Steps:
-    mode = thread.runner
-    steps: Steps = {}
+def _open_scopes(cast: Cast, stack: ExitStack) -> dict[int, Open]:
+    opened: dict[int, Open] = {}
     if running_checkpoint() is not None:
-        return steps
-    if mode is not None and None in tracer.roots and not must_stand_down():
-        steps[None] = mode.scopes[-1].step, mode.scopes[-1].mark()
-    by_owner: dict[int, Step | None] = {}
-    for root in (each for each in tracer.roots if each is not None):
-        mark = Mark.of(inputs[root])
-        if id(mark.owner) not in by_owner:
-            if mark.owner._peak is not None:
-                mark.owner._peak.warn("compiled", _NO_PEAK_BUDGET)
-            mode = stack.enter_context(mark.owner._scope(opener=mark, is_whole=not mark.name))
-            by_owner[id(mark.owner)] = mode and mode.scopes[-1].step
-        if step := by_owner[id(mark.owner)]:
-            steps[root] = step, mark
-    return steps
+        return opened
+    current = passes.thread.current
+    for key, mark in cast.leaders.items():
+        if current is not None and current.is_plain and current.budget is mark.owner._peak:
+            continue
+        if mark is cast.marks.get(None):
+            runner = None if must_stand_down() else thread.runner
+        else:
+            runner = stack.enter_context(mark.owner._scope(opener=mark, is_whole=not mark.name))
+        if runner is not None:
+            opened[key] = Open(mark.owner, runner.scopes[-1].step, runner.scopes[-1].heads)
+    return opened

@@ -2,61 +2,55 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
-from actnn._torch.compiler import hint
+from actnn._torch.autograd import next_node_number
+from actnn._torch.compiler import formula_of, hint
 from actnn._torch.dispatch import is_ordinary
-from actnn.codec.format import NO_VECTORS, Format, Vectors
-from actnn.plan.widths import FIRST_BITS, Goal
+from actnn.codec.format import EXACT, NO_VECTORS, Format, Vectors
+from actnn.codec.matrices import turn
+from actnn.plan.footprints import INPUT
+from actnn.plan.peak import Way
+from actnn.plan.widths import Goal
+from actnn.rules.rule import Rule
 from actnn.rules.styles import Packing
-from actnn.run.compiled.operators import TracedCodes
+from actnn.run.checkpoints import read_for_recomputing
+from actnn.run.compiled.codes import ColumnCodes, NativeCodes, TracedCodes, fits_columns
+from actnn.run.compiled.program import Place, Program, Root
+from actnn.run.compiled.recomputing import in_block, stands_for
 from actnn.run.controller import Controller
 from actnn.run.executor import Executor
 from actnn.run.nodes import tensors_in
+from actnn.run.readers import keep_for_others
 from actnn.run.runner import Runner
-from actnn.run.step import Form, Step
+from actnn.run.step import Form, Scope, Step
 from actnn.run.tapes import Tapes
 from actnn.run.usage import Row
 from actnn.run.weights import mark_input
 from actnn.saved import offloading
 from actnn.saved.buffers import Saved
 from actnn.saved.entry import Entry, Size
-from actnn.saved.sources import Codes
-from actnn.tape import Fills, Kind
+from actnn.saved.sources import Codes, Context
+from actnn.tape import Fills
 
-_MOST_SITES_IN_AN_OPERATION = 1000
-
-
-class Place(NamedTuple):
-    """Where in the model an operator runs."""
-
-    root: int | None  # the input that tags its module; None for the scope around the graph
-    name: str
-    is_relative: bool  # to the name of the root
-    excluded: str
-
-    @classmethod
-    def within(cls, root: int | None, root_name: str, name: str, excluded: str) -> Place:
-        if f"{name}.".startswith(f"{root_name}.") or not root_name:
-            return cls(root, name[len(root_name) :].lstrip("."), True, excluded)
-        return cls(root, name, False, excluded)
-
-    def under(self, root_name: str) -> str:
-        return ".".join(filter(None, [root_name * self.is_relative, self.name]))
+Ways = tuple[tuple[Way, bool], ...]  # of each stretch, and whether it offloads
 
 
-class Input(NamedTuple):
-    is_weight: bool
-    fills: Fills
+class Setting(NamedTuple):
+    """What a graph is traced with."""
 
-
-class Operation(NamedTuple):
-    function: Callable[..., Any]
-    place: Place
-    inputs: dict[int, Input]  # which of its tensors come from outside the graph
+    forms: dict[Root, Form]
+    needs_eager_sizes: Collection[Root]  # for an activation budget, which is exact to the byte
+    ways: Ways
+    hazards: Collection[int]  # the ranks of the operations that have met one
+    # For the nth tensor of an operator there: its width, and the width that the noise asks for.
+    widths: Callable[[Place, str, int], tuple[int, int]]
+    packs_inputs: Collection[int]  # blocks, by their root
 
 
 class Site(NamedTuple):
@@ -64,19 +58,23 @@ class Site(NamedTuple):
 
     place: Place
     operator: str
-    shape: tuple[int, ...]  # in the example that was compiled
-    elements: int
-    kind: Kind
+    shape: tuple[Any, ...]  # these three may be formulas
+    elements: Any
+    nbytes: Any
+    size: Size  # in the example that was compiled
+    bits: int
+    wanted_bits: int
+    is_stored: bool
     plain_bytes: int  # what PyTorch would keep for it, and for all up to the next site
 
 
 class PlacedScope:
     """The scope of one operator of a graph."""
 
-    counts_layers, can_change_rules, heads = True, False, None
+    counts_layers = True
 
-    def __init__(self, step: Step, name: str, excluded: str) -> None:
-        self.step, self._location = step, (name, excluded)
+    def __init__(self, step: Step, name: str, excluded: str, heads: Any = None) -> None:
+        self.step, self._location, self.heads = step, (name, excluded), heads
         self.may_exclude, self.tapes = bool(excluded), step.tapes
 
     def locate(self, skipped: int = 0) -> tuple[str, str]:
@@ -84,19 +82,22 @@ class PlacedScope:
 
 
 class _TracedStep(Step):
-    """It has no widths, and its seeds number the sites."""
+    noise: Tensor
+    place: Place
+    is_careful = _has_gradient = False
 
-    def __init__(self, executor: Executor, form: Form) -> None:
+    def __init__(self, executor: Executor, form: Form, setting: Setting) -> None:
         super().__init__(Controller(Goal()), 0, form, Tapes(form.plan_for, False, form.group_size))
-        self.is_traced, self._executor = True, executor
-        self.sites: dict[int, tuple[Entry, Row, Place]] = {}
-        self.place, self.next_site = Place(None, "", True, ""), 0
+        self.is_traced, self._executor, self._setting = True, executor, setting
+        self._sites: dict[Entry, tuple[Row, Place]] = {}
+        self._bytes: dict[Entry, Any] = {}
 
-    def entry(self, row: Row, size: Size, key: str = "") -> Entry:
-        self.next_site += 1
-        entry = Entry("traced", size, FIRST_BITS)
-        row.kept, row.entries = "packed", (*row.entries, entry)
-        self.sites[self.next_site] = entry, row, self.place
+    def entry(self, row: Row, size: Size) -> Entry:
+        key = self.name(str(self.place[:3]), row.operator)
+        bits, wanted = self._setting.widths(self.place, row.operator, int(key.rpartition(":")[2]))
+        entry = Entry(key, size, bits)
+        entry.wanted_bits, row.kept, row.entries = wanted, "packed", (*row.entries, entry)
+        self._sites[entry] = row, self.place
         return entry
 
     def pack(
@@ -109,8 +110,22 @@ class _TracedStep(Step):
         axis: Vectors = NO_VECTORS,
         affine: Vectors = NO_VECTORS,
     ) -> Codes:
-        offloads = self.form.offload and offloading.is_worthwhile(dense)
-        return TracedCodes(dense, packing, entry, self.next_site, offloads, (*axis, *affine))
+        offloads = self.offloads and offloading.is_worthwhile(dense)
+        arguments = dense, packing, entry, (*axis, *affine)
+        codes: TracedCodes
+        if entry.bits == EXACT and not offloads:
+            codes = TracedCodes(*arguments)
+        elif fits_columns(packing.scheme) and not (
+            offloads or self.place.root in self._setting.needs_eager_sizes
+        ):
+            (codes := ColumnCodes(*arguments)).pack(self.noise, len(self._sites))
+        else:
+            (codes := NativeCodes(*arguments)).pack(offloads)
+        self._bytes[entry] = self._bytes.get(entry, 0) + codes.nbytes
+        return codes
+
+    def meets_hazard(self, rule: Rule, tensors: Sequence[Tensor], scope: Scope) -> bool:
+        return self.is_careful
 
     def hold(self, saved: Saved, row: Row | None, offloads: bool = False) -> bool:
         return True  # the compiler decides what its graph holds
@@ -118,74 +133,106 @@ class _TracedStep(Step):
     def count(self, holder: object, nbytes: int, row: Row) -> None:
         return None
 
-    def next_seed(self) -> int:
-        return self.next_site
-
     def notice(self, node: object) -> None:
         return None
 
-    def probe(self, x: Tensor, node: object = None) -> None:
-        self._executor.close()  # backward has begun, so the forward pass is whole
+    def note_gradient(self, grad: Tensor) -> None:
+        if not self._has_gradient:
+            self._has_gradient = True
+            self._executor.close()  # backward has begun, so the forward pass is whole
+            turn.begin(grad[(0,) * grad.dim()].isnan())
 
-    def finished_sites(self) -> dict[int, Site]:
-        sites = {row: number for number, (entry, row, _) in self.sites.items() if entry.is_stored}
-        plain, latest = dict.fromkeys(self.sites, 0), next(iter(sites.values()), None)
+    def probe(self, x: Tensor, node: object = None) -> None:
+        return None
+
+    def sites(self) -> dict[str, Site]:
+        stored = {row: entry for entry, (row, _) in self._sites.items() if entry.is_stored}
+        plain, latest = dict.fromkeys(self._sites, 0), next(iter(stored.values()), None)
         for row, count in self.usage.plain_bytes().items():
-            latest = sites.get(row, latest)
+            latest = stored.get(row, latest)
             if latest is not None and row.kept != "exact":
                 plain[latest] += count
         return {
-            number: Site(
+            x.key: Site(
                 place,
                 row.operator,
-                tuple(map(hint, row.shape)),
-                hint(entry.size.elements),
-                entry.size.kind,
-                plain[number],
+                tuple(map(formula_of, row.shape)),
+                formula_of(x.size.elements),
+                formula_of(self._bytes.get(x, 0)),
+                x.size._replace(elements=hint(x.size.elements)),
+                x.bits,
+                x.wanted_bits,
+                x.is_stored,
+                plain[x],
             )
-            for number, (entry, row, place) in self.sites.items()
+            for x, (row, place) in self._sites.items()
         }
 
 
 class Tracer:
-    """What is known of one graph."""
+    """For one compilation of a program."""
 
-    def __init__(self) -> None:
-        self.operations: list[Operation] = []
-        self.roots: dict[int | None, tuple[str, Form]] = {}  # with their signatures
-        self.inputs: list[Input] = []  # as in the example that was compiled
-        self.outputs: list[int | None] = []  # the operation behind each
+    def __init__(self, program: Program, setting: Setting) -> None:
+        self._program, self._setting = program, setting
         self.fills: dict[int | None, Fills] = {}  # in the results of operations
-        self.is_plain = False
-        self._sites: dict[int, Site] = {}
+        self.has_traced = False
+        self._sites: dict[str, Site] = {}
         self._pass: tuple[Runner, _TracedStep] | None = None
-        self._latest = -1
+        self._latest = -1.0
 
-    def sites(self) -> dict[int, Site]:
+    def sites(self) -> list[Site]:
         if self._pass is not None:
-            self._sites = dict(sorted((self._sites | self._pass[1].finished_sites()).items()))
-            self._pass = None
-        return self._sites
+            self._sites, self._pass = self._sites | self._pass[1].sites(), None
+            turn.begin(None)
+        return [*self._sites.values()]
 
-    def trace(self, index: int, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        function, place, inputs = self.operations[index]
-        if self.is_plain:
-            return function(*args, **kwargs)
-        if self._pass is None or index <= self._latest:  # the compiler runs a graph several times
+    def _begin(self, number: float, place: Place, noise: Tensor) -> tuple[Runner, _TracedStep]:
+        form, self.has_traced = self._setting.forms[place.root], True
+        if self._pass is None or number <= self._latest:  # the compiler runs a graph several times
             self.sites()
-            mode = Runner(is_tracing=True)
-            self._pass = mode, _TracedStep(mode.executor, self.roots[place.root][1])
-        (mode, step), self._latest = self._pass, index
-        step.form, step.place = self.roots[place.root][1], place
-        step.next_site = index * _MOST_SITES_IN_AN_OPERATION
-        fills = mode.fills
+            runner = Runner(is_tracing=True)
+            self._pass = runner, _TracedStep(runner.executor, form, self._setting)
+        step, self._latest = self._pass[1], number
+        step.form, step.place, step.noise = form, place, noise
+        step.offloads = self._setting.ways[self._program.stretch_of(round(number))][1]
+        return self._pass
+
+    def trace(self, number: int, noise: Tensor, args: Any, kwargs: dict[str, Any]) -> Any:
+        function, place, inputs = self._program.operations[number]
+        (runner, step), stretch = (
+            self._begin(number, place, noise),
+            self._program.stretch_of(number),
+        )
+        fills, way = runner.fills, self._setting.ways[stretch][0]
         for at, x in enumerate(tensors_in([args, kwargs])):
             if at in inputs and is_ordinary(x):
                 mark_input(x, inputs[at].is_weight)
                 if inputs[at].fills:
                     fills.mark(x, inputs[at].fills)
-        with mode.within(PlacedScope(step, place.name, place.excluded)):
-            result = function(*args, **kwargs)
+        if way is Way.PACK:
+            step.is_careful = self._program.ranks[number] in self._setting.hazards
+            with runner.within(PlacedScope(step, place.name, place.excluded)):
+                result = function(*args, **kwargs)
+        else:
+            with nullcontext() if way is Way.KEEP else in_block(stretch):
+                result = function(*args, **kwargs)
+            fills.follow(function, args, kwargs, result)
+            runner.nodes.next = next_node_number()
         if isinstance(result, Tensor) and is_ordinary(result) and fills.of(result):
-            self.fills[index] = fills.of(result)
+            self.fills[number] = fills.of(result)
         return result
+
+    def pack_inputs(self, nth: int, noise: Tensor, inputs: Sequence[Tensor]) -> None:
+        """Of the nth block, which is about to begin."""
+        block, context = self._program.blocks[nth], Context()
+        runner, step = self._begin(block.nodes.start - 0.25, Place(block.root, "", True, ""), noise)
+        context.is_traced = True
+        for x in inputs:
+            if not (x.requires_grad and is_ordinary(x)):
+                continue
+            kept, _ = keep_for_others(runner.executor, step, "", INPUT, x, read_for_recomputing)
+            if kept is not None:
+                with torch.no_grad(), in_block(2 * nth + 1):
+                    turn.begin(noise)
+                    stands_for(x, kept.load(context))
+        runner.nodes.next = next_node_number()

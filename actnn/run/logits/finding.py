@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import sys
 import weakref
 from collections import deque
@@ -14,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from actnn._torch.autograd import base_of, node_number
-from actnn._torch.dispatch import is_ordinary, subclasses_are_asked, torch_functions_off
+from actnn._torch.dispatch import is_fake, is_ordinary, subclasses_are_asked, torch_functions_off
 from actnn._torch.modules import running_modules
 from actnn.codec.autocast import has_autocast
 from actnn.codec.geometry import geometry_of
@@ -71,7 +72,7 @@ def _as_linear(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Linear
 
 def _is_known(x: Tensor) -> bool:
     """Not quantized, and not sharded by FSDP1, ZeRO-3 or tensor parallelism."""
-    is_plain = is_ordinary(x) and type(base_of(x)) in (Tensor, nn.Parameter)
+    is_plain = is_ordinary(x) and (type(base_of(x)) in (Tensor, nn.Parameter) or is_fake(x))
     return is_plain and x.dtype in DTYPES and not (hasattr(x, "ds_id") or x.is_inference())
 
 
@@ -102,6 +103,19 @@ def _follows(x: Tensor, number: int) -> bool:
     return False
 
 
+def _is_wide(classes: int, depth: int, controller: Controller) -> bool:
+    return classes > max(depth, controller.widest_hidden) and classes >= _LEAST_CLASSES
+
+
+def may_be_head(func: Any, shapes: Sequence[Sequence[int]], controller: Controller) -> bool:
+    """By the shapes of a call's tensors alone."""
+    is_product = func in _PRODUCTS or func is operator.matmul
+    if len(shapes) < 2 or len(shapes[1]) != 2 or not (func is F.linear or is_product):
+        return False
+    classes, depth = shapes[1][::-1] if is_product else shapes[1]
+    return _is_wide(classes, depth, controller)
+
+
 class HeadFinder:
     """A head is wider than every hidden layer. A wrong guess costs one step a little memory."""
 
@@ -119,7 +133,7 @@ class HeadFinder:
         if weight.dim() != 2 or x.dim() < 2 or x.is_nested or x.shape[-1] != weight.shape[1]:
             return None
         classes, depth = weight.shape
-        if classes <= max(depth, self._controller.widest_hidden) or classes < _LEAST_CLASSES:
+        if not _is_wide(classes, depth, self._controller):
             return None
         tensors = [each for each in call if each is not None]
         is_usual = (

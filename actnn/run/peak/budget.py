@@ -6,7 +6,7 @@ import math
 import os
 import warnings
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -14,6 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from actnn._torch.autograd import OwnHook, notes_on, retains_graph
+from actnn.codec.columns import spent_bits
+from actnn.codec.format import EXACT
 from actnn.plan import peak
 from actnn.plan.footprints import Footprint
 from actnn.plan.peak import Option
@@ -21,12 +23,14 @@ from actnn.run.controller import Controller
 from actnn.run.peak.blocks import blocks_in
 from actnn.run.peak.forecasts import Forecasts, Profile
 from actnn.run.weights import ADAM_STATES, local_bytes
+from actnn.saved.entry import Size
 
 AUTO = "auto"
 USABLE = 0.97  # the rest is for the allocator's rounding, and for errors of the model
 _UNFRAGMENTED = 0.9
 _LEEWAY = 1.05  # another budget is traced in other ways, which tells slightly other figures
 _MOST_PLANS = 64
+_RANGE_BITS = 8 * Size(1, 4).bytes_at(0)  # which a footprint adds
 
 
 def free_bytes(device: torch.device) -> int:
@@ -59,7 +63,8 @@ class Waiting:
 
 
 class PeakBudget:
-    only_traces = False  # for an estimate: all is packed, and nothing need fit
+    is_compiled = False  # then one plan serves all sizes, and no replay is lean or sliced
+    only_traces: peak.Way | None = None  # for an estimate: all runs that way, and need not fit
 
     def __init__(self, limit: int | str, may_keep_logits: bool) -> None:
         self.limit = 0 if limit == AUTO else int(limit)
@@ -68,7 +73,9 @@ class PeakBudget:
         self._blocks = weakref.WeakKeyDictionary()
         self._waiting: list[weakref.ref[Waiting]] = []
         self._plans: dict[Any, Plan] = {}
+        self.latest_plans: dict[tuple[str, int], Plan] = {}  # by kind, and place in the round
         self._planned_for: object = None
+        self._gradients: dict[str, int] = {}  # the bytes that compiled code holds in a stretch
         self._warned_of: set[str] = set()
 
     def blocks_of(self, model: nn.Module) -> weakref.WeakSet[nn.Module]:
@@ -105,10 +112,18 @@ class PeakBudget:
     # ---- Plans
 
     def _choices(self, footprints: Sequence[Footprint], controller: Controller) -> peak.Choices:
-        return [
-            each.options(controller.planned, self.may_keep_logits or not each.has_logits)
-            for each in footprints
-        ]
+        def width(key: str) -> Any:
+            bits = controller.planned(key)
+            return spent_bits(bits) - _RANGE_BITS if self.is_compiled and bits != EXACT else bits
+
+        def options(footprint: Footprint) -> list[Option]:
+            found = footprint.options(width, self.may_keep_logits or not footprint.has_logits)
+            if not self.is_compiled:
+                return found
+            more = self._gradients.get(footprint.name, 0)
+            return [x._replace(peak=x.peak + more) for x in found if not x.thrift]
+
+        return [*map(options, footprints)]
 
     def plan_for(self, profile: Profile, controller: Controller) -> Plan | None:
         """None until a backward has shown how many passes come before one."""
@@ -126,7 +141,21 @@ class PeakBudget:
                     self.warn("size", f"{self._problem(least)}. Training goes on at that peak.")
             assert chosen is not None
             self._plans[key] = self.described(profile, chosen[: len(profile.footprints)])
+        self.latest_plans[profile.signature.kind, len(self.waiting())] = self._plans[key]
         return self._plans[key]
+
+    def note_compiled(self) -> None:
+        if not self.is_compiled:
+            self.is_compiled, self._plans, self.latest_plans = True, {}, {}
+
+    def note_gradients(self, by_stretch: Iterable[tuple[str, int]]) -> None:
+        for name, nbytes in by_stretch:
+            if nbytes > self._gradients.get(name, 0):
+                self._gradients[name], self._plans = nbytes, {}
+
+    def is_block(self, module: nn.Module) -> bool:
+        """Of any model that has run."""
+        return any(module in each for each in self._blocks.values())
 
     def described(self, profile: Profile, chosen: Sequence[Option]) -> Plan:
         names, peaks = [*profile.by_name], peak.likely_peaks_of(chosen) or [0]

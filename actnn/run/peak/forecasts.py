@@ -49,9 +49,10 @@ class Forecasts:
         # The kinds of the passes from one backward to the next.
         self.rounds: deque[list[str]] = deque(maxlen=_MOST_ROUNDS)
 
-    def covering(self, signature: Signature) -> Profile | None:
+    def covering(self, signature: Signature, is_largest: bool) -> Profile | None:
         found = (each for each in self.profiles if each.signature.covers(signature))
-        return min(found, key=lambda each: math.prod(each.signature.sizes), default=None)
+        choose = max if is_largest else min
+        return choose(found, key=lambda each: math.prod(each.signature.sizes), default=None)
 
     def forget(self, profile: Profile) -> None:
         if profile in self.profiles:

@@ -63,6 +63,11 @@ class _Thread(threading.local):
 thread = _Thread()
 
 
+def _next_key(calls: Counter[str], block: str) -> str:
+    calls[block] += 1
+    return block if calls[block] == 1 else f"{block}#{calls[block]}"
+
+
 class Pass:
     def __init__(self, budget: PeakBudget, controller: Controller, runner: Runner) -> None:
         self.budget, self._controller, self._runner = budget, controller, runner
@@ -102,11 +107,13 @@ class Pass:
         self._hardware = self._step.tapes.hardware(self._device)
         budget.settle_limit(model, self._device)
         self._signature = signature_of(name, model, args, kwargs)
-        self._profile = profile = budget.forecasts.covering(self._signature)
+        self._profile = profile = budget.forecasts.covering(self._signature, budget.is_compiled)
         self._plan: Plan | None = budget.plan_for(profile, self._controller) if profile else None
         self._room = budget.room()
         self._blocks = budget.blocks_of(model)
-        is_known = profile is not None and profile.signature.is_near(self._signature)
+        is_known = bool(
+            profile and (budget.is_compiled or profile.signature.is_near(self._signature))
+        )
         if profile and profile.signature == self._signature:
             is_known = profile.is_final
         if not (self._plan and is_known):
@@ -142,7 +149,7 @@ class Pass:
         stretch.may_offload = self._step.form.offload and self._device.type != "cpu"
         thriftiest = Option(stretch.way, 0, 0, 0, 0, Thrift.SLICED, stretch.may_offload)
         option = self._plan.options.get(stretch.name, thriftiest) if self._plan else thriftiest
-        self._ways[stretch.name] = option._replace(way=stretch.way)
+        self._ways[stretch.name], self._stretch = option._replace(way=stretch.way), stretch.name
         self._step.offloads = option.offloads
         if self._tracer:
             self._tracer.begin(stretch)
@@ -163,6 +170,7 @@ class Pass:
                 self._free(), largest_bytes(inputs), max(sizes, default=0)
             )
             way = way if self.budget.may_keep_logits else Way.PACK
+        way = self.budget.only_traces or way
         self._runner.is_idle = way is Way.KEEP
         self._begin(Stretch(name, 0, way, input_bytes=largest_bytes(inputs)))
 
@@ -171,7 +179,7 @@ class Pass:
 
     def _way_of(self, name: str, module: nn.Module, input_bytes: int) -> Way:
         if self.budget.only_traces:
-            return Way.PACK
+            return self.budget.only_traces
         if self._plan is not None and self._profile is not None:
             known = self._profile.by_name.get(name)
             if known is not None and input_bytes <= known.input_bytes:
@@ -185,8 +193,7 @@ class Pass:
         self, place: Place, module: nn.Module, forward: Callable[[], Any], *call: Any
     ) -> Any:
         name, is_exact = place.name, bool(place.pattern)
-        self._calls[name] += 1
-        key = name if self._calls[name] == 1 else f"{name}#{self._calls[name]}"
+        key = _next_key(self._calls, name)
         with torch_functions_off():
             inputs = inputs_in(*call)
             stretch = Stretch(key, 0, self._way_of(key, module, largest_bytes(inputs)))
@@ -280,6 +287,25 @@ class Pass:
                 f"{len(self._blocks)} blocks hold {round(self._room - self._free())} bytes, and "
                 "the device has no room for the next. Use a smaller batch"
             )
+
+    # ---- For compiled code, which runs several stretches at once
+
+    def stretches_through(self, blocks: Sequence[str]) -> tuple[str, ...]:
+        """The running one, then each of these blocks and what follows it."""
+        calls = self._calls.copy()
+        keys = [] if self._is_in_block else [_next_key(calls, each) for each in blocks]
+        return self._stretch, *(name for key in keys for name in (key, f"after {key}"))
+
+    @property
+    def settled_plan(self) -> Plan | None:
+        """None while something has to see each kernel."""
+        is_replayed = self._is_in_block and self._ways[self._stretch].way in _RECOMPUTED
+        return None if self._tracer or is_replayed else self._plan
+
+    def skip(self, blocks: Sequence[str]) -> None:
+        if blocks and not self._is_in_block:
+            keys = [_next_key(self._calls, each) for each in blocks]
+            self._begin_gap(f"after {keys[-1]}", ())
 
     # ---- The end
 
