@@ -29,11 +29,13 @@ def check(output, loss_falls_to, saves):
     assert float(re.search(r"\(([\d.]+)x less\)", output)[1]) > saves
 
 
-def test_the_demo_learns_in_less_memory(run):
+@pytest.mark.slow
+def test_the_demo_learns_where_plain_training_does_not_fit():
     pytest.importorskip("sklearn")
-    output = run("digits.py", "--epochs=3")
-    (plain, _), (compressed, accuracy) = re.findall(r"([\d.]+) MiB +[\d.]+ s +([\d.]+)%", output)
-    assert float(plain) > 10 * float(compressed)
+    output = build.run([sys.executable, EXAMPLES / "digits.py", "--epochs=2"])  # it sets limits
+    assert re.search(r"plain +\d+ MiB +out of memory", output)
+    (rival, _), (peak, accuracy) = re.findall(r"(\d+) MiB +[\d.]+ s +([\d.]+)%", output)
+    assert float(peak) <= 18 < float(rival)
     assert float(accuracy) > 90
 
 
@@ -70,6 +72,7 @@ def test_custom_operator(run):
     assert re.search(r"Sine +2048x128 +packed", output)
 
 
+@pytest.mark.slow
 def test_torchrun(monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
