@@ -28,7 +28,7 @@ from actnn.reporting.advice import TRANSFORMED, Advice, warn_if_trainer_has_resu
 from actnn.run import derivatives, scopes
 from actnn.run.compiled.compilations import Compilations
 from actnn.run.compiled.graph import take_over_compilation
-from actnn.run.compiled.marks import Mark
+from actnn.run.compiled.markers import ModuleMarker
 from actnn.run.controller import Controller
 from actnn.run.logits.finding import HeadFinder, widest_hidden_layer
 from actnn.run.nodes import tensors_in
@@ -93,7 +93,7 @@ class Compressor:
         self._peak = None if limit is None else PeakBudget(limit, not options.form.lazy_logits)
         self._advice = Advice(options.form.pack_checkpoints, limit is not None)
         self._compilations = Compilations()
-        self._mark = Mark(self, "", str(id(self)) if options.exclude else "")
+        self._mark = ModuleMarker(self, "", str(id(self)) if options.exclude else "")
 
     @never_compiled
     def __enter__(self) -> Compressor:
@@ -256,7 +256,7 @@ class _Scope:
         member = vars(taker).get(MEMBER)
         return derivatives.refusal(member and member.name, type(taker), entry)
 
-    def mark(self) -> Mark:
+    def mark(self) -> ModuleMarker:
         """That of the innermost running module."""
         members = (vars(module).get(MEMBER) for module in running_modules())
         ours = (each.mark for each in members if each and each.compressor is self.compressor)
@@ -272,7 +272,11 @@ class _Member:
         """See `Place`. Pickles of version 1 have a flag for `excluded`."""
         excluded = EXCLUDED if excluded is True else excluded or ""
         self.compressor, self.place = compressor, Place(name, excluded, pattern)
-        self.name, self.excluded, self.mark = name, excluded, Mark(compressor, name, pattern)
+        self.name, self.excluded, self.mark = (
+            name,
+            excluded,
+            ModuleMarker(compressor, name, pattern),
+        )
         self.is_block = name[-1:].isdigit()  # one of a series, which starts a tape
         compressor._may_exclude |= bool(excluded)
 

@@ -28,7 +28,7 @@ from actnn.plan import peak
 from actnn.plan.footprints import Footprint, Replaying
 from actnn.plan.peak import Option, Way
 from actnn.run.peak import budget as budgets
-from actnn.run.peak.caution import Caution
+from actnn.run.peak.first_pass import FirstPassChooser
 from actnn.saved.entry import Size
 
 
@@ -405,7 +405,7 @@ REPLAYS = {
 @pytest.fixture
 def replaying(monkeypatch):
     """Makes every block of a first step be recomputed."""
-    monkeypatch.setattr(Caution, "of_block", lambda *_: Way.RECOMPUTE)
+    monkeypatch.setattr(FirstPassChooser, "of_block", lambda *_: Way.RECOMPUTE)
     return partial(actnn.compress, peak_budget="1GB", max_noise=0)
 
 
@@ -566,7 +566,7 @@ def test_slices_lower_the_least_peak_and_serve_autocast_and_second_derivatives(r
 
 
 def test_routing_is_kept_when_the_input_is_packed(monkeypatch):
-    monkeypatch.setattr(Caution, "of_block", lambda *_: Way.RECOMPUTE_PACKED)
+    monkeypatch.setattr(FirstPassChooser, "of_block", lambda *_: Way.RECOMPUTE_PACKED)
     plain, x = stack(routed), torch.randn(1024, 32)
     ours = actnn.compress(copy.deepcopy(plain), peak_budget="1GB", bits=3, adaptive=False)
     for model in (ours, plain):

@@ -14,7 +14,7 @@ from torch import nn
 
 import actnn
 from actnn.plan import planner
-from actnn.saved.sources import Derived
+from actnn.saved.derived import Derived
 
 
 @pytest.fixture

@@ -35,14 +35,16 @@ class Loops:
     """Builds Inductor's nodes. Making one imports Inductor."""
 
     def __init__(self) -> None:
-        import sympy
+        import sympy  # type: ignore[import-untyped]
         from torch._inductor import config, ir, lowering, virtualized
         from torch.utils._sympy import functions
 
-        self._pointwise, self._reduction = ir.Pointwise.create, ir.Reduction.create
+        self._pointwise: Any = ir.Pointwise.create
+        self._reduction: Any = ir.Reduction.create
         self._kernel_kinds = ir.ExternKernel, ir.TemplateBuffer
-        self._register, self._fallback = lowering.register_lowering, lowering.fallback_handler
-        self._clone, self._state = lowering.clone, virtualized.V
+        self._register, self._clone = lowering.register_lowering, lowering.clone
+        self._fallback: Any = lowering.fallback_handler
+        self._state: Any = virtualized.V
         self.ops: Any = virtualized.ops
         self._patched = config.patch
         self._least, self._number = functions.Min, sympy.sympify

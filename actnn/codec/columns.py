@@ -133,7 +133,7 @@ def pack_columns(x: Tensor, noise: Tensor, site: int, bits: int, group: int) -> 
     lambda words, low, *rest: low.new_empty(rest[-3], low.shape[1]),
 )
 def unpack_columns(words: Tensor, low: Tensor, high: Tensor, *rest: Any) -> Tensor:
-    """The last two arguments are a `Turn`."""
+    """The last two arguments are a `ReadingOrder`."""
     noise, site, bits, group, rows, *_ = rest
     at = torch.arange(rows, device=words.device) // group
     out, step = low.new_empty(rows, low.shape[1]), (high - low) * (1 / top_code(bits))

@@ -47,8 +47,8 @@ def apply(
 ) -> Tensor:
     """`dense` times `on` where bit `first + i` is set, times `off` elsewhere."""
     if is_traced(dense):
-        choices = (dense if x == 1 else dense * x if x else 0.0 for x in (on, off))
-        chosen = torch.where(matrices.flags_like(dense, mask), *choices)  # type: ignore[call-overload]
+        if_set, if_clear = (dense if x == 1 else dense * x if x else 0.0 for x in (on, off))
+        chosen = torch.where(matrices.flags_like(dense, mask), if_set, if_clear)
         return with_strides(chosen, dense.stride())
     out = dense if in_place else torch.empty_like(dense)
     if not dispatch_modes() and isinstance(native := backend_for(dense.device), Native):

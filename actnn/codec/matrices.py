@@ -18,7 +18,7 @@ _LEAST_ROWS = 16  # with fewer, the ranges would outweigh the codes
 _MASKED = "actnn_masked"
 
 
-class Turn(threading.local):
+class ReadingOrder(threading.local):
     """The last arguments of an operator that reads in backward.
 
     A number from a gradient keeps the partitioner from moving it into the forward pass. One of its
@@ -36,7 +36,7 @@ class Turn(threading.local):
         return self.after, next(self._readers)
 
 
-turn = Turn()
+reading_order = ReadingOrder()
 
 
 class Matrix(NamedTuple):
@@ -97,7 +97,8 @@ def mask_of(flags: Tensor, layout: Geometry) -> Tensor:
 def flags_like(dense: Tensor, mask: Tensor) -> Tensor:
     """`dense` has the memory order of the value that the mask was made of."""
     matrix, layout = getattr(mask, _MASKED)
-    flags = matrix.undone(matrix.upright(columns.unpack_flags(mask, matrix.height, *turn.take())))
+    unpacked = columns.unpack_flags(mask, matrix.height, *reading_order.take())
+    flags: Tensor = matrix.undone(matrix.upright(unpacked))
     if layout.is_like(geometry_of(dense).at(layout.offset)):
         return flags
     order = sorted(range(flags.dim()), key=lambda dim: -layout.strides[dim])

@@ -52,7 +52,7 @@ def _bytes_by_row(usage: Usage) -> dict[Row | None, Counter[str]]:
         found[usage.row_of(holding)].update(bytes_after=holding.nbytes, bytes_peak=most)
         for row, count in holding.parts:
             found[row].update(bytes_after=count, bytes_peak=count)
-            found[usage.row_of(holding)].subtract(bytes_after=count, bytes_peak=count)
+            found[usage.row_of(holding)].update(bytes_after=-count, bytes_peak=-count)
     for holding in usage.alive():
         found[usage.row_of(holding)]["bytes_live"] += holding.nbytes
         for row, count in holding.parts:

@@ -26,8 +26,9 @@ from actnn.rules.rule import Gradients, Operand, Pieces, Rule, is_number
 from actnn.rules.shortcuts import Activation
 from actnn.rules.slices import map_slices
 from actnn.rules.squares import square
+from actnn.saved.derived import Recipe
 from actnn.saved.reading import Reading, history_of
-from actnn.saved.sources import Mask, Recipe
+from actnn.saved.sources import Mask
 from actnn.tape import Kind
 
 _FUNCTIONS: dict[str, Callable[..., Tensor]] = {

@@ -16,8 +16,8 @@ from actnn.rules.rerun import bind_options
 from actnn.rules.rule import Gradients, Operand, Rule, broadcast_elements, is_number
 from actnn.rules.slices import times
 from actnn.rules.squares import square
+from actnn.saved.derived import Recipe
 from actnn.saved.reading import Reading
-from actnn.saved.sources import Recipe
 from actnn.tape import Form, Kind, Need
 
 _SUM = Recipe(Tensor.add_, form=Form.SUM, formula=(Term.__add__,))

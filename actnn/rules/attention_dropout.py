@@ -25,11 +25,12 @@ _OPTIONS = "float dropout_p, bool is_causal, float? scale, bool enable_gqa"
 
 def _attend(options: Sequence[Any], *tensors: Tensor) -> Tensor:
     names = "dropout_p", "is_causal", "scale", "enable_gqa"
-    return F.scaled_dot_product_attention(*tensors, **dict(zip(names, options, strict=True)))
+    attend: Callable[..., Tensor] = F.scaled_dot_product_attention
+    return attend(*tensors, **dict(zip(names, options, strict=True)))
 
 
 def _new_result(tensors: list[Tensor], needs: object, state_bytes: int, *_: object) -> Any:
-    query, _, value = tensors[:3]
+    query, value = tensors[0], tensors[2]
     batch = torch.broadcast_shapes(*(x.shape[:-3] for x in tensors[:3]))
     out = query.new_empty(*batch, *query.shape[-3:-1], value.shape[-1])
     return out, torch.empty(state_bytes + 1, dtype=torch.uint8, device="cpu")

@@ -11,7 +11,7 @@ from torch import Tensor
 from actnn.rules.registry import MOSTLY_VIEWS, rule_for, spellings
 from actnn.rules.rerun import bind_options
 from actnn.rules.rule import Operand, Rule
-from actnn.saved.sources import COPY, Recipe
+from actnn.saved.derived import COPY, Recipe
 from actnn.tape import Form
 
 _MOST_PARTS = 64

@@ -15,8 +15,8 @@ from torch import Tensor
 from actnn.rules.registry import MOSTLY_VIEWS, rule_for
 from actnn.rules.rerun import Blank, replace_by_rerun
 from actnn.rules.rule import Gradients, Operand, Rule
+from actnn.saved.derived import Recipe
 from actnn.saved.reading import Reading
-from actnn.saved.sources import Recipe
 from actnn.tape import Need
 
 MOSTLY_VIEWS.add(Tensor.__getitem__)

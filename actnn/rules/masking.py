@@ -20,8 +20,9 @@ from actnn.codec.layout import with_strides
 from actnn.rules import formulas, shortcuts
 from actnn.rules.registry import rule_for
 from actnn.rules.rule import Forward, Gradients, Operand, Rule, broadcast_elements, is_number
+from actnn.saved.derived import Recipe
 from actnn.saved.reading import Reading
-from actnn.saved.sources import Mask, Recipe
+from actnn.saved.sources import Mask
 from actnn.tape import Form
 
 Factors = tuple[float, float]  # where the bit is set, and where it is clear

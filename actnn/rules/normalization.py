@@ -25,8 +25,8 @@ from actnn.rules.rerun import gradients_of
 from actnn.rules.rule import Gradients, Operand, Rule
 from actnn.rules.shortcuts import TakesMask
 from actnn.rules.slices import assemble, cut
+from actnn.saved.derived import Recipe
 from actnn.saved.reading import Reading
-from actnn.saved.sources import Recipe
 from actnn.tape import Form, Kind
 
 aten = torch.ops.aten

@@ -15,8 +15,8 @@ from actnn.rules import styles
 from actnn.rules.registry import rule_for
 from actnn.rules.rerun import Blank, replace_by_rerun
 from actnn.rules.rule import Gradients, Operand, Rule
+from actnn.saved.derived import Recipe
 from actnn.saved.reading import Reading
-from actnn.saved.sources import Recipe
 from actnn.tape import Form, Need
 
 

@@ -13,7 +13,7 @@ from actnn._torch.compiler import hint
 from actnn.rules.registry import rule_for
 from actnn.rules.rerun import Blank, bind_options, replace_by_rerun
 from actnn.rules.rule import Operand, Rule
-from actnn.saved.sources import Recipe
+from actnn.saved.derived import Recipe
 
 
 def _suits(rule: Rule, x: Operand) -> bool:

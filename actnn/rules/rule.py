@@ -23,9 +23,9 @@ from actnn.codec.programs.inputs import Inputs
 from actnn.codec.programs.terms import Formula
 from actnn.rules import styles
 from actnn.rules.styles import Packing, Style
+from actnn.saved.derived import Recipe
 from actnn.saved.entry import Size
 from actnn.saved.reading import Reading
-from actnn.saved.sources import Recipe
 from actnn.tape import (
     LEAST_ELEMENTS,
     RESULT,

@@ -25,7 +25,7 @@ from actnn.rules.registry import Registered
 from actnn.rules.rerun import Blank, replace_by_rerun
 from actnn.rules.rule import Operand, Rule, is_in_place
 from actnn.rules.squares import SHORTEST_ROW
-from actnn.saved.sources import Recipe
+from actnn.saved.derived import Recipe
 from actnn.tape import Kind, Need
 
 NO_RULE = "no rule"

@@ -14,8 +14,8 @@ from actnn.rules import hazards, styles
 from actnn.rules.registry import rule_for
 from actnn.rules.rule import Gradients, Operand, Rule
 from actnn.rules.slices import map_slices
+from actnn.saved.derived import Recipe
 from actnn.saved.reading import Reading, history_of
-from actnn.saved.sources import Recipe
 from actnn.tape import Form, Kind
 
 _TINY = torch.finfo(torch.float32).tiny

@@ -15,8 +15,8 @@ from actnn.rules.registry import rule_for
 from actnn.rules.rule import Gradients, Operand, Rule
 from actnn.rules.shortcuts import Activation
 from actnn.rules.slices import times
+from actnn.saved.derived import Recipe
 from actnn.saved.reading import Reading
-from actnn.saved.sources import Recipe
 
 SHORTEST_ROW = 8  # below this a scale for each row costs more than packing saves
 

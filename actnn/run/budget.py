@@ -13,7 +13,7 @@ from actnn._torch.autograd import top_saved_tensor_hooks
 from actnn.codec.format import EXACT
 from actnn.plan import widths as planning
 from actnn.plan.estimates import Estimates
-from actnn.run.squeezing import cheapest_cuts, narrower, price_of_narrowing
+from actnn.run.narrowing import cheapest_cuts, narrower, price_of_narrowing
 from actnn.run.usage import Meter
 from actnn.saved.entry import Entry, Size, sizes_of
 

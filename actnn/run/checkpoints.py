@@ -20,11 +20,11 @@ from actnn._torch.autograd import next_node_number, replace_saved, running_node
 from actnn._torch.compiler import never_compiled
 from actnn._torch.dispatch import is_ordinary
 from actnn.rules.rule import Operand, Rule
+from actnn.run.checkpoint_runs import CheckpointRun
 from actnn.run.executor import Executor
 from actnn.run.readers import keep_for_others
 from actnn.run.step import Scope, Step
 from actnn.run.tracing import traced_call
-from actnn.run.witness import Witness
 from actnn.saved.reading import Kept
 from actnn.tape import Kind
 
@@ -52,24 +52,24 @@ class Checkpoints:
         self._executor = executor
         self._waiting: list[tuple[Any, dict[int, Kept]]] = []
 
-    def notice(self, holder: Any, scope: Scope) -> Witness | None:
-        """Before each operator of a running checkpoint. Packed inputs call for a witness."""
+    def notice(self, holder: Any, scope: Scope) -> CheckpointRun | None:
+        """Before each operator of a running checkpoint. With packed inputs, its run is noted."""
         if not features.is_on(features.CHECKPOINTS):
             return None
-        if not hasattr(holder, "actnn_witness"):
+        if not hasattr(holder, "actnn_first_run"):
             self.settle()
             with internals.unobserved() as stack, torch.enable_grad():
                 # An inner checkpoint keeps nothing, since the outer one takes what it saves.
                 outermost = next(filter(None, reversed(stack)), holder)
-                if not hasattr(outermost, "actnn_witness"):
+                if not hasattr(outermost, "actnn_first_run"):
                     is_hooked = bool(stack) and stack[-1] is None
-                    outermost.keeps_own_account, outermost.actnn_witness = True, None
+                    outermost.keeps_own_account, outermost.actnn_first_run = True, None
                     if not is_hooked and (found := internals.checkpointed_call(outermost)):
                         self._keep_inputs(outermost, found, scope)
-                holder.actnn_witness = outermost.actnn_witness
+                holder.actnn_first_run = outermost.actnn_first_run
             self.settle()
-        witness: Witness | None = holder.actnn_witness
-        return witness
+        watched: CheckpointRun | None = holder.actnn_first_run
+        return watched
 
     def settle(self) -> None:
         """A reentrant checkpoint saves its inputs only as it returns."""
@@ -103,9 +103,9 @@ class Checkpoints:
             del keywords[name]
         packed = (inputs[key] for key in kept)
         entries = list(dict.fromkeys(entry for each in kept.values() for entry in each.entries))
-        holder.actnn_witness = Witness(packed, step.expects_trials, entries)
+        holder.actnn_first_run = CheckpointRun(packed, step.expects_trials, entries)
         step.note_opaque_readers()
-        rerun = _Rerun(function, places, holder.actnn_witness, step)
+        rerun = _Rerun(function, places, holder.actnn_first_run, step)
         internals.replace_checkpointed(holder, rerun, _rerouted)
         if positional := {
             at: kept[id(x)].without_history() for at, x in tensors.items() if id(x) in kept
@@ -142,7 +142,7 @@ class _Rerun:
 
     function: Callable[..., Any]
     places: dict[int | str, int | Kept]  # each packed input, or the position where it came first
-    first_run: Witness
+    first_run: CheckpointRun
     step: Step
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -160,7 +160,7 @@ class _Rerun:
         if probe is not None:
             probe.watch(running_node())
         compares = bool(probe and probe.measures_noise and self.first_run.samples)
-        second_run, outer = Witness(inputs.values(), compares), watcher_of_graphs()
+        second_run, outer = CheckpointRun(inputs.values(), compares), watcher_of_graphs()
         is_watched = compares or self.first_run.decisions or self.first_run.has_seen_graphs
         watcher = _Watching(second_run, self.first_run.decisions)
         try:
@@ -175,9 +175,9 @@ class _Rerun:
 
 
 class _Watching(TorchFunctionMode):
-    def __init__(self, witness: Witness, expected: list[object]) -> None:
+    def __init__(self, watched: CheckpointRun, expected: list[object]) -> None:
         super().__init__()
-        self._witness, self._expected = witness, expected
+        self._own_run, self._expected = watched, expected
 
     @never_compiled
     def __torch_function__(
@@ -186,9 +186,9 @@ class _Watching(TorchFunctionMode):
         kwargs = kwargs or {}
         if torch.compiler.is_dynamo_compiling():
             return traced_call(func, args, kwargs)
-        decisions = self._witness.decisions
+        decisions = self._own_run.decisions
         result, count = func(*args, **kwargs), len(decisions)
-        self._witness.see(func, args, kwargs, result)
+        self._own_run.see(func, args, kwargs, result)
         if count < len(decisions) and self._expected[count : count + 1] != decisions[count:]:
             raise _rerouted(f"a tensor's {func.__name__} gave another result")
         return result

@@ -20,7 +20,7 @@ from actnn.plan import widths as planning
 from actnn.plan.estimates import LEAST_VARIANCE, Estimates
 from actnn.plan.widths import FIRST_BITS, Goal
 from actnn.run.budget import Budget
-from actnn.run.squeezing import cheapest_cuts
+from actnn.run.narrowing import cheapest_cuts
 from actnn.run.usage import Meter, Usage
 from actnn.saved.entry import Entry, Size, average_bits, sizes_of
 

@@ -34,8 +34,9 @@ from actnn.run.unwatched import Unwatched
 from actnn.run.usage import Row
 from actnn.run.weights import is_held_anyway, is_parameter, role_of
 from actnn.saved.buffers import Saved
+from actnn.saved.derived import is_aligned
 from actnn.saved.reading import Holdings, Kept, history_of
-from actnn.saved.sources import Codes, Constant, Original, Unpacked, is_aligned
+from actnn.saved.sources import Codes, Constant, Original, Unpacked
 from actnn.tape import LEAST_ELEMENTS, Fills, Role
 
 _OWN_FRAMES = 4  # from the mode down to `Executor.replace`

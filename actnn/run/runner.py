@@ -51,6 +51,7 @@ from actnn.run.calls import (
     WATCHES,
     WRITES,
 )
+from actnn.run.checkpoint_runs import LAYERS
 from actnn.run.checkpoints import Checkpoints
 from actnn.run.derivatives import reads_reported
 from actnn.run.exact import kind_of
@@ -65,7 +66,6 @@ from actnn.run.step import Scope
 from actnn.run.tapes import Recorded
 from actnn.run.tracing import traced_call
 from actnn.run.weights import may_overwrite
-from actnn.run.witness import LAYERS
 from actnn.saved.entry import Entry
 from actnn.saved.sources import Codes
 from actnn.tape import LEAST_ELEMENTS
@@ -426,11 +426,11 @@ class Runner(TorchFunctionMode):
         if func in LAYERS:
             scope.step.usage.layers += 1
             scope.step.usage.checkpointed_layers += 1
-        witness = self.checkpoints.notice(checkpoint, scope)
+        watched = self.checkpoints.notice(checkpoint, scope)
         result = func(*args, **kwargs)
-        if witness is not None:
-            witness.see(func, args, kwargs, result)
-            self.fills.follow(func, args, kwargs, result, witness.is_active)
+        if watched is not None:
+            watched.see(func, args, kwargs, result)
+            self.fills.follow(func, args, kwargs, result, watched.is_active)
         return result
 
     def _special(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

@@ -21,18 +21,10 @@ from actnn.run.activations import Activation, Memories, View
 from actnn.run.step import Form, Step
 from actnn.run.tapes import Cursor
 from actnn.run.usage import Row
+from actnn.saved.derived import COPY, Concatenated, Derived, Recipe, derived
 from actnn.saved.entry import Size
 from actnn.saved.reading import Kept
-from actnn.saved.sources import (
-    COPY,
-    Concatenated,
-    Constant,
-    Derived,
-    Recipe,
-    Source,
-    Window,
-    derived,
-)
+from actnn.saved.sources import Constant, Source, Window
 from actnn.tape import Kind
 
 # For one read of one call: the step, its row, the reader's kind, the reader, the call's tensors,

@@ -15,7 +15,7 @@ from actnn.codec import columns, masks
 from actnn.codec.format import AFFINE, EXACT, INVERSE_SCALES, LENGTHS, Format, Scheme, format_for
 from actnn.codec.geometry import Geometry
 from actnn.codec.layout import GROUP, Rounding, ceil_div, flat, unflat, with_strides
-from actnn.codec.matrices import Matrix, turn
+from actnn.codec.matrices import Matrix, reading_order
 from actnn.codec.noise import fresh_seed
 from actnn.codec.operators import operator
 from actnn.codec.scale_reference import LARGEST_SCALE, LEAST_LENGTH, LEAST_SCALE
@@ -47,7 +47,7 @@ class TracedCodes(Codes):
 
     def _values(self) -> Tensor:
         """In the value's shape."""
-        return columns.again(self.buffer, *turn.take())
+        return columns.again(self.buffer, *reading_order.take())
 
     def read(self, context: Context, geometry: Geometry) -> Tensor:
         is_whole = geometry.is_like(self.layout)
@@ -117,11 +117,10 @@ class ColumnCodes(TracedCodes):
             x = (x if centre is None else x - centre) * factor
         options = noise.to(x.device), site, bits, columns.rows_in_a_group(matrix.height)
         self.buffer = *columns.pack_columns(matrix.upright(x), *options), *options
-        held = [*self.buffer[:3], *[self._scale] * (self._scale is not None)]
-        self.nbytes = 4 * sum(each.numel() for each in held)
+        self.nbytes = 4 * sum(x.numel() for x in (*self.buffer[:3], self._scale) if x is not None)
 
     def _evened(self) -> Tensor:
-        unpacked = columns.unpack_columns(*self.buffer, self._matrix.height, *turn.take())
+        unpacked = columns.unpack_columns(*self.buffer, self._matrix.height, *reading_order.take())
         return self._matrix.upright(unpacked)
 
     def _values(self) -> Tensor:
@@ -221,5 +220,7 @@ class NativeCodes(TracedCodes):
 
     def unpack_whole(self, context: Context, mask: Saved | None, stage: int) -> Tensor:
         where = self.buffer, self.entries[0].bits, stage, self._device
-        x = unflat(rebuild(*where, *turn.take(), *_arguments(self.scheme)), *self.layout[:2])
+        x = unflat(
+            rebuild(*where, *reading_order.take(), *_arguments(self.scheme)), *self.layout[:2]
+        )
         return x if mask is None else masks.apply(x, mask.get(), 1.0, 0.0)

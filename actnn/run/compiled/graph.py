@@ -22,10 +22,10 @@ from actnn.noise.drift import Drift
 from actnn.plan.footprints import INPUT
 from actnn.plan.peak import Way
 from actnn.run.compiled import codes
-from actnn.run.compiled.accounts import Account
-from actnn.run.compiled.marks import Mark, Owner
+from actnn.run.compiled.holdings import CallHoldings
+from actnn.run.compiled.markers import ModuleMarker, Owner
 from actnn.run.compiled.program import Place, Program, tensors_read_by
-from actnn.run.compiled.running import Cast, Open, Run
+from actnn.run.compiled.running import CalledModules, OpenScope, Run
 from actnn.run.compiled.tracing import Setting, Ways
 from actnn.run.compiled.variants import Variant
 from actnn.run.logits.finding import may_be_head
@@ -34,11 +34,11 @@ from actnn.run.peak.budget import Plan
 from actnn.run.runner import thread
 from actnn.tape import Fills
 
-_MOST_REMEMBERED = 1024  # casts and accounts
+_MOST_REMEMBERED = 1024  # of each kind of cached lookup
 _TWO_BUDGETS = "peak_budget holds only for the first of the models in one compiled function."
 
 
-def _outer_mark() -> Mark | None:
+def _outer_mark() -> ModuleMarker | None:
     return thread.runner.scopes[-1].mark() if thread.runner else None
 
 
@@ -61,13 +61,13 @@ class Graph:
         with dispatch.without_mode(torch.overrides.TorchFunctionMode):
             self._program = program = Program(module, modules, inputs)
         self._frame, self._tags = frame, [root for root in program.roots if root is not None]
-        self._casts: dict[Any, tuple[Cast, Any]] = {}
-        self._accounts: dict[Any, dict[int, Account]] = {}
+        self._called: dict[Any, tuple[CalledModules, Any]] = {}
+        self._accounts: dict[Any, dict[int, CallHoldings]] = {}
         self._variants: dict[Ways, Variant] = {}
         self._plain: Any = None
         self._fills: dict[int | None, Fills] = {}  # in the results of the plain graph
-        cast = self._cast_for(inputs)
-        owners = [mark.owner for mark in cast.leaders.values()]
+        called = self._modules_for(inputs)
+        owners = [mark.owner for mark in called.leaders.values()]
         self._made_for = weakref.WeakSet(owners)
         # Inside a checkpoint nothing would be packed, and the plain graph is the quicker one.
         if checkpoints.is_checkpointed() or checkpoints.must_stand_down() or not owners:
@@ -77,8 +77,8 @@ class Graph:
             owners[0]._peak.note_compiled()
         if all(x._controller.is_settled and x._options.form.project is None for x in owners):
             for ways in self._wanted_ways(owners[0]):
-                setting = self._setting(cast, ways)
-                cut = self._first_head(cast, ways)
+                setting = self._setting(called, ways)
+                cut = self._first_head(called, ways)
                 self._variants[ways] = Variant(program, setting, cut, backend, inputs)
                 self._variants[ways].sizes = owners[0]._compilations.findings[program.kind].sizes
 
@@ -92,13 +92,13 @@ class Graph:
         count = 2 * len(self._program.blocks) + 1
         return [each for each in dict.fromkeys(found) if each and len(each) == count]
 
-    def _setting(self, cast: Cast, ways: Ways) -> Setting:
-        kind, owners = self._program.kind, {root: x.owner for root, x in cast.marks.items()}
+    def _setting(self, called: CalledModules, ways: Ways) -> Setting:
+        kind, owners = self._program.kind, {root: x.owner for root, x in called.marks.items()}
 
         def keys_at(place: Place, operator: str, nth: int) -> tuple[str, set[str]]:
-            owner, own = owners[place.root], f"{cast.module_at(place)}:{operator}:{nth}"
+            owner, own = owners[place.root], f"{called.module_at(place)}:{operator}:{nth}"
             return own, owner._compilations.findings[kind].keys.get(
-                cast.relative(owner, own), set()
+                called.relative(owner, own), set()
             )
 
         def widths(place: Place, operator: str, nth: int) -> tuple[int, int]:
@@ -119,12 +119,12 @@ class Graph:
             {each.root for each in starts if each.root is not None and keys_at(each, INPUT, 1)[1]},
         )
 
-    def _first_head(self, cast: Cast, ways: Ways) -> int | None:
+    def _first_head(self, called: CalledModules, ways: Ways) -> int | None:
         """After the last block. From there on lazy logits may be about."""
         program = self._program
         first = program.blocks[-1].nodes.stop if program.blocks else 0
         for number, (function, place, _) in program.operations.items():
-            owner = cast.marks[place.root].owner
+            owner = called.marks[place.root].owner
             if (
                 number >= first
                 and ways[-1][0] is Way.PACK
@@ -138,25 +138,25 @@ class Graph:
 
     # ---- Running
 
-    def _cast_for(self, inputs: Sequence[Any]) -> Cast:
+    def _modules_for(self, inputs: Sequence[Any]) -> CalledModules:
         outer = _outer_mark() if None in self._program.roots else None
         tags = [*map(inputs.__getitem__, self._tags)]
-        if (found := self._casts.get(key := (outer, *map(id, tags)))) is None:
-            if len(self._casts) > _MOST_REMEMBERED:
-                self._casts.clear()
+        if (found := self._called.get(key := (outer, *map(id, tags)))) is None:
+            if len(self._called) > _MOST_REMEMBERED:
+                self._called.clear()
             # It holds the tags, so that no other tensor gets their ids.
-            found = self._casts[key] = Cast(self._program, inputs, outer), tags
+            found = self._called[key] = CalledModules(self._program, inputs, outer), tags
         return found[0]
 
     def run(self, *inputs: Any) -> Any:
-        cast = self._cast_for(inputs)
-        with Run.of(self._program, cast, inputs, self._plain is not None) as run:
+        called = self._modules_for(inputs)
+        with Run.of(self._program, called, inputs, self._plain is not None) as run:
             if self._plain is not None:
                 is_seen = run.watcher is not None or run.opened
                 outputs = run.uncompiled() if is_seen else self._plain(*inputs)
                 run.pass_on_fills(outputs, self._program.outputs, self._fills)
                 return outputs
-            (_, leader), *others = cast.leaders.items() or [(0, None)]
+            (_, leader), *others = called.leaders.items() or [(0, None)]
             for _, mark in others:
                 if mark is not None and mark.owner._peak is not None:
                     mark.owner._peak.warn("compiled", _TWO_BUDGETS)
@@ -168,12 +168,12 @@ class Graph:
             return self._run(run)
 
     def _run(self, run: Run) -> Sequence[Any]:
-        if not run.cast.leaders:
+        if not run.called.leaders:
             return run.uncompiled()
-        owner, current = next(iter(run.cast.leaders.values())).owner, passes.thread.current
+        owner, current = next(iter(run.called.leaders.values())).owner, passes.thread.current
         ways: Ways | None = ((Way.PACK, owner._options.form.offload),)
         if current is not None and current.budget is owner._peak:
-            stretches = current.stretches_through(run.cast.blocks)
+            stretches = current.stretches_through(run.called.blocks)
             run.findings_of(owner).stretches.add(stretches)
             if self._accumulates(run):
                 current.budget.note_gradients(
@@ -194,7 +194,7 @@ class Graph:
             self._ask_for_another(run)
             return run.uncompiled()
         if current is not None:
-            current.skip(run.cast.blocks)
+            current.skip(run.called.blocks)
         return self._run_compiled(run, variant, accounts)
 
     def _accumulates(self, run: Run) -> bool:
@@ -204,7 +204,7 @@ class Graph:
         return last is not None and last.grad is not None
 
     def _may_be_compiled(self, run: Run, ways: Ways) -> bool:
-        if len(run.opened) < len(run.cast.leaders):  # then only a plan that does nothing applies
+        if len(run.opened) < len(run.called.leaders):  # then only a plan that does nothing applies
             return all(way is Way.KEEP for way, _ in ways)
         for owner, step, _ in run.opened.values():
             is_settled = owner._controller.is_settled
@@ -213,23 +213,25 @@ class Graph:
         # In a capture that is not the compiler's, the table of noise would stay the same.
         return not (is_capturing(self._program.device) or run.has_new_fills())
 
-    def _accounts_for(self, run: Run, variant: Variant) -> dict[int, Account]:
-        program, cast = self._program, run.cast
+    def _accounts_for(self, run: Run, variant: Variant) -> dict[int, CallHoldings]:
+        program, called = self._program, run.called
         sizes = tuple(run.inputs[at] for at in program.symbols)
         steps = [each.step for each in run.opened.values()]
-        key = cast, variant, sizes, *(len(step.entries) for step in steps)
+        key = called, variant, sizes, *(len(step.entries) for step in steps)
         if (found := self._accounts.get(key)) is None:
             if len(self._accounts) > _MOST_REMEMBERED:
                 self._accounts.clear()
             symbols = dict(zip(program.symbols.values(), sizes, strict=True))
             found = self._accounts[key] = {}
             for owner, step, _ in run.opened.values():
-                own = (x for x in variant.sites if cast.marks[x.place.root].owner is owner)
-                sites = [(each, cast.module_at(each.place)) for each in own]
-                found[id(owner)] = Account(sites, step, symbols)
+                own = (x for x in variant.sites if called.marks[x.place.root].owner is owner)
+                sites = [(each, called.module_at(each.place)) for each in own]
+                found[id(owner)] = CallHoldings(sites, step, symbols)
         return found
 
-    def _is_safe(self, run: Run, variant: Variant, opened: Open, account: Account) -> bool:
+    def _is_safe(
+        self, run: Run, variant: Variant, opened: OpenScope, account: CallHoldings
+    ) -> bool:
         owner, findings = opened.owner, run.findings_of(opened.owner)
         controller = owner._controller
         if not findings.hazards.issubset(variant.setting.hazards):
@@ -248,7 +250,7 @@ class Graph:
 
     def _ask_for_another(self, run: Run) -> None:
         """When the step's forward pass is over, and has shown all that the next one needs."""
-        for mark in run.cast.leaders.values():
+        for mark in run.called.leaders.values():
             compilations, controller = mark.owner._compilations, mark.owner._controller
             compilations.frames.add(self._frame)
             step = opened.step if (opened := run.opened.get(id(mark.owner))) else None
@@ -265,7 +267,7 @@ class Graph:
                 step.at_close.append(compilations.renew)
 
     def _run_compiled(
-        self, run: Run, variant: Variant, accounts: dict[int, Account]
+        self, run: Run, variant: Variant, accounts: dict[int, CallHoldings]
     ) -> Sequence[Any]:
         program, runner = self._program, run.runner
         step = next((each.step for each in run.opened.values()), None)
@@ -273,7 +275,7 @@ class Graph:
             runner.nodes.catch_up()
         first, outer = next_node_number(), codes.thread.next_seed
         try:
-            codes.thread.next_seed = step and step.next_seed
+            codes.thread.next_seed = step.next_seed if step else None
             outputs = variant(run.inputs, step.next_seed() if step and variant.sites else 0)
         finally:
             codes.thread.next_seed = outer
@@ -284,7 +286,7 @@ class Graph:
             weights = partial(program.weights_among, run.inputs)
             for key, account in accounts.items():
                 owner, step, _ = run.opened[key]
-                account.enter(step, run.cast.leaders[key].name, nodes, weights)
+                account.enter(step, run.called.leaders[key].name, nodes, weights)
                 if (budget := owner._controller.budget) is not None:
                     step.keep_within_budget()
                     variant.has_overrun |= step.usage.meter.count() > budget.limit
@@ -309,7 +311,7 @@ def _state() -> tuple[bool, str]:
 def take_over_compilation() -> None:
     """Puts a `Graph` between Dynamo and the back end, for the graph that is being traced."""
     if not compiler.wrap_backend(
-        lambda *context: lambda *job: Graph(*context, *job).run,  # type: ignore[arg-type]
+        lambda *context: lambda *job: Graph(*context, *job).run,
         _state,
     ):
         features.switch_off(features.COMPILE, "a part of Dynamo that actnn relies on")

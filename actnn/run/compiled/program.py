@@ -13,7 +13,7 @@ from torch import Tensor, fx, nn
 
 from actnn._torch import compiler, dispatch
 from actnn._torch.modules import running_modules
-from actnn.run.compiled.marks import Mark
+from actnn.run.compiled.markers import ModuleMarker
 from actnn.run.runner import thread
 from actnn.run.weights import is_weight
 from actnn.tape import Fills
@@ -135,14 +135,14 @@ class Program:
     def _read(self, modules: dict[int, nn.Module], inputs: Sequence[Any]) -> None:
         graph, runner, outer = self.module.graph, thread.runner, list(running_modules())
         positions = {node: at for at, node in enumerate(self.placeholders)}
-        opened: list[tuple[Root, Mark, int]] = []
+        opened: list[tuple[Root, ModuleMarker, int]] = []
         if runner is not None:
             opened.append((None, runner.scopes[-1].mark(), 0))
             self.roots.append(None)
         for node in list(graph.nodes):
             if node.target is torch.ops.actnn.enter_module.default:
                 self.roots += [at] if (at := positions[node.args[0]]) not in self.roots else []
-                opened.append((at, Mark.of(inputs[at]), len(self.nodes)))
+                opened.append((at, ModuleMarker.of(inputs[at]), len(self.nodes)))
                 graph.erase_node(node)
             elif node.target is torch.ops.actnn.leave_module.default:
                 self._close(*opened.pop(), [mark for _, mark, _ in opened], positions)
@@ -164,7 +164,12 @@ class Program:
                 self.nodes.append(node)
 
     def _close(
-        self, root: Root, mark: Mark, first: int, outer: list[Mark], positions: dict[fx.Node, int]
+        self,
+        root: Root,
+        mark: ModuleMarker,
+        first: int,
+        outer: list[ModuleMarker],
+        positions: dict[fx.Node, int],
     ) -> None:
         if (budget := mark.owner._peak) is None or root is None:
             return

@@ -16,7 +16,7 @@ from actnn._torch.checkpoints import is_recomputing, must_stand_down, running_ch
 from actnn.run import checkpoints
 from actnn.run.compiled.codes import measure_as_columns
 from actnn.run.compiled.compilations import Findings
-from actnn.run.compiled.marks import Mark, Owner
+from actnn.run.compiled.markers import ModuleMarker, Owner
 from actnn.run.compiled.program import Block, Place, Program, Root, function_of
 from actnn.run.compiled.tracing import PlacedScope
 from actnn.run.peak import passes
@@ -26,17 +26,17 @@ from actnn.run.step import Step
 Values = dict[fx.Node, Any]
 
 
-class Cast:
+class CalledModules:
     """The modules that a call is for. Graphs of blocks that are alike serve several."""
 
-    def __init__(self, program: Program, inputs: Sequence[Any], outer: Mark | None) -> None:
-        self.marks: dict[Root, Mark] = {
+    def __init__(self, program: Program, inputs: Sequence[Any], outer: ModuleMarker | None) -> None:
+        self.marks: dict[Root, ModuleMarker] = {
             root: mark
             for root in program.roots
-            if (mark := outer if root is None else Mark.of(inputs[root])) is not None
+            if (mark := outer if root is None else ModuleMarker.of(inputs[root])) is not None
         }
         # The outermost mark of each compressor, by its id. A tagged one names the call better.
-        self.leaders: dict[int, Mark] = {}
+        self.leaders: dict[int, ModuleMarker] = {}
         for _, mark in sorted(self.marks.items(), key=lambda pair: pair[0] is None):
             self.leaders.setdefault(id(mark.owner), mark)
         self.blocks = [self.marks[each.root].name for each in program.blocks]
@@ -48,7 +48,7 @@ class Cast:
         return key.removeprefix(self.leaders[id(owner)].name)
 
 
-class Open(NamedTuple):
+class OpenScope(NamedTuple):
     """A compressor whose scope is open."""
 
     owner: Owner
@@ -58,21 +58,25 @@ class Open(NamedTuple):
 
 class Run:
     def __init__(
-        self, program: Program, cast: Cast, inputs: Sequence[Any], opened: dict[int, Open]
+        self,
+        program: Program,
+        called: CalledModules,
+        inputs: Sequence[Any],
+        opened: dict[int, OpenScope],
     ) -> None:
         """`opened` has the compressors that are to compress now, by their id."""
-        self.program, self.cast, self.inputs, self.opened = program, cast, inputs, opened
+        self.program, self.called, self.inputs, self.opened = program, called, inputs, opened
         self.runner, self.watcher = thread.runner, None
 
     @classmethod
     @contextmanager
     def of(
-        cls, program: Program, cast: Cast, inputs: Sequence[Any], is_plain: bool
+        cls, program: Program, called: CalledModules, inputs: Sequence[Any], is_plain: bool
     ) -> Iterator[Run]:
         with ExitStack() as stack:
-            opened = _open_scopes(cast, stack)
+            opened = _open_scopes(called, stack)
             stack.enter_context(dispatch.without_mode(Runner))
-            run = cls(program, cast, inputs, opened)
+            run = cls(program, called, inputs, opened)
             if is_plain and (watcher := _watcher_of_checkpoint()) is not None:
                 run.watcher = watcher  # type: ignore[assignment]
                 # Some versions of torch leave it on, and some do not.
@@ -103,7 +107,7 @@ class Run:
         findings, counts = self.findings_of(owner), Counter[str]()
         findings.sizes = self.program.sizes_of(self.inputs)
         for entry in step.entries[first:]:
-            counts[place := self.cast.relative(owner, entry.key).rpartition(":")[0]] += 1
+            counts[place := self.called.relative(owner, entry.key).rpartition(":")[0]] += 1
             findings.bits[entry.key], keys = entry.bits, findings.keys[f"{place}:{counts[place]}"]
             if entry.key not in keys:
                 keys.add(entry.key)
@@ -118,12 +122,13 @@ class Run:
         for block in program.blocks if current is not None else ():
             if block.nodes.start >= first:
                 self._run(range(first, block.nodes.start), values)
-                module, member = self.cast.marks[block.root].module_and_member()
+                module, member = self.called.marks[block.root].module_and_member()
                 inputs = [values[each] for each in block.inputs]
                 member.run(module, partial(self._run_block, block, values), inputs, {})
                 first, inputs = block.nodes.stop, []
         self._run(range(first, len(nodes) - 1), values)
-        outputs: Sequence[Any] = fx.node.map_arg(nodes[-1].args[0], values.__getitem__)  # type: ignore[assignment]
+        (outputs,) = fx.node.map_arg(nodes[-1].args, values.__getitem__)
+        assert isinstance(outputs, Sequence)
         return outputs
 
     def _run_block(self, block: Block, values: Values, *_: Tensor) -> list[Any]:
@@ -146,7 +151,7 @@ class Run:
         if (operation := self.program.operations.get(number)) is None:
             return function_of(self.program.nodes[number])(*args, **kwargs)
         (function, place, _), runner = operation, thread.runner
-        mark = self.cast.marks.get(place.root)
+        mark = self.called.marks.get(place.root)
         if runner is None or mark is None or (found := self.opened.get(id(mark.owner))) is None:
             return function(*args, **kwargs)
         (owner, step, heads), hazards = found, found.step.hazards
@@ -186,25 +191,25 @@ def _watcher_of_checkpoint() -> TorchFunctionMode | None:
     runner, holder = thread.runner, running_checkpoint()
     if runner is None or holder is None or dispatch.is_transformed() or is_recomputing():
         return checkpoints.watcher_of_graphs()
-    witness = runner.checkpoints.notice(holder, runner.scopes[-1])
-    if witness is None or not witness.takes_samples:
+    watched = runner.checkpoints.notice(holder, runner.scopes[-1])
+    if watched is None or not watched.takes_samples:
         return None
-    witness.has_seen_graphs = True
+    watched.has_seen_graphs = True
     return runner
 
 
-def _open_scopes(cast: Cast, stack: ExitStack) -> dict[int, Open]:
-    opened: dict[int, Open] = {}
+def _open_scopes(called: CalledModules, stack: ExitStack) -> dict[int, OpenScope]:
+    opened: dict[int, OpenScope] = {}
     if running_checkpoint() is not None:
         return opened
     current = passes.thread.current
-    for key, mark in cast.leaders.items():
+    for key, mark in called.leaders.items():
         if current is not None and current.is_plain and current.budget is mark.owner._peak:
             continue
-        if mark is cast.marks.get(None):
+        if mark is called.marks.get(None):
             runner = None if must_stand_down() else thread.runner
         else:
             runner = stack.enter_context(mark.owner._scope(opener=mark, is_whole=not mark.name))
         if runner is not None:
-            opened[key] = Open(mark.owner, runner.scopes[-1].step, runner.scopes[-1].heads)
+            opened[key] = OpenScope(mark.owner, runner.scopes[-1].step, runner.scopes[-1].heads)
     return opened

@@ -13,7 +13,7 @@ from actnn._torch.autograd import next_node_number
 from actnn._torch.compiler import formula_of, hint
 from actnn._torch.dispatch import is_ordinary
 from actnn.codec.format import EXACT, NO_VECTORS, Format, Vectors
-from actnn.codec.matrices import turn
+from actnn.codec.matrices import reading_order
 from actnn.plan.footprints import INPUT
 from actnn.plan.peak import Way
 from actnn.plan.widths import Goal
@@ -140,7 +140,7 @@ class _TracedStep(Step):
         if not self._has_gradient:
             self._has_gradient = True
             self._executor.close()  # backward has begun, so the forward pass is whole
-            turn.begin(grad[(0,) * grad.dim()].isnan())
+            reading_order.begin(grad[(0,) * grad.dim()].isnan())
 
     def probe(self, x: Tensor, node: object = None) -> None:
         return None
@@ -183,7 +183,7 @@ class Tracer:
     def sites(self) -> list[Site]:
         if self._pass is not None:
             self._sites, self._pass = self._sites | self._pass[1].sites(), None
-            turn.begin(None)
+            reading_order.begin(None)
         return [*self._sites.values()]
 
     def _begin(self, number: float, place: Place, noise: Tensor) -> tuple[Runner, _TracedStep]:
@@ -233,6 +233,6 @@ class Tracer:
             kept, _ = keep_for_others(runner.executor, step, "", INPUT, x, read_for_recomputing)
             if kept is not None:
                 with torch.no_grad(), in_block(2 * nth + 1):
-                    turn.begin(noise)
+                    reading_order.begin(noise)
                     stands_for(x, kept.load(context))
         runner.nodes.next = next_node_number()

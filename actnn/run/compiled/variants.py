@@ -61,7 +61,7 @@ class Variant:
             self._cut(graph, copies, cut)
         # A tensor on the host, such as a tag, would rule out CUDA graphs.
         self._inputs = [at for at in range(len(inputs)) if at not in program.roots]
-        for root in filter(lambda root: root is not None, program.roots):
+        for root in (each for each in program.roots if each is not None):
             graph.erase_node(copies[program.placeholders[root]])
         noise, example = compiler.add_input(graph, "noise", columns.noise_table(0, program.device))
         self._wrap_operations(number, noise, copies)

@@ -22,6 +22,7 @@ from actnn.codec.geometry import geometry_of
 from actnn.codec.layout import DTYPES
 from actnn.rules.registry import spellings
 from actnn.rules.rerun import autocast_type
+from actnn.run.checkpoint_runs import LAYERS
 from actnn.run.controller import Controller
 from actnn.run.logits import elementwise, losses  # noqa: F401  (registers the handlers)
 from actnn.run.logits.backward import backward_bytes, head_backward
@@ -33,7 +34,6 @@ from actnn.run.logits.stand_ins import StandIn, computing
 from actnn.run.peak import tracer
 from actnn.run.step import Step
 from actnn.run.weights import initialized, is_parameter
-from actnn.run.witness import LAYERS
 from actnn.saved.reading import history_of
 
 _PRODUCTS = {*spellings("matmul", "__matmul__", "mm")}

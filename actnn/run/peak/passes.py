@@ -25,7 +25,7 @@ from actnn.run.nodes import tensors_in
 from actnn.run.peak.arguments import inputs_in, largest_bytes, signature_of, tensors_of
 from actnn.run.peak.blocks import described
 from actnn.run.peak.budget import PeakBudget, Plan, Waiting, free_bytes
-from actnn.run.peak.caution import Caution
+from actnn.run.peak.first_pass import FirstPassChooser
 from actnn.run.peak.forecasts import Profile
 from actnn.run.peak.inputs import PackedInputs
 from actnn.run.peak.tracer import Tracer
@@ -77,7 +77,7 @@ class Pass:
         self._calls: Counter[str] = Counter()
         self._firsts: list[tuple[Stretch, int, int]] = []  # with its first entry and its first row
         self._tracer: Tracer | None = None
-        self._caution: Caution | None = None
+        self._chooser: FirstPassChooser | None = None
         self._is_in_block = self._has_strayed = False
         self.is_plain = False  # the rules are off, so a module inside needs no scope
 
@@ -120,7 +120,7 @@ class Pass:
             self._tracer = Tracer(self._hardware, self._device)
         self._was_planned = self._plan is not None
         if self._plan is None:
-            self._be_cautious()
+            self._go_on_unplanned()
         self._step.trial_room = self._trial_room()
 
     def _trial_room(self) -> float:
@@ -131,11 +131,11 @@ class Pass:
         others = sum(x.held for x in self._plan.options.values() if x.way is not Way.PACK)
         return max(0.0, self._room - others - max(packed, default=0))
 
-    def _be_cautious(self) -> None:
+    def _go_on_unplanned(self) -> None:
         weights = initialized(self._model.parameters())
         classes = max((len(x) for x in weights if x.dim() == 2), default=0)
         self._plan = None
-        self._caution = Caution(
+        self._chooser = FirstPassChooser(
             len(self._blocks) or len(weights), classes, self._controller.is_exact
         )
 
@@ -159,14 +159,14 @@ class Pass:
         if self._plan is not None:
             way = option.way if (option := self._plan.options.get(name)) else Way.PACK
         else:
-            assert self._caution is not None
+            assert self._chooser is not None
             # Tokens come as numbers or as vectors.
             sizes = (
                 x.numel() // (x.shape[-1] if x.is_floating_point() else 1)
                 for x in inputs
                 if x.numel() > 1
             )
-            way = self._caution.between_blocks(
+            way = self._chooser.between_blocks(
                 self._free(), largest_bytes(inputs), max(sizes, default=0)
             )
             way = way if self.budget.may_keep_logits else Way.PACK
@@ -185,9 +185,9 @@ class Pass:
             if known is not None and input_bytes <= known.input_bytes:
                 return self._plan.options[name].way
             self._has_strayed = True
-            self._be_cautious()
-        assert self._caution is not None
-        return self._caution.of_block(described(module), self._free(), input_bytes)
+            self._go_on_unplanned()
+        assert self._chooser is not None
+        return self._chooser.of_block(described(module), self._free(), input_bytes)
 
     def run_block(
         self, place: Place, module: nn.Module, forward: Callable[[], Any], *call: Any
@@ -223,8 +223,8 @@ class Pass:
         finally:
             self._is_in_block = False
         with torch_functions_off():
-            if tracer and self._caution:
-                self._caution.note_block(stretch, tracer.allocated - allocated)
+            if tracer and self._chooser:
+                self._chooser.note_block(stretch, tracer.allocated - allocated)
                 self._check_memory(tracer.allocated - allocated)
             self._begin_gap(f"after {key}", inputs_in([output], {}))
         return output

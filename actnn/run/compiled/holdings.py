@@ -1,4 +1,4 @@
-"""`Account`: what one call of a variant holds, worked out once and then entered in each step."""
+"""`CallHoldings`: what a call of a variant holds, worked out once and entered in each step."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ class _Holder:
     """Lives for as long as a compiled node holds its tensors."""
 
 
-class Account:
+class CallHoldings:
     def __init__(
         self, sites: Sequence[tuple[Site, str]], step: Step, symbols: Mapping[Any, int]
     ) -> None:

@@ -34,8 +34,8 @@ class Sample(NamedTuple):
     sketch: Tensor
 
 
-class Witness:
-    """Of one run."""
+class CheckpointRun:
+    """What one run of a checkpointed function has read and computed."""
 
     def __init__(
         self, inputs: Iterable[Tensor], takes_samples: bool, entries: Sequence[Entry] = ()
@@ -70,7 +70,7 @@ class Witness:
             elif function in _PRODUCTS:
                 self._sample(active[0], is_sign=False)
 
-    def drift_in(self, second_run: Witness, note: Callable[[Tensor], int]) -> Drift:
+    def drift_in(self, second_run: CheckpointRun, note: Callable[[Tensor], int]) -> Drift:
         drift = Drift({each: each.variance for each in self.entries if each.variance}, [], [])
         for exact, lossy in zip(self.samples, second_run.samples, strict=False):
             error = exact.sketch - lossy.sketch if exact.shape == lossy.shape else exact.sketch

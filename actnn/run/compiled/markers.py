@@ -42,8 +42,11 @@ def leave_module(tag: Tensor) -> None:
     """Likewise."""
 
 
-class Mark:
-    """Its tag is an input of the graph, so blocks that share one graph are still told apart."""
+class ModuleMarker:
+    """Stands for a module in a graph.
+
+    Its tag is an input of the graph, so blocks that share one graph are still told apart.
+    """
 
     def __init__(self, owner: Owner, name: str, pattern: str) -> None:
         self._owner, self.name = weakref.ref(owner), name
@@ -56,8 +59,8 @@ class Mark:
         vars(self.tag)["actnn_mark"] = weakref.ref(self)
 
     @staticmethod
-    def of(tag: Tensor) -> Mark:
-        mark: Mark = vars(tag)["actnn_mark"]()
+    def of(tag: Tensor) -> ModuleMarker:
+        mark: ModuleMarker = vars(tag)["actnn_mark"]()
         return mark
 
     @property

@@ -16,7 +16,7 @@ _BYTES_OF_A_LOGIT = 20
 _LAST_FEW = 3
 
 
-class Caution:
+class FirstPassChooser:
     """It takes the way that holds least, unless there is plenty of room."""
 
     def __init__(self, blocks: int, classes: int, is_exact: bool) -> None:
