@@ -127,6 +127,8 @@ def test_a_peak_budget_holds(share, options, floor, is_whole, counter):
     peaks = [memory(model, BATCH(number)).peak for number in range(5)]
     assert ran_compiled(model)
     assert max(peaks) <= limit
+    held = memory(model, BATCH(0)).held
+    assert actnn.report(model).bytes_after == pytest.approx(held, rel=0.15)
     assert decibels(whole_gradient(model, BATCH(0)), exact) > floor
 
 

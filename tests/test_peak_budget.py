@@ -17,6 +17,7 @@ import torch
 import torch.nn.functional as F
 from checking import decibels, random_state
 from measuring import step_memory
+from models import resnet50
 from small_models import Transformer, gradients, memory, true_noise, whole_gradient
 from torch import nn
 from torch.overrides import has_torch_function
@@ -24,10 +25,12 @@ from torch.utils.checkpoint import checkpoint
 
 import actnn
 from actnn.__main__ import main
+from actnn._torch.dispatch import fake_tensors
 from actnn.plan import peak
 from actnn.plan.footprints import Footprint, Replaying
 from actnn.plan.peak import Option, Way
 from actnn.run.peak import budget as budgets
+from actnn.run.peak.blocks import blocks_in
 from actnn.run.peak.first_pass import FirstPassChooser
 from actnn.saved.entry import Size
 
@@ -112,6 +115,17 @@ def test_a_model_with_no_blocks_and_an_unusual_result():
     limit = 0.7 * step_memory(lambda: plain(x).loss).peak
     model = budgeted(plain, limit, bits=4, adaptive=False)
     assert max(step_memory(lambda: model(x).loss).peak for _ in range(3)) <= limit
+
+
+def test_a_few_layers_with_their_norms_are_one_block_and_many_are_a_stage():
+    def layers(count):
+        pairs = (nn.Sequential(nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4)) for _ in range(count))
+        return nn.Sequential(*pairs)
+
+    model = resnet50(1, 32, width=2).model
+    assert [*blocks_in(model)] == [model[0], *model[3:19]]
+    model = nn.Sequential(layers(3), layers(8))
+    assert [*blocks_in(model)] == [model[0], *model[1]]
 
 
 def test_noise_stays_bounded_when_blocks_are_replayed_from_packed_inputs():
@@ -563,6 +577,15 @@ def test_slices_lower_the_least_peak_and_serve_autocast_and_second_derivatives(r
         found.append([torch.autograd.grad(y, weight)[0] for y in (first.square().sum(), loss)])
     assert decibels(found[0][0], found[1][0]) > 100
     assert decibels(found[0][1], found[1][1]) > 45
+
+
+@pytest.mark.cpu
+def test_inputs_are_packed_on_tensors_with_no_memory_too(monkeypatch):
+    monkeypatch.setattr(FirstPassChooser, "of_block", lambda *_: Way.RECOMPUTE_PACKED)
+    with fake_tensors():
+        model = actnn.compress(Transformer(depth=2), peak_budget="1GB", bits=4, adaptive=False)
+        model(BATCH(0))
+    assert sum(row["operator"] == "recompute" for row in actnn.report(model).rows) == 2
 
 
 def test_routing_is_kept_when_the_input_is_packed(monkeypatch):

@@ -194,7 +194,7 @@ class Graph:
             self._ask_for_another(run)
             return run.uncompiled()
         if current is not None:
-            current.skip(run.called.blocks)
+            current.skip(run.called.blocks, self._program.stretches)
         return self._run_compiled(run, variant, accounts)
 
     def _accumulates(self, run: Run) -> bool:

@@ -188,6 +188,11 @@ class Program:
         return sum((number >= x.nodes.start) + (number >= x.nodes.stop) for x in self.blocks)
 
     @cached_property
+    def stretches(self) -> set[int]:
+        """Those that have an operation."""
+        return {*map(self.stretch_of, self.operations)}
+
+    @cached_property
     def gradient_bytes(self) -> list[int]:
         """That wait during each stretch's backward, since a graph returns them all at its end."""
         numbers = {node: number for number, node in enumerate(self.nodes)}

@@ -13,6 +13,7 @@ from actnn.run.weights import initialized
 
 _CONVOLUTIONS = nn.Conv2d, nn.Conv3d
 _LEAST_SHARE_OF_A_STAGE = 0.6
+_MOST_LAYERS_IN_A_BLOCK = 5
 
 
 class Block(NamedTuple):
@@ -25,10 +26,18 @@ def _elements(module: nn.Module) -> int:
     return sum(x.numel() for x in initialized(module.parameters()))
 
 
+def _is_one_layer(module: nn.Module) -> bool:
+    """Such as a convolution with its norm and its activation."""
+    weighted = (x for x in module.modules() if any(True for _ in x.parameters(recurse=False)))
+    return sum("Norm" not in type(x).__name__ for x in weighted) <= 1
+
+
 def _is_series(module: nn.Module) -> bool:
     """As a stage is, and not a block with experts: those are no direct part of it."""
     parts = [module, *(x for name, x in module.named_children() if "expert" not in name)]
     members = [x for part in parts for name, x in part.named_children() if _is_member(name, x)]
+    if len(members) <= _MOST_LAYERS_IN_A_BLOCK:
+        members = [x for x in members if not _is_one_layer(x)]
     is_most = sum(map(_elements, members)) >= _LEAST_SHARE_OF_A_STAGE * _elements(module)
     are_alike = len({type(x) for x in members}) < len(members)
     return are_alike and is_most

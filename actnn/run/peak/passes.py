@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any, Protocol
@@ -75,6 +75,7 @@ class Pass:
         self._ways: dict[str, Option] = {}  # as they have run, with no figures
         self._slicer: Slicer | None = None
         self._calls: Counter[str] = Counter()
+        self._compiled: set[str] = set()  # stretches whose bytes a graph counts itself
         self._firsts: list[tuple[Stretch, int, int]] = []  # with its first entry and its first row
         self._tracer: Tracer | None = None
         self._chooser: FirstPassChooser | None = None
@@ -302,8 +303,11 @@ class Pass:
         is_replayed = self._is_in_block and self._ways[self._stretch].way in _RECOMPUTED
         return None if self._tracer or is_replayed else self._plan
 
-    def skip(self, blocks: Sequence[str]) -> None:
+    def skip(self, blocks: Sequence[str], with_operations: Iterable[int]) -> None:
+        """Of `stretches_through` these blocks, a graph runs those with operations in it."""
         if blocks and not self._is_in_block:
+            stretches = self.stretches_through(blocks)
+            self._compiled.update(map(stretches.__getitem__, with_operations))
             keys = [_next_key(self._calls, each) for each in blocks]
             self._begin_gap(f"after {keys[-1]}", ())
 
@@ -373,5 +377,9 @@ class Pass:
                 )
                 row = usage.add_row(name, "all", (), kept, 0, reason)
                 row.plain_bytes = plain
-                if option.way is not Way.RECOMPUTE_PACKED:
+                if option.way is Way.RECOMPUTE_PACKED:
+                    continue
+                if name in self._compiled:
+                    row.plain_bytes = max(0, plain - option.held)
+                else:
                     usage.hold(waiting, option.held, row, is_own=False)

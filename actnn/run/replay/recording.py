@@ -201,7 +201,7 @@ class Recording(DispatchMode):
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if func.is_view:
+        if func.is_view or func.namespace == "prim":  # a subclass may dispatch even a query
             return func(*args, **kwargs)
         tensors, name = tensors_in([args, kwargs]), kernel_name(func)
         written = written_by(func, args, kwargs)

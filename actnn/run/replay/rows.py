@@ -16,6 +16,8 @@ from actnn._torch.dispatch import DispatchMode, kernel_name
 from actnn.run.nodes import replaced, tensors_in
 from actnn.run.replay.values import Call, Value, View
 
+_PRODUCTS = "mm", "addmm"
+
 
 class NotRowWiseError(Exception):
     """Some call mixes rows, or reads what a slice cannot be given."""
@@ -47,6 +49,8 @@ class _Unread(DispatchMode):
 
     @never_compiled
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if kernel_name(func) not in _PRODUCTS:  # a subclass may dispatch even a query
+            return func(*args, **kwargs or {})
         return args[-2].new_zeros(len(args[-2]), args[-1].shape[1])
 
 
@@ -97,7 +101,7 @@ class RowWise:
                 self._add_weight(each)
         if not varying:  # such as autocast's copy of a weight
             return
-        if name in ("mm", "addmm"):
+        if name in _PRODUCTS:
             _require(varying == [args[-2]] and (name == "mm" or len(args[0].geometry[0]) == 1))
         elif name == "native_layer_norm":
             _require(varying == [args[0]] and len(args[1]) == 1)
@@ -130,7 +134,7 @@ class RowWise:
             return whole if stop - start == whole.shape[1] else whole[:, start:stop]
 
         for call in self.calls:
-            is_product = kernel_name(call.function) in ("mm", "addmm")
+            is_product = kernel_name(call.function) in _PRODUCTS
             is_unread = is_product and self._read.isdisjoint(self._outputs(call))
             with torch.enable_grad():
                 args, kwargs = replaced(View, tensor, call.arguments)
