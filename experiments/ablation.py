@@ -63,6 +63,7 @@ def table(runs: Sequence[dict[str, Any]]) -> Iterator[str]:
 def main() -> None:
     parser = parser_for(__doc__)
     add_some_of(parser, "tasks", TASKS)
+    parser.set_defaults(tasks=["resnet18", "distilbert", "graphsage"])
     parser.add_argument("--steps", type=int, default=12)
     args = parser.parse_args()
     warnings.filterwarnings("ignore", "at bits=")

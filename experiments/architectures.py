@@ -20,16 +20,14 @@ def _images(batch: int = 16, side: int = 96) -> torch.Tensor:
     return torch.randn(batch, 3, side, side)
 
 
-def _torchvision(name: str, **options: Any) -> Built:
-    return Built(
-        import_module("torchvision.models").get_model(name, num_classes=10, **options), (_images(),)
-    )
+def _torchvision(name: str, batch: int = 16) -> Built:
+    model = import_module("torchvision.models").get_model(name, num_classes=10)
+    return Built(model, (_images(batch),))
 
 
-def _timm(name: str, side: int = 96, **options: Any) -> Built:
-    return Built(
-        import_module("timm").create_model(name, num_classes=10, **options), (_images(side=side),)
-    )
+def _timm(name: str, side: int = 96, batch: int = 16, **options: Any) -> Built:
+    model = import_module("timm").create_model(name, num_classes=10, **options)
+    return Built(model, (_images(batch, side),))
 
 
 _ENCODER = {
@@ -130,7 +128,7 @@ def _graph(name: str, sparse: bool = False, **options: Any) -> Built:
 ARCHITECTURES: dict[str, Callable[[], Built]] = {
     "ResNet-18": partial(_torchvision, "resnet18"),
     "VGG-11": partial(_timm, "vgg11", side=64, mlp_ratio=0.0625),
-    "DenseNet-121": partial(_torchvision, "densenet121"),
+    "DenseNet-121": partial(_torchvision, "densenet121", batch=4),
     "MobileNetV2": partial(_torchvision, "mobilenet_v2"),
     "MobileNetV3": partial(_torchvision, "mobilenet_v3_small"),
     "EfficientNet-B0": partial(_timm, "efficientnet_b0"),
@@ -149,7 +147,7 @@ ARCHITECTURES: dict[str, Callable[[], Built]] = {
         num_heads=(2, 4),
     ),
     "DeiT": partial(_timm, "deit_tiny_patch16_224", side=128, img_size=128, depth=3),
-    "MLP-Mixer": partial(_timm, "mixer_s16_224", side=128, img_size=128),
+    "MLP-Mixer": partial(_timm, "mixer_s16_224", side=128, batch=4, img_size=128),
     "BERT": partial(_text, "bert", "ForMaskedLM", _TEXT),
     "BERT, eager attention": partial(_text, "bert", "ForMaskedLM", _TEXT, "eager"),
     "DeBERTa-v2": partial(_text, "deberta-v2", "ForMaskedLM", _TEXT),

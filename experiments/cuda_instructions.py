@@ -1,6 +1,6 @@
 """Counts the machine instructions of the generated CUDA kernels, and models their time. No GPU.
 
-    python experiments/cuda_instructions.py [models...] [--architecture 90]
+    python experiments/cuda_instructions.py [models...] [--architecture 90] [--output FILE]
 
 Each kernel is compiled at 4 bits with its rare paths cut out. What is left runs straight through
 once for 32 elements, so its length is the count, set-up included; the few short loops of a sum
@@ -10,7 +10,6 @@ actnn's launches is given the longer of two times on an H100: its bytes', and it
 
 from __future__ import annotations
 
-import argparse
 import functools
 import importlib.util
 import re
@@ -20,8 +19,11 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import loading
 import torch
-from models import SIZES, WORKLOADS
+from arguments import parser_for
+from measuring import write_results
+from methods import FOUR_BITS
 from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -141,49 +143,53 @@ def format_programs(name: str) -> list[Program]:
 
 
 def step_launches(name: str, size: str) -> list[tuple[Program, int]]:
-    def work() -> None:
-        maker, *shapes = WORKLOADS[name]
-        model, loss = maker(*shapes[SIZES.index(size)])
-        actnn.compressor_of(actnn.compress(model, bits=4, adaptive=False, plan_for="h100")).freeze()
+    with loading.without_memory(name, size) as (model, loss), _Recorder() as recorder:
+        actnn.compressor_of(actnn.compress(model, plan_for="h100", **FOUR_BITS)).freeze()
         loss(model).backward()
-
-    usual = torch.get_default_dtype()
-    try:
-        torch.set_default_dtype(torch.bfloat16)  # a fake weight cannot be converted
-        return launches_of(work)
-    finally:
-        torch.set_default_dtype(usual)
+    return recorder.launches
 
 
-def _rows(architecture: str, models: list[str]) -> Iterator[str]:
-    yield from ("| format | pack | unpack | registers to pack |", "|---" * 4 + "|")
-    for name in FORMATS:
-        programs = format_programs(name)
-        counts = " | ".join(f"{per_element(each, architecture):.1f}" for each in programs)
-        registers = machine_code(text_of(programs[0]), architecture).registers
-        yield f"| {name} | {counts} | {registers} |"
-    yield from ("", "| model | kernels | ms by bytes | ms with the arithmetic |", "|---" * 4 + "|")
-    for name in models:
-        moving = both = 0.0
-        for program, size in (launches := step_launches(name, "large")):
-            instructions = per_element(program, architecture) * (program.stop - program.first)
-            moving += size / BANDWIDTH
-            both += max(size / BANDWIDTH, instructions / _INSTRUCTIONS_A_SECOND)
-        kernels = len({text_of(program) for program, _ in launches})
-        yield f"| {name} | {kernels} | {1e3 * moving:.1f} | {1e3 * both:.1f} |"
+def _format_row(name: str, architecture: str) -> dict[str, Any]:
+    pack, unpack = format_programs(name)
+    return {
+        "format": name,
+        "pack": per_element(pack, architecture),
+        "unpack": per_element(unpack, architecture),
+        "registers": machine_code(text_of(pack), architecture).registers,
+    }
+
+
+def _model_row(name: str, architecture: str) -> dict[str, Any]:
+    moving = both = 0.0
+    for program, size in (launches := step_launches(name, "large")):
+        instructions = per_element(program, architecture) * (program.stop - program.first)
+        moving += size / BANDWIDTH
+        both += max(size / BANDWIDTH, instructions / _INSTRUCTIONS_A_SECOND)
+    kernels = len({text_of(program) for program, _ in launches})
+    return {"model": name, "kernels": kernels, "by_bytes": 1e3 * moving, "in_all": 1e3 * both}
+
+
+def table(results: dict[str, Any]) -> Iterator[str]:
+    yield "| model | kernels | modelled ms, by bytes | with the arithmetic |"
+    yield "|---" * 4 + "|"
+    for row in results["models"]:
+        yield "| {model} | {kernels} | {by_bytes:.1f} | {in_all:.1f} |".format(**row)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = parser_for(__doc__)
     parser.add_argument("models", nargs="*", default=["resnet50", "vit", "llama", "llama3-8b"])
     parser.add_argument("--architecture", default="90")
     args = parser.parse_args()
     if find_disassembler() is None:
         parser.error("this needs nvdisasm, which comes with the CUDA toolkit and with Triton")
-    for row in _rows(args.architecture, args.models):
-        print(row, flush=True)
+    formats = [_format_row(each, args.architecture) for each in FORMATS]
+    models = [_model_row(each, args.architecture) for each in args.models]
+    results = {"architecture": args.architecture, "formats": formats, "models": models}
+    write_results(args.output, torch.device("cpu"), results)
+    for row in formats:
+        print("{format}: {pack:.1f} instructions to pack, {unpack:.1f} to unpack".format(**row))
+    print(*table(results), sep="\n")
 
 
 if __name__ == "__main__":

@@ -1,8 +1,9 @@
-"""Real data that needs no account: Fashion-MNIST, and the text of Python's own manual."""
+"""Real data that needs no account: Fashion-MNIST, and Python's own manual and source."""
 
 from __future__ import annotations
 
 import gzip
+import sysconfig
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -33,12 +34,11 @@ def fashion_mnist(train: bool) -> tuple[Tensor, Tensor]:
     return (x - x.mean()) / x.std(), labels.long()
 
 
-def nearest_neighbours(x: Tensor, count: int) -> Tensor:
-    """Edges to each row from the `count` others most like it."""
-    nearest = [torch.cdist(some, x).topk(count + 1, largest=False).indices for some in x.split(512)]
-    sources = torch.cat(nearest)[:, 1:]
-    targets = torch.arange(len(x), device=x.device)[:, None].expand_as(sources)
-    return torch.stack([sources, targets]).flatten(1)
+def standard_library(length: int) -> Tensor:
+    """Passages of `length` bytes from the top-level modules of Python's standard library."""
+    files = sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py"))
+    text = bytearray().join(each.read_bytes() for each in files)
+    return torch.frombuffer(text, dtype=torch.uint8).long().unfold(0, length, length)
 
 
 def manual(tokenizer: str, length: int) -> Tensor:

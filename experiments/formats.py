@@ -10,6 +10,7 @@ digits. Bias is the part of that noise which is left in the mean of 256 draws, s
 from __future__ import annotations
 
 import statistics
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -42,6 +43,7 @@ FORMATS: list[dict[str, Any]] = [
     {"activation": "relu"},
     {"project": 0.25},
 ]
+_MOST_BIAS = 0.05
 TRAINING = {
     "plain": None,
     "2 bits": {"bits": 2, "adaptive": False},
@@ -114,22 +116,31 @@ def train_graph(options: dict[str, Any] | None, seed: int, device: torch.device)
     return [float(is_right[tasks.TRAINING_NODES :].float().mean()), held]
 
 
+def table(results: dict[str, dict[str, Any]]) -> Iterator[str]:
+    yield "| at 4 bits | bits an element | pack | unpack | gradient noise | biased |"
+    yield "|---" * 6 + "|"
+    for name, row in results["formats"].items():
+        cells = "{bits:.2f} | {pack:.1f}x | {unpack:.1f}x | {noise:.2g}".format(**row)
+        yield f"| {name} | {cells} | {'**yes**' if row['bias'] > _MOST_BIAS else 'no'} |"
+
+
 def main() -> None:
-    parser = parser_for(__doc__)
-    args = parser.parse_args()
+    args = parser_for(__doc__).parse_args()
     keep_freed_memory()
     torch.manual_seed(0)
-    batches, results = layer_batches(args.device), {}
+    batches, formats = layer_batches(args.device), {}
     for options in tqdm(FORMATS, leave=False, disable=None):
-        name = ", ".join(f"{key}={value!r}" for key, value in options.items()) or "default"
-        row = results[name] = measure_format(options, batches)
-        cells = "{bits:.2f} | {pack:.1f}x | {unpack:.1f}x | {noise:.2g} | {bias:.1%}".format(**row)
-        tqdm.write(f"| {name} | {cells} |")
-    for name, options in tqdm(TRAINING.items(), leave=False, disable=None):
-        runs = results[name] = [train_graph(options, seed, args.device) for seed in range(3)]
+        name = ", ".join(f"`{key}={value!r}`" for key, value in options.items()) or "default"
+        formats[name] = measure_format(options, batches)
+    training = {
+        name: [train_graph(options, seed, args.device) for seed in range(3)]
+        for name, options in tqdm(TRAINING.items(), leave=False, disable=None)
+    }
+    write_results(args.output, args.device, results := {"formats": formats, "training": training})
+    print(*table(results), sep="\n")
+    for name, runs in training.items():
         accuracies = ", ".join(f"{accuracy:.1%}" for accuracy, _ in runs)
-        tqdm.write(f"| {name} | {results['plain'][0][1] / runs[0][1]:.1f}x | {accuracies} |")
-    write_results(args.output, args.device, results)
+        print(f"{name}: holds {training['plain'][0][1] / runs[0][1]:.1f}x less; {accuracies}")
 
 
 if __name__ == "__main__":

@@ -94,7 +94,8 @@ def main() -> None:
     parser = parser_for(__doc__)
     loading.add_arguments(parser, ["resnet50", "vit", "graphsage"])
     usual = ["plain", "checkpoint", "actnn"]
-    parser.add_argument("--methods", nargs="+", choices=METHODS, default=usual)
+    known = [name for name, method in METHODS.items() if not method.has_peak_budget]
+    parser.add_argument("--methods", nargs="+", choices=known, default=usual)
     parser.add_argument("--dtype", choices=loading.DTYPES, default="float32")
     parser.add_argument("--cap-mib", type=int, default=192)
     args = parser.parse_args()

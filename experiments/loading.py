@@ -6,7 +6,8 @@ import argparse
 import inspect
 import runpy
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from typing import Any
 import torch
 from models import SIZES, WORKLOADS, Workload, classifying
 from torch import Tensor, nn
+from torch._subclasses import FakeTensorMode
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 _NAMES = (
@@ -102,6 +104,18 @@ def load(
     if not (isinstance(made, tuple) and len(made) == 2 and isinstance(made[0], nn.Module)):
         raise SystemExit(f"{name} must return a model and a function that gives its loss")
     return Workload(made[0].to(device, dtype).train(), made[1])
+
+
+@contextmanager
+def without_memory(name: str, size: str, **changes: int) -> Iterator[Workload]:
+    """In bfloat16. In here, tensors have shapes but no values."""
+    usual = torch.get_default_dtype()
+    try:
+        torch.set_default_dtype(torch.bfloat16)  # a fake weight cannot be converted
+        with FakeTensorMode(allow_non_fake_inputs=True):
+            yield Workload(*_maker(name, size)(**shape_of(name, size, changes)))
+    finally:
+        torch.set_default_dtype(usual)
 
 
 def _number(text: str) -> tuple[str, int]:

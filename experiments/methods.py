@@ -9,7 +9,8 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from measuring import step_memory
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import actnn
@@ -25,7 +26,8 @@ _PRODUCTS = (
 # Selective checkpointing keeps the results of these, and computes all else again.
 _KEPT = [getattr(torch.ops.aten, name).default for name in _PRODUCTS]
 _SELECTIVE = {"context_fn": partial(create_selective_checkpoint_contexts, _KEPT)}
-_FOUR_BITS = {"bits": 4, "adaptive": False}
+FOUR_BITS = {"bits": 4, "adaptive": False}
+STEPS_TO_SETTLE = 18  # until the controller has the results of its first measurements
 
 
 class Method(NamedTuple):
@@ -33,13 +35,15 @@ class Method(NamedTuple):
     compress: dict[str, Any] | None = None
     checkpoint: dict[str, Any] | None = None
     compile_budget: float | None = None
+    has_peak_budget: bool = False  # which is the peak with a checkpoint on every block
 
     @property
     def steps_to_settle(self) -> int:
         """Until the controller's first measurements are over."""
         if self.compress is None:
             return 0
-        return 16 if self.compress.get("adaptive", True) else 2
+        is_adaptive = self.compress.get("adaptive", True) and self.compress.get("max_noise") != 0
+        return (STEPS_TO_SETTLE if is_adaptive else 2) + 3 * (self.compile_budget is not None)
 
 
 METHODS = {
@@ -49,10 +53,12 @@ METHODS = {
     "compile": Method("compile", compile_budget=1.0),
     "compile-budget": Method("compile, budget 0.2", compile_budget=0.2),
     "actnn": Method("actnn", {}),
-    "actnn-4": Method("actnn, 4 bits", _FOUR_BITS),
+    "actnn-4": Method("actnn, 4 bits", FOUR_BITS),
     "actnn-2": Method("actnn, 2 bits", {"bits": 2, "adaptive": False}),
+    "budget": Method("peak_budget", {}, has_peak_budget=True),
+    "budget-exact": Method("peak_budget, exact", {"max_noise": 0}, has_peak_budget=True),
     "packed": Method("pack_checkpoints", {"pack_checkpoints": True}, {}),
-    "packed-4": Method("pack_checkpoints, 4 bits", {"pack_checkpoints": True, **_FOUR_BITS}, {}),
+    "packed-4": Method("pack_checkpoints, 4 bits", {"pack_checkpoints": True, **FOUR_BITS}, {}),
     "compile-actnn": Method("compile and actnn", {}, compile_budget=1.0),
 }
 
@@ -77,7 +83,18 @@ def _inductor(budget: float) -> Callable[..., Any]:
     return backend
 
 
-def applied(name: str, original: nn.Module) -> nn.Module:
+def checkpoint_blocks(model: nn.Module, **options: Any) -> None:
+    for block in blocks_of(model):
+        block.forward = partial(checkpoint, block.forward, use_reentrant=False, **options)
+
+
+def checkpointed_peak(model: nn.Module, loss: Callable[[nn.Module], Tensor]) -> int:
+    step = partial(loss, applied("checkpoint", model))
+    (first := step()).backward()  # the weights' gradients are no part of the peak
+    return step_memory(step, first.device).peak
+
+
+def applied(name: str, original: nn.Module, peak_budget: int | None = None) -> nn.Module:
     """A copy that shares the weights, so that all methods fit at once."""
     method = METHODS[name]
     model = copy.deepcopy(original, {id(weight): weight for weight in original.parameters()})
@@ -85,13 +102,11 @@ def applied(name: str, original: nn.Module) -> nn.Module:
     if not blocks and (method.checkpoint, method.compile_budget) != (None, None):
         raise SystemExit(f"{name} needs a list of blocks, and this model has none")
     if method.checkpoint is not None:
-        for block in blocks:
-            block.forward = partial(
-                checkpoint, block.forward, use_reentrant=False, **method.checkpoint
-            )
+        checkpoint_blocks(model, **method.checkpoint)
     if method.compress is not None:
         warnings.filterwarnings("ignore", "at bits=")
-        actnn.compress(model, **method.compress)
+        budget = {"peak_budget": peak_budget} if method.has_peak_budget else {}
+        actnn.compress(model, **method.compress, **budget)
     if method.compile_budget is not None:
         torch.compiler.config.recompile_limit = 64  # each shape of block has a graph
         backend = _inductor(method.compile_budget)

@@ -53,14 +53,14 @@ class Bottleneck(nn.Module):
         return self.body(x).add_(self.skip(x)).relu_()
 
 
-def resnet50(batch: int, side: int) -> Workload:
-    blocks, inputs = [], 64
-    for width, count in ((64, 3), (128, 4), (256, 6), (512, 3)):
+def resnet50(batch: int, side: int, width: int = 64) -> Workload:
+    blocks, inputs = [], width
+    for stage, count in enumerate((3, 4, 6, 3)):
         for index in range(count):
-            blocks.append(Bottleneck(inputs, width, 2 if index == 0 and width > 64 else 1))
-            inputs = 4 * width
-    stem = _conv_norm(3, 64, 7, 2), nn.ReLU(inplace=True), nn.MaxPool2d(3, 2, 1)
-    head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(2048, 1000)
+            blocks.append(Bottleneck(inputs, width << stage, 2 if stage and not index else 1))
+            inputs = 4 * width << stage
+    stem = _conv_norm(3, width, 7, 2), nn.ReLU(inplace=True), nn.MaxPool2d(3, 2, 1)
+    head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(inputs, 1000)
     return classifying(nn.Sequential(*stem, *blocks, *head), batch, 3, side, side)
 
 
@@ -134,7 +134,8 @@ class Decoder(nn.Module):
         super().__init__()
         self.embedding, self.head = nn.Embedding(words, width), nn.Linear(width, words, bias=False)
         self.layers = nn.ModuleList(DecoderLayer(width, rank) for _ in range(depth))
-        self.norm, self.head_width, self.chunks = nn.RMSNorm(width), max(64, width // 32), chunks
+        self.norm, self.chunks = nn.RMSNorm(width), chunks
+        self.head_width = min(max(64, width // 32), width // 4)
 
     def forward(self, tokens: Tensor) -> Tensor:
         x = self.embedding(tokens[:, :-1])

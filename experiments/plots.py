@@ -1,4 +1,4 @@
-"""Draws a file of results from training_step.py or convergence.py.
+"""Draws a file of results from full_size.py, training_step.py, convergence.py or noise.py.
 
 python experiments/plots.py results.json picture.png
 """
@@ -12,7 +12,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy
+from convergence import SETTINGS
+from full_size import CHECKPOINTING, CHUNKED, CURVES, PLAIN
 from matplotlib.figure import Figure
+from matplotlib.ticker import FormatStrFormatter
 from methods import METHODS
 
 Runs = Sequence[dict[str, Any]]
@@ -27,11 +30,19 @@ _MARKS = {
     "actnn": (_BLUE, "o"),
     "actnn-4": ("#7db4de", "^"),
     "actnn-2": ("#7db4de", "v"),
+    "budget": (_BLUE, "d"),
+    "budget-exact": (_GREEN, "d"),
     "packed": (_GREEN, "<"),
     "packed-4": (_GREEN, ">"),
     "compile-actnn": (_BLUE, "*"),
 }
-_LINES = {"plain": "#444444", "default": _BLUE, "4 bits": _GREEN, "2 bits": _ORANGE}
+_LINES = dict(zip(SETTINGS, ("#444444", _BLUE, _GREEN), strict=True))
+_MODELLED = {
+    PLAIN: ("#444444", "s"),
+    CHECKPOINTING: (_ORANGE, "D"),
+    CHUNKED: (_ORANGE, "X"),
+    **dict(zip(CURVES, ((_BLUE, "o-"), (_GREEN, "o-")), strict=True)),
+}
 
 
 def _memory_against_time(runs: Runs) -> Figure:
@@ -70,18 +81,60 @@ def _learning_curves(runs: Runs) -> Figure:
     return figure
 
 
+def _modelled_curves(runs: Runs) -> Figure:
+    figure = Figure((max(8, 3.6 * len(runs)), 3.9), layout="constrained")
+    for place, run in enumerate(runs, 1):
+        axes, plain = figure.add_subplot(1, len(runs), place), run["rows"][0]
+        for method, (colour, mark) in _MODELLED.items():
+            if rows := [row for row in run["rows"] if row["method"] == method]:
+                peaks = [row["peak"] / 2**30 for row in rows]
+                times = [row["seconds"] / plain["seconds"] for row in rows]
+                size = 5 if method in CURVES else 9
+                axes.plot(peaks, times, mark, color=colour, label=method, markersize=size)
+        axes.set_xscale("log", base=2)
+        axes.xaxis.set_major_formatter(FormatStrFormatter("%g"))
+        axes.set_title(run["model"], fontsize=11, parse_math=False)
+        axes.set(xlabel="modelled peak, GiB", ylabel="modelled time over plain")
+    return figure
+
+
+def _estimate_against_truth(runs: Runs) -> Figure:
+    figure = Figure((5.5, 5), layout="constrained")
+    axes, figures = figure.add_subplot(), [run[x] for run in runs for x in ("noise", "reported")]
+    ends = numpy.array([min(figures) / 1.5, max(figures) * 1.5])
+    axes.fill_between(ends, ends / 2, ends * 2, color="#eeeeee", label="within a factor of 2")
+    axes.plot(ends, ends, color="#999999", linewidth=1)
+    for data, colour, mark in (("random", _BLUE, "o"), ("real", _ORANGE, "D")):
+        points = [(run["noise"], run["reported"]) for run in runs if run["data"] == data]
+        if points:
+            axes.loglog(*zip(*points, strict=True), mark, color=colour, label=f"{data} data")
+    axes.set(xlabel="true noise", ylabel="reported noise", xlim=ends, ylim=ends)
+    return figure
+
+
+# Each kind of results is known by a key of its own.
+_FIGURES = {
+    "curve": _learning_curves,
+    "methods": _memory_against_time,
+    "modelled_for": _modelled_curves,
+    "reported": _estimate_against_truth,
+}
+
+
 def draw(results: Path, picture: Path) -> Figure:
     record = json.loads(results.read_text())
     runs = record["results"]
-    figure = (_learning_curves if "curve" in runs[0] else _memory_against_time)(runs)
+    figure = next(make for key, make in _FIGURES.items() if key in runs[0])(runs)
     legend = {}
     for axes in figure.axes:
         axes.grid(alpha=0.3)
         axes.spines[["top", "right"]].set_visible(False)
         legend |= dict(zip(*axes.get_legend_handles_labels()[::-1], strict=True))
-    figure.legend(legend.values(), legend, loc="outside upper center", ncols=4, frameon=False)
+    figure.legend(legend.values(), legend, loc="outside upper center", ncols=5, frameon=False)
     emulated = "; bfloat16 products run in float32" * any(run.get("is_emulated") for run in runs)
     about = f"{record['hardware']}, torch {record['torch']}{emulated}"
+    if hardware := runs[0].get("modelled_for"):
+        about = f"One bfloat16 step, modelled for an {hardware.upper()}. Not measured on a GPU."
     figure.supxlabel(about, fontsize=9, color="#666666", parse_math=False)
     picture.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(picture, dpi=110)

@@ -2,7 +2,7 @@
 
     python experiments/publish.py [--results FOLDER --docs FOLDER]
 
-In a page, the table after a comment such as `<!-- scaling.json -->` is rewritten from that file.
+In a page, the table after a comment such as `<!-- noise.json -->` is rewritten from that file.
 """
 
 from __future__ import annotations
@@ -14,21 +14,26 @@ from pathlib import Path
 
 import ablation
 import convergence
-import largest_batch
-import operator_cost
-import scaling
+import cuda_instructions
+import formats
+import full_size
+import host_time
+import noise
+import sweep
 import training_step
 from measuring import RESULTS
 
 _TABLES = {
-    "training_step": training_step.table,
-    "large_language_models": training_step.table,
-    "largest_batch": largest_batch.table,
-    "compiled": training_step.table,
-    "operator_cost": operator_cost.table,
-    "scaling": scaling.table,
-    "convergence": convergence.table,
     "ablation": ablation.table,
+    "compiled": training_step.table,
+    "convergence": convergence.table,
+    "cuda_instructions": cuda_instructions.table,
+    "formats": formats.table,
+    "full_size": full_size.table,
+    "host_time": host_time.table,
+    "noise": noise.table,
+    "sweep": sweep.table,
+    "training_step": training_step.table,
 }
 _MARKED_TABLE = re.compile(r"(<!-- (\w+)\.json -->\n\n)(?:\|.*\n)*\n?")
 
@@ -49,7 +54,7 @@ def main() -> None:
     parser.add_argument("--results", type=Path, default=RESULTS)
     parser.add_argument("--docs", type=Path, default=Path(__file__).parent.parent / "docs")
     args = parser.parse_args()
-    for name in ("training_step", "convergence"):
+    for name in ("full_size", "noise", "convergence"):
         if (path := args.results / f"{name}.json").exists():
             plots.draw(path, args.docs / "pictures" / f"{name}.png")
     for page in args.docs.glob("*.md"):

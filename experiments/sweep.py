@@ -3,16 +3,19 @@
     python experiments/sweep.py [names...] [--output result.json]
 
 For each: whether the forward bits are the same, the cosine between the exact gradient and that at
-8 bits, and how many times less the forward pass leaves allocated at 4 bits in float32.
+8 bits, and how many times less the forward pass leaves allocated at 4 bits.
 """
 
 from __future__ import annotations
 
 import argparse
+import statistics
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import bfloat16
 import torch
 import torch.nn.functional as F
 from architectures import ARCHITECTURES
@@ -90,25 +93,32 @@ def measure(name: str, precision: str) -> dict[str, Any]:
         if precision == "float32":
             raise
         return {"plain_pytorch_fails": str(error).splitlines()[0]}
-    before = trial.held() if precision == "float32" else None
+    before = trial.held()
     actnn.compress(trial.model, bits=8, adaptive=False)
     actnn.compressor_of(trial.model).freeze()  # it would only take time
     output, lossy = trial.gradient()
-    result = {
+    actnn.compress(trial.model, bits=4, adaptive=False)
+    actnn.compressor_of(trial.model).freeze()
+    return {
         "same_bits": torch.equal(output, expected),
         "cosine": F.cosine_similarity(exact, lossy, 0, 0).item(),
+        "held": before / trial.held(),
     }
-    if before is not None:
-        actnn.compress(trial.model, bits=4, adaptive=False)
-        actnn.compressor_of(trial.model).freeze()
-        result["held"] = before / trial.held()
-    return result
 
 
-def _cell(result: dict[str, Any]) -> str:
-    if "cosine" not in result:
-        return "n/a"
-    return f"{result['cosine']:.5f}" + ("" if result["same_bits"] else " (forward differs)")
+def table(results: dict[str, dict[str, Any]]) -> Iterator[str]:
+    """Over all models. In some precisions plain PyTorch fails on a few."""
+    yield "| precision | models | same forward bits | held: least | median | most | least cosine |"
+    yield "|---" * 7 + "|"
+    for precision in PRECISIONS:
+        runs = [row[precision] for row in results.values() if "cosine" in row[precision]]
+        held = [run["held"] for run in runs]
+        cells = (
+            *(precision, len(runs), sum(run["same_bits"] for run in runs)),
+            *(f"{each(held):.1f}x" for each in (min, statistics.median, max)),
+            f"{min(run['cosine'] for run in runs):.4f}",
+        )
+        yield f"| {' | '.join(map(str, cells))} |"
 
 
 def main() -> None:
@@ -117,12 +127,12 @@ def main() -> None:
     parser.add_argument("--output", type=Path)
     args = parser.parse_args()
     warnings.simplefilter("ignore")
-    results = {}
-    print("| model | held | " + " | ".join(PRECISIONS) + " |\n" + "|---" * 5 + "|")
-    for name in tqdm(args.names, leave=False, disable=None):
-        row = results[name] = {precision: measure(name, precision) for precision in PRECISIONS}
-        cells = [name, f"{row['float32']['held']:.1f}x", *map(_cell, row.values())]
-        tqdm.write(f"| {' | '.join(cells)} |")
+    bfloat16.emulate_if_needed(torch.device("cpu"), torch.bfloat16)
+    results = {
+        name: {precision: measure(name, precision) for precision in PRECISIONS}
+        for name in tqdm(args.names, leave=False, disable=None)
+    }
+    print(*table(results), sep="\n")
     write_results(args.output, torch.device("cpu"), results)
 
 

@@ -28,7 +28,7 @@ from measuring import (
     step_memory,
     write_results,
 )
-from methods import METHODS, applied
+from methods import METHODS, applied, checkpointed_peak
 from models import Workload
 from torch import nn
 from tqdm import tqdm
@@ -36,7 +36,7 @@ from tqdm import tqdm
 import actnn
 
 _MODELS = ["resnet50", "vit", "llama-lora", "graphsage"]
-_USUAL = ["plain", "checkpoint", "selective", "compile-budget", "actnn", "actnn-4", "packed-4"]
+_USUAL = ["plain", "checkpoint", "selective", "actnn", "budget", "budget-exact"]
 
 
 def measure(
@@ -51,7 +51,9 @@ def measure(
     def step(model: nn.Module) -> None:
         workload.loss(model).backward()
 
-    models, settling = {name: applied(name, workload.model) for name in methods}, {}
+    needs_budget = any(METHODS[name].has_peak_budget for name in methods)
+    budget = checkpointed_peak(*workload) if needs_budget else None
+    models, settling = {name: applied(name, workload.model, budget) for name in methods}, {}
     for name, model in tqdm(models.items(), "settling", leave=False, disable=None):
         start = time.perf_counter()
         for _ in range(METHODS[name].steps_to_settle):
@@ -102,7 +104,7 @@ def main() -> None:
     parser = parser_for(__doc__)
     loading.add_arguments(parser, _MODELS)
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=_USUAL)
-    parser.add_argument("--dtypes", nargs="+", choices=loading.DTYPES, default=["float32"])
+    parser.add_argument("--dtypes", nargs="+", choices=loading.DTYPES, default=["bfloat16"])
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
     shapes = {name: loading.shape_of(name, args.size, dict(args.set)) for name in args.models}

@@ -2,8 +2,10 @@
 
 import json
 import sys
+from functools import partial
 from pathlib import Path
 
+import full_size
 import largest_batch
 import loading
 import methods
@@ -11,7 +13,10 @@ import publish
 import pytest
 import torch
 import training_step
+from cost_model import CostModel
 from measuring import RESULTS, SCRATCH, step_memory
+
+from actnn.plan.hardware import Hardware
 
 pytestmark = pytest.mark.cpu
 ROOT, CPU = Path(__file__).parent.parent, torch.device("cpu")
@@ -34,7 +39,15 @@ def own(tmp_path, monkeypatch):
 
 def test_the_users_model_is_measured_resumed_and_drawn(own, tmp_path, monkeypatch):
     path, names = tmp_path / "results.json", ["plain", "selective", "checkpoint", "packed-4"]
-    options = ["--set", "batch=32", "--methods", *names, "--rounds=2", f"--output={path}"]
+    options = [
+        "--set",
+        "batch=32",
+        "--methods",
+        *names,
+        "--rounds=2",
+        "--dtypes=float32",
+        f"--output={path}",
+    ]
     monkeypatch.setattr(sys, "argv", ["training_step.py", own, *options])
     monkeypatch.setattr(training_step, "keep_freed_memory", lambda: None)
     training_step.main()
@@ -105,7 +118,23 @@ def test_the_search_for_the_largest_batch(most):
     assert 0.95 * most <= largest_batch.largest(lambda batch: batch <= most, 8) <= most
 
 
+def test_the_cost_model_counts_products_bytes_and_the_peak():
+    a, b = torch.ones(100, 200), torch.ones(200, 300)
+    with CostModel(Hardware(1e6, 1e6, 0, 0, 0)) as cost:
+        (a @ b).T.relu().sum()
+    assert (cost.peak, cost.launches) == (2 * 120_000, 3)
+    assert cost.seconds == pytest.approx(12 + 0.24 + 0.120004)
+
+
+def test_a_modelled_budget_is_kept_and_costs_less_than_checkpointing():
+    step = partial(full_size.modelled_step, "llama3-8b", "large", "h100", depth=3)
+    rival = step(full_size.CHUNKED)
+    ours = step("actnn, 4 bits", rival["peak"])
+    assert ours["peak"] <= rival["peak"] < step(full_size.CHECKPOINTING)["peak"]
+    assert ours["seconds"] < rival["seconds"]
+
+
 def test_the_manuals_tables_are_those_of_the_results():
-    page = (ROOT / "docs/benchmarks.md").read_text("utf-8")
+    page = "".join(each.read_text("utf-8") for each in ROOT.glob("docs/*.md"))
     assert page.count(".json -->") == len(list(RESULTS.glob("*.json")))
     assert publish.with_tables(page, RESULTS) == page
