@@ -105,6 +105,8 @@ def applied(name: str, original: nn.Module, peak_budget: int | None = None) -> n
         checkpoint_blocks(model, **method.checkpoint)
     if method.compress is not None:
         warnings.filterwarnings("ignore", "at bits=")
+        # Its weights also get gradients from the other copies.
+        warnings.filterwarnings("ignore", ".*the model gets gradients, but its forward has not run")
         budget = {"peak_budget": peak_budget} if method.has_peak_budget else {}
         actnn.compress(model, **method.compress, **budget)
     if method.compile_budget is not None:
