@@ -21,6 +21,8 @@ from actnn.plan.hardware import preset_for
 from actnn.plan.peak import Way
 from actnn.reporting.estimate import BITS, Estimate
 from actnn.run.nodes import replaced
+from actnn.run.peak import tracer
+from actnn.run.peak.arguments import inputs_in
 from actnn.run.weights import local_bytes
 
 
@@ -79,6 +81,10 @@ class _OffMeta(TorchFunctionMode):
             self._fakes[x] = _fake_of(x)
         return self._fakes[x]
 
+    def note_batch(self, _: nn.Module, *call: Any) -> None:
+        if tracer.thread.tracer is not None:
+            tracer.thread.tracer.note_batch(inputs_in(*replaced(Tensor, self._moved, call)))
+
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
@@ -107,7 +113,8 @@ def _footprints(step: _Step, plan_for: str, **widths: Any) -> Sequence[Footprint
         compressor.freeze()
         compressor._advice.remove_hooks()
         assert compressor._peak is not None
-        with _OffMeta():
+        off_meta = _OffMeta()
+        with off_meta, step.model.register_forward_pre_hook(off_meta.note_batch, with_kwargs=True):
             for way in (Way.PACK, Way.KEEP):
                 compressor._peak.only_traces = way
                 torch.func.functional_call(step, fakes)

@@ -96,6 +96,21 @@ def test_every_step_fits_and_is_predicted(share, options):
     assert re.search(r"Peak: about .* MiB, at .*blocks\.\d", str(actnn.report(model)))
 
 
+def test_the_batch_counts():
+    blocks = (nn.Sequential(nn.Linear(64, 256), nn.GELU(), nn.Linear(256, 64)) for _ in range(8))
+    model, limit = nn.Sequential(nn.Linear(1024, 64), *blocks), 14 * 2**20
+    x = torch.randn(1024, 1024)
+    meta = x.to("meta")
+    losses = lambda: model(x).sum(), lambda: model(x.clone()).sum(), lambda: model(meta).sum()
+    estimates = [actnn.estimate(model, loss).rows[0]["peak"] for loss in losses]
+    losses[0]().backward()
+    assert estimates == pytest.approx([step_memory(losses[1]).peak] * 3, rel=0.05)
+    model = budgeted(model, limit, max_noise=0)
+    peaks = [step_memory(losses[1]).peak for _ in range(3)]
+    assert 0.8 * limit < max(peaks) <= limit
+    assert actnn.report(model).step_peak == pytest.approx(peaks[-1], rel=0.05)
+
+
 class Graph(nn.Module):
     """Its gradients go through a kernel of actnn's and a foreign one, which a trace cannot read."""
 
@@ -562,7 +577,7 @@ def test_slices_lower_the_least_peak_and_serve_autocast_and_second_derivatives(r
     x, found = torch.randn(4096, 32), []
     wide = 4096 * 256 * 4  # the forward has four at once, and the whole backward more than seven
     model = budgeted(plain, 5.5 * wide, max_noise=0)
-    peaks = [step_memory(lambda: model(x).square().mean()).peak for _ in range(3)]
+    peaks = [step_memory(lambda: model(x.clone()).square().mean()).peak for _ in range(3)]
     assert max(peaks) <= 5.5 * wide
     assert actnn.report(model).step_peak == pytest.approx(peaks[-1], rel=0.05)
     inputs = []

@@ -29,6 +29,7 @@ class Footprint:
     name: str
     kind: str
     input_bytes: int
+    batch_bytes: int  # which the first stretch counts for the whole pass, in any way
     is_checkpointed: bool
     has_logits: bool
     keep_held: int
@@ -53,6 +54,10 @@ class Footprint:
         return self.pack_other + round(sum(x.bytes_at(width(k)) for k, x in self.packed.items()))
 
     def options(self, width: Width, may_keep: bool = True) -> list[Option]:
+        batch, own = self.batch_bytes, self._own_options(width, may_keep)
+        return [x._replace(held=x.held + batch, peak=x.peak + batch) for x in own] if batch else own
+
+    def _own_options(self, width: Width, may_keep: bool) -> list[Option]:
         held = self.pack_held(width)
         if self.is_checkpointed:
             held, replay = self.recompute_held if self.packed is None else held, self.replays[0]

@@ -76,7 +76,8 @@ def backward_seconds(kernel: Kernel) -> float:
 def backward_bytes(kernel: Kernel, copies_operands: bool) -> int:
     """The gradients that it makes, and its temporaries.
 
-    With `copies_operands`, a convolution first brings them into a layout of its own, as on a CPU.
+    With `copies_operands`, a convolution first brings them into a layout of its own, as on a CPU,
+    and sums the weight's gradient in float32.
     """
     name, result = "relu" if kernel.is_ours else kernel.name, kernel.outputs[0].nbytes
     sizes = [size for each, size in kernel.inputs if each.needs_gradient]
@@ -85,5 +86,7 @@ def backward_bytes(kernel: Kernel, copies_operands: bool) -> int:
     if name in ("mul", "div"):  # a broadcast is summed afterwards
         sizes = [result] * len(sizes)
     if name == "convolution" and copies_operands:
-        sizes += [result, *(size for _, size in kernel.inputs)]
+        weight, nbytes = kernel.inputs[1]
+        wider = nbytes if weight.needs_gradient and weight.itemsize == 2 else 0
+        sizes += [result, wider, *(size for _, size in kernel.inputs)]
     return sum(sizes) + result * _TEMPORARIES.get(name, name not in _KNOWN)

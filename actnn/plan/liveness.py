@@ -229,6 +229,7 @@ class Liveness:
             name=stretch.name,
             kind=stretch.kind,
             input_bytes=stretch.input_bytes,
+            batch_bytes=0 if numbers.start else trace.batch_bytes,
             is_checkpointed=stretch.is_checkpointed,
             has_logits=stretch.logits > 0,
             keep_held=plain + lazy + unlisted,

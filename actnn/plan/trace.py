@@ -56,8 +56,13 @@ class Stretch:
 
 @dataclass
 class Trace:
+    batch: set[Buffer] = field(default_factory=set)  # which its caller holds all along
     kernels: list[Kernel] = field(default_factory=list)
     buffers: list[Buffer] = field(default_factory=list)
     stretches: list[Stretch] = field(default_factory=list)
     results: list[Buffer] = field(default_factory=list)  # where gradients come in
     head_inputs: list[tuple[int, Buffer]] = field(default_factory=list)  # likewise, and when
+
+    @property
+    def batch_bytes(self) -> int:
+        return sum(each.nbytes for each in self.batch)

@@ -119,6 +119,7 @@ class Pass:
             is_known = profile.is_final
         if not (self._plan and is_known):
             self._tracer = Tracer(self._hardware, self._device)
+            self._tracer.note_batch(inputs_in(args, kwargs))
         self._was_planned = self._plan is not None
         if self._plan is None:
             self._go_on_unplanned()
@@ -142,7 +143,8 @@ class Pass:
 
     def _free(self) -> float:
         """Untraced, what is held is not known, so nothing counts as free."""
-        return self._room - self._tracer.live if self._tracer else 0.0
+        tracer = self._tracer
+        return self._room - tracer.trace.batch_bytes - tracer.live if tracer else 0.0
 
     # ---- Stretches
 
@@ -379,7 +381,8 @@ class Pass:
                 row.plain_bytes = plain
                 if option.way is Way.RECOMPUTE_PACKED:
                     continue
+                held = option.held - profile.by_name[name].batch_bytes
                 if name in self._compiled:
-                    row.plain_bytes = max(0, plain - option.held)
+                    row.plain_bytes = max(0, plain - held)
                 else:
-                    usage.hold(waiting, option.held, row, is_own=False)
+                    usage.hold(waiting, held, row, is_own=False)

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from actnn._torch.checkpoints import is_outside_functions, running_checkpoint
 from actnn._torch.compiler import never_compiled
@@ -81,6 +81,12 @@ class Tracer(DispatchMode):
     def begin(self, stretch: Stretch) -> None:
         stretch.first = len(self.trace.kernels)
         self.trace.stretches.append(stretch)
+
+    def note_batch(self, arguments: Sequence[Tensor]) -> None:
+        for each in {self._buffer(x) for x in arguments if not isinstance(x, nn.Parameter)}:
+            if each.born is None or not each.needs_gradient:
+                each.born = None  # an estimate's trace includes the making of its batch
+                self.trace.batch.add(each)
 
     def note_saved(self, x: Tensor) -> None:
         self.trace.stretches[-1].saved.add(self._buffer(x))
