@@ -111,6 +111,17 @@ def test_the_batch_counts():
     assert actnn.report(model).step_peak == pytest.approx(peaks[-1], rel=0.05)
 
 
+@pytest.mark.filterwarnings("ignore:a step has needed", "ignore:at bits=4")
+def test_it_holds_when_attention_becomes_too_peaked_to_pack():
+    blocks = [nn.TransformerEncoderLayer(64, 2, 256, 0.0, batch_first=True) for _ in range(12)]
+    model = budgeted(nn.Sequential(*blocks), limit := 13 * 2**20, bits=4)
+    for factor in (1, 1, 1, 8, 1, 1):
+        for block in model:
+            block.self_attn.in_proj_weight.data *= factor
+        assert step_memory(lambda: model(torch.randn(32, 32, 64)).square().sum()).peak <= limit
+    assert "scores are large" in str(actnn.report(model))
+
+
 class Graph(nn.Module):
     """Its gradients go through a kernel of actnn's and a foreign one, which a trace cannot read."""
 

@@ -37,6 +37,7 @@ class Footprint:
     keep_peak: int
     packed: dict[str, Size] | None  # None if it has not been seen packed
     pack_other: int  # masks, statistics and all that stays exact
+    hazard_bytes: int  # what it allows for extreme values
     pack_elements: int  # at most
     pack_work: int
     pack_seconds: float
@@ -52,6 +53,10 @@ class Footprint:
             most = Size(self.pack_elements, 4).bytes_at(width(""))
             return round(min(most + self.recompute_held, self.keep_held))
         return self.pack_other + round(sum(x.bytes_at(width(k)) for k, x in self.packed.items()))
+
+    def allowing_for(self, hazard_bytes: int) -> Footprint:
+        other = self.pack_other + hazard_bytes - self.hazard_bytes
+        return replace(self, pack_other=other, hazard_bytes=hazard_bytes)
 
     def options(self, width: Width, may_keep: bool = True) -> list[Option]:
         batch, own = self.batch_bytes, self._own_options(width, may_keep)
@@ -118,6 +123,7 @@ def refined(new: Footprint, old: Footprint | None) -> Footprint:
         _with_slices(other, packed),
         packed=packed.packed,
         pack_other=packed.pack_other,
+        hazard_bytes=packed.hazard_bytes,
         pack_work=packed.pack_work,
     )
 
@@ -135,5 +141,6 @@ def completed(footprints: Sequence[Footprint]) -> list[Footprint]:
             # The first block's input is often one that the model holds on to in any case.
             work = max(each.pack_work, model.pack_work + each.input_bytes)
             each = replace(each, packed=packed, pack_other=model.pack_other, pack_work=work)
+            each = replace(each, hazard_bytes=model.hazard_bytes)
         found.append(each)
     return found

@@ -238,6 +238,7 @@ class Liveness:
             + max(keep_forward, keep_backward, plain + max(unseen, lazy + stretch.head_bytes)),
             packed=stretch.packed if way is Way.PACK else None,
             pack_other=_bytes(survivors) - stretch.packed_bytes if way is Way.PACK else 0,
+            hazard_bytes=stretch.hazard_bytes,
             pack_elements=sum(x.nbytes // x.itemsize for x in floats),
             pack_work=max(*forward, pack_work, stretch.head_bytes or unseen),
             pack_seconds=_PASSES_OF_PACKING * plain / hardware.bandwidth

@@ -45,6 +45,16 @@ class Option(NamedTuple):
 Choices = Sequence[Sequence[Option]]  # the options of each stretch, in the order of the forward
 
 
+def nearest(options: Sequence[Option], ran: Option) -> Option:
+    """To the way in which a stretch has run."""
+
+    def distance(option: Option) -> tuple[int, ...]:
+        way = (ran.way, Way.RECOMPUTE, Way.PACK, option.way).index(option.way)
+        return way, abs(option.thrift - ran.thrift), option.offloads != ran.offloads
+
+    return min(options, key=distance)
+
+
 def peaks_of(plan: Sequence[Option]) -> list[int]:
     """While each stretch runs."""
     peaks, held, output = [], 0, 0

@@ -45,6 +45,7 @@ class Stretch:
     packed: dict[str, Size] = field(default_factory=dict)
     packed_bytes: int = 0  # on the device
     plain_bytes: int = 0  # that the rules have replaced
+    hazard_bytes: int = 0  # that they have held for the sake of extreme values
     may_offload: bool = False
     row_wise: list[range] = field(default_factory=list)  # the kernels of what can be sliced
     saved: set[Buffer] = field(default_factory=set)  # as a recording has seen

@@ -310,6 +310,7 @@ class Runner(TorchFunctionMode):
             if rule.careful is None:
                 setting = replace(rule.setting, is_careful=True)
                 rule.careful = self._new_rule(*call, tensors, setting, None)
+            step.hazard_bytes += _held_for_care(rule, rule.careful, tensors)
             if rule.careful.operator is not None:
                 executor.cursor.start()
                 return self._planned(rule.careful, scope, tensors, call, out)
@@ -500,6 +501,13 @@ def _plain(aliases: Aliases, x: Tensor) -> Tensor:
 
 def _in_forward() -> nn.Module | None:
     return next(forward_modules(), None)
+
+
+def _held_for_care(rule: Rule, careful: Rule, tensors: Sequence[Tensor]) -> int:
+    """At most. PyTorch keeps the operands and the result; a clamped input is packed as before."""
+    if careful.operator is None:
+        return tensors[0].nbytes + sum(x.nbytes for x in tensors)
+    return 0 if rule.hazard is has_outliers else tensors[0].numel()
 
 
 def _is_at_risk(rule: Rule, recorded: Recorded, views: Views) -> bool:

@@ -114,6 +114,7 @@ class Step:
         self._levels: dict[str, Tensor] = {}
         self.occurrences: dict[str, int] = {}
         self.hazards = 0  # that it has met
+        self.hazard_bytes = 0  # held for their sake, since a peak budget last looked
         self.at_close: list[Callable[[], None]] = []
         self.on_codes: Callable[[Codes, Packing], None] | None = None
         self._number: int | None = None  # among the steps that have packed something

@@ -6,7 +6,7 @@ import math
 import os
 import warnings
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -18,7 +18,7 @@ from actnn.codec.columns import spent_bits
 from actnn.codec.format import EXACT
 from actnn.plan import peak
 from actnn.plan.footprints import Footprint
-from actnn.plan.peak import Option
+from actnn.plan.peak import Option, nearest
 from actnn.run.controller import Controller
 from actnn.run.peak.blocks import blocks_in
 from actnn.run.peak.forecasts import Forecasts, Profile
@@ -125,19 +125,27 @@ class PeakBudget:
 
         return [*map(options, footprints)]
 
-    def plan_for(self, profile: Profile, controller: Controller) -> Plan | None:
-        """None until a backward has shown how many passes come before one."""
+    def plan_for(
+        self, profile: Profile, controller: Controller, ran: Mapping[str, Option] | None = None
+    ) -> Plan | None:
+        """None until a backward has shown how many passes come before one.
+
+        `ran` has the ways of the stretches that are over, if the pass is under way.
+        """
         if (later := self.forecasts.after(len(self.waiting()), profile)) is None:
             return None
         if controller.widths != self._planned_for or len(self._plans) > _MOST_PLANS:
             self._plans, self._planned_for = {}, dict(controller.widths)
-        if (key := (self.room(), profile, *later)) not in self._plans:
+        if (key := (self.room(), bool(ran), profile, *later)) not in self._plans:
             footprints = [x for each in (profile, *later) for x in each.footprints]
-            choices = self._choices(footprints, controller)
+            choices = [*self._choices(footprints, controller)]
+            for nth, each in enumerate(profile.footprints):
+                if ran and each.name in ran:
+                    choices[nth] = [nearest(choices[nth], ran[each.name])]
             if (chosen := peak.quickest(choices, self.room())) is None:
                 least = peak.least_peak(choices)
                 chosen = peak.quickest(choices, least)
-                if not self.waiting() and self._is_over(least):
+                if not (ran or self.waiting()) and self._is_over(least):
                     self.warn("size", f"{self._problem(least)}. Training goes on at that peak.")
             assert chosen is not None
             self._plans[key] = self.described(profile, chosen[: len(profile.footprints)])

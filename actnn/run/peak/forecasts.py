@@ -58,6 +58,15 @@ class Forecasts:
         if profile in self.profiles:
             self.profiles.remove(profile)
 
+    def allow_for(self, profile: Profile, stretch: str, hazard_bytes: int) -> Profile:
+        """One that takes the profile's place."""
+        footprints = [
+            x.allowing_for(hazard_bytes) if x.name == stretch else x for x in profile.footprints
+        ]
+        self.forget(profile)
+        self.profiles.append(Profile(profile.signature, footprints, profile.is_final))
+        return self.profiles[-1]
+
     def after(self, passes: int, present: Profile) -> Sequence[Profile] | None:
         """The largest that may follow so many passes and this one. None before any backward."""
         if not self.rounds:

@@ -6,7 +6,6 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
-from functools import partial
 from typing import Any, Protocol
 
 import torch
@@ -17,7 +16,7 @@ from actnn._torch.checkpoints import must_stand_down
 from actnn._torch.dispatch import torch_functions_off
 from actnn.plan.footprints import completed, refined
 from actnn.plan.liveness import Liveness
-from actnn.plan.peak import Option, Thrift, Way
+from actnn.plan.peak import Option, Thrift, Way, nearest
 from actnn.plan.trace import Stretch
 from actnn.run import scopes
 from actnn.run.controller import Controller
@@ -148,6 +147,19 @@ class Pass:
 
     # ---- Stretches
 
+    def _allow_for_hazards(self) -> None:
+        """Extreme values come at any step, and the rules then hold more than was planned."""
+        nbytes, self._step.hazard_bytes = self._step.hazard_bytes, 0
+        if not nbytes:
+            return
+        if self._tracer:
+            self._tracer.trace.stretches[-1].hazard_bytes = nbytes
+        known = self._profile and self._profile.by_name.get(self._stretch)
+        if self._profile and known and nbytes > known.hazard_bytes:
+            self._profile = self.budget.forecasts.allow_for(self._profile, self._stretch, nbytes)
+            if self._plan:
+                self._plan = self.budget.plan_for(self._profile, self._controller, self._ways)
+
     def _begin(self, stretch: Stretch) -> None:
         stretch.may_offload = self._step.form.offload and self._device.type != "cpu"
         thriftiest = Option(stretch.way, 0, 0, 0, 0, Thrift.SLICED, stretch.may_offload)
@@ -197,6 +209,7 @@ class Pass:
     ) -> Any:
         name, is_exact = place.name, bool(place.pattern)
         key = _next_key(self._calls, name)
+        self._allow_for_hazards()
         with torch_functions_off():
             inputs = inputs_in(*call)
             stretch = Stretch(key, 0, self._way_of(key, module, largest_bytes(inputs)))
@@ -229,6 +242,7 @@ class Pass:
             if tracer and self._chooser:
                 self._chooser.note_block(stretch, tracer.allocated - allocated)
                 self._check_memory(tracer.allocated - allocated)
+            self._allow_for_hazards()
             self._begin_gap(f"after {key}", inputs_in([output], {}))
         return output
 
@@ -317,6 +331,7 @@ class Pass:
 
     def finish(self, output: Any) -> None:
         """After the scope, which holds a few tensors until it closes."""
+        self._allow_for_hazards()
         budget, profile, controller = self.budget, self._profile, self._controller
         with torch_functions_off():
             results = [x for x in tensors_of([output]) if x.requires_grad]
@@ -356,13 +371,9 @@ class Pass:
         return profile
 
     def _as_run(self, profile: Profile) -> Plan:
-        def distance(option: Option, ran: Option) -> tuple[int, ...]:
-            nearest = (ran.way, Way.RECOMPUTE, Way.PACK, option.way).index(option.way)
-            return nearest, abs(option.thrift - ran.thrift), option.offloads != ran.offloads
-
         packed, widths = Option(Way.PACK, 0, 0, 0), self._controller.planned
         chosen = [
-            min(each.options(widths), key=partial(distance, ran=self._ways.get(each.name, packed)))
+            nearest(each.options(widths), self._ways.get(each.name, packed))
             for each in profile.footprints
         ]
         return self.budget.described(profile, chosen)
