@@ -56,6 +56,8 @@ def word_problems(device: torch.device) -> Lesson:
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     tokenizer = AutoTokenizer.from_pretrained(name, padding_side="left")
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16)
+    # Given a slice of the tokens, a CPU would copy the head's weight for each item of the batch.
+    model.lm_head.register_forward_pre_hook(lambda _, args: (args[0].contiguous(),))
     model = get_peft_model(model, LoraConfig(r=16, lora_alpha=32, target_modules="all-linear"))
     questions, answers = zip(*_word_problems(2300), strict=True)
     asked, told = (
