@@ -163,6 +163,24 @@ def test_noise_stays_bounded_when_blocks_are_replayed_from_packed_inputs():
     assert 1e-4 < true_noise(model, plain, size=32, count=4)[0] < 0.015
 
 
+class Nudge(nn.Sequential):
+    def forward(self, x):
+        return x + 0.1 * super().forward(x)
+
+
+def test_the_noise_is_measured_as_well_as_with_no_budget():
+    """What a layer makes of the next norm's error, only a trial with room can tell."""
+    blocks = (Nudge(nn.Conv2d(16, 16, 1), nn.BatchNorm2d(16), nn.ReLU()) for _ in range(30))
+    plain, noises = nn.Sequential(nn.Conv2d(3, 16, 1), nn.BatchNorm2d(16), *blocks), []
+    for options in ({}, {"peak_budget": "25MiB"}):
+        model = actnn.compress(copy.deepcopy(plain), bits=4, adaptive=False, **options)
+        torch.manual_seed(0)
+        for _ in range(5):
+            model(30 + torch.randn(16, 3, 32, 32)).square().mean().backward()
+        noises.append(actnn.report(model).noise)
+    assert 2 / 3 < noises[1] / noises[0] < 3 / 2
+
+
 def test_it_holds_when_the_length_jumps_and_over_two_passes():
     plain = deep()
     limit = 2 * memory(with_checkpoints(plain), BATCH(0)).peak

@@ -120,7 +120,7 @@ def _probed(probe: Probe, node: Any, grad: Tensor, saved: Reading) -> Gradients:
     probe.watch(node)
     if probe.measures_noise:
         try:
-            trials = Trials(probe, node, backward, step.room_for_trials())
+            trials = Trials(probe, node, backward, step.room_for_trials(node))
             found = iter(trials.run(grad, saved.holdings.entries()))
             return [next(found) if has else None for has in has_edge]
         except torch.OutOfMemoryError:

@@ -13,6 +13,7 @@ from torch.autograd.graph import Node
 
 from actnn._torch.autograd import (
     backward_pass_id,
+    node_number,
     retains_graph,
     running_node,
     top_saved_tensor_hooks,
@@ -132,7 +133,8 @@ class Step:
         self._small_before = self.usage.small_results
         self.is_rehearsal = controller.is_rehearsal
         self._has_opaque_readers = False
-        self.trial_room: float | None = None  # under a peak budget, for them and all that is packed
+        # Under a peak budget: the first node of each stretch, and the bytes that its plan leaves.
+        self.spare_bytes: list[tuple[int, float]] | None = None
 
     @property
     def visits(self) -> int:
@@ -328,13 +330,15 @@ class Step:
             self.unprobed_pass = task
         return probe if probe is not None and probe.is_open else None
 
-    def room_for_trials(self) -> float:
+    def room_for_trials(self, node: Node) -> float:
         """What backward has freed so far, and a fifth of what the step's peak is at least."""
+        if self.spare_bytes is not None:
+            number = node_number(node)
+            spare = (nbytes for first, nbytes in self.spare_bytes[::-1] if first <= number)
+            return next(spare, 0.0) / 3  # a trial may hold several
         usage, self._trials = self.usage, self._trials + 1
         if self._trials % (1 + len(usage.own) // _COUNTS_IN_A_PASS) == 0:
             usage.meter.count()
-        if self.trial_room is not None:
-            return (self.trial_room - usage.meter.most) / 3  # a trial may hold several
         return usage.peak - usage.meter.most + (usage.peak + 3 * self._largest) / 5
 
     @functools.cached_property

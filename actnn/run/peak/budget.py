@@ -50,6 +50,7 @@ def _automatic_limit(model: nn.Module, device: torch.device) -> int:
 
 class Plan(NamedTuple):
     options: dict[str, Option]  # by the name of the stretch
+    peaks: dict[str, int]  # likewise, above what earlier passes hold
     peak: int
     peak_at: str
     held: int
@@ -170,7 +171,8 @@ class PeakBudget:
         held = peak.peaks_of([*chosen, Option(peak.Way.PACK, 0, 0, 0)])[-1]
         before = sum(each.held for each in self.waiting())
         at = names[peaks.index(max(peaks))] if names else ""
-        return Plan(dict(zip(names, chosen, strict=True)), before + max(peaks), at, held)
+        options = dict(zip(names, chosen, strict=True))
+        return Plan(options, dict(zip(names, peaks, strict=False)), before + max(peaks), at, held)
 
     def check(self, profile: Profile, controller: Controller, may_raise: bool) -> None:
         """Of a pass that has just been traced."""

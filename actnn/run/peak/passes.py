@@ -72,6 +72,7 @@ class Pass:
         self.budget, self._controller, self._runner = budget, controller, runner
         self._step: Step = runner.scopes[-1].step
         self._ways: dict[str, Option] = {}  # as they have run, with no figures
+        self._first_nodes: dict[str, int] = {}
         self._slicer: Slicer | None = None
         self._calls: Counter[str] = Counter()
         self._compiled: set[str] = set()  # stretches whose bytes a graph counts itself
@@ -122,15 +123,7 @@ class Pass:
         self._was_planned = self._plan is not None
         if self._plan is None:
             self._go_on_unplanned()
-        self._step.trial_room = self._trial_room()
-
-    def _trial_room(self) -> float:
-        """Beside what is held. Without a plan it is not known."""
-        if self._plan is None:
-            return 0.0
-        packed = (x.peak - x.held for x in self._plan.options.values() if x.way is Way.PACK)
-        others = sum(x.held for x in self._plan.options.values() if x.way is not Way.PACK)
-        return max(0.0, self._room - others - max(packed, default=0))
+        self._step.spare_bytes = []  # until the pass is over
 
     def _go_on_unplanned(self) -> None:
         weights = initialized(self._model.parameters())
@@ -166,6 +159,7 @@ class Pass:
         option = self._plan.options.get(stretch.name, thriftiest) if self._plan else thriftiest
         self._ways[stretch.name], self._stretch = option._replace(way=stretch.way), stretch.name
         self._step.offloads = option.offloads
+        self._first_nodes[stretch.name] = next_node_number()
         if self._tracer:
             self._tracer.begin(stretch)
             self._firsts.append((stretch, len(self._step.entries), len(self._step.usage.rows)))
@@ -346,6 +340,11 @@ class Pass:
             plan = self._plan if self._plan and not self._tracer else self._as_run(profile)
             waiting = budget.waiting_of(profile, plan, controller)
             self._report(profile, plan, waiting)
+            self._step.spare_bytes = [
+                (first, self._room - plan.peaks[name])
+                for name, first in self._first_nodes.items()
+                if name in plan.peaks
+            ]
             budget.await_backward(results, waiting)
 
     def _traced(self, tracer: Tracer, results: Sequence[Tensor]) -> Profile:
