@@ -96,6 +96,7 @@ def test_every_step_fits_and_is_predicted(share, options):
     assert re.search(r"Peak: about .* MiB, at .*blocks\.\d", str(actnn.report(model)))
 
 
+@pytest.mark.cpu
 def test_the_batch_counts():
     blocks = (nn.Sequential(nn.Linear(64, 256), nn.GELU(), nn.Linear(256, 64)) for _ in range(8))
     model, limit = nn.Sequential(nn.Linear(1024, 64), *blocks), 14 * 2**20
@@ -111,6 +112,7 @@ def test_the_batch_counts():
     assert actnn.report(model).step_peak == pytest.approx(peaks[-1], rel=0.05)
 
 
+@pytest.mark.cpu
 @pytest.mark.filterwarnings("ignore:a step has needed", "ignore:at bits=4")
 def test_it_holds_when_attention_becomes_too_peaked_to_pack():
     blocks = [nn.TransformerEncoderLayer(64, 2, 256, 0.0, batch_first=True) for _ in range(12)]
@@ -168,6 +170,7 @@ class Nudge(nn.Sequential):
         return x + 0.1 * super().forward(x)
 
 
+@pytest.mark.cpu
 def test_the_noise_is_measured_as_well_as_with_no_budget():
     """What a layer makes of the next norm's error, only a trial with room can tell."""
     blocks = (Nudge(nn.Conv2d(16, 16, 1), nn.BatchNorm2d(16), nn.ReLU()) for _ in range(30))
