@@ -174,6 +174,14 @@ def test_attention_with_dropout_is_packed_and_draws_the_same_again():
     assert compressor.report().bytes_after < q.nbytes
 
 
+def test_peaked_attention_compiles_with_dynamic_shapes():
+    model = nn.Sequential(nn.TransformerEncoderLayer(32, 2, 64, 0.0, batch_first=True))
+    compiled = torch.compile(actnn.compress(model, **FIXED), backend="aot_eager", dynamic=True)
+    for number in range(7):
+        compiled(10 * torch.randn(8 + number % 2, 32, 32)).square().mean().backward()
+    assert ran_compiled(actnn.compressor_of(model))
+
+
 def test_a_hazard_that_an_uncompiled_step_has_met_is_compiled_in():
     x, compressor = activation(256, 64), actnn.Compressor(**FIXED)
     spike = torch.ones(256, 64).index_fill_(0, torch.tensor([7]), 1e8)

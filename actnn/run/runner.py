@@ -506,7 +506,8 @@ def _in_forward() -> nn.Module | None:
 def _held_for_care(rule: Rule, careful: Rule, tensors: Sequence[Tensor]) -> int:
     """At most. PyTorch keeps the operands and the result; a clamped input is packed as before."""
     if careful.operator is None:
-        return tensors[0].nbytes + sum(x.nbytes for x in tensors)
+        # `nbytes` raises on the symbolic sizes of a compiler's trace.
+        return sum(x.numel() * x.itemsize for x in (tensors[0], *tensors))
     return 0 if rule.hazard is has_outliers else tensors[0].numel()
 
 
