@@ -114,18 +114,19 @@ def _with_slices(own: Footprint, model: Footprint) -> Footprint:
     return replace(own, replays=[*own.replays, Replaying(peak, sliced.seconds)])
 
 
+def _packing_like(
+    own: Footprint, model: Footprint, packed: dict[str, Size] | None, work: int
+) -> Footprint:
+    other, hazard_bytes = model.pack_other, model.hazard_bytes
+    return replace(own, packed=packed, pack_other=other, hazard_bytes=hazard_bytes, pack_work=work)
+
+
 def refined(new: Footprint, old: Footprint | None) -> Footprint:
     """A trace tells best of the way in which it ran."""
     if old is None:
         return new
     packed, other = (new, old) if new.packed is not None else (old, new)
-    return replace(
-        _with_slices(other, packed),
-        packed=packed.packed,
-        pack_other=packed.pack_other,
-        hazard_bytes=packed.hazard_bytes,
-        pack_work=packed.pack_work,
-    )
+    return _packing_like(_with_slices(other, packed), packed, packed.packed, packed.pack_work)
 
 
 def completed(footprints: Sequence[Footprint]) -> list[Footprint]:
@@ -140,7 +141,6 @@ def completed(footprints: Sequence[Footprint]) -> list[Footprint]:
             packed = {new + key.removeprefix(old): size for key, size in model.packed.items()}
             # The first block's input is often one that the model holds on to in any case.
             work = max(each.pack_work, model.pack_work + each.input_bytes)
-            each = replace(each, packed=packed, pack_other=model.pack_other, pack_work=work)
-            each = replace(each, hazard_bytes=model.hazard_bytes)
+            each = _packing_like(each, model, packed, work)
         found.append(each)
     return found

@@ -334,7 +334,7 @@ class Step:
         """What backward has freed so far, and a fifth of what the step's peak is at least."""
         if self.spare_bytes is not None:
             number = node_number(node)
-            spare = (nbytes for first, nbytes in self.spare_bytes[::-1] if first <= number)
+            spare = (nbytes for first, nbytes in reversed(self.spare_bytes) if first <= number)
             return next(spare, 0.0) / 3  # a trial may hold several
         usage, self._trials = self.usage, self._trials + 1
         if self._trials % (1 + len(usage.own) // _COUNTS_IN_A_PASS) == 0:

@@ -18,7 +18,7 @@ from actnn.codec.columns import spent_bits
 from actnn.codec.format import EXACT
 from actnn.plan import peak
 from actnn.plan.footprints import Footprint
-from actnn.plan.peak import Option, nearest
+from actnn.plan.peak import Option
 from actnn.run.controller import Controller
 from actnn.run.peak.blocks import blocks_in
 from actnn.run.peak.forecasts import Forecasts, Profile
@@ -142,7 +142,7 @@ class PeakBudget:
             choices = [*self._choices(footprints, controller)]
             for nth, each in enumerate(profile.footprints):
                 if ran and each.name in ran:
-                    choices[nth] = [nearest(choices[nth], ran[each.name])]
+                    choices[nth] = [peak.nearest(choices[nth], ran[each.name])]
             if (chosen := peak.quickest(choices, self.room())) is None:
                 least = peak.least_peak(choices)
                 chosen = peak.quickest(choices, least)
