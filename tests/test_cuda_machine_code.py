@@ -1,5 +1,6 @@
 """What NVRTC makes of the kernels. Needs no GPU."""
 
+import os
 import re
 
 import pytest
@@ -68,6 +69,28 @@ def test_every_gpu_that_torch_supports_gets_code():
         assert nvrtc.compiled(SMALL_KERNEL.format(2), target)[0]
     with pytest.raises(loader.UnavailableError, match="sm_20"):
         nvrtc.target_for(20)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "target"),
+    [(103, "sm_100"), (101, "sm_101"), (110, "compute_100"), (121, "sm_120"), (88, "compute_86")],
+)
+def test_a_tegra_target_must_match_exactly(architecture, target, monkeypatch):
+    of_cuda_12_8 = [70, 72, 75, 80, 86, 87, 89, 90, 100, 101, 120]
+    monkeypatch.setattr(nvrtc, "_architectures", lambda: of_cuda_12_8)
+    assert nvrtc.target_for(architecture) == target
+
+
+@pytest.mark.parametrize(("umask", "mode"), [(0o022, 0o644), (0o077, 0o600)])
+def test_cache_files_have_the_mode_that_the_umask_allows(umask, mode, tmp_path, monkeypatch):
+    monkeypatch.setenv("ACTNN_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(nvrtc, "compiled", lambda *_: (b"image", ""))
+    previous = os.umask(umask)
+    try:
+        nvrtc.image_of("source", "sm_80")
+    finally:
+        os.umask(previous)
+    assert [path.stat().st_mode & 0o777 for path in tmp_path.iterdir()] == [mode]
 
 
 def test_the_cache_serves_whole_files_only(tmp_path, monkeypatch):

@@ -6,7 +6,7 @@ import ctypes
 import functools
 import hashlib
 import os
-import tempfile
+import uuid
 from collections.abc import Sequence
 from contextlib import suppress
 from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
@@ -20,6 +20,8 @@ from actnn.cpp_extension.loader import UnavailableError
 # A fused multiply-add rounds differently, and the back ends must give the same codes.
 _OPTIONS = "--std=c++17", "--fmad=false", "--device-as-default-execution-space"
 _DIGEST_BYTES = 32
+# Machine code is not compatible between these chips (Jetson, Drive) and their desktop neighbours.
+_TEGRA = frozenset({53, 62, 72, 87, 88, 101, 110})
 
 
 @functools.cache
@@ -45,14 +47,21 @@ def version() -> str:
     return f"{major.value}.{minor.value}"
 
 
-def target_for(architecture: int) -> str:
-    """Machine code, which any driver of torch's takes; for a newer GPU, PTX for its driver."""
+def _architectures() -> list[int]:
     count = c_int()
     _library().nvrtcGetNumSupportedArchs(byref(count))
     _library().nvrtcGetSupportedArchs(known := (c_int * count.value)())
-    if not (older := [each for each in known if each <= architecture]):
+    return list(known)
+
+
+def target_for(architecture: int) -> str:
+    """Return a target for machine code that runs on this GPU, or else for PTX for its driver."""
+    if architecture in (known := _architectures()):
+        return f"sm_{architecture}"
+    if not (older := [each for each in known if each < architecture and each not in _TEGRA]):
         raise UnavailableError(f"NVRTC {version()} does not compile for sm_{architecture}")
-    return f"{'sm' if max(older) // 10 == architecture // 10 else 'compute'}_{max(older)}"
+    is_compatible = max(older) // 10 == architecture // 10 and architecture not in _TEGRA
+    return f"{'sm' if is_compatible else 'compute'}_{max(older)}"
 
 
 def _output(program: c_void_p, kind: str) -> bytes:
@@ -102,7 +111,8 @@ def image_of(source: str, target: str) -> bytes:
     with suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
         # The ranks of a job compile at once, and none must see another's file half written.
-        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
-            file.write(hashlib.sha256(image).digest() + image)
-        os.replace(file.name, path)
+        # Unlike a file from `tempfile`, this one gets the mode that the umask allows.
+        draft = path.with_suffix(f".{uuid.uuid4().hex}")
+        draft.write_bytes(hashlib.sha256(image).digest() + image)
+        draft.replace(path)
     return image
