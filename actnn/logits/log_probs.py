@@ -1,0 +1,194 @@
+"""The tuned path: the log-probabilities of chosen classes, and their gradient.
+
+A softmax needs whole rows, but slices of tokens make a head's backward read and write the weight's
+whole gradient once for each slice: for 128,000 classes by 2,048 inputs, 2 GB against 0.07 GB of
+logits. With two statistics of each row from the forward pass, the gradient can be computed for a
+slice of the classes instead, which writes its part of the weight's gradient once.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+from actnn._torch.subclasses import functions_off, is_plain, never_compiled
+from actnn.logits.formulas import Formula, Rowwise, Tile, as_index
+from actnn.logits.host import Host
+from actnn.logits.layout import Frame
+from actnn.logits.sweeps import Sweep, computing
+from actnn.logits.tensor import LazyLogits, formula_of, materialize
+
+# What `SoftmaxGradient` takes for each element beyond the logits, by the size of their type.
+BACKWARD_BYTES = {2: 10, 4: 4}
+
+
+def wide(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)
+
+
+def statistics(logits: Formula, host: Host) -> tuple[Tensor, Tensor]:
+    """Return each row's largest logit, and the sum of exp(logit - largest), as columns."""
+    logits = logits.narrowest()
+    if logits.statistics is None:
+        dtype, found = wide(logits.dtype), dict[int, list[tuple[Tensor, Tensor]]]()
+        scratch = dtype.itemsize * (1 if logits.dtype is dtype else 2)
+        for rows, tile in Sweep(logits, host, scratch).tiles():
+            x = tile.of(logits)
+            largest, where = x.max(1, keepdim=True)
+            # One fused kernel gives 1 / sum as the largest probability; three would give the sum.
+            likeliest = x.softmax(1, dtype=dtype).gather(1, where)
+            found.setdefault(rows.start, []).append((largest, likeliest))
+            del x
+        largests, likeliests = (
+            torch.cat([torch.cat([pair[nth] for pair in band], 1) for band in found.values()])
+            for nth in (0, 1)
+        )
+        largest = largests.amax(1, keepdim=True).to(dtype)
+        totals = ((largests - largest).exp() / likeliests).masked_fill(largests == -math.inf, 0)
+        logits.statistics = largest, totals.sum(1, keepdim=True)
+    return logits.statistics
+
+
+def _locate(tile: Tile, height: int, rows: Tensor, columns: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the row and column in `tile` of each point, and whether the point is really there.
+
+    Those outside are moved to the edge, since leaving them out would wait for the device.
+    """
+    columns = columns - tile.columns.start
+    column = columns.clamp(0, tile.shape[1] - 1)
+    if len(tile.rows) == height:
+        return rows, column, column == columns
+    index = as_index(tile.rows, rows.device)
+    if isinstance(index, slice):
+        index = torch.arange(index.start, index.stop, device=rows.device)
+    row = torch.searchsorted(index, rows).clamp_(max=len(index) - 1)
+    return row, column, (column == columns).logical_and_(index[row] == rows)
+
+
+def pick(formula: Formula, rows: Tensor, columns: Tensor, host: Host) -> Tensor:
+    """Return the elements of `formula` at these points."""
+    for each in formula.walk():
+        each.check()
+    if (found := formula.pick(rows, columns)) is None:
+        found = rows.new_zeros(rows.shape, dtype=formula.dtype)
+        for _, tile in Sweep(formula, host).tiles():
+            row, column, is_inside = _locate(tile, formula.height, rows, columns)
+            found = tile.of(formula)[row, column].where(is_inside, found)
+    return found
+
+
+def log_probs(logits: Formula, rows: Tensor, columns: Tensor, host: Host) -> Tensor:
+    largest, total = statistics(logits, host)
+    return pick(logits.narrowest(), rows, columns, host) - largest[rows, 0] - total.log()[rows, 0]
+
+
+class LogSoftmax(Rowwise):
+    def __init__(self, source: Formula, dtype: torch.dtype, host: Host) -> None:
+        super().__init__(lambda x: x.log_softmax(1, dtype=dtype), [source], source.width, dtype)
+        self._host = host
+
+    def pick(self, rows: Tensor, columns: Tensor) -> Tensor | None:
+        return log_probs(self.sources[0], rows, columns, self._host).to(self.dtype)
+
+
+class Points(Formula):
+    """Zero but at some points, which add up where they repeat: the gradient of `pick`."""
+
+    def __init__(
+        self, shape: tuple[int, int], dtype: torch.dtype, points: tuple[Tensor, Tensor, Tensor]
+    ) -> None:
+        super().__init__(shape, dtype, points[0].device)
+        self.rows, self.columns, self.values = points
+
+    def compute(self, tile: Tile) -> Tensor:
+        row, column, is_inside = _locate(tile, self.height, self.rows, self.columns)
+        out = self.values.new_zeros(tile.shape, dtype=self.dtype)
+        values = self.values.where(is_inside, 0).to(self.dtype)
+        out.view(-1).scatter_add_(0, column.add(row, alpha=tile.shape[1]), values)
+        return out
+
+    def row_sums(self) -> Tensor:
+        return self.values.new_zeros(self.height).index_add_(0, self.rows, self.values)[:, None]
+
+
+class SoftmaxGradient(Formula):
+    """`points - softmax(logits) * sums`, for logits whose statistics are known."""
+
+    makes_new_memory = True
+
+    def __init__(
+        self, logits: Formula, sums: Tensor, points: Points | None, dtype: torch.dtype
+    ) -> None:
+        logits = logits.narrowest()
+        super().__init__(logits.shape, dtype, logits.device, [logits])
+        assert logits.statistics is not None
+        self._largest, self._factor = logits.statistics[0], -sums / logits.statistics[1]
+        self._sums, self._points = sums, points
+        self.scratch = 0 if logits.dtype is dtype is wide(dtype) else 8
+
+    def cast(self, dtype: torch.dtype) -> Formula:
+        if dtype is not self.sources[0].dtype or self.dtype is not wide(dtype):
+            return super().cast(dtype)
+        return SoftmaxGradient(self.sources[0], self._sums, self._points, dtype)
+
+    def compute(self, tile: Tile) -> Tensor:
+        rows = as_index(tile.rows, self.device)
+        factor = self._factor[rows]
+        x = (tile.of(self.sources[0]) - self._largest[rows]).contiguous()
+        if self._points is not None:
+            points = self._points
+            row, column, is_inside = _locate(tile, self.height, points.rows, points.columns)
+            places = column.add(row, alpha=tile.shape[1])
+            at_points = x.view(-1)[places].exp_().mul_(factor[row, 0])
+        if self.dtype is torch.bfloat16:  # it has float32's range, so it can be rounded early
+            out = torch.exp(x, out=torch.empty_like(x, dtype=self.dtype)).mul_(factor)
+        else:
+            out = x.exp_().mul_(factor).to(self.dtype)
+        if self._points is not None:
+            # A label's term nearly cancels a confident prediction, so they are added in float32.
+            flat = x.view(-1).scatter_(0, places, at_points)
+            flat.scatter_add_(0, places, points.values.where(is_inside, 0))
+            if out is not x:
+                out.view(-1).scatter_(0, places, flat[places].to(self.dtype))
+        return out
+
+
+class Pick(torch.autograd.Function):
+    """Elements of lazy `x`, or of its log-softmax, at points of its matrix in `frame`.
+
+    It saves `x`, which must be a private copy that lies in memory as `frame` says.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: LazyLogits, frame: Frame, rows: Tensor, columns: Tensor, normalizes: bool
+    ) -> Tensor:
+        ctx.frame, ctx.host, ctx.dtype = frame, x.memory.host, x.dtype
+        ctx.save_for_backward(rows, columns, x if normalizes else None)
+        with computing(x.device):
+            read = log_probs if normalizes else pick
+            return read(cast(Formula, x.memory.content), rows, columns, ctx.host)
+
+    @staticmethod
+    @never_compiled
+    def backward(ctx: Any, grad: Any) -> tuple[Tensor | None, ...]:
+        (rows, columns, x), frame = ctx.saved_tensors, ctx.frame
+        with functions_off():
+            if torch.is_grad_enabled() or not is_plain(grad):  # for a second derivative, or vmap
+                whole = grad.new_zeros(frame.matrix).index_put((rows, columns), grad, True)
+                out = frame.unflatten(whole)
+                if x is not None:
+                    softmax = materialize(x, "create_graph").softmax(frame.axis, dtype=out.dtype)
+                    out = out - softmax * out.sum(frame.axis, keepdim=True)
+                return out, None, None, None, None
+            values = grad.to(wide(ctx.dtype), copy=True)
+            formula: Formula = (points := Points(frame.matrix, ctx.dtype, (rows, columns, values)))
+            if x is not None:
+                logits = cast(Formula, formula_of(x, frame))
+                with computing(x.device):
+                    statistics(logits, ctx.host)  # known, unless a saved-tensor hook replaced `x`
+                formula = SoftmaxGradient(logits, points.row_sums(), points, ctx.dtype)
+            return LazyLogits.of(formula, frame, ctx.host), None, None, None, None
