@@ -1,30 +1,69 @@
 """Losses and other readers of lazy logits, each beside plain PyTorch."""
 
 import copy
-import gc
 import io
+import pickle
 import weakref
 from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
-from checking import decibels, same_bits
-from measuring import step_memory
+from measuring import bytes_left_by, step_memory
 from torch import nn
 from torch.distributions import Categorical
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
-import actnn
-from actnn.plan import hardware, heads
+from actnn.logits import READERS, HeadFinder, LazyLogits, materialize, widest_hidden_layer
+from actnn.plan.hardware import hardware_for
 
 BATCH, LENGTH, DEPTH, CLASSES = 3, 70, 32, 1000
-WHOLE = "computed the logits whole"
+
+
+class Scope(TorchFunctionMode):
+    """The least that a compressor does for lazy logits."""
+
+    def __init__(self, model, room):
+        self.finder, self.room = HeadFinder(widest_hidden_layer(model)), room
+        self.heads, self.whole = [], []
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        kwargs, is_reader = kwargs or {}, func in READERS and LazyLogits not in types
+        out = self.finder.defer(func, args, kwargs, self) if is_reader else None
+        return func(*args, **kwargs) if out is None else out
+
+    def hardware(self, device):
+        return hardware_for(device)
+
+    def slice_bytes(self):
+        return self.room
+
+    def note_head(self, *figures):
+        self.heads.append(figures)
+
+    def note_whole(self, operator, nbytes):
+        self.whole.append(operator)
+
+
+def lazy(plain, room=None):
+    """Return a copy of the model with lazy logits, and the record of what its host was told."""
+    model = copy.deepcopy(plain)
+    scope, forward = Scope(model, room), type(model).forward
+    reference = weakref.ref(model)
+
+    def scoped(*args, **kwargs):
+        scope.finder.begin_pass()
+        with scope:
+            return forward(reference(), *args, **kwargs)
+
+    model.forward = scoped
+    return model, scope
 
 
 class Model(nn.Module):
-    """Its head is the only layer that keeps anything, so that gradients are exact."""
-
     def __init__(self, after=None, depth=DEPTH, classes=CLASSES, bias=True):
         super().__init__()
         self.hidden = nn.Parameter(3 * torch.randn(BATCH, LENGTH, depth))
@@ -60,18 +99,78 @@ def outcome(model, loss):
     return value.detach(), [p.grad for p in model.parameters() if p.grad is not None]
 
 
-def whole_for(model):
-    return [row["operator"] for row in actnn.report(model).rows if row["reason"] == WHOLE]
+def assert_close(found, expected, tolerance=1e-5):
+    for a, b in zip(found, expected, strict=True):
+        assert (type(a), a.shape, a.dtype) == (torch.Tensor, b.shape, b.dtype)
+        assert (a.double() - b.double()).norm() <= tolerance * b.double().norm()
 
 
-def compare(model, loss=lambda model: model(), floor=100, **options):
-    ours = actnn.compress(copy.deepcopy(model), lazy_logits=True, **options)
+def compare(model, loss=lambda model: model(), tolerance=1e-5, room=None):
+    """Check the value and the gradients, and return the operators that made the logits whole."""
+    ours, scope = lazy(model, room)
     (value, gradients), (exact_value, exact) = outcome(ours, loss), outcome(model, loss)
-    assert (value.shape, value.dtype) == (exact_value.shape, exact_value.dtype)
-    for found, expected in zip([value, *gradients], [exact_value, *exact], strict=True):
-        assert decibels(found, expected) > floor
-    assert any(row["shape"][-1] == len(model.head.weight) for row in actnn.report(ours).rows)
-    return ours
+    assert scope.heads
+    whole = [*scope.whole]
+    assert_close([materialize(value), *gradients], [exact_value, *exact], tolerance)
+    return whole
+
+
+def teacher():
+    return torch.arange(BATCH * LENGTH * CLASSES).view(BATCH, LENGTH, -1).sin().mul(3)
+
+
+def jensen_shannon(z, _):
+    ours, theirs = z.log_softmax(-1), teacher().log_softmax(-1)
+    mixture = torch.logsumexp(torch.stack([ours - 0.7, theirs - 0.7]), 0)
+    kl = partial(F.kl_div, mixture, reduction="none", log_target=True)
+    return (kl(ours) + kl(theirs))[labels() > 0].sum()
+
+
+class PassedOn(torch.autograd.Function):
+    """DistributedDataParallel puts this behind a model's outputs."""
+
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad
+
+
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return -2 * grad
+
+
+def hooked(z, _):
+    view = z[:, :-1]
+    view.register_hook(lambda grad: grad.clamp_(min=-1e-3))
+    return entropy_loss(view * 2, labels()[:, 1:])
+
+
+def without_grad(write):
+    return written(torch.no_grad()(write))
+
+
+def overwritten_operand(z, _):
+    shifted = z * (factor := class_weights())
+    factor.zero_()
+    return entropy_loss(shifted)
+
+
+def written(write):
+    def loss(z, _):
+        view = z.view(-1, CLASSES)
+        write(z, view)
+        return entropy_loss(Reversed.apply(z[:])) + view.square().mean()
+
+    return loss
 
 
 def class_weights():
@@ -146,94 +245,99 @@ LAZY = {
         z + model.by_class + torch.where(labels() > 0, 0, -torch.inf)[..., None]
     )[labels() > 0].logsumexp(-1),
     "topk": lambda z, _: z.topk(5).values + z.max(-1, keepdim=True).values,
+    "kl_div": lambda z, _: F.kl_div(z.log_softmax(-1), teacher().softmax(-1), reduction="batchmean"),
+    "a lazy teacher": lambda z, _: F.kl_div(
+        z[:, 5:].log_softmax(-1), z.detach()[:, :-5].softmax(-1), reduction="sum"
+    ),
+    "Jensen-Shannon": jensen_shannon,
+    "mse_loss": lambda z, _: F.mse_loss(z, teacher()) + F.smooth_l1_loss(teacher(), z),
+    "a dense factor": lambda z, _: (z * teacher().transpose(0, 1).contiguous().transpose(0, 1)).mean(),
+    "soft labels": lambda z, _: F.cross_entropy(
+        z[0], teacher()[0].softmax(-1), class_weights(), label_smoothing=0.1
+    ),
+    "a factor by class": lambda z, model: entropy_loss(z * model.by_class[None]),
+    "a factor by token": lambda z, model: entropy_loss(z * model.hidden[..., :1]),
+    "a factor by sequence": lambda z, model: entropy_loss(z + model.by_class.expand(3, 1, -1) * 2),
+    "an overwritten operand": overwritten_operand,
+    "log-probabilities of a shift": lambda z, _: z.log_softmax(-1)[:, 1:].gather(2, tokens()[:, 1:]),
+    "many classes, some twice": lambda z, _: z.log_softmax(-1)[:, :, torch.tensor([1, 5, 1])],
+    "picked from a softmax": lambda z, _: z.softmax(-1).gather(-1, tokens()),
+    "one class": lambda z, _: z[:, 1:].float().softmax(-1)[..., 3] * 2,
+    "rows at -1e9": lambda z, _: entropy_loss(z - 1e9 * (labels() % 2)[..., None]),
+    "sorted": lambda z, _: z.sort(-1).values.cumsum(-1).std(-1),
+    "in a loop": lambda z, _: torch.cat([row.tanh().std(-1) for row in z]),
+    "concatenated": lambda z, _: torch.cat([z[1], teacher()[0], z[0, 9:] * 2]).logsumexp(-1),
+    "float64": lambda z, _: entropy_loss(z.double()),
+    "a hook": hooked,
+    "a Function": lambda z, _: entropy_loss(Reversed.apply(z)),
+    "passed on": lambda z, _: entropy_loss(PassedOn.apply(z)),
+    "transpose_": lambda z, _: entropy_loss(z.transpose_(0, 1), labels().T) + z[0].sum(),
+    "a view's unsqueeze_": lambda z, _: z[1].unsqueeze_(0).mul_(2).sum(1) + z.mean(),
+    "temperature on a slice": lambda z, _: entropy_loss(z[:, :-1].div_(0.7), labels()[:, 1:]),
+    "write to a view": written(lambda _, view: view[10:].tanh_()),
+    "write to its base": written(lambda z, _: z.mul_(2)),
+    "write to some classes": written(lambda z, _: z[..., 900:].fill_(-3)),
+    "write to a column": written(lambda z, _: z.__setitem__((..., 3), -5.0)),
+    "write by a mask": written(lambda z, _: z.__setitem__(labels() < 0, 0.5)),
+    "write with no history": written(lambda z, _: z.detach()[1].zero_()),
+    "write through data": written(lambda z, _: z.data.clamp_(max=1)),
+    "new data": lambda z, _: setattr(z, "data", z.data / 2) or entropy_loss(z),
+    "write under no_grad": without_grad(lambda z, _: z.masked_fill_(unlikely(), -9)),
+    "ban under no_grad": without_grad(lambda z, _: z.__setitem__((..., [1, 7]), -9)),
 }
 
 
 @pytest.mark.parametrize("name", LAZY)
-def test_losses_run_in_slices(name):
-    assert not whole_for(compare(Model(LAZY[name])))
-    outside = compare(Model(), lambda model: LAZY[name](model(), model))
-    assert not whole_for(outside)
-    assert "Logits: in slices, at head" in str(actnn.report(outside))
+def test_what_treats_tokens_alone_runs_in_slices(name):
+    assert compare(Model(LAZY[name])) == []
 
 
-@pytest.mark.parametrize("name", ["both", "padded rows", "by sequence", "learnt scale and bias"])
-def test_tiles_that_cut_rows_and_classes(name, tiny_slices):
-    assert heads.tile_shape(BATCH * LENGTH, CLASSES, hardware.PRESETS["cpu"]) == (128, 64)
-    assert not whole_for(compare(Model(LAZY[name])))
+@pytest.mark.parametrize("name", ["both", "padded rows", "by index", "write to a view"])
+def test_after_the_model_has_returned_and_with_the_least_slices(name):
+    assert compare(Model(), lambda model: LAZY[name](model(), model), room=0) == []
 
 
-@pytest.mark.parametrize("name", ["mean", "soft cap", "by sequence", "shift", "in place"])
+@pytest.mark.parametrize("name", ["mean", "soft cap", "by sequence", "shift", "in place", "kl_div"])
 def test_second_derivatives(name):
     def penalty(model):
         weights = [model.hidden, model.head.weight]
         first = torch.autograd.grad(model().square().sum(), weights, create_graph=True)
         return sum(x.square().sum() for x in first)
 
-    compare(Model(LAZY[name]), penalty, floor=90)
+    compare(Model(LAZY[name]), penalty, tolerance=1e-4)
 
 
-class Reversed(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        return x.view_as(x)
-
-    @staticmethod
-    def backward(ctx, grad):
-        return -2 * grad
+def with_dropout(z, _):
+    torch.manual_seed(0)
+    return entropy_loss(F.dropout(z, 0.5))
 
 
-def hooked(z):
-    view = z[:, :-1]
-    view.register_hook(lambda grad: grad.clamp_(min=-1e-3))
-    return entropy_loss(view * 2, labels()[:, 1:])
+def learnt_operand(z, model):
+    return entropy_loss(z * (model.scale * teacher()))
 
 
-def retained(z):
-    z.retain_grad()
-    (loss := entropy_loss(z / 2)).logits = z
-    return loss
-
-
-def written(write):
-    def loss(z):
-        view = z.view(-1, CLASSES)
-        write(z, view)
-        return entropy_loss(Reversed.apply(z[:])) + view.square().mean()
-
-    return loss
-
-
-EAGER = {
-    "cumsum": lambda z: z.cumsum(1),
-    "beside a scaled loss": lambda z: entropy_loss(z / 2) + z.std(),
-    "retain_grad": retained,
-    "transpose_": lambda z: entropy_loss(z.transpose_(0, 1), labels().T) + z[0].sum(),
-    "a view's unsqueeze_": lambda z: z[1].unsqueeze_(0).mul_(2).sum(1) + z.mean(),
-    "classes by index": lambda z: z[:, :, torch.tensor([1, 5]), ...],
-    "a row by a tensor": written(lambda z, _: z[torch.tensor(1)].mul_(2)),
-    "beside a loss": lambda z: entropy_loss(z) + (z * 2).sin().mean(),
-    "after a softmax": lambda z: z[:, 1:].float().softmax(-1)[..., 3],
-    "soft labels": lambda z: F.cross_entropy(z[0], torch.full((LENGTH, CLASSES), 1 / CLASSES)),
-    "repeated rows": lambda z: z[torch.tensor([0, 0, 1])].logsumexp(-1),
-    "across rows": lambda z: z.log_softmax(1),
-    "split classes": lambda z: z.view(BATCH, LENGTH, 10, -1).logsumexp(-1),
-    "in a loop": lambda z: torch.cat([row.tanh().std(-1) for row in z]),
-    "float64": lambda z: entropy_loss(z.double()),
-    "a hook": hooked,
-    "a Function": lambda z: entropy_loss(Reversed.apply(z)),
-    "setitem": written(lambda z, _: z.__setitem__((..., 3), -5.0)),
-    "write to a view": written(lambda _, view: view[10:].tanh_()),
-    "write to its base": written(lambda z, _: z.mul_(2)),
-    "write to a column": written(lambda _, view: view[:, 3].mul_(9)),
-    "write with no history": written(lambda z, _: z.detach()[1].zero_()),
+WHOLE = {
+    "across tokens": lambda z, _: z.cumsum(1).std() + entropy_loss(z / 2),
+    "split classes": lambda z, _: z.view(BATCH, LENGTH, 10, -1).logsumexp(-1),
+    "repeated rows": lambda z, _: z[torch.tensor([0, 0, 1])].logsumexp(-1),
+    "contiguous with classes second": lambda z, _: F.cross_entropy(z.mT.contiguous(), labels()),
+    "dropout": with_dropout,
+    "a learnt operand": learnt_operand,
+    "an ordinary target": lambda z, model: entropy_loss((model.scale * teacher()).mul_(z)),
+    "a write across tokens": written(lambda z, _: z[:, 1:].cumsum_(1)),
+    "a write to a column": written(lambda _, view: view[:, 3].mul_(9)),
+    "a write to every other class": written(lambda z, _: z[..., ::2].mul_(9)),
+    "a long chain": lambda z, _: [z := z * 1.001 for _ in range(130)][-1].logsumexp(-1),
 }
 
 
-@pytest.mark.parametrize("name", EAGER)
+@pytest.mark.parametrize("name", WHOLE)
 def test_any_other_use_works_and_is_reported(name):
-    ours = compare(Model(), lambda model: EAGER[name](model()))
-    assert f"Logits: computed whole, for {whole_for(ours)[0]}" in str(actnn.report(ours))
+    assert compare(Model(WHOLE[name]))
+
+
+def test_the_operator_is_named():
+    assert compare(Model(lambda z, _: z.cumsum(1).sum()))[0] == "cumsum"
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -246,90 +350,139 @@ def test_a_compiled_loss():
     compare(Model(), lambda model: loss(model()))
 
 
-def test_a_write_that_a_function_would_miss_raises():
-    logits = actnn.compress(Model(), lazy_logits=True)()
-    logits[..., 0].zero_()
-    with pytest.raises(RuntimeError, match="overwritten through a view"):
-        Reversed.apply(logits)
+def test_gradients_of_the_logits_are_ordinary():
+    found = []
+    for model in lazy(plain := Model())[0], plain:
+        (logits := model()).retain_grad()
+        entropy_loss(logits).backward(retain_graph=True)
+        found.append([logits.grad.clone(), *torch.autograd.grad(entropy_loss(logits * 2), logits)])
+    assert_close(*found)
 
 
 @pytest.mark.parametrize("dtype", [None, torch.bfloat16])
 def test_whole_logits_have_pytorchs_bits(dtype, device):
-    plain = Model(lambda z, _: (z[:, 1:] / 3).float())
-    ours = actnn.compress(copy.deepcopy(plain), lazy_logits=True)
+    ours, scope = lazy(plain := Model(lambda z, _: (z / 3).float()))
     with torch.autocast(device.type, dtype, enabled=dtype is not None):
         found, expected = ours(), plain()
-    assert (found.shape, found.dtype, found.device) == (expected.shape, torch.float32, device)
-    assert found.requires_grad
-    assert not whole_for(ours)
-    assert same_bits(found.log_softmax(-1), expected.log_softmax(-1))
-    assert same_bits(found, expected)
+    assert (found.shape, found.stride(), found.dtype) == (expected.shape, expected.stride(), torch.float32)
+    assert not scope.whole
+    assert torch.equal(found, expected)
     torch.save(found.detach(), file := io.BytesIO())
     assert torch.equal(torch.load(io.BytesIO(file.getvalue())), expected)
     assert found.tolist() == expected.tolist()
     assert "tensor([[[" in repr(found)
-    with torch.no_grad():
-        assert type(ours()) is torch.Tensor
 
 
-def test_metrics_run_in_slices():
-    plain = Model()
-    ours = actnn.compress(copy.deepcopy(plain), lazy_logits=True)
-    found, expected = ours(), plain()
-    with torch.inference_mode():
-        assert torch.equal(found[:, :-1].contiguous().argmax(-1), expected[:, :-1].argmax(-1))
-    assert torch.equal(found.detach().topk(3).indices, expected.topk(3).indices)
-    assert torch.equal(found.transpose(1, 2).max(1).indices, expected.argmax(-1))
-    assert found.new_zeros(2).tolist() == [0, 0]
-    assert len(found) == BATCH
-    entropy_loss(found).backward()
-    assert not whole_for(ours)
+@pytest.mark.cpu
+def test_numpy_shares_their_memory_and_no_pointer_is_null():
+    logits = lazy(Model())[0]().detach()
+    with pytest.raises(RuntimeError, match="lazy logits have no memory"):
+        torch.utils.dlpack.to_dlpack(logits)
+    logits[1].numpy()[:] = 7
+    assert logits.mean((1, 2))[1] == 7
 
 
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("is_made_inside", [False, True])
+def test_metrics_run_in_slices(mode, is_made_inside):
+    def metrics(z):
+        yield z[:, :-1].contiguous().argmax(-1)
+        yield z.detach().topk(3).indices
+        yield z.transpose(1, 2).max(1).indices
+        yield from (z.isnan().any(), z.isfinite().all(), z.max(), (z > 0).sum(), z.mean((0, 1)))
+        yield from (entropy_loss(z), z.log_softmax(-1).gather(-1, tokens()))
+        yield Categorical(logits=z).entropy()
+
+    ours, scope = lazy(plain := Model())
+    with mode() if is_made_inside else torch.enable_grad():
+        found, expected = ours(), plain()
+    with mode():
+        assert_close([*metrics(found)], [*metrics(expected)])
+    assert type(found) is LazyLogits
+    assert not scope.whole
+
+
+def train(model, step):
+    """Return the logits of one training step, after its update."""
+    entropy_loss(logits := model()).backward()
+    step(model)
+    model.zero_grad()
+    return logits
+
+
+def by_hand(model):
+    model.head.weight.data.sub_(model.head.weight.grad, alpha=50)
+
+
+def fused(model):
+    torch.optim.SGD(model.head.parameters(), 50, fused=True).step()
+
+
+@pytest.mark.parametrize("step", [by_hand, fused])
+def test_they_are_readable_until_the_next_pass(step):
+    ours, _ = lazy(plain := Model())
+    found, expected = train(ours, step), train(plain, step)
+    assert torch.equal(found.argmax(-1), expected.argmax(-1))
+    assert not torch.equal(ours().argmax(-1), expected.argmax(-1))
+    with pytest.raises(RuntimeError, match="the model has run again"):
+        found.argmax(-1)
+
+
+@pytest.mark.parametrize("depth", [DEPTH, 256])  # the weight is the smaller, or the logits are
+@pytest.mark.parametrize("keep", ["detach", "clone", "cpu", "data", "no_grad", "no backward"])
+def test_kept_logits_are_readable_for_good(keep, depth):
+    found = []
+    for model in lazy(plain := Model(depth=depth))[0], plain:
+        if keep in ("no_grad", "no backward"):
+            with torch.set_grad_enabled(keep != "no_grad"):
+                kept = model()
+        else:
+            logits = train(model, fused)
+            kept = (logits.data if keep == "data" else getattr(logits, keep)())[:, 1:]
+        for _ in range(2):
+            train(model, by_hand if keep == "no_grad" else fused)
+        found.append([materialize(kept).detach()])
+    assert_close(*found)
+
+
+def test_two_passes_before_one_backward():
+    assert compare(Model(), lambda model: (model().softmax(-1) * model()).sum(-1)) == []
+
+
+@pytest.mark.cpu
 @pytest.mark.parametrize("change", [lambda w: w.detach().add_(1), lambda w: w.data.neg_()])
 @pytest.mark.parametrize("read", [lambda z: z.argmax(-1), lambda z: z.gather(2, tokens()), str])
-def test_a_changed_weight_raises(change, read):
-    model = actnn.compress(Model(), lazy_logits=True)
+def test_a_change_that_nothing_announced_raises(change, read):
+    model, _ = lazy(Model())
     logits = model()
-    entropy_loss(model()).backward()
-    read(logits * 2)
     change(model.head.weight[-1])
-    with pytest.raises(RuntimeError, match="the weight of head has changed"):
+    with pytest.raises(RuntimeError, match="the head's weight changed"):
         read(logits)
 
 
-def test_nothing_reads_a_stand_in_through_a_pointer():
-    logits = actnn.compress(Model(), lazy_logits=True)().detach()
-    (other := torch.zeros(1)).data = logits
-    for read in (other.sum, partial(torch.utils.dlpack.to_dlpack, logits)):
-        with pytest.raises(RuntimeError, match="lazy logits have no memory"):
-            read()
-    assert type(logits.view(-1).view_as(logits)) is torch.Tensor
-
-
-def test_a_wide_hidden_layer_keeps_its_bits():
-    plain = nn.Sequential(nn.Linear(64, 512), nn.Identity(), nn.Linear(512, 10))
-    plain[1].forward = lambda h: h * h.pow(2).mean(-1, keepdim=True).rsqrt()
-    x = torch.randn(128, 64)
-    assert same_bits(actnn.compress(copy.deepcopy(plain), lazy_logits=True)(x), plain(x))
+def test_an_overwritten_large_operand_raises():
+    total = lazy(Model())[0]() + (other := teacher())
+    other.zero_()
+    with pytest.raises(RuntimeError, match="overwritten before"):
+        total.sum()
 
 
 def test_a_later_write_to_the_input_or_the_labels_changes_nothing():
     head, x = nn.Linear(DEPTH, CLASSES).requires_grad_(False), torch.randn(210, DEPTH)
-    expected = torch.autograd.grad(entropy_loss(head(x.requires_grad_())), x)[0]
-    with actnn.Compressor(lazy_logits=True):
-        logits = head(hidden := x.clone())
-        hidden.zero_()
-        loss = entropy_loss(logits, target := labels())
-        target.zero_()
-    assert type(logits) is not torch.Tensor
-    assert decibels(torch.autograd.grad(loss, x)[0], expected) > 100
+    expected = torch.autograd.grad(entropy_loss(head(x.requires_grad_())), x)
+    logits = lazy(head)[0](hidden := x.clone())
+    hidden.zero_()
+    loss = entropy_loss(logits, target := labels())
+    target.zero_()
+    assert type(logits) is LazyLogits
+    assert_close(torch.autograd.grad(loss, x), expected)
 
 
 def test_a_second_backward():
-    model = actnn.compress(Model(LAZY["z-loss"]), lazy_logits=True)
+    model, _ = lazy(Model(LAZY["z-loss"]))
     loss = model()
     first = torch.autograd.grad(loss, model.head.weight, retain_graph=True)[0]
+    model()
     assert torch.equal(torch.autograd.grad(2 * loss, model.head.weight)[0], 2 * first)
     with pytest.raises(RuntimeError, match="a second time"):
         loss.backward()
@@ -338,17 +491,15 @@ def test_a_second_backward():
 @pytest.mark.parametrize("options", [{}, {"label_smoothing": 0.1}, {"reduction": "sum"}])
 def test_every_label_ignored(options):
     plain = Model(lambda z, _: entropy_loss(z, torch.full_like(labels(), -100), **options))
-    ours = actnn.compress(copy.deepcopy(plain), lazy_logits=True)
-    (value, found), (expected, exact) = (outcome(m, lambda m: m()) for m in (ours, plain))
-    torch.testing.assert_close((value, found), (expected, exact), equal_nan=True)
+    found, expected = (outcome(m, lambda m: m()) for m in (lazy(plain)[0], plain))
+    torch.testing.assert_close(found, expected, equal_nan=True)
 
 
 @pytest.mark.cpu
-def test_a_label_out_of_range_raises():
-    logits = actnn.compress(Model(), lazy_logits=True)()[..., :900]
-    for label in (900, -1):
-        with pytest.raises(IndexError):
-            entropy_loss(logits, torch.full_like(labels(), label))
+@pytest.mark.parametrize("label", [900, -1])
+def test_a_label_out_of_range_raises(label):
+    with pytest.raises(IndexError):
+        entropy_loss(lazy(Model())[0]()[..., :900], torch.full_like(labels(), label))
 
 
 @pytest.mark.parametrize("scale", [2.0**16, 2.0**26])
@@ -361,115 +512,150 @@ def test_a_scaled_loss_in_float16(scale, device):
 
     model = Model(LAZY["mean"])
     if scale < 2**20:
-        assert not whole_for(compare(model, loss, floor=60))
+        assert compare(model, loss, tolerance=1e-3) == []
     else:
-        for each in (model, actnn.compress(copy.deepcopy(model), lazy_logits=True)):
+        for each in model, lazy(model)[0]:
             outcome(each, loss)
             assert not any(x.grad.isfinite().all() for x in (each.hidden, each.head.weight))
 
 
-def test_sums_over_many_slices_in_bfloat16(tiny_slices):
-    head, x = nn.Linear(16, 1024).bfloat16(), (torch.randn(4096, 16) + 2).bfloat16()
-    target = torch.randint(1024, (4096,))
+@pytest.mark.parametrize("kind", ["tuned", "confident", "by whole rows"])
+def test_sums_over_many_slices_in_bfloat16(kind):
+    head, x = nn.Linear(16, 1024).bfloat16(), (torch.randn(2048, 16) + 2).bfloat16()
+    target = torch.randint(1024, (2048,))
+    if kind == "confident":
+        target, head.bias.data[5] = torch.full_like(target, 5), 14
 
     def gradients(head, x):
-        loss = F.cross_entropy(head(x.requires_grad_()).float(), target)
-        return torch.autograd.grad(loss, [x, *head.parameters()])
+        z = head(x.requires_grad_()).float()
+        if kind == "by whole rows":
+            z = z.softmax(-1).log()
+        return torch.autograd.grad(F.cross_entropy(z, target), [x, *head.parameters()])
 
     true, plain = gradients(copy.deepcopy(head).float(), x.float()), gradients(head, x)
-    ours = gradients(actnn.compress(head, lazy_logits=True), x)
-    assert "in slices" in str(actnn.report(head))
+    ours = gradients(lazy(head, room=0)[0], x)
     for found, rounded, expected in zip(ours, plain, true, strict=True):
-        assert decibels(found, expected) > decibels(rounded, expected) - 3
+        assert (found - expected).norm() < 1.5 * (rounded - expected).norm()
 
 
 class Tied(nn.Module):
     """With an adapter on the head, and a gated layer that its weights do not show to be hidden."""
 
-    def __init__(self, classes=8192, depth=DEPTH):
+    def __init__(self, between):
         super().__init__()
-        self.table = nn.Embedding(classes, depth)
-        nn.init.normal_(self.table.weight, std=0.2)
-        self.up, self.down = nn.Linear(depth, 512), nn.Linear(256, depth)
-        self.a, self.b = nn.Linear(depth, 4, False), nn.Linear(4, classes, False)
+        self.table, self.between = nn.Embedding(CLASSES, DEPTH), between
+        self.up, self.down = nn.Linear(DEPTH, 512), nn.Linear(256, DEPTH)
+        self.a, self.b = nn.Linear(DEPTH, 4, False), nn.Linear(4, CLASSES, False)
 
-    def forward(self, ids):
-        x = self.table(ids)
-        gate, value = self.up(x).chunk(2, -1)
+    def forward(self):
+        x = self.table(tokens()[..., 0])
+        gate, value = self.between(self.up(x)).chunk(2, -1)
         x = x + self.down(F.silu(gate) * value)
-        return entropy_loss((x @ self.table.weight.T + self.b(self.a(x)) * 2).float(), ids)
+        return entropy_loss((x @ self.table.weight.T + self.b(self.a(x)) * 2).float())
 
 
-def test_tied_weights_and_an_adapter_take_a_fraction_of_the_peak():
-    plain, ids = Tied(), torch.randint(8192, (4, 256))
-    ours = actnn.compress(copy.deepcopy(plain), lazy_logits=True, bits=8, adaptive=False)
-    exact = outcome(plain, lambda m: m(ids))[1]
-    for is_first in (True, False):
-        for found, expected in zip(outcome(ours, lambda m: m(ids))[1], exact, strict=True):
-            assert decibels(found, expected) > 35
-        assert is_first == any(
-            "first taken for a head" in x["reason"] for x in actnn.report(ours).rows
-        )
-        assert not whole_for(ours)
-    assert step_memory(partial(ours, ids), ids.device).peak < 0.5 * 4 * ids.numel() * 8192
-    resumed = actnn.compress(copy.deepcopy(plain), lazy_logits=True, bits=8, adaptive=False)
-    actnn.compressor_of(resumed).load_state_dict(actnn.compressor_of(ours).state_dict())
-    assert all(map(torch.equal, *(outcome(m, lambda m: m(ids))[1] for m in (ours, resumed))))
+@pytest.mark.parametrize("between", [lambda x: x, lambda x: x.cumsum(1)])
+def test_tied_weights_an_adapter_and_a_wide_hidden_layer(between):
+    ours, scope = lazy(plain := Tied(between))
+    exact = outcome(plain, lambda m: m())[1]
+    for widths in [512, CLASSES, CLASSES], [CLASSES, CLASSES]:
+        scope.heads, scope.whole = [], []
+        assert_close(outcome(ours, lambda m: m())[1], exact)
+        assert [shape[-1] for shape, *_ in scope.heads] == widths
+    assert not scope.whole
+    assert pickle.loads(pickle.dumps(scope.finder)).widest_hidden == 512
 
 
-@pytest.mark.parametrize("name", ["mean", "by sequence", "fewer classes", "padded rows"])
-def test_probabilities_are_packed_where_the_product_is_slow(name):
-    model = Model(LAZY[name], depth=512)
-    for plan_for, kept, floor in [("cpu", "packed", 35), ("h100", "sliced", 100)]:
-        ours = compare(model, floor=floor, bits=8, adaptive=False, plan_for=plan_for)
-        assert actnn.report(ours).rows[0]["kept"] == kept
+TOKENS, WORDS = 1024, 4096
 
 
-def test_the_noise_of_packed_probabilities_is_measured_and_bounded():
-    plain = nn.Sequential(nn.Linear(512, 1500))
-    plain.forward = lambda x, y: F.cross_entropy(plain[0](x * 3), y)
-    compressor = actnn.Compressor(lazy_logits=True, max_noise=1e-4, plan_for="cpu")
-    for _ in range(10):
-        batch = torch.randn(128, 512), torch.randint(1500, (128,))
-        with compressor:
-            loss = plain(*batch)
-        found = torch.autograd.grad(loss, plain[0].weight)[0]
-    report = compressor.report()
-    noise = 10 ** (-decibels(found, torch.autograd.grad(plain(*batch), plain[0].weight)[0]) / 10)
-    assert report.rows[0]["kept"] == "packed"
-    assert noise < 1.5e-4
-    assert noise / 2 < report.noise < 2 * noise
+def wide_head(room=None, dtype=torch.float32):
+    model, scope = lazy(nn.Linear(DEPTH, WORDS).to(dtype), room)
+    x = torch.randn(TOKENS, DEPTH, dtype=dtype, requires_grad=True)
+    return model, scope, x, torch.randint(WORDS, (TOKENS,))
 
 
-def test_all_is_freed_without_the_collector():
-    model = actnn.compress(Model(LAZY["by sequence"], depth=512), lazy_logits=True, plan_for="cpu")
-    gc.disable()
-    try:
-        loss = model().sum()
-        assert actnn.report(model).bytes_live > 4 * BATCH * LENGTH * 512
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("room", [None, 0])
+def test_the_host_is_told_what_the_allocator_counts(dtype, room, device):
+    model, scope, x, target = wide_head(room, dtype)
+    peak = step_memory(lambda: F.cross_entropy(model(x).float(), target), device).peak
+    _, held, least, usual = scope.heads[0]
+    told = held + (usual if room is None else least)
+    assert 0.6 * told < peak < 1.1 * told
+
+
+@pytest.mark.parametrize("name", ["kl_div", "soft labels", "in place", "by class", "by sequence"])
+def test_other_losses_keep_to_the_room(name, device):
+    model, _, x, target = wide_head(room := TOKENS * WORDS)  # a quarter of the logits' bytes
+    soft, factor = torch.randn(TOKENS, WORDS).softmax(-1), torch.ones(1, WORDS).requires_grad_()
+    loss = {
+        "kl_div": lambda z: F.kl_div(z.log_softmax(-1), soft, reduction="sum", log_target=True),
+        "soft labels": lambda z: F.cross_entropy(z, soft),
+        "in place": lambda z: F.cross_entropy(z[1:].div_(0.7), target[1:]),
+        "by class": lambda z: F.cross_entropy(z * factor, target),
+        "by sequence": lambda z: sum(y.logsumexp(-1).sum() for y in z.view(4, -1, WORDS)),
+    }[name]
+    assert step_memory(lambda: loss(model(x)), device).peak < room + 2 * x.nbytes
+
+
+def test_held_outputs_are_freed_by_the_next_pass_and_without_the_collector(device):
+    model, _, x, target = wide_head()
+    kept = []
+
+    def step(holds):
+        F.cross_entropy(logits := model(x), target).backward()
+        model.zero_grad()
+        x.grad = None
+        kept.extend([logits] * holds)
+
+    assert bytes_left_by(lambda: step(False), device)[1] == 0
+    one = x.nbytes + model.weight.nbytes
+    assert one <= bytes_left_by(lambda: [step(True) for _ in range(3)], device)[1] < 1.2 * one
+
+
+@pytest.mark.parametrize("name", ["mean", "log_softmax"])
+def test_the_tuned_path_repeats_one_product_and_never_waits(name):
+    class Kernels(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if LazyLogits in types:
+                return NotImplemented
+            names.add(func.overloadpacket.__name__)
+            return func(*args, **(kwargs or {}))
+
+    (model, _, x, target), names = wide_head(), set()
+    with FlopCounterMode(display=False) as counter, Kernels():
+        z = model(x)
+        loss = F.cross_entropy(z, target) if name == "mean" else F.nll_loss(z.log_softmax(1), target)
         loss.backward()
-        assert actnn.report(model).bytes_live == 0
-        model.after = None
-        (logits := model())[:, 1:].tanh_()
-        values = weakref.ref(logits.untyped_storage())
-        del logits
-        assert values() is None
-        assert actnn.report(model).bytes_live == 0
-    finally:
-        gc.enable()
+    assert 4 <= counter.get_total_flops() / (2 * TOKENS * DEPTH * WORDS) < 4.01
+    assert not names & {"_local_scalar_dense", "nonzero", "_log_softmax_backward_data"}
 
 
-@pytest.mark.filterwarnings("ignore:actnn has compressed nothing")
-def test_other_heads_are_left_alone():
+@pytest.mark.cpu
+def test_fake_tensors():
+    with torch._subclasses.FakeTensorMode():
+        model, scope, x, target = wide_head()
+        F.cross_entropy(model(x)[1:].float() / 2, target[1:]).backward()
+    assert x.grad.shape == x.shape
+    assert scope.heads
+    assert not scope.whole
+
+
+def test_generation_and_other_heads_get_ordinary_tensors():
     class Unknown(torch.Tensor):
         pass
 
-    unknown, narrow = Model(), Model(classes=100)
+    class Checkpointed(Model):
+        def forward(self):
+            return checkpoint(super().forward, use_reentrant=False)
+
+    unknown = lazy(Model())[0]
     unknown.head.weight = nn.Parameter(unknown.head.weight.as_subclass(Unknown))
-    for model, exclude in [(unknown, None), (narrow, None), (Model(), "head")]:
-        assert (
-            type(actnn.compress(model, lazy_logits=True, exclude=exclude)()).__name__ != "StandIn"
-        )
-        assert "no head was found" in str(actnn.report(model))
-    with pytest.raises(TypeError, match="lazy_logits"):
-        actnn.compress(narrow, lazy_logits="yes")
+    for model in unknown, *(lazy(x)[0] for x in (Model(classes=100), Model().double(), Checkpointed())):
+        assert not isinstance(model(), LazyLogits)
+    head, *_ = wide_head()
+    with torch.no_grad():
+        assert type(head(torch.randn(256, 1, DEPTH))) is torch.Tensor
+        assert type(head(torch.randn(1, 20, DEPTH))) is torch.Tensor
+        assert type(head(torch.randn(2, 128, DEPTH))) is LazyLogits
