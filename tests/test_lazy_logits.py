@@ -15,7 +15,6 @@ from torch.distributions import Categorical
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
-from torch.utils.flop_counter import FlopCounterMode
 
 from actnn.logits import READERS, HeadFinder, LazyLogits, materialize, widest_hidden_layer
 from actnn.plan.hardware import hardware_for
@@ -159,7 +158,7 @@ def without_grad(write):
 
 
 def overwritten_operand(z, _):
-    shifted = z * (factor := class_weights())
+    shifted = z + (factor := class_weights())
     factor.zero_()
     return entropy_loss(shifted)
 
@@ -264,7 +263,7 @@ LAZY = {
     "picked from a softmax": lambda z, _: z.softmax(-1).gather(-1, tokens()),
     "one class": lambda z, _: z[:, 1:].float().softmax(-1)[..., 3] * 2,
     "rows at -1e9": lambda z, _: entropy_loss(z - 1e9 * (labels() % 2)[..., None]),
-    "sorted": lambda z, _: z.sort(-1).values.cumsum(-1).std(-1),
+    "sorted": lambda z, _: z.sort(-1).values[..., 500:].std(-1),
     "in a loop": lambda z, _: torch.cat([row.tanh().std(-1) for row in z]),
     "concatenated": lambda z, _: torch.cat([z[1], teacher()[0], z[0, 9:] * 2]).logsumexp(-1),
     "float64": lambda z, _: entropy_loss(z.double()),
@@ -278,6 +277,7 @@ LAZY = {
     "write to its base": written(lambda z, _: z.mul_(2)),
     "write to some classes": written(lambda z, _: z[..., 900:].fill_(-3)),
     "write to a column": written(lambda z, _: z.__setitem__((..., 3), -5.0)),
+    "scale a column": written(lambda _, view: view[:, 3].mul_(9)),
     "write by a mask": written(lambda z, _: z.__setitem__(labels() < 0, 0.5)),
     "write with no history": written(lambda z, _: z.detach()[1].zero_()),
     "write through data": written(lambda z, _: z.data.clamp_(max=1)),
@@ -325,7 +325,6 @@ WHOLE = {
     "a learnt operand": learnt_operand,
     "an ordinary target": lambda z, model: entropy_loss((model.scale * teacher()).mul_(z)),
     "a write across tokens": written(lambda z, _: z[:, 1:].cumsum_(1)),
-    "a write to a column": written(lambda _, view: view[:, 3].mul_(9)),
     "a write to every other class": written(lambda z, _: z[..., ::2].mul_(9)),
     "a long chain": lambda z, _: [z := z * 1.001 for _ in range(130)][-1].logsumexp(-1),
 }
@@ -570,7 +569,7 @@ TOKENS, WORDS = 1024, 4096
 
 
 def wide_head(room=None, dtype=torch.float32):
-    model, scope = lazy(nn.Linear(DEPTH, WORDS).to(dtype), room)
+    model, scope = lazy(nn.Linear(DEPTH, WORDS, dtype=dtype), room)
     x = torch.randn(TOKENS, DEPTH, dtype=dtype, requires_grad=True)
     return model, scope, x, torch.randint(WORDS, (TOKENS,))
 
@@ -620,22 +619,25 @@ def test_the_tuned_path_repeats_one_product_and_never_waits(name):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
             if LazyLogits in types:
                 return NotImplemented
-            names.add(func.overloadpacket.__name__)
+            names.add(name := func.overloadpacket.__name__)
+            if name in ("mm", "addmm", "addmm_"):
+                products.append(args[-2].numel() * args[-1].shape[1])
             return func(*args, **(kwargs or {}))
 
-    (model, _, x, target), names = wide_head(), set()
-    with FlopCounterMode(display=False) as counter, Kernels():
+    (model, _, x, target), names, products = wide_head(), set(), []
+    with Kernels():
         z = model(x)
         loss = F.cross_entropy(z, target) if name == "mean" else F.nll_loss(z.log_softmax(1), target)
         loss.backward()
-    assert 4 <= counter.get_total_flops() / (2 * TOKENS * DEPTH * WORDS) < 4.01
+    assert sum(products) == 4 * TOKENS * DEPTH * WORDS
     assert not names & {"_local_scalar_dense", "nonzero", "_log_softmax_backward_data"}
 
 
 @pytest.mark.cpu
 def test_fake_tensors():
-    with torch._subclasses.FakeTensorMode():
-        model, scope, x, target = wide_head()
+    model, scope, x, target = wide_head()
+    with torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True) as mode:
+        x, target = mode.from_tensor(x), mode.from_tensor(target)
         F.cross_entropy(model(x)[1:].float() / 2, target[1:]).backward()
     assert x.grad.shape == x.shape
     assert scope.heads

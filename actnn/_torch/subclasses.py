@@ -30,6 +30,7 @@ _forbid_pointers = private("_C._set_storage_data_ptr_access_error_msg", LAZY_LOG
 _is_forward_ad_enabled = private("_C._is_fwd_grad_enabled", LAZY_LOGITS)
 _transforms_active = private("_C._are_functorch_transforms_active", LAZY_LOGITS)
 _saved_tensor_hooks = private("_C._autograd._top_saved_tensors_default_hooks", LAZY_LOGITS)
+_backward_pass_id = private("_C._current_graph_task_id", LAZY_LOGITS)
 _FAKE = private("_subclasses.fake_tensor.FakeTensor", LAZY_LOGITS)
 _EVAL_FRAME = private("_C._dynamo.eval_frame", LAZY_LOGITS)
 _FORWARD_AD: Any = torch.autograd.forward_ad
@@ -83,6 +84,10 @@ def is_plain(x: Tensor) -> bool:
     """Whether `x` is a strided tensor of no subclass, or a fake one that stands for such."""
     is_known = type(x) in (Tensor, nn.Parameter, _FAKE)
     return is_known and x.layout is torch.strided and not x.is_nested
+
+
+def is_in_backward() -> bool:
+    return bool(_backward_pass_id() != -1)
 
 
 def is_inside_function() -> bool:

@@ -86,7 +86,7 @@ class Formula:
         return self if dtype is self.dtype else Cast(self, dtype)
 
     def narrowest(self) -> Formula:
-        """Return the same values without any casts that only widen them."""
+        """Return the same values without a cast that only widens them to float32."""
         return self
 
     def walk(self) -> dict[Formula, int]:
@@ -112,15 +112,16 @@ class Constant(Formula):
 
 
 class Dense(Formula):
-    """An ordinary tensor whose last dimension is the columns. It may be expanded."""
+    """An ordinary tensor, broadcast to `shape`, with its dimensions taken in `order`."""
 
-    def __init__(self, x: Tensor) -> None:
+    def __init__(self, operand: Tensor, shape: Sequence[int], order: Sequence[int]) -> None:
+        x = operand.expand(shape).permute(order)
         super().__init__((math.prod(x.shape[:-1]), x.shape[-1]), x.dtype, x.device)
         distinct = x.detach()[tuple(slice(None if step else 1) for step in x.stride())]
         # A small operand is copied, so that its owner may overwrite it. A large one is watched.
         is_small = distinct.numel() <= max(x.numel() // 16, self.height, self.width)
-        self._watched = None if is_small else x
-        self._version = version_of(x)
+        self._watched = None if is_small else operand  # a view made here would not share its version
+        self._version = version_of(operand)
         self._values = (distinct.clone() if self._watched is None else distinct).expand(x.shape)
         lead = [(n, self._values.stride(dim)) for dim, n in enumerate(x.shape[:-1]) if n > 1]
         if all(outer == n * inner for (_, outer), (n, inner) in pairwise(lead)):
@@ -176,8 +177,8 @@ class Cast(Pointwise):
 
     def narrowest(self) -> Formula:
         (source,) = self.sources
-        widens = source.dtype.is_floating_point and self.dtype.is_floating_point
-        return source.narrowest() if widens and source.dtype.itemsize < self.dtype.itemsize else self
+        widens = self.dtype is torch.float32 and source.dtype in (torch.bfloat16, torch.float16)
+        return source if widens else self
 
 
 class Rowwise(Formula):

@@ -29,6 +29,7 @@ from actnn.logits.log_probs import BACKWARD_BYTES
 from actnn.logits.sweeps import Sweep, computing
 from actnn.logits.tensor import LazyLogits, formula_of, materialize
 
+_BYTES_PER_TOKEN = 96  # for labels, statistics and the like
 _LIVE: weakref.WeakSet[Product] = weakref.WeakSet()
 
 
@@ -155,7 +156,7 @@ def _gradient_bytes(product: Product, needs: tuple[bool, ...], rows: int, column
     is_direct = product.weight.dtype is product.dtype and (size == 4 or rows >= product.height)
     partial = 0 if is_direct else columns * (size + 4 * (product.weight.element_size() < 4))
     of_weight = product.width * product.weight.element_size() + partial
-    return depth * (needs[0] * of_input + needs[1] * of_weight)
+    return depth * (needs[0] * of_input + needs[1] * of_weight) + _BYTES_PER_TOKEN * product.height
 
 
 def working_bytes(product: Product, needs: tuple[bool, ...], host: Host) -> tuple[int, int]:

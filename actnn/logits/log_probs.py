@@ -29,26 +29,30 @@ def wide(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
+def _merged(parts: list[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
+    """Combine the largest logit and the largest probability of several tiles of the same rows."""
+    largests, likeliests = (torch.cat(each, 1) for each in zip(*parts, strict=True))
+    largest = largests.amax(1, keepdim=True)
+    totals = (largests.to(likeliests.dtype) - largest).exp() / likeliests
+    return largest, 1 / totals.masked_fill(largests == -math.inf, 0).sum(1, keepdim=True)
+
+
 def statistics(logits: Formula, host: Host) -> tuple[Tensor, Tensor]:
     """Return each row's largest logit, and the sum of exp(logit - largest), as columns."""
     logits = logits.narrowest()
     if logits.statistics is None:
-        dtype, found = wide(logits.dtype), dict[int, list[tuple[Tensor, Tensor]]]()
+        dtype, bands = wide(logits.dtype), dict[int, list[tuple[Tensor, Tensor]]]()
         scratch = dtype.itemsize * (1 if logits.dtype is dtype else 2)
         for rows, tile in Sweep(logits, host, scratch).tiles():
-            x = tile.of(logits)
+            x, band = tile.of(logits), bands.setdefault(rows.start, [])
             largest, where = x.max(1, keepdim=True)
-            # One fused kernel gives 1 / sum as the largest probability; three would give the sum.
-            likeliest = x.softmax(1, dtype=dtype).gather(1, where)
-            found.setdefault(rows.start, []).append((largest, likeliest))
+            # The largest probability is 1 / sum, for which one kernel reads the tile, not three.
+            band.append((largest, x.softmax(1, dtype=dtype).gather(1, where)))
             del x
-        largests, likeliests = (
-            torch.cat([torch.cat([pair[nth] for pair in band], 1) for band in found.values()])
-            for nth in (0, 1)
-        )
-        largest = largests.amax(1, keepdim=True).to(dtype)
-        totals = ((largests - largest).exp() / likeliests).masked_fill(largests == -math.inf, 0)
-        logits.statistics = largest, totals.sum(1, keepdim=True)
+            if 16 * len(band) * logits.height > math.prod(tile.shape):  # they would outgrow a tile
+                band[:] = [_merged(band)]
+        largest, likeliest = map(torch.cat, zip(*map(_merged, bands.values()), strict=True))
+        logits.statistics = largest.to(dtype), 1 / likeliest
     return logits.statistics
 
 

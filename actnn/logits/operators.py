@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from actnn._torch.subclasses import dispatch_off, is_fake, is_plain, tree_leaves
+from actnn._torch.subclasses import dispatch_off, is_fake, is_in_backward, is_plain, tree_leaves
 from actnn.logits import log_probs
 from actnn.logits.formulas import Constant, Formula, Pointwise, Rows, Rowwise, patched, selected
 from actnn.logits.layout import Frame, Layout
@@ -36,6 +36,7 @@ _ASSOCIATIVE = {"sum", "any", "all", "amax", "amin", "max", "min", "logsumexp"}
 _ALONG_A_DIM = _SOFTMAXES | _ASSOCIATIVE | {"argmax", "argmin", "topk", "sort", "kthvalue", "median"}
 _ALONG_A_DIM |= {"mean", "var", "std", "linalg_vector_norm", "count_nonzero", "prod", "cumsum"}
 _ALONG_A_DIM |= {"logcumsumexp", "gather", "scatter", "scatter_add"}
+_MOST_STACKED = 8  # a reduction over so few logits, as for a mixture, stays lazy
 _FILLS = {"zeros_like": 0, "empty_like": 0, "ones_like": 1, "full_like": None}
 
 
@@ -120,21 +121,20 @@ def _copy(func: Any, arguments: Arguments) -> Any:
 
 
 @rule
-def _blank(func: Any, arguments: Arguments) -> Any:
+def _new(func: Any, arguments: Arguments) -> Any:
     """Autograd makes the gradient of a view or of an index by writing into new memory."""
-    x, size = arguments.get("self"), arguments.get("size", ())
-    if _name(func) not in ("new_zeros", "new_empty_strided") or not isinstance(x, LazyLogits):
+    x, size, name = arguments.get("self"), arguments.get("size", ()), _name(func)
+    if not name.startswith("new_") or not isinstance(x, LazyLogits):
         return NotImplemented
-    is_same = arguments.get("device") in (None, x.device) and x.place() is not None
-    if not (is_same and size and math.prod(size) >= max(x.numel(), 1)):
-        return NotImplemented
-    strides = arguments.get("stride") or Frame.of(size, len(size) - 1).strides
-    order = sorted(range(len(size)), key=lambda dim: (-strides[dim], size[dim] > 1))
-    frame = Frame(tuple(size), tuple(order))
-    if any(n > 1 and a != b for n, a, b in zip(size, strides, frame.strides, strict=True)):
-        return NotImplemented
-    zeros = Constant(frame.matrix, arguments.get("dtype") or x.dtype, x.device)
-    return LazyLogits.of(zeros, frame, x.memory.host)
+    is_blank = name in ("new_zeros", "new_empty_strided") and is_in_backward()
+    if is_blank and size and math.prod(size) and arguments.get("device") in (None, x.device):
+        strides = arguments.get("stride") or Frame.of(size, len(size) - 1).strides
+        order = sorted(range(len(size)), key=lambda dim: (size[dim] > 1, -strides[dim]))
+        frame = Frame(tuple(size), tuple(order))
+        if all(n == 1 or a == b for n, a, b in zip(size, strides, frame.strides, strict=True)):
+            zeros = Constant(frame.matrix, arguments.get("dtype") or x.dtype, x.device)
+            return LazyLogits.of(zeros, frame, x.memory.host)
+    return _call(func, arguments | {"self": torch.empty(0, dtype=x.dtype, device=x.device)})
 
 
 @functools.cache
@@ -251,7 +251,7 @@ def _along_classes(func: Any, arguments: Arguments) -> Any:
         sources.append(source)
     on_rows = arguments | {"dim": 1 if isinstance(dim, int) else [1]}
     function = _on_tiles(func, on_rows, [*tensors])
-    empty = function(*(torch.empty(0, y.width, dtype=y.dtype, device=x.device) for y in sources))
+    empty = function(*(torch.zeros(1, y.width, dtype=y.dtype, device=x.device) for y in sources))
     blanks, scratch = tree_leaves(empty), 0 if name in _SOFTMAXES else 16 if name == "sort" else 8
     if all(y.dim() == 2 and y.shape[1] == frame.matrix[1] for y in blanks):
         formulas = [
@@ -298,6 +298,13 @@ def _across_tokens(func: Any, arguments: Arguments) -> Any:
     shape = [1 if dim in dims else n for dim, n in enumerate(x.shape)]
     if place.axis in dims:
         out = reduce(reduce(x, place.axis, keepdim=True, **options), dims, keepdim=True)
+    elif len(dims) == 1 and x.shape[dims[0]] <= _MOST_STACKED:
+        frame, parts = Frame.of(shape, place.axis), x.split(1, dims[0])
+        sources = [cast(Formula, formula_of(y, frame)) for y in parts]
+        kind = reduce(x.new_empty(0, 1), 1, **options).dtype
+        stacked = Pointwise(lambda *y: reduce(torch.stack(y), 0, **options), sources, kind)
+        stacked.scratch += 2 * len(parts) * kind.itemsize
+        out = LazyLogits.of(stacked, frame, x.memory.host)
     elif name == "sum":
         frame = Frame.of(x.shape, place.axis)
         result, formula = Frame.of(shape, place.axis), cast(Formula, formula_of(x, frame))
@@ -324,18 +331,21 @@ def _joined(func: Any, arguments: Arguments) -> Any:
     if name in ("cat", "stack") and "out" not in arguments:
         parts = arguments["tensors"]
         dim = arguments.get("dim", 0) % (parts[0].dim() + (name == "stack") or 1)
-        parts = [y.unsqueeze(dim) for y in parts] if name == "stack" else parts
+        if name == "stack":  # a write to an ordinary part would not show in a view made here
+            parts = [(y.clone() if is_plain(y) else y).unsqueeze(dim) for y in parts]
         others = {(y.dtype, y.dim(), y.shape[:dim], y.shape[dim + 1 :]) for y in parts}
         if len(others) > 1:
             return NotImplemented
         shape, ends = [*parts[0].shape], np.cumsum([y.shape[dim] for y in parts]).tolist()
         pieces = [(y, {dim: slice(n - y.shape[dim], n)}) for y, n in zip(parts, ends, strict=True)]
         shape[dim] = ends[-1]
-    elif name == "constant_pad_nd" and min(pad := arguments["pad"], default=0) >= 0:
-        shape, pieces = [*x.shape], [(x, {})]
+    elif name == "constant_pad_nd":
+        shape, spans, pad = [*x.shape], {}, arguments["pad"]
         for dim, before, after in zip(range(x.dim())[::-1], pad[::2], pad[1::2], strict=False):
-            pieces[0][1][dim] = slice(before, before + shape[dim])
+            x = x.narrow(dim, max(-before, 0), shape[dim] + min(before, 0) + min(after, 0))
+            spans[dim] = slice(max(before, 0), max(before, 0) + x.shape[dim])
             shape[dim] += before + after
+        pieces = [(x, spans)]
     elif name == "slice_backward":
         shape, span = arguments["input_sizes"], (arguments[k] for k in ("start", "end", "step"))
         pieces = [(x, {arguments["dim"] % len(shape): slice(*span)})]

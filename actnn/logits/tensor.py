@@ -82,7 +82,7 @@ class LazyLogits(Tensor):
             return None
         return layout_of(self, content.width) if content.depth < _MOST_DEPTH else None
 
-    def real(self, operator: str, keep: bool = False) -> Tensor:
+    def read(self, operator: str, keep: bool = False) -> Tensor:
         """Return its values, with no history. With `keep`, a write to them is a write to it."""
         content, host, place = self.memory.content, self.memory.host, self.place()
         if keep or place is None or not all(self.stride()):
@@ -133,9 +133,9 @@ class LazyLogits(Tensor):
                     return out
             name = func.overloadpacket.__name__
             written = tree_leaves([arguments.get(x.name) for x in parameters if x.is_write])
-            targets = {id(x): (x, x.real(name, keep=True)) for x in written if isinstance(x, cls)}
+            targets = {id(x): (x, x.read(name, keep=True)) for x in written if isinstance(x, cls)}
             args, kwargs = tree_map_only(
-                cls, lambda x: targets[id(x)][1] if id(x) in targets else x.real(name), (args, kwargs)
+                cls, lambda x: targets[id(x)][1] if id(x) in targets else x.read(name), (args, kwargs)
             )
             out = func(*args, **kwargs)
             if any(_geometry(x) != _geometry(real) for x, real in targets.values()):
@@ -172,14 +172,14 @@ def formula_of(x: Tensor, frame: Frame) -> Formula | None:
                 return selected(cast(Formula, x.memory.content), rows, place.columns)
         if not isinstance(x.memory.content, Tensor) and x.numel() > frame.matrix[0]:
             return None
-        x = x.real("broadcast").clone()  # a write to a lazy tensor leaves no version on its values
-    return Dense(x.expand(frame.shape).permute(frame.order)) if subclasses.is_plain(x) else None
+        x = x.read("broadcast").clone()  # a write to a lazy tensor leaves no version on its values
+    return Dense(x, frame.shape, frame.order) if subclasses.is_plain(x) else None
 
 
 class _Materialize(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: LazyLogits, operator: str) -> Tensor:
-        values = x.real(operator)
+        values = x.read(operator)
         return values.clone() if isinstance(x.memory.content, Tensor) else values.detach()
 
     @staticmethod
@@ -200,7 +200,7 @@ def materialize(x: Tensor, operator: str = "materialize") -> Tensor:
 
 def _call_on_values(func: Any, name: str, x: LazyLogits, *args: Any, **kwargs: Any) -> Any:
     """Serve a method that reads memory without going through the dispatcher."""
-    values = x.real(name.strip("_"), keep=name in _POINTERS).detach()
+    values = x.read(name.strip("_"), keep=name in _POINTERS).detach()
     return func(values.requires_grad_(x.requires_grad), *args, **kwargs)
 
 
