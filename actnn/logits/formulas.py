@@ -53,6 +53,7 @@ class Tile(NamedTuple):
 class Formula:
     is_separable = True  # a range of columns can be computed without the rest of each row
     makes_new_memory = False  # a tile is never a view of a tensor that outlives it
+    is_finite = False  # unless something has overflowed: no class can have been banned
     scratch = 0  # bytes of temporaries for each element of a tile
     statistics: tuple[Tensor, Tensor] | None = None  # remembered by `log_probs`
 
@@ -210,7 +211,7 @@ class Selected(Formula):
     def __init__(self, source: Formula, rows: Rows, columns: slice) -> None:
         shape = len(rows), columns.stop - columns.start
         super().__init__(shape, source.dtype, source.device, [source])
-        self._rows, self._first = rows, columns.start
+        self._rows, self._first, self.is_finite = rows, columns.start, source.is_finite
 
     def compute(self, tile: Tile) -> Tensor:
         rows, order = self._rows[tile.rows], None

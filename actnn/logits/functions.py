@@ -97,31 +97,36 @@ def _sum(func: Any, input: Any, dim: Any = None, keepdim: bool = False, *, dtype
     return (total / (input.numel() // total.numel()) if func.__name__ == "mean" else total).to(dtype)
 
 
-def _picked(x: Tensor, frame: Frame, choose: Callable[[Tensor], Tensor]) -> Any:
-    """Return `choose(x)`, for a function that only chooses elements, by asking it where from."""
+def _picked(x: Tensor, frame: Frame, choose: Callable[[Tensor], Tensor], dim: int | None = None) -> Any:
+    """Return `choose(x)`, for a function that only chooses elements, by asking it where from.
+
+    `dim` is the dimension along which it chooses, if it leaves the others alone.
+    """
     height, width = frame.matrix
     numbers = functools.partial(torch.arange, dtype=torch.int32, device=x.device)
     along = [width if dim == frame.axis else 1 for dim in range(x.dim())]
     columns = choose(numbers(width).view(along).expand(x.shape))
     if not 0 < 16 * columns.numel() <= x.numel():  # the points would take more than the logits
         return NotImplemented
-    rows = choose(numbers(height).view(frame.with_width(1).shape).expand(x.shape))
-    points = rows.reshape(-1).long(), columns.reshape(-1).long()
-    return Pick.apply(_copy(x, frame, x), frame, *points, False).view(rows.shape)
+    rows, one_each = None, frame.with_width(1).shape
+    if dim is None or dim % x.dim() != frame.axis or columns.shape != one_each:
+        rows = choose(numbers(height).view(one_each).expand(x.shape)).reshape(-1).long()
+    out = Pick.apply(_copy(x, frame, x), frame, rows, columns.reshape(-1).long(), False)
+    return out.view(columns.shape)
 
 
 @rule_for("gather")
 def _gather(func: Any, input: Any, dim: int, index: Tensor) -> Any:
     if (frame := _frame(input)) is None or not is_plain(index):
         return NotImplemented
-    return _picked(input, frame, lambda x: x.gather(dim, index))
+    return _picked(input, frame, lambda x: x.gather(dim, index), dim)
 
 
 @rule_for("take_along_dim")
 def _take_along_dim(func: Any, input: Any, indices: Tensor, dim: int) -> Any:
     if (frame := _frame(input)) is None or not is_plain(indices) or dim is None:
         return NotImplemented
-    return _picked(input, frame, lambda x: x.take_along_dim(indices, dim))
+    return _picked(input, frame, lambda x: x.take_along_dim(indices, dim), dim)
 
 
 @rule_for(Tensor.__getitem__)
@@ -190,7 +195,7 @@ def _cross_entropy(
     is_legacy = size_average is not None or reduce is not None
     if frame is None or frame.axis != axis or is_legacy or not 0 <= label_smoothing <= 1:
         return NotImplemented
-    height, width = frame.matrix
+    width = frame.matrix[1]
     has_labels = is_plain(target) and target.dtype is torch.int64
     has_labels = has_labels and target.shape == input.shape[:axis] + input.shape[axis + 1 :]
     is_soft = func is F.cross_entropy and target.shape == input.shape and ignore_index < 0
@@ -216,11 +221,10 @@ def _cross_entropy(
     counted = target != ignore_index
     # `index_select` makes a label that is out of range an error, as in PyTorch.
     labels = torch.arange(width, device=x.device).index_select(0, (target * counted).reshape(-1))
-    rows = torch.arange(height, device=x.device)
     if label_smoothing:
         x = x.log_softmax(axis)
     normalizes = func is F.cross_entropy and not label_smoothing
-    losses = -Pick.apply(x, frame, rows, labels, normalizes).view(target.shape)
+    losses = -Pick.apply(x, frame, None, labels, normalizes).view(target.shape)
     shares = counted
     if by_class is not None:
         shares = by_class.view(-1)[labels].view(target.shape) * counted

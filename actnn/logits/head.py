@@ -11,6 +11,7 @@ Note [Reading logits late]
 from __future__ import annotations
 
 import functools
+import math
 import weakref
 from typing import Any, cast
 
@@ -30,6 +31,7 @@ from actnn.logits.sweeps import Sweep, computing
 from actnn.logits.tensor import LazyLogits, formula_of, materialize
 
 _BYTES_PER_TOKEN = 96  # for labels, statistics and the like
+_MOST_NARROW_TERMS = 4
 _LIVE: weakref.WeakSet[Product] = weakref.WeakSet()
 
 
@@ -44,6 +46,7 @@ class Product(Formula):
         self.weight, self.bias = weight.detach(), None if bias is None else bias.detach()
         self.parameter: Tensor | None = base_of(weight)  # None once nobody else can write to it
         self.is_spent = self.is_expired = False  # its graph is freed; its tensors are too
+        self.is_finite = bias is None
         self.on_hidden = lambda: None
         self._version, self._values = version_of(weight), cast(Tensor | None, None)
         # A write through `.data` leaves the version alone. Looking for one would stall a GPU.
@@ -152,10 +155,11 @@ def _after_backward(reference: weakref.ref[Product]) -> None:
 def _gradient_bytes(product: Product, needs: tuple[bool, ...], rows: int, columns: int) -> int:
     """Count the gradients of input and weight, and the sums in float32 that lead to them."""
     depth, size = product.x.shape[1], product.dtype.itemsize
-    of_input = product.height * (size + 4 * (columns < product.width and size < 4)) + rows * size
-    is_direct = product.weight.dtype is product.dtype and (size == 4 or rows >= product.height)
-    partial = 0 if is_direct else columns * (size + 4 * (product.weight.element_size() < 4))
-    of_weight = product.width * product.weight.element_size() + partial
+    is_narrow, is_cast = size < 4, product.weight.dtype is not product.dtype
+    # On a CPU, adding to a sum in float32 converts the terms first.
+    of_input = product.height * size + (is_narrow and columns < product.width) * 4 * (product.height + rows)
+    sums = is_cast * size + (is_narrow and _MOST_NARROW_TERMS * rows < product.height) * 8
+    of_weight = product.width * product.weight.element_size() + columns * sums
     return depth * (needs[0] * of_input + needs[1] * of_weight) + _BYTES_PER_TOKEN * product.height
 
 
@@ -166,45 +170,59 @@ def working_bytes(product: Product, needs: tuple[bool, ...], host: Host) -> tupl
     return sweep.working_bytes(sweep.least), sweep.working_bytes(sweep.usual)
 
 
-def _add_product(total: Tensor, a: Tensor, b: Tensor, is_first: bool) -> None:
-    if total.dtype is a.dtype:
-        torch.mm(a, b, out=total) if is_first else total.addmm_(a, b)
-    else:
-        total.copy_(a.mm(b)) if is_first else total.add_(a.mm(b))
+class _SumOfProducts:
+    """Adds up `count` products in `out`.
+
+    In 16 bits the later terms of a long sum would vanish, so only a few are added there, by the
+    product's own kernel and for free, before they are moved to a sum in float32.
+    """
+
+    def __init__(self, out: Tensor, dtype: torch.dtype, count: int) -> None:
+        self._out, self._count, self._done = out, count, 0
+        self._recent = out if out.dtype is dtype else torch.empty_like(out, dtype=dtype)
+        self._run = count if dtype is torch.float32 else _MOST_NARROW_TERMS
+        self._total = out if out.dtype is torch.float32 or count <= self._run else None
+
+    def add(self, a: Tensor, b: Tensor) -> None:
+        if self._done % self._run:
+            self._recent.addmm_(a, b)
+        else:
+            torch.mm(a, b, out=self._recent)
+        self._done += 1
+        is_last = self._done == self._count
+        if (is_last or self._done % self._run == 0) and self._total is not self._recent:
+            if self._total is None:
+                self._total = self._recent.float()
+            elif self._done <= self._run:
+                self._total.copy_(self._recent)
+            else:
+                self._total.add_(self._recent)
+            if is_last and self._total is not self._out:
+                self._out.copy_(self._total)
 
 
 def _gradients(
     product: Product, grad: Formula, needs: tuple[bool, ...], host: Host
 ) -> tuple[Tensor | None, ...]:
-    """Make each tile of the gradient, use it for both products, and drop it.
-
-    A sum over several tiles is kept in float32, since in bfloat16 the later terms would vanish.
-    """
+    """Make each tile of the gradient, use it for both products, and drop it."""
     product.check()
     x, weight = product.x, product.weight
     sweep = Sweep(grad, host, fixed=functools.partial(_gradient_bytes, product, needs))
-    height, width = sweep.shape
-    of_x = of_weight = of_bias = block = None
-    if needs[0]:
-        of_x = torch.empty_like(x, dtype=x.dtype if width >= product.width else torch.float32)
-    if needs[1]:
-        of_weight = weight.new_empty(weight.shape)
-    if needs[2]:
-        of_bias = x.new_zeros(product.width, dtype=torch.float32)
-    is_summed_apart = height < product.height and weight.dtype is not torch.float32
+    down, across = (math.ceil(n / step) for n, step in zip(grad.shape, sweep.shape, strict=True))
+    of_x = torch.empty_like(x) if needs[0] else None
+    of_weight = weight.new_empty(weight.shape) if needs[1] else None
+    of_bias = x.new_zeros(product.width, dtype=torch.float32) if needs[2] else None
+    by_rows: dict[int, _SumOfProducts] = {}
     for rows, tile in sweep.tiles():
         part, columns = tile.of(grad), tile.columns
         if of_x is not None:
-            _add_product(of_x[rows], part, product.columns_of_weight(tile), columns.start == 0)
+            if columns.start == 0:
+                by_rows[rows.start] = _SumOfProducts(of_x[rows], x.dtype, across)
+            by_rows[rows.start].add(part, product.columns_of_weight(tile))
         if of_weight is not None:
-            if block is None:
-                block = of_weight[columns]
-                block = torch.empty_like(block, dtype=torch.float32) if is_summed_apart else block
-            _add_product(block, part.t(), x[rows], rows.start == 0)
-            if rows.stop == product.height:
-                if is_summed_apart:
-                    of_weight[columns] = block
-                block = None
+            if rows.start == 0:
+                by_columns = _SumOfProducts(of_weight[columns], x.dtype, down)
+            by_columns.add(part.t(), x[rows])
         if of_bias is not None:
             of_bias[columns].add_(part.sum(0))
         del part

@@ -72,6 +72,10 @@ def _locate(tile: Tile, height: int, rows: Tensor, columns: Tensor) -> tuple[Ten
     return row, column, (column == columns).logical_and_(index[row] == rows)
 
 
+def _rows_of(rows: Tensor | None, columns: Tensor) -> Tensor:
+    return torch.arange(len(columns), device=columns.device) if rows is None else rows
+
+
 def pick(formula: Formula, rows: Tensor, columns: Tensor, host: Host) -> Tensor:
     """Return the elements of `formula` at these points."""
     for each in formula.walk():
@@ -102,10 +106,11 @@ class Points(Formula):
     """Zero but at some points, which add up where they repeat: the gradient of `pick`."""
 
     def __init__(
-        self, shape: tuple[int, int], dtype: torch.dtype, points: tuple[Tensor, Tensor, Tensor]
+        self, frame: Frame, dtype: torch.dtype, rows: Tensor | None, columns: Tensor, values: Tensor
     ) -> None:
-        super().__init__(shape, dtype, points[0].device)
-        self.rows, self.columns, self.values = points
+        super().__init__(frame.matrix, dtype, values.device)
+        self.are_labels = rows is None  # one in each row
+        self.rows, self.columns, self.values = _rows_of(rows, columns), columns, values
 
     def compute(self, tile: Tile) -> Tensor:
         row, column, is_inside = _locate(tile, self.height, self.rows, self.columns)
@@ -114,67 +119,69 @@ class Points(Formula):
         out.view(-1).scatter_add_(0, column.add(row, alpha=tile.shape[1]), values)
         return out
 
-    def row_sums(self) -> Tensor:
-        return self.values.new_zeros(self.height).index_add_(0, self.rows, self.values)[:, None]
-
 
 class SoftmaxGradient(Formula):
-    """`points - softmax(logits) * sums`, for logits whose statistics are known."""
+    """`sums * (one_hot(labels) - softmax(logits))`, for logits whose statistics are known.
 
-    makes_new_memory = True
+    `sums` and `labels` are columns. Without labels, only the second term is left.
+    """
 
     def __init__(
-        self, logits: Formula, sums: Tensor, points: Points | None, dtype: torch.dtype
+        self, logits: Formula, sums: Tensor, labels: Tensor | None, dtype: torch.dtype
     ) -> None:
         logits = logits.narrowest()
         super().__init__(logits.shape, dtype, logits.device, [logits])
         assert logits.statistics is not None
         self._largest, self._factor = logits.statistics[0], -sums / logits.statistics[1]
-        self._sums, self._points = sums, points
+        self._sums, self._labels = sums, labels
+        # bfloat16 has the range of float32, so a tile's own softmax can be rounded and then scaled,
+        # which moves half the bytes. That would be NaN if all its classes were banned with -inf.
+        self._is_narrow = logits.is_finite and logits.dtype is dtype is torch.bfloat16
+        # A CPU converts operands of mixed types whole, before the kernel runs.
         self.scratch = 0 if logits.dtype is dtype is wide(dtype) else 8
 
     def cast(self, dtype: torch.dtype) -> Formula:
         if dtype is not self.sources[0].dtype or self.dtype is not wide(dtype):
             return super().cast(dtype)
-        return SoftmaxGradient(self.sources[0], self._sums, self._points, dtype)
+        return SoftmaxGradient(self.sources[0], self._sums, self._labels, dtype)
 
     def compute(self, tile: Tile) -> Tensor:
-        rows = as_index(tile.rows, self.device)
-        factor = self._factor[rows]
-        x = (tile.of(self.sources[0]) - self._largest[rows]).contiguous()
-        if self._points is not None:
-            points = self._points
-            row, column, is_inside = _locate(tile, self.height, points.rows, points.columns)
-            places = column.add(row, alpha=tile.shape[1])
-            at_points = x.view(-1)[places].exp_().mul_(factor[row, 0])
-        if self.dtype is torch.bfloat16:  # it has float32's range, so it can be rounded early
-            out = torch.exp(x, out=torch.empty_like(x, dtype=self.dtype)).mul_(factor)
+        rows, x = as_index(tile.rows, self.device), tile.of(self.sources[0])
+        largest, factor = self._largest[rows], self._factor[rows]
+
+        def exactly(logits: Tensor) -> Tensor:
+            return (logits - largest).exp_().mul_(factor)
+
+        if self._is_narrow:
+            (top, where), out = x.max(1, keepdim=True), x.softmax(1)
+            out.mul_(exactly(top).div_(out.gather(1, where)))
         else:
-            out = x.exp_().mul_(factor).to(self.dtype)
-        if self._points is not None:
+            out = exactly(x).to(self.dtype)
+        if self._labels is not None:
             # A label's term nearly cancels a confident prediction, so they are added in float32.
-            flat = x.view(-1).scatter_(0, places, at_points)
-            flat.scatter_add_(0, places, points.values.where(is_inside, 0))
-            if out is not x:
-                out.view(-1).scatter_(0, places, flat[places].to(self.dtype))
+            labels = self._labels[rows] - tile.columns.start
+            nearest = labels.clamp(0, tile.shape[1] - 1)
+            values = exactly(x.gather(1, nearest)).addcmul_(self._sums[rows], nearest == labels)
+            out.scatter_(1, nearest, values.to(self.dtype))
         return out
 
 
 class Pick(torch.autograd.Function):
     """Elements of lazy `x`, or of its log-softmax, at points of its matrix in `frame`.
 
-    It saves `x`, which must be a private copy that lies in memory as `frame` says.
+    Without `rows` there is one point in each row, as there must be for a log-softmax. It saves
+    `x`, which must be a private copy that lies in memory as `frame` says.
     """
 
     @staticmethod
     def forward(
-        ctx: Any, x: LazyLogits, frame: Frame, rows: Tensor, columns: Tensor, normalizes: bool
+        ctx: Any, x: LazyLogits, frame: Frame, rows: Tensor | None, columns: Tensor, normalizes: bool
     ) -> Tensor:
         ctx.frame, ctx.host, ctx.dtype = frame, x.memory.host, x.dtype
         ctx.save_for_backward(rows, columns, x if normalizes else None)
         with computing(x.device):
             read = log_probs if normalizes else pick
-            return read(cast(Formula, x.memory.content), rows, columns, ctx.host)
+            return read(cast(Formula, x.memory.content), _rows_of(rows, columns), columns, ctx.host)
 
     @staticmethod
     @never_compiled
@@ -182,17 +189,19 @@ class Pick(torch.autograd.Function):
         (rows, columns, x), frame = ctx.saved_tensors, ctx.frame
         with functions_off():
             if torch.is_grad_enabled() or not is_plain(grad):  # for a second derivative, or vmap
-                whole = grad.new_zeros(frame.matrix).index_put((rows, columns), grad, True)
+                points = _rows_of(rows, columns), columns
+                whole = grad.new_zeros(frame.matrix).index_put(points, grad, True)
                 out = frame.unflatten(whole)
                 if x is not None:
                     softmax = materialize(x, "create_graph").softmax(frame.axis, dtype=out.dtype)
                     out = out - softmax * out.sum(frame.axis, keepdim=True)
                 return out, None, None, None, None
             values = grad.to(wide(ctx.dtype), copy=True)
-            formula: Formula = (points := Points(frame.matrix, ctx.dtype, (rows, columns, values)))
-            if x is not None:
+            if x is None:
+                formula: Formula = Points(frame, ctx.dtype, rows, columns, values)
+            else:
                 logits = cast(Formula, formula_of(x, frame))
                 with computing(x.device):
                     statistics(logits, ctx.host)  # known, unless a saved-tensor hook replaced `x`
-                formula = SoftmaxGradient(logits, points.row_sums(), points, ctx.dtype)
+                formula = SoftmaxGradient(logits, values[:, None], columns[:, None], ctx.dtype)
             return LazyLogits.of(formula, frame, ctx.host), None, None, None, None

@@ -221,8 +221,9 @@ def _log_softmax_backward(func: Any, arguments: Arguments) -> Any:
     if (logits := result.sources[0]).narrowest().statistics is None:
         return NotImplemented
     formula: Formula
-    if isinstance(incoming, log_probs.Points):
-        formula = log_probs.SoftmaxGradient(logits, incoming.row_sums(), incoming, dtype)
+    if isinstance(incoming, log_probs.Points) and incoming.are_labels:
+        sums, labels = incoming.values[:, None], incoming.columns[:, None]
+        formula = log_probs.SoftmaxGradient(logits, sums, labels, dtype)
     else:
         sums = grad.sum(dim, keepdim=True, dtype=log_probs.wide(dtype)).permute(frame.order)
         rest = log_probs.SoftmaxGradient(logits, sums.reshape(-1, 1), None, sums.dtype)

@@ -18,7 +18,7 @@ from actnn.logits.host import Host
 _LEAST_TILES = 16  # a tile and its temporaries then take a fraction of the logits' bytes
 _LEAST_ELEMENTS = 2**14  # a smaller tile saves nothing that matters, and costs as much Python
 _MOST_SHRINKING = 16  # by a budget, against the usual tile
-_PASSES = 6  # a tile, in all its forms, may take so many times `Hardware.slice_bytes`
+_PASSES = 4  # a tile, in all its forms, may take so many times `Hardware.slice_bytes`
 _ALIGNMENT = 64  # products are quickest on multiples of it
 
 
