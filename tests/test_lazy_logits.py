@@ -244,13 +244,17 @@ LAZY = {
         z + model.by_class + torch.where(labels() > 0, 0, -torch.inf)[..., None]
     )[labels() > 0].logsumexp(-1),
     "topk": lambda z, _: z.topk(5).values + z.max(-1, keepdim=True).values,
-    "kl_div": lambda z, _: F.kl_div(z.log_softmax(-1), teacher().softmax(-1), reduction="batchmean"),
+    "kl_div": lambda z, _: F.kl_div(
+        z.log_softmax(-1), teacher().softmax(-1), reduction="batchmean"
+    ),
     "a lazy teacher": lambda z, _: F.kl_div(
         z[:, 5:].log_softmax(-1), z.detach()[:, :-5].softmax(-1), reduction="sum"
     ),
     "Jensen-Shannon": jensen_shannon,
     "mse_loss": lambda z, _: F.mse_loss(z, teacher()) + F.smooth_l1_loss(teacher(), z),
-    "a dense factor": lambda z, _: (z * teacher().transpose(0, 1).contiguous().transpose(0, 1)).mean(),
+    "a dense factor": lambda z, _: (
+        z * teacher().transpose(0, 1).contiguous().transpose(0, 1)
+    ).mean(),
     "soft labels": lambda z, _: F.cross_entropy(
         z[0], teacher()[0].softmax(-1), class_weights(), label_smoothing=0.1
     ),
@@ -258,7 +262,9 @@ LAZY = {
     "a factor by token": lambda z, model: entropy_loss(z * model.hidden[..., :1]),
     "a factor by sequence": lambda z, model: entropy_loss(z + model.by_class.expand(3, 1, -1) * 2),
     "an overwritten operand": overwritten_operand,
-    "log-probabilities of a shift": lambda z, _: z.log_softmax(-1)[:, 1:].gather(2, tokens()[:, 1:]),
+    "log-probabilities of a shift": lambda z, _: z.log_softmax(-1)[:, 1:].gather(
+        2, tokens()[:, 1:]
+    ),
     "many classes, some twice": lambda z, _: z.log_softmax(-1)[:, :, torch.tensor([1, 5, 1])],
     "picked from a softmax": lambda z, _: z.softmax(-1).gather(-1, tokens()),
     "one class": lambda z, _: z[:, 1:].float().softmax(-1)[..., 3] * 2,
@@ -324,6 +330,7 @@ WHOLE = {
     "dropout": with_dropout,
     "a learnt operand": learnt_operand,
     "an ordinary target": lambda z, model: entropy_loss((model.scale * teacher()).mul_(z)),
+    "a write to a list": without_grad(lambda z, _: torch._foreach_mul_([z], 2)),
     "a write across tokens": written(lambda z, _: z[:, 1:].cumsum_(1)),
     "a write to every other class": written(lambda z, _: z[..., ::2].mul_(9)),
     "a long chain": lambda z, _: [z := z * 1.001 for _ in range(130)][-1].logsumexp(-1),
@@ -363,7 +370,11 @@ def test_whole_logits_have_pytorchs_bits(dtype, device):
     ours, scope = lazy(plain := Model(lambda z, _: (z / 3).float()))
     with torch.autocast(device.type, dtype, enabled=dtype is not None):
         found, expected = ours(), plain()
-    assert (found.shape, found.stride(), found.dtype) == (expected.shape, expected.stride(), torch.float32)
+    assert (found.shape, found.stride(), found.dtype) == (
+        expected.shape,
+        expected.stride(),
+        torch.float32,
+    )
     assert not scope.whole
     assert torch.equal(found, expected)
     torch.save(found.detach(), file := io.BytesIO())
@@ -464,6 +475,15 @@ def test_an_overwritten_large_operand_raises():
     other.zero_()
     with pytest.raises(RuntimeError, match="overwritten before"):
         total.sum()
+
+
+def test_a_base_with_views_cannot_change_its_shape():
+    logits = lazy(Model())[0]()
+    view = logits[1]
+    with pytest.raises(RuntimeError, match="cannot reshape"):
+        logits.transpose_(0, 1)
+    del view
+    assert logits.transpose_(0, 1).shape == (LENGTH, BATCH, CLASSES)
 
 
 def test_a_later_write_to_the_input_or_the_labels_changes_nothing():
@@ -585,7 +605,9 @@ def test_the_host_is_told_what_the_allocator_counts(dtype, room, device):
     assert 0.6 * told < peak < 1.1 * told
 
 
-@pytest.mark.parametrize("name", ["kl_div", "soft labels", "in place", "by class", "by sequence"])
+@pytest.mark.parametrize(
+    "name", ["kl_div", "soft labels", "in place", "by class", "by sequence", "parts"]
+)
 def test_other_losses_keep_to_the_room(name, device):
     model, _, x, target = wide_head(room := TOKENS * WORDS)  # a quarter of the logits' bytes
     soft, factor = torch.randn(TOKENS, WORDS).softmax(-1), torch.ones(1, WORDS).requires_grad_()
@@ -593,6 +615,7 @@ def test_other_losses_keep_to_the_room(name, device):
         "kl_div": lambda z: F.kl_div(z.log_softmax(-1), soft, reduction="sum", log_target=True),
         "soft labels": lambda z: F.cross_entropy(z, soft),
         "in place": lambda z: F.cross_entropy(z[1:].div_(0.7), target[1:]),
+        "parts": lambda z: (y := z.softmax(-1))[:, 3].log().sum() + y[:9].cumsum(0).sum(),
         "by class": lambda z: F.cross_entropy(z * factor, target),
         "by sequence": lambda z: sum(y.logsumexp(-1).sum() for y in z.view(4, -1, WORDS)),
     }[name]
@@ -628,7 +651,9 @@ def test_the_tuned_path_repeats_one_product_and_never_waits(name):
     (model, _, x, target), names, products = wide_head(), set(), []
     with Kernels():
         z = model(x)
-        loss = F.cross_entropy(z, target) if name == "mean" else F.nll_loss(z.log_softmax(1), target)
+        loss = (
+            F.cross_entropy(z, target) if name == "mean" else F.nll_loss(z.log_softmax(1), target)
+        )
         loss.backward()
     assert sum(products) == 4 * TOKENS * DEPTH * WORDS
     assert not names & {"_local_scalar_dense", "nonzero", "_log_softmax_backward_data"}
@@ -655,7 +680,10 @@ def test_generation_and_other_heads_get_ordinary_tensors():
 
     unknown = lazy(Model())[0]
     unknown.head.weight = nn.Parameter(unknown.head.weight.as_subclass(Unknown))
-    for model in unknown, *(lazy(x)[0] for x in (Model(classes=100), Model().double(), Checkpointed())):
+    for model in (
+        unknown,
+        *(lazy(x)[0] for x in (Model(classes=100), Model().double(), Checkpointed())),
+    ):
         assert not isinstance(model(), LazyLogits)
     head, *_ = wide_head()
     with torch.no_grad():

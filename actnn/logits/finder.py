@@ -121,7 +121,7 @@ class HeadFinder:
                         product.keep()
                     else:
                         product.expire()
-                        self._products.discard(product)
+                self._products.discard(product)
 
     def defer(
         self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any], host: Host

@@ -121,7 +121,9 @@ class Dense(Formula):
         distinct = x.detach()[tuple(slice(None if step else 1) for step in x.stride())]
         # A small operand is copied, so that its owner may overwrite it. A large one is watched.
         is_small = distinct.numel() <= max(x.numel() // 16, self.height, self.width)
-        self._watched = None if is_small else operand  # a view made here would not share its version
+        self._watched = (
+            None if is_small else operand
+        )  # a view made here would not share its version
         self._version = version_of(operand)
         self._values = (distinct.clone() if self._watched is None else distinct).expand(x.shape)
         lead = [(n, self._values.stride(dim)) for dim, n in enumerate(x.shape[:-1]) if n > 1]
@@ -199,7 +201,9 @@ class Rowwise(Formula):
         self.function, self.scratch = function, scratch
 
     def apply(self, tile: Tile) -> Tensor:
-        return self.function(*(tile._replace(columns=slice(0, x.width)).of(x) for x in self.sources))
+        return self.function(
+            *(tile._replace(columns=slice(0, x.width)).of(x) for x in self.sources)
+        )
 
     def compute(self, tile: Tile) -> Tensor:
         return self.apply(tile)[:, tile.columns]

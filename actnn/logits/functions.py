@@ -87,17 +87,23 @@ def _cast(func: Any, x: Tensor, dtype: Any = torch.float32) -> Any:
 
 
 @rule_for("sum", "mean")
-def _sum(func: Any, input: Any, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
+def _sum(
+    func: Any, input: Any, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
+) -> Any:
     if (frame := _frame(input)) is None or not input.is_floating_point():
         return NotImplemented
     dtype = func(input.new_empty(0), dtype=dtype).dtype  # autocast may have a say
     if not dtype.is_floating_point:
         return NotImplemented
     total = _copy(input, frame, input, wide(dtype)).sum(dim, keepdim)
-    return (total / (input.numel() // total.numel()) if func.__name__ == "mean" else total).to(dtype)
+    return (total / (input.numel() // total.numel()) if func.__name__ == "mean" else total).to(
+        dtype
+    )
 
 
-def _picked(x: Tensor, frame: Frame, choose: Callable[[Tensor], Tensor], dim: int | None = None) -> Any:
+def _picked(
+    x: Tensor, frame: Frame, choose: Callable[[Tensor], Tensor], dim: int | None = None
+) -> Any:
     """Return `choose(x)`, for a function that only chooses elements, by asking it where from.
 
     `dim` is the dimension along which it chooses, if it leaves the others alone.
@@ -129,17 +135,34 @@ def _take_along_dim(func: Any, input: Any, indices: Tensor, dim: int) -> Any:
     return _picked(input, frame, lambda x: x.take_along_dim(indices, dim), dim)
 
 
+@rule_for("select", "narrow", "index_select")
+def _part(func: Any, input: Any, *args: Any, **kwargs: Any) -> Any:
+    """A part may get an ordinary gradient, which PyTorch would pad with zeros to the whole."""
+    out = func(input, *args, **kwargs)
+    place = out.place() if _frame(input) and isinstance(out, LazyLogits) else None
+    if place is not None and out.grad_fn is not None and out.numel() < input.numel():
+        frame, host = Frame.of(out.shape, place.axis), out.memory.host
+        out.grad_fn.register_prehook(functools.partial(_made_lazy, frame, host))
+    return out
+
+
+@never_compiled
+def _made_lazy(frame: Frame, host: Host, grads: tuple[Tensor | None]) -> tuple[Tensor] | None:
+    if (grad := grads[0]) is None or not is_plain(grad) or torch.is_grad_enabled():
+        return None
+    return (_Copy.apply(grad.view(frame.shape), frame, grad.dtype, host).view(grad.shape),)
+
+
 @rule_for(Tensor.__getitem__)
 def _getitem(func: Any, x: Any, index: Any) -> Any:
-    """Take the calls that index the classes, as the last dimension, by a tensor or a list."""
-    frame = _frame(x)
-    if frame is None or frame.axis != x.dim() - 1 or not isinstance(index, tuple) or not index:
-        return NotImplemented
-    reaches_classes = any(each is ... for each in index) or len(index) == x.dim()
-    tensors = [each for each in index if isinstance(each, Tensor)]
-    if not (reaches_classes and isinstance(index[-1], Tensor | list) and all(map(is_plain, tensors))):
-        return NotImplemented
-    return _picked(x, frame, lambda numbers: numbers[index])
+    """Classes that are chosen by a tensor or a list, in the last dimension, are points."""
+    frame, parts = _frame(x), index if isinstance(index, tuple) and index else (index,)
+    reaches_classes = any(each is ... for each in parts) or len(parts) == x.dim()
+    is_chosen = reaches_classes and isinstance(parts[-1], Tensor | list)
+    are_plain = all(is_plain(each) for each in parts if isinstance(each, Tensor))
+    if frame is not None and frame.axis == x.dim() - 1 and is_chosen and are_plain:
+        return _picked(x, frame, lambda numbers: numbers[index])
+    return _part(func, x, index)
 
 
 @rule_for("max", "min", "topk")

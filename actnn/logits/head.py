@@ -157,7 +157,9 @@ def _gradient_bytes(product: Product, needs: tuple[bool, ...], rows: int, column
     depth, size = product.x.shape[1], product.dtype.itemsize
     is_narrow, is_cast = size < 4, product.weight.dtype is not product.dtype
     # On a CPU, adding to a sum in float32 converts the terms first.
-    of_input = product.height * size + (is_narrow and columns < product.width) * 4 * (product.height + rows)
+    of_input = product.height * size + (is_narrow and columns < product.width) * 4 * (
+        product.height + rows
+    )
     sums = is_cast * size + (is_narrow and _MOST_NARROW_TERMS * rows < product.height) * 8
     of_weight = product.width * product.weight.element_size() + columns * sums
     return depth * (needs[0] * of_input + needs[1] * of_weight) + _BYTES_PER_TOKEN * product.height

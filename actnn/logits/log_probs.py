@@ -56,7 +56,9 @@ def statistics(logits: Formula, host: Host) -> tuple[Tensor, Tensor]:
     return logits.statistics
 
 
-def _locate(tile: Tile, height: int, rows: Tensor, columns: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _locate(
+    tile: Tile, height: int, rows: Tensor, columns: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
     """Return the row and column in `tile` of each point, and whether the point is really there.
 
     Those outside are moved to the edge, since leaving them out would wait for the device.
@@ -175,13 +177,20 @@ class Pick(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: LazyLogits, frame: Frame, rows: Tensor | None, columns: Tensor, normalizes: bool
+        ctx: Any,
+        x: LazyLogits,
+        frame: Frame,
+        rows: Tensor | None,
+        columns: Tensor,
+        normalizes: bool,
     ) -> Tensor:
         ctx.frame, ctx.host, ctx.dtype = frame, x.memory.host, x.dtype
         ctx.save_for_backward(rows, columns, x if normalizes else None)
         with computing(x.device):
             read = log_probs if normalizes else pick
-            return read(cast(Formula, x.memory.content), _rows_of(rows, columns), columns, ctx.host)
+            return read(
+                cast(Formula, x.memory.content), _rows_of(rows, columns), columns, ctx.host
+            ).clone()
 
     @staticmethod
     @never_compiled

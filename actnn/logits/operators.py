@@ -15,7 +15,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from actnn._torch.subclasses import dispatch_off, is_fake, is_in_backward, is_plain, tree_leaves
+from actnn._torch.subclasses import (
+    base_of,
+    dispatch_off,
+    is_fake,
+    is_in_backward,
+    is_plain,
+    tree_leaves,
+)
 from actnn.logits import log_probs
 from actnn.logits.formulas import Constant, Formula, Pointwise, Rows, Rowwise, patched, selected
 from actnn.logits.layout import Frame, Layout
@@ -33,7 +40,9 @@ _POINTWISE |= {"gelu", "leaky_relu", "leaky_relu_backward", "hardtanh_backward",
 # These work along their argument `dim`, and on each line along it alone.
 _SOFTMAXES = {"_softmax", "_log_softmax", "_softmax_backward_data", "_log_softmax_backward_data"}
 _ASSOCIATIVE = {"sum", "any", "all", "amax", "amin", "max", "min", "logsumexp"}
-_ALONG_A_DIM = _SOFTMAXES | _ASSOCIATIVE | {"argmax", "argmin", "topk", "sort", "kthvalue", "median"}
+_ALONG_A_DIM = (
+    _SOFTMAXES | _ASSOCIATIVE | {"argmax", "argmin", "topk", "sort", "kthvalue", "median"}
+)
 _ALONG_A_DIM |= {"mean", "var", "std", "linalg_vector_norm", "count_nonzero", "prod", "cumsum"}
 _ALONG_A_DIM |= {"logcumsumexp", "gather", "scatter", "scatter_add"}
 _MOST_STACKED = 8  # a reduction over so few logits, as for a mixture, stays lazy
@@ -88,8 +97,16 @@ def _view(func: Any, arguments: Arguments) -> Any:
     is_view = func.is_view or _name(func) in ("_unsafe_view", "unsafe_split")
     if not (is_view or is_in_place) or not isinstance(x, LazyLogits):
         return NotImplemented
-    if _name(func) in ("set_", "resize_", "resize_as_"):
-        raise RuntimeError(f"actnn: {_name(func)} cannot give lazy logits other memory")
+    # Autograd derives a subclass's view by replaying it on the base, which must keep its shape.
+    is_base = (
+        is_in_place
+        and x.requires_grad
+        and any(y is not x and base_of(y) is x for y in x.memory.views.values())
+    )
+    if is_base or _name(func) in ("set_", "resize_", "resize_as_"):
+        raise RuntimeError(
+            f"actnn: {_name(func)} cannot reshape these lazy logits; clone or materialize them"
+        )
     meta = within(torch.empty(x.memory.nbytes, dtype=torch.uint8, device="meta"), x)
     out = _call(func, arguments | {next(iter(arguments)): meta})
     if is_in_place:
@@ -146,16 +163,6 @@ def _is_pointwise(func: Any) -> bool:
     return is_listed and func.namespace == "aten" and not is_random and name != "clone"
 
 
-def _refold(x: LazyLogits) -> None:
-    """Blank memory has no rows yet, so it takes those of the first view that is written to."""
-    blank = x.memory.content
-    if isinstance(blank, Constant) and x.dim() > 1:
-        steps = [step for n, step in zip(x.shape, x.stride(), strict=True) if n > 1 and step > 1]
-        width = math.gcd(size := blank.height * blank.width, *steps)
-        if blank.height == 1 and width > 1:
-            x.memory.content = Constant((size // width, width), blank.dtype, x.device, blank.value)
-
-
 @rule
 def _pointwise(func: Any, arguments: Arguments) -> Any:
     is_reduced = "loss" in _name(func) or "entropy" in _name(func)
@@ -169,7 +176,6 @@ def _pointwise(func: Any, arguments: Arguments) -> Any:
     if writes:
         if not isinstance(first, LazyLogits) or first.shape != shape:
             return NotImplemented
-        _refold(first)
         x, place = first, first.place()
     else:
         x, place = next(((x, p) for x in tensors.values() if (p := _placed(x))), (first, None))
@@ -315,7 +321,9 @@ def _across_tokens(func: Any, arguments: Arguments) -> Any:
         with computing(x.device):
             for rows, tile in Sweep(formula, x.memory.host, out.element_size()).tiles():
                 part, total = tile.of(formula).to(out.dtype), out[:, tile.columns]
-                total.add_(part.sum(0)) if len(out) == 1 else total.index_add_(0, groups[rows], part)
+                total.add_(part.sum(0)) if len(out) == 1 else total.index_add_(
+                    0, groups[rows], part
+                )
                 del part
         out = result.unflatten(out).contiguous()
     else:
@@ -355,10 +363,12 @@ def _joined(func: Any, arguments: Arguments) -> Any:
         dim = arguments["dim"] % len(shape)
         at = arguments["index"] % shape[dim]
         pieces = [(x.unsqueeze(dim), {dim: slice(at, at + 1)})]
-    lazy = next((y for y, _ in pieces if _placed(y)), None)
-    if not isinstance(lazy, LazyLogits):
+    lazy, axis = next(((y, p.axis) for y, _ in pieces if (p := _placed(y))), (x, None))
+    if axis is None and "backward" in name and pieces:  # the gradient of one class
+        (axis,) = pieces[0][1]
+    if not isinstance(lazy, LazyLogits) or axis is None:
         return NotImplemented
-    frame, patches = Frame.of(shape, cast(Layout, lazy.place()).axis), []
+    frame, patches = Frame.of(shape, axis), []
     numbers = np.arange(frame.matrix[0]).reshape(frame.with_width(1).shape)
     for y, spans in pieces:
         start, stop, step = spans.pop(frame.axis, slice(None)).indices(frame.matrix[1])
@@ -378,11 +388,15 @@ def _joined(func: Any, arguments: Arguments) -> Any:
 def _indexed(func: Any, arguments: Arguments) -> Any:
     """Read or write the tokens that a mask or an index chooses, or write to chosen classes."""
     x, name = arguments.get("self"), _name(func).strip("_").removesuffix("_impl")
-    is_known = name in ("index", "index_select", "index_put", "index_add") and "out" not in arguments
+    is_known = (
+        name in ("index", "index_select", "index_put", "index_add") and "out" not in arguments
+    )
     if not is_known or (place := _placed(x)) is None or arguments.get("alpha", 1) != 1:
         return NotImplemented
     assert isinstance(x, LazyLogits)
-    indices = arguments.get("indices") or [None] * _dims(x, arguments["dim"])[0] + [arguments["index"]]
+    indices = arguments.get("indices") or [None] * _dims(x, arguments["dim"])[0] + [
+        arguments["index"]
+    ]
     given = [each for each in indices if each is not None]
     if place.axis != x.dim() - 1 or not all(is_plain(each) and each.dim() for each in given):
         return NotImplemented

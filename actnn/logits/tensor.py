@@ -43,9 +43,11 @@ _WRITES = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "_
 class Memory:
     """What a lazy tensor and its views share. A write replaces the formula."""
 
-    def __init__(self, content: Formula | Tensor, host: Host) -> None:
-        self.content, self.host = content, host
-        self.nbytes = content.shape[0] * content.shape[1] * content.dtype.itemsize
+    def __init__(self, content: Formula, host: Host) -> None:
+        self.content: Formula | Tensor = content
+        self.host = host
+        self.nbytes = content.height * content.width * content.dtype.itemsize
+        self.views: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 
     def values(self, operator: str, keep: bool) -> Tensor:
         """Return the real memory. With `keep` it replaces the formula, and may be written to."""
@@ -105,15 +107,17 @@ class LazyLogits(Tensor):
             if name in _POINTERS or name in _COPIES:
                 return _call_on_values(func, name, *args, **kwargs)
             is_write = name in _WRITES or (name.endswith("_") and not name.endswith("__"))
-            target = kwargs.get("out", args[0] if is_write and args else None)
+            targets = tree_leaves(kwargs.get("out") if not is_write else args[:1])
+            targets = [x for x in targets if x is not None]
             is_known = all(kind is cls or kind is Tensor for kind in types)
-            if is_known and (target is None or isinstance(target, cls)):
-                return _call_lazily(func, name, args, kwargs, target)
+            if is_known and all(isinstance(x, cls) for x in targets):
+                return _call_lazily(func, name, args, kwargs, bool(targets))
             # Another subclass must see the call, or an ordinary tensor would get a lazy gradient.
+            written = {id(x) for x in targets if isinstance(x, cls)}
             args, kwargs = tree_map_only(
-                cls, lambda x: x if x is target else materialize(x, name), (args, kwargs)
+                cls, lambda x: x if id(x) in written else materialize(x, name), (args, kwargs)
             )
-            if isinstance(target, cls):
+            if written:
                 return func(*args, **kwargs)
         return func(*args, **kwargs)
 
@@ -135,7 +139,9 @@ class LazyLogits(Tensor):
             written = tree_leaves([arguments.get(x.name) for x in parameters if x.is_write])
             targets = {id(x): (x, x.read(name, keep=True)) for x in written if isinstance(x, cls)}
             args, kwargs = tree_map_only(
-                cls, lambda x: targets[id(x)][1] if id(x) in targets else x.read(name), (args, kwargs)
+                cls,
+                lambda x: targets[id(x)][1] if id(x) in targets else x.read(name),
+                (args, kwargs),
             )
             out = func(*args, **kwargs)
             if any(_geometry(x) != _geometry(real) for x, real in targets.values()):
@@ -153,7 +159,7 @@ def _view(memory: Memory, geometry: Any, dtype: torch.dtype) -> LazyLogits:
     x: LazyLogits = subclasses.wrapper(
         LazyLogits, geometry, dtype, device, memory.nbytes, _NO_POINTER
     )
-    x.memory = memory
+    x.memory, memory.views[id(x)] = memory, x
     return x
 
 
@@ -213,7 +219,7 @@ def _with_real_gradient(x: Tensor) -> Tensor:
     return view
 
 
-def _call_lazily(func: Any, name: str, args: Any, kwargs: Any, target: Any) -> Any:
+def _call_lazily(func: Any, name: str, args: Any, kwargs: Any, writes: bool) -> Any:
     tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
     has_operands = any(x.requires_grad and not isinstance(x, LazyLogits) for x in tensors)
     if has_operands and torch.is_grad_enabled() and name not in ("grad", "backward"):
@@ -224,7 +230,7 @@ def _call_lazily(func: Any, name: str, args: Any, kwargs: Any, target: Any) -> A
             out = FUNCTIONS[func](func, *args, **kwargs)
     if out is NotImplemented:
         out = func(*args, **kwargs)
-    if target is None and not subclasses.is_inside_function():
+    if not (writes or subclasses.is_inside_function()):
         moves = name == "to" and any(
             isinstance(x, str | torch.device) for x in (*args, *kwargs.values())
         )
