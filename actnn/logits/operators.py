@@ -189,7 +189,7 @@ def _pointwise(func: Any, arguments: Arguments) -> Any:
     if any(y.device != x.device or not (y.dim() or y is x) for y in operands):
         return NotImplemented
     if place.axis == x.dim():  # a write to one column
-        operands = [y.unsqueeze(-1) if is_plain(y) else y for y in operands]
+        operands = [y.unsqueeze(-1) for y in operands]
     sources = [formula_of(y, frame) for y in operands]
     if None in sources:
         return NotImplemented

@@ -171,10 +171,11 @@ def within(memory: Tensor, x: Tensor) -> Tensor:
 def formula_of(x: Tensor, frame: Frame) -> Formula | None:
     """Express `x`, lazy or not, as a matrix in `frame`, to whose shape it is broadcast."""
     if isinstance(x, LazyLogits):
-        place = x.place()
-        if place is not None and place.axis - place.rows.ndim == frame.axis - len(frame.shape):
-            if place.columns.stop - place.columns.start == frame.matrix[1]:
-                rows = frame.flatten(place.rows)
+        if (place := x.place()) is not None:
+            is_column = place.axis == x.dim()
+            is_aligned = is_column or place.axis - x.dim() == frame.axis - len(frame.shape)
+            if is_aligned and place.columns.stop - place.columns.start == frame.matrix[1]:
+                rows = frame.flatten(place.rows[..., 0] if is_column else place.rows)
                 return selected(cast(Formula, x.memory.content), rows, place.columns)
         if not isinstance(x.memory.content, Tensor) and x.numel() > frame.matrix[0]:
             return None
