@@ -277,7 +277,6 @@ LAZY = {
     "a Function": lambda z, _: entropy_loss(Reversed.apply(z)),
     "passed on": lambda z, _: entropy_loss(PassedOn.apply(z)),
     "transpose_": lambda z, _: entropy_loss(z.transpose_(0, 1), labels().T) + z[0].sum(),
-    "a view's unsqueeze_": lambda z, _: z[1].unsqueeze_(0).mul_(2).sum(1) + z.mean(),
     "temperature on a slice": lambda z, _: entropy_loss(z[:, :-1].div_(0.7), labels()[:, 1:]),
     "write to a view": written(lambda _, view: view[10:].tanh_()),
     "write to its base": written(lambda z, _: z.mul_(2)),
@@ -477,11 +476,12 @@ def test_an_overwritten_large_operand_raises():
         total.sum()
 
 
-def test_a_base_with_views_cannot_change_its_shape():
+def test_a_view_and_its_base_cannot_change_their_shapes():
     logits = lazy(Model())[0]()
     view = logits[1]
-    with pytest.raises(RuntimeError, match="cannot reshape"):
-        logits.transpose_(0, 1)
+    for x in view, logits:
+        with pytest.raises(RuntimeError, match="cannot reshape"):
+            x.transpose_(0, 1)
     del view
     assert logits.transpose_(0, 1).shape == (LENGTH, BATCH, CLASSES)
 

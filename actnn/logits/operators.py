@@ -97,16 +97,13 @@ def _view(func: Any, arguments: Arguments) -> Any:
     is_view = func.is_view or _name(func) in ("_unsafe_view", "unsafe_split")
     if not (is_view or is_in_place) or not isinstance(x, LazyLogits):
         return NotImplemented
-    # Autograd derives a subclass's view by replaying it on the base, which must keep its shape.
-    is_base = (
-        is_in_place
-        and x.requires_grad
-        and any(y is not x and base_of(y) is x for y in x.memory.views.values())
-    )
-    if is_base or _name(func) in ("set_", "resize_", "resize_as_"):
-        raise RuntimeError(
-            f"actnn: {_name(func)} cannot reshape these lazy logits; clone or materialize them"
-        )
+    # Autograd derives a subclass's view by replaying it on the base, so neither may be reshaped.
+    if is_in_place and x.requires_grad and _name(func) != "detach_":
+        views = (y for y in x.memory.views.values() if base_of(y) is not y)
+        if any(y is x or base_of(y) is x for y in views):
+            raise RuntimeError(f"actnn: {_name(func)} cannot reshape lazy logits that share memory")
+    if _name(func) in ("set_", "resize_", "resize_as_"):
+        raise RuntimeError(f"actnn: {_name(func)} cannot give lazy logits other memory")
     meta = within(torch.empty(x.memory.nbytes, dtype=torch.uint8, device="meta"), x)
     out = _call(func, arguments | {next(iter(arguments)): meta})
     if is_in_place:

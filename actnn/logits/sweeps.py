@@ -57,17 +57,18 @@ class Sweep:
         host: Host,
         scratch: int = 0,
         fixed: Callable[[int, int], int] = lambda rows, columns: 0,
-        whole_rows: bool = False,
     ) -> None:
         self._formula, self._host, self._fixed = formula, host, fixed
         self._readers = formula.walk()
-        self._cuts_columns = formula.is_separable and not whole_rows
+        self._cuts_columns = formula.is_separable
+        # A few columns of a softmax take whole rows of what lies beneath it.
+        self._widest = max(each.width for each in self._readers)
         self._bytes = self._bytes_per_element(scratch)
         hardware = host.hardware(formula.device)
         elements = _PASSES * hardware.slice_bytes // self._bytes
         if not self._cuts_columns:  # with fewer rows, a product waits for its weight to be read
             rows = 2 ** math.ceil(math.log2(hardware.product_rate / hardware.bandwidth))
-            elements = max(elements, rows * formula.width)
+            elements = max(elements, rows * self._widest)
         largest = max(each.height * each.width for each in self._readers)
         self.usual = max(min(elements, largest // _LEAST_TILES), _LEAST_ELEMENTS)
         self.least = max(self.usual // _MOST_SHRINKING, _LEAST_ELEMENTS)
@@ -76,7 +77,7 @@ class Sweep:
         """Follow `Tile.of`: operands wait for their siblings, and shared results stay."""
 
         def size(formula: Formula, nbytes: int) -> float:
-            return nbytes * (1 if self._cuts_columns else formula.width / self._formula.width)
+            return nbytes * (1 if self._cuts_columns else formula.width / self._widest)
 
         peaks: dict[Formula, float] = {}
         for formula in sorted(self._readers, key=lambda each: each.depth):
@@ -93,16 +94,19 @@ class Sweep:
         """Tiles are as square as they can be, which reads the weight and the input least."""
         height, width = self._formula.shape
         side = 2 * math.isqrt(elements)  # one cut fewer is worth a tile that is not quite square
-        if self._cuts_columns and height <= width:
+        if not self._cuts_columns:
+            return _even(height, elements // self._widest), width
+        if height <= width:
             rows = _even(height, side)
             return rows, _even(width, elements // rows)
-        columns = _even(width, side) if self._cuts_columns else width
+        columns = _even(width, side)
         return _even(height, elements // columns), columns
 
     def working_bytes(self, elements: int) -> int:
         rows, columns = self._shape(elements)
-        weights = sum(each.fixed_bytes(columns) for each in self._readers)
-        return rows * columns * self._bytes + weights + self._fixed(rows, columns)
+        read = columns if self._cuts_columns else self._widest
+        weights = sum(each.fixed_bytes(read) for each in self._readers)
+        return rows * read * self._bytes + weights + self._fixed(rows, columns)
 
     @functools.cached_property
     def shape(self) -> tuple[int, int]:
