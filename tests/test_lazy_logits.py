@@ -341,6 +341,16 @@ def test_any_other_use_works_and_is_reported(name):
     assert compare(Model(WHOLE[name]))
 
 
+@pytest.mark.parametrize("length", range(100, 124, 3))
+def test_a_loss_at_the_end_of_a_long_chain(length):
+    def loss(z, _):
+        for _ in range(length):
+            z = -z
+        return entropy_loss(z[:1, :20], labels()[:1, :20], label_smoothing=0.1)
+
+    compare(Model(loss))
+
+
 def test_the_operator_is_named():
     assert compare(Model(lambda z, _: z.cumsum(1).sum()))[0] == "cumsum"
 
@@ -348,6 +358,16 @@ def test_the_operator_is_named():
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_a_checkpointed_loss(reentrant):
     compare(Model(lambda z, _: checkpoint(entropy_loss, z * 2, labels(), use_reentrant=reentrant)))
+
+
+def test_saved_tensor_hooks_that_replace_them():
+    def loss(model):
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda x: materialize(x.detach()), lambda x: x
+        ):
+            return model()
+
+    assert compare(Model(LAZY["z-loss"]), loss)
 
 
 def test_a_compiled_loss():
@@ -620,6 +640,21 @@ def test_other_losses_keep_to_the_room(name, device):
         "by sequence": lambda z: sum(y.logsumexp(-1).sum() for y in z.view(4, -1, WORDS)),
     }[name]
     assert step_memory(lambda: loss(model(x)), device).peak < room + 2 * x.nbytes
+
+
+def test_a_teacher_with_lazy_logits_of_its_own(device):
+    models = [nn.Linear(DEPTH, WORDS) for _ in range(2)]
+    x = torch.randn(TOKENS, DEPTH)
+
+    def loss(student, teacher):
+        with torch.no_grad():
+            soft = (teacher(x) / 2).softmax(-1)
+        return F.kl_div((student(x) / 2).log_softmax(-1), soft, reduction="batchmean")
+
+    ours = [lazy(model, room=TOKENS * WORDS)[0] for model in models]
+    assert step_memory(partial(loss, *ours), device).peak < 1.3 * TOKENS * WORDS
+    loss(*models).backward()
+    assert_close([ours[0].weight.grad], [models[0].weight.grad])
 
 
 def test_held_outputs_are_freed_by_the_next_pass_and_without_the_collector(device):

@@ -101,7 +101,7 @@ def needs_plain_graph() -> bool:
     return bool(
         _transforms_active()
         or _FORWARD_AD._current_level >= 0
-        or torch.jit.is_tracing()  # type: ignore[attr-defined]
+        or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
         or torch.compiler.is_compiling()
         or (hooks and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint")
     )

@@ -115,7 +115,7 @@ class Constant(Formula):
 class Dense(Formula):
     """An ordinary tensor, broadcast to `shape`, with its dimensions taken in `order`."""
 
-    def __init__(self, operand: Tensor, shape: Sequence[int], order: Sequence[int]) -> None:
+    def __init__(self, operand: Tensor, shape: Sequence[int], order: tuple[int, ...]) -> None:
         x = operand.expand(shape).permute(order)
         super().__init__((math.prod(x.shape[:-1]), x.shape[-1]), x.dtype, x.device)
         distinct = x.detach()[tuple(slice(None if step else 1) for step in x.stride())]
@@ -125,7 +125,9 @@ class Dense(Formula):
             None if is_small else operand
         )  # a view made here would not share its version
         self._version = version_of(operand)
-        self._values = (distinct.clone() if self._watched is None else distinct).expand(x.shape)
+        self._values: Tensor = (distinct.clone() if self._watched is None else distinct).expand(
+            x.shape
+        )
         lead = [(n, self._values.stride(dim)) for dim, n in enumerate(x.shape[:-1]) if n > 1]
         if all(outer == n * inner for (_, outer), (n, inner) in pairwise(lead)):
             self._values = self._values.view(self.shape)

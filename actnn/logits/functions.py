@@ -22,6 +22,7 @@ from actnn.logits.layout import Frame
 from actnn.logits.log_probs import Pick, wide
 from actnn.logits.tensor import FUNCTIONS, LazyLogits, Rule, formula_of, materialize
 
+_MOST_STEPS = 16  # that a rule here adds to a formula, counting on each result to be lazy
 _NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim"}
 _signature = functools.cache(inspect.signature)
 
@@ -49,7 +50,7 @@ def rule_for(*functions: Any) -> Callable[[Rule], Rule]:
 
 def _frame(x: Any) -> Frame | None:
     """Return the frame of a lazy tensor that has a dimension of classes."""
-    place = x.place() if isinstance(x, LazyLogits) else None
+    place = x.place(_MOST_STEPS) if isinstance(x, LazyLogits) else None
     return None if place is None or place.axis == x.dim() else Frame.of(x.shape, place.axis)
 
 

@@ -13,6 +13,7 @@ from __future__ import annotations
 import functools
 import math
 import weakref
+from collections.abc import Callable
 from typing import Any, cast
 
 import numpy as np
@@ -47,7 +48,7 @@ class Product(Formula):
         self.parameter: Tensor | None = base_of(weight)  # None once nobody else can write to it
         self.is_spent = self.is_expired = False  # its graph is freed; its tensors are too
         self.is_finite = bias is None
-        self.on_hidden = lambda: None
+        self.on_hidden: Callable[[], None] = lambda: None
         self._version, self._values = version_of(weight), cast(Tensor | None, None)
         # A write through `.data` leaves the version alone. Looking for one would stall a GPU.
         is_free = x.is_cpu and not host.hardware(x.device).launch_seconds

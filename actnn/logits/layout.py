@@ -48,7 +48,7 @@ class Frame(NamedTuple):
         shape = (*shape, 1) if axis == len(shape) else tuple(shape)
         dims = [dim for dim in range(len(shape)) if dim != axis]
         if like is not None and like.shape == shape and all(like.stride()):
-            dims.sort(key=lambda dim: -like.stride(dim))
+            dims.sort(key=lambda dim: like.stride()[dim], reverse=True)
         return cls(shape, (*dims, axis))
 
     @property

@@ -168,6 +168,7 @@ def _pointwise(func: Any, arguments: Arguments) -> Any:
     tensors = {name: x for name, x in arguments.items() if isinstance(x, Tensor)}
     shape = np.broadcast_shapes(*(x.shape for x in tensors.values()))
     first, writes = next(iter(tensors.values())), _name(func).endswith("_")
+    x: Tensor
     if "out" in tensors or "grad_input" in tensors:
         return NotImplemented
     if writes:
@@ -303,7 +304,7 @@ def _across_tokens(func: Any, arguments: Arguments) -> Any:
     if place.axis in dims:
         out = reduce(reduce(x, place.axis, keepdim=True, **options), dims, keepdim=True)
     elif len(dims) == 1 and x.shape[dims[0]] <= _MOST_STACKED:
-        frame, parts = Frame.of(shape, place.axis), x.split(1, dims[0])
+        frame, parts = Frame.of(shape, place.axis), x.chunk(x.shape[dims[0]], dims[0])
         sources = [cast(Formula, formula_of(y, frame)) for y in parts]
         kind = reduce(x.new_empty(0, 1), 1, **options).dtype
         stacked = Pointwise(lambda *y: reduce(torch.stack(y), 0, **options), sources, kind)
@@ -332,7 +333,7 @@ def _across_tokens(func: Any, arguments: Arguments) -> Any:
 @rule
 def _joined(func: Any, arguments: Arguments) -> Any:
     """Place tensors in a larger one: `cat`, padding, and the gradient of a slice."""
-    name, x = _name(func), next(iter(arguments.values()), None)
+    name, x = _name(func), next(iter(arguments.values()))
     pieces: list[tuple[Tensor, dict[int, slice]]] = []
     if name in ("cat", "stack") and "out" not in arguments:
         parts = arguments["tensors"]
@@ -397,7 +398,7 @@ def _indexed(func: Any, arguments: Arguments) -> Any:
     given = [each for each in indices if each is not None]
     if place.axis != x.dim() - 1 or not all(is_plain(each) and each.dim() for each in given):
         return NotImplemented
-    values = arguments.get("values", arguments.get("source"))
+    values: Any = arguments.get("values", arguments.get("source"))
     if values is not None and not _name(func).endswith("_"):
         return _indexed(getattr(aten, f"{name}_").default, arguments | {"self": x.clone()})
     if sum(1 if y is None or y.dtype is not torch.bool else y.dim() for y in indices) >= x.dim():

@@ -77,12 +77,12 @@ class LazyLogits(Tensor):
         with torch.inference_mode(self.is_inference()) if is_other_mode else nullcontext():
             return _view(self.memory, _geometry(like), like.dtype)
 
-    def place(self) -> Layout | None:
-        """Return where it lies in its formula, or None if it cannot be computed in slices."""
+    def place(self, steps: int = 0) -> Layout | None:
+        """Return where it lies in its formula, or None if that cannot grow by `steps` more."""
         content = self.memory.content
         if isinstance(content, Tensor) or content.dtype is not self.dtype:
             return None
-        return layout_of(self, content.width) if content.depth < _MOST_DEPTH else None
+        return layout_of(self, content.width) if content.depth + steps < _MOST_DEPTH else None
 
     def read(self, operator: str, keep: bool = False) -> Tensor:
         """Return its values, with no history. With `keep`, a write to them is a write to it."""
