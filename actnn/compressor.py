@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property, partial
 from itertools import chain
@@ -13,41 +13,31 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from actnn import entry_points
+from actnn import entry_points, libraries
 from actnn._torch import features
-from actnn._torch.checkpoints import is_recomputing, running_checkpoint
+from actnn._torch.checkpoints import is_in_checkpoint, is_in_reentrant_checkpoint, is_recomputing, must_stand_down
 from actnn._torch.compiler import never_compiled
-from actnn._torch.dispatch import is_functionalizing, is_transformed
-from actnn._torch.modules import innermost_module, running_modules
+from actnn._torch.dispatch import is_functionalizing, is_transformed, without_mode
+from actnn._torch.modules import running_modules
+from actnn.capture.blocks import find_blocks, is_plain_sequential, segments_of
 from actnn.codec.layout import GroupSize, Rounding
+from actnn.compiled import Marker
+from actnn.eager.mode import EagerMode
 from actnn.entry_points import MEMBER
+from actnn.logits import HeadFinder, widest_hidden_layer
 from actnn.membership import EXCLUDED, Place, check_exclusions, places_in, survey
 from actnn.options import Exclusions, Options, checked_options
 from actnn.reporting import Report
 from actnn.reporting.advice import TRANSFORMED, Advice, warn_if_trainer_has_resumed
-from actnn.run import derivatives, scopes
-from actnn.run.compiled.compilations import Compilations
-from actnn.run.compiled.graph import take_over_compilation
-from actnn.run.compiled.markers import ModuleMarker
-from actnn.run.controller import Controller
-from actnn.run.logits.finding import HeadFinder, widest_hidden_layer
-from actnn.run.nodes import tensors_in
-from actnn.run.peak import passes
-from actnn.run.peak.budget import PeakBudget
-from actnn.run.peak.forecasts import Forecasts
-from actnn.run.peak.state import forecasts_from, plain_forecasts
-from actnn.run.runner import Runner, thread
-from actnn.run.state import controller_from, state_of
-from actnn.run.step import Form, Step
-from actnn.run.tapes import Tapes
-from actnn.run.tracing import ON_COMPILE
-from actnn.run.usage import Usage
-from actnn.saved.entry import Entry
+from actnn.runtime import state as states
+from actnn.runtime.budget import Budget
+from actnn.runtime.controller import Controller
+from actnn.runtime.step import Form, Step
+from actnn.runtime.tensors import tensors_in
+from actnn.scope import Block, Scope, thread
 
 _Module = TypeVar("_Module", bound=nn.Module)
 _thread = threading.local()
-
-ON_COMPILE.append(take_over_compilation)
 
 
 class Compressor:
@@ -63,18 +53,16 @@ class Compressor:
         bits: float | None = None,
         adaptive: bool = True,
         max_noise: float | None = None,
-        activation_budget: int | str | None = None,
         exclude: Exclusions = None,
         group_size: GroupSize | None = None,
         rounding: Rounding | None = None,
         project: float | None = None,
-        pack_checkpoints: bool = False,
-        offload: bool = False,
+        offload: bool | None = None,
         plan_for: str | None = None,
         lazy_logits: bool | None = None,
     ) -> None:
-        form = Form(group_size, rounding, project, pack_checkpoints, offload, plan_for, lazy_logits)
-        options = checked_options(bits, adaptive, max_noise, activation_budget, form, exclude)
+        form = Form(group_size, rounding, project, offload, plan_for, lazy_logits)
+        options = checked_options(bits, adaptive, max_noise, form, exclude)
         if names := [each for each in options.exclude if isinstance(each, str)]:
             raise ValueError(
                 f"a Compressor has no model in which to find {names[0]!r}; "
@@ -84,23 +72,23 @@ class Compressor:
 
     def _set_up(self, options: Options, controller: Controller) -> None:
         self._options, self._controller = options, controller
-        self._tapes = Tapes(
-            options.form.plan_for, options.form.project is not None, options.form.group_size
-        )
         features.warn_of_missing()
-        self._is_paused, self._may_exclude = False, bool(options.exclude)
-        limit = options.form.peak_budget if features.is_on(features.PEAK_BUDGET) else None
-        self._peak = None if limit is None else PeakBudget(limit, not options.form.lazy_logits)
-        self._advice = Advice(options.form.pack_checkpoints, limit is not None)
-        self._compilations = Compilations()
-        self._mark = ModuleMarker(self, "", str(id(self)) if options.exclude else "")
+        self._budget = Budget(options.form, partial(_controller_of, weakref.ref(self)))
+        self._heads = HeadFinder(controller.widest_hidden) if options.form.wants_lazy_logits else None
+        self._advice = Advice(self._budget.is_on)
+        self._is_paused = self._has_taken_over = False
+        self._failures: dict[Any, list[str]] = {}  # why blocks could not be traced, by family
+        self._root: Callable[[], nn.Module | None] = lambda: None
+        self._mark = Marker(self, "")
 
     @never_compiled
     def __enter__(self) -> Compressor:
         if torch.compiler.is_compiling():
             self._mark.enter()
         else:
-            scope = self._scope(opener=self, is_whole=True)
+            is_open = thread.scope is not None and thread.scope.compressor is self
+            is_wanted = not is_open and self._may_open(is_whole=True)
+            scope = Scope(self, self).opened() if is_wanted else nullcontext()
             scope.__enter__()
             vars(_thread).setdefault("blocks", []).append(scope)
         return self
@@ -111,13 +99,15 @@ class Compressor:
             self._mark.leave()
         else:
             _thread.blocks.pop().__exit__(*error)
+            if error[0] is None and torch.is_grad_enabled() and self._controller.usage.openers:
+                self._advice.after_forward(self._controller.usage)
 
     def report(self) -> Report:
         """What the latest step kept for backward."""
         return self._report(None)
 
     def _report(self, model: nn.Module | None) -> Report:
-        return Report(self._controller, self._options.form, model)
+        return Report(self._controller, self._options.form, self._budget, model)
 
     def freeze(self) -> None:
         """Stops measuring, and keeps the widths as they are. Capturing a CUDA graph needs this."""
@@ -125,32 +115,28 @@ class Compressor:
 
     def state_dict(self) -> dict[str, Any]:
         """What a resumed run needs in order to go on bit for bit, as plain data."""
-        peak = {"peak": plain_forecasts(self._peak.forecasts)} if self._peak else {}
-        return state_of(self._controller) | peak
+        if self._heads is not None:
+            self._controller.widest_hidden = self._heads.widest_hidden
+        return states.state_of(self._controller, self._budget)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        before, after = self._controller, controller_from(state, self._options.goal)
-        if self._peak is not None:
-            forecasts = forecasts_from(state)
-            # What is packed under another goal has other sizes.
-            is_alike = state["goal"] == self._options.goal._asdict()
-            self._peak.forecasts = forecasts if is_alike else Forecasts()
-        after.is_frozen |= before.is_frozen
-        after.widest_hidden = max(after.widest_hidden, before.widest_hidden)
+        """Go on from what `state_dict` has returned, in this release or an earlier one."""
+        state = states.checked(state)
+        after = states.controller_from(state, self._options.goal)
+        after.is_frozen |= self._controller.is_frozen
+        if self._heads is not None:
+            self._heads.widest_hidden = max(self._heads.widest_hidden, after.widest_hidden)
+        states.load_budget(self._budget, state, self._options.goal)
         self._controller = after
 
     def __getstate__(self) -> dict[str, Any]:
-        return {
-            **self.state_dict(),
-            "form": self._options.form._asdict(),
-            "exclude": self._options.exclude,
-        }
+        return {**self.state_dict(), "form": self._options.form._asdict(), "exclude": self._options.exclude}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        controller = controller_from(state)
-        self._set_up(Options(controller.goal, Form(**state["form"]), state["exclude"]), controller)
-        if self._peak is not None:
-            self._peak.forecasts = forecasts_from(state)
+        form, exclude, state = states.form_from(state), state["exclude"], states.checked(state)
+        controller = states.controller_from(state)
+        self._set_up(Options(controller.goal, form, exclude), controller)
+        states.load_budget(self._budget, state, controller.goal)
 
     @contextmanager
     def _rehearsal(self, is_exact: bool) -> Iterator[None]:
@@ -162,29 +148,35 @@ class Compressor:
         finally:
             self._controller, self._is_paused = real, False
 
-    def _scope(self, opener: object, is_whole: bool) -> AbstractContextManager[Runner | None]:
-        is_off = self._is_paused or not features.is_on(features.COMPRESSION)
-        if (
-            is_off
-            or not torch.is_grad_enabled()
-            or is_functionalizing()
-            or is_recomputing(is_whole)
-        ):
-            return nullcontext()
+    def _may_open(self, is_whole: bool) -> bool:
+        if self._is_paused or not features.is_on(features.COMPRESSION):
+            return False
+        if is_functionalizing() or is_recomputing(is_whole) or is_in_checkpoint():
+            return False
         if is_transformed():
             if is_whole and not torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
                 self._advice.note_bypass(TRANSFORMED)
-            return nullcontext()
+            return False
+        if self._heads is not None:
+            self._heads.begin_pass()
+        if not torch.is_grad_enabled():
+            return self._heads is not None and self._budget.is_on and not torch.is_inference_mode_enabled()
         self._advice.note_scope()
-        current = thread.runner
-        if current is not None and getattr(current.scopes[-1], "compressor", None) is self:
-            return nullcontext(current)
-        return scopes.opened(_Scope(self, id(opener), is_whole))
+        return True
 
-    def _locate(self, modules: Iterable[nn.Module]) -> tuple[str, str]:
-        """The name of the first of some modules, each inside the next, and why it stays exact."""
+    def _new_step(self, opener: int) -> Step:
+        controller, last = self._controller, self._controller.usage
+        if not (controller.steps or last.openers or controller.is_rehearsal):
+            warn_if_trainer_has_resumed()
+        step = Step(controller, opener, self._options.form)
+        if step.usage is not last and last.openers and not controller.is_rehearsal:
+            self._advice.after_step(last)
+        return step
+
+    def _locate(self) -> tuple[str, str]:
+        """Return the name of the innermost running module, and why it stays exact, if it does."""
         unnamed = excluded = ""
-        for module in modules:
+        for module in running_modules():
             member = vars(module).get(MEMBER)
             if member is not None and member.compressor is self:
                 name = ".".join(filter(None, [member.name, unnamed])) if unnamed else member.name
@@ -193,74 +185,52 @@ class Compressor:
             excluded = EXCLUDED if self._options.matching(None, module) else excluded
         return unnamed, excluded
 
-    def _find_modules(self) -> None:
-        """Tells the marks their modules, which a member does not hold: a copy has another."""
-        for module in list(entry_points.ATTACHED.values()):
-            if (member := vars(module).get(MEMBER)) is not None and member.compressor is self:
-                member.mark.found = weakref.ref(module), weakref.ref(member)
+    def _follow_changes(self, module: nn.Module, member: _Member) -> None:
+        """Before a pass: take in new modules, a trainer's own forward, and its checkpointing."""
+        has_changed, checkpointing = survey(module)
+        if has_changed:
+            self._enrol(module, member.name)
+        if (root := self._root()) is not None and member.name and not entry_points.is_attached(root):
+            entry_points.attach(root, is_root=True)  # TRL replaces it, to add a head of its own
+        if checkpointing and self._budget.is_on:
+            libraries.take_over_checkpoints(checkpointing, self._has_taken_over)
+            self._has_taken_over = True
 
     def _enrol(self, model: nn.Module, prefix: str | None = None) -> None:
-        """Marks its modules. With its name as `prefix`, again, since some have joined it."""
+        """Mark the model's modules and find its blocks. With its name as `prefix`, do so again."""
         members = {each: vars(each).get(MEMBER) for each in model.modules() if prefix is not None}
-        known = {
-            k: x.excluded for k, x in members.items() if x and x.compressor is self and x.excluded
-        }
-        for module, place in places_in(model, self._options, prefix or "", known).items():
-            member = members.get(module)
-            if member is None or (member.compressor is self and member.place != place):
-                vars(module)[MEMBER] = _Member(self, *place)
-            if prefix is None:
+        ours = {key: x for key, x in members.items() if x and x.compressor is self}
+        known = {key: x.excluded for key, x in ours.items() if x.excluded}
+        places = places_in(model, self._options, prefix or "", known)
+        places = {key: x for key, x in places.items() if key in ours or not members.get(key)}
+        for module, place in places.items():
+            member = vars(module)[MEMBER] = _Member(self, *place)
+            member.children = [*map(id, module._modules.values())]
+        if not prefix:
+            self._root, self._budget.blocks = weakref.ref(model), {}
+        was_block = model in ours and ours[model].block is not None
+        blocks = [x for x in ([model] if was_block else find_blocks(model)) if x in places and not places[x].excluded]
+        inner = {x for block in blocks for x in block.modules()} - set(blocks)
+        for module, place in places.items():
+            member = vars(module)[MEMBER]
+            if module in blocks:
+                member.block = self._block(place.name, module)
+            elif module not in inner and is_plain_sequential(module) and not place.excluded:
+                member.segments = [
+                    (x, None if x in places or MEMBER in vars(x) else self._block(place.name, x, is_segment=True))
+                    for x in segments_of(module)
+                ]
+            if module in inner:  # Dynamo would have to trace through our own forward
+                entry_points.detach(module)
+            elif prefix is None or module not in ours:
                 entry_points.attach(module, is_root=not place.name)
 
-
-class _Scope:
-    def __init__(self, compressor: Compressor, opener: int, is_whole: bool) -> None:
-        self.compressor, self._opener, self._is_whole = compressor, opener, is_whole
-        self.may_exclude, self.tapes = compressor._may_exclude, compressor._tapes
-        self.counts_layers = not compressor._advice.has_seen_forward
-        is_lazy = compressor._options.form.wants_lazy_logits and features.is_on(
-            features.LAZY_LOGITS
-        )
-        self.heads = HeadFinder(compressor._controller) if is_lazy else None
-        self._before: Usage | None = None  # up to a backward pass inside a module's forward
-
-    @cached_property
-    def step(self) -> Step:
-        owner, controller = self.compressor, self.compressor._controller
-        if not (controller.steps or controller.usage.openers or controller.is_rehearsal):
-            warn_if_trainer_has_resumed()
-        last = controller.reported
-        step = Step(controller, self._opener, owner._options.form, owner._tapes, self._before)
-        if step.usage is not last and last.openers and not (self._before or step.is_rehearsal):
-            owner._advice.after_step(last)
-        return step
-
-    def end_step(self, has_failed: bool = False) -> None:
-        step, owner = vars(self).pop("step", None), self.compressor
-        if step is not None:
-            step.close(has_failed)
-            self._before = None if self._opener == id(owner) else step.usage
-        if self._is_whole and not (has_failed or owner._advice.has_seen_forward):
-            owner._advice.after_first_forward(owner._controller.reported)
-
-    def locate(self, skipped: int = 0) -> tuple[str, str]:
-        member = innermost_module(skipped).get(MEMBER)
-        if member is not None and member.compressor is self.compressor:
-            return member.name, member.excluded
-        return self.compressor._locate(running_modules())
-
-    def entries(self) -> list[Entry]:
-        return self.compressor._controller.meter.entries()
-
-    def refusal(self, entry: Entry, taker: nn.Module) -> Exception:
-        member = vars(taker).get(MEMBER)
-        return derivatives.refusal(member and member.name, type(taker), entry)
-
-    def mark(self) -> ModuleMarker:
-        """That of the innermost running module."""
-        members = (vars(module).get(MEMBER) for module in running_modules())
-        ours = (each.mark for each in members if each and each.compressor is self.compressor)
-        return next(ours, self.compressor._mark)
+    def _block(self, name: str, module: nn.Module, is_segment: bool = False) -> Block:
+        members = ((path, vars(x).get(MEMBER)) for path, x in module.named_modules())
+        excluded = frozenset(path for path, x in members if x and x.excluded)
+        label = f"{name}[{next(iter(module._modules))}:]" if is_segment else name
+        self._budget.blocks[label] = type(module).__name__
+        return Block(label, module, excluded, self._failures)
 
 
 class _Member:
@@ -272,97 +242,63 @@ class _Member:
         """See `Place`. Pickles of version 1 have a flag for `excluded`."""
         excluded = EXCLUDED if excluded is True else excluded or ""
         self.compressor, self.place = compressor, Place(name, excluded, pattern)
-        self.name, self.excluded, self.mark = (
-            name,
-            excluded,
-            ModuleMarker(compressor, name, pattern),
-        )
-        self.is_block = name[-1:].isdigit()  # one of a series, which starts a tape
-        compressor._may_exclude |= bool(excluded)
+        self.name, self.excluded, self.mark = name, excluded, Marker(compressor, name)
+        # These follow from the model's structure, and are found again after unpickling.
+        self.children: list[int] | None = None
+        self.block: Block | None = None
+        self.segments: list[tuple[nn.Module, Block | None]] | None = None
 
     def __reduce__(self) -> Any:
         return _Member, (self.compressor, *self.place)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """Of a model that was pickled before members had a pattern."""
+        """Open a model that was pickled before members had a pattern."""
         _Member.__init__(self, **state, pattern=state["name"])
 
-    @partial(never_compiled, with_callees=False)
-    def run(
-        self, module: nn.Module, forward: Any, args: Any, kwargs: Any, is_inside: bool = False
-    ) -> Any:
-        if self.compressor._peak is not None and not is_inside:
-            return self._run_within(self.compressor._peak, module, forward, args, kwargs)
-        current = self._open_runner(module, args)
-        if current is not None:
-            output = forward(*args, **kwargs)
-            current.account_outside([output])
-            return output
-        scope, weights = self._scope(module, args, kwargs)
-        with scope as current:
-            if current is not None and weights:
-                current.note_weights(weights)
-            output = forward(*args, **kwargs)
-            if current is not None:
-                current.account_outside([output])
-            return output
-
-    @partial(never_compiled, with_callees=False)
-    def _run_within(
-        self, budget: PeakBudget, module: nn.Module, forward: Any, args: Any, kwargs: Any
-    ) -> Any:
-        """The outermost call is a pass, and a block in it runs in the way that it chooses."""
-        current = passes.thread.current
-        if current is not None and current.budget is budget:
-
-            def call() -> Any:
-                if current.is_plain:
-                    return forward(*args, **kwargs)
-                return self.run(module, forward, args, kwargs, is_inside=True)
-
-            if not current.is_block(module):
-                return current.run_inside(call, args, kwargs)
-            return current.run_block(self.place, module, call, args, kwargs)
-        begun: list[passes.Pass] = []
-
-        def in_scope(*args: Any, **kwargs: Any) -> Any:
-            if (runner := thread.runner) is None or running_checkpoint() is not None:
-                return forward(*args, **kwargs)
-            begun.append(passes.Pass(budget, self.compressor._controller, runner))
-            return begun[0].run(self.name, module, partial(forward, *args, **kwargs), args, kwargs)
-
-        output = self.run(module, in_scope, args, kwargs, is_inside=True)
-        for each in begun:
-            each.finish(output)
-        return output
-
     @never_compiled
-    def _open_runner(self, module: nn.Module, args: Any) -> Runner | None:
-        """The runner, if the module can simply go on in the scope that is open."""
-        current = thread.runner
-        if current is None or not torch.is_grad_enabled() or _has_fast_path(module):
-            return None
-        if getattr(current.scopes[-1], "compressor", None) is not self.compressor:
-            return None
-        if self.is_block and module._modules:
-            current.start_block(args)
-        return current
+    def run(self, module: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
+        """Return `forward(module, *args, **kwargs)`, computed inside the compressor's scope."""
+        scope, owner = thread.scope, self.compressor
+        if _is_inference(module, args, kwargs):
+            with without_mode(EagerMode):
+                return forward(module, *args, **kwargs)
+        if scope is not None and scope.compressor is owner:
+            return self._run_inside(scope, module, forward, args, kwargs)
+        if not owner._may_open(is_whole=not self.name):
+            return forward(module, *args, **kwargs)
+        owner._follow_changes(module, self)
+        member, scope = vars(module)[MEMBER], Scope(owner, module)
+        with scope.opened(args, kwargs) as outputs:
+            outputs.append(member._run_inside(scope, module, forward, args, kwargs))
+        if not self.name and torch.is_grad_enabled():
+            owner._advice.after_forward(owner._controller.usage)
+        return outputs[0]
 
-    @never_compiled
-    def _scope(
-        self, module: nn.Module, args: Any, kwargs: Any
-    ) -> tuple[AbstractContextManager[Any], Sequence[torch.Tensor]]:
-        """With the plain tensors that stand in for parameters."""
-        if not (torch.is_grad_enabled() or running_checkpoint()):
-            return scopes.suspended(is_inferring=True), ()
-        if _is_inference(module, args, kwargs) or (thread.is_inferring and not thread.runner):
-            return scopes.suspended(), ()
-        owner, weights = self.compressor, list[torch.Tensor]()
-        if not self.name or not (thread.runner or is_recomputing(False)):
-            has_joined, weights = survey(module)
-            if has_joined:
-                owner._enrol(module, self.name)
-        return owner._scope(opener=module, is_whole=not self.name), weights
+    def _run_inside(self, scope: Scope, module: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
+        if not scope.has_gradients or scope.is_in_block:
+            return forward(module, *args, **kwargs)
+        if not torch.is_grad_enabled() or must_stand_down():
+            if self.block and (is_in_checkpoint() or is_in_reentrant_checkpoint()):
+                scope.step.usage.checkpointed_blocks += 1
+            return forward(module, *args, **kwargs)
+        if self.block and forward is not getattr(type(module), "training_step", None):
+            return scope.run_block(self.block, module, forward, args, kwargs)
+        if self.segments and forward is nn.Sequential.forward and len(args) == 1 and not kwargs:
+            x = args[0]
+            for part, block in self.segments:
+                x = scope.run_block(block, part, forward, (x,), {}) if block else part(x)
+            return x
+        if scope.form.peak_budget is not None and libraries.makes_unasked_cache(module, args, kwargs):
+            run = partial(forward, module)
+            return libraries.run_with_lazy_cache(run, partial(self._run_again, module, forward), args, kwargs)
+        return forward(module, *args, **kwargs)
+
+    def _run_again(self, module: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return self.run(module, forward, args, kwargs)
+
+
+def _controller_of(reference: Any) -> Controller:
+    return reference()._controller  # type: ignore[no-any-return]
 
 
 def _visits_of(reference: weakref.ref[Compressor]) -> int:
@@ -388,51 +324,51 @@ def compress(
     bits: float | None = None,
     adaptive: bool = True,
     max_noise: float | None = None,
-    activation_budget: int | str | None = None,
     exclude: Exclusions = None,
     group_size: GroupSize | None = None,
     rounding: Rounding | None = None,
     project: float | None = None,
-    pack_checkpoints: bool = False,
-    offload: bool = False,
+    offload: bool | None = None,
     plan_for: str | None = None,
     lazy_logits: bool | None = None,
     peak_budget: int | str | None = None,
 ) -> _Module:
-    """Makes `model` keep its activations in a few bits for backward. Returns the same object.
+    """Make `model` keep less for backward, in place, and return the same object.
 
     Args:
+        model: any `torch.nn.Module`. Its code, weights and outputs stay as they are.
+        peak_budget: the most memory that a step may take, beyond weights, gradients and optimizer
+            state. Give bytes, a size such as "20GiB", a share of the device such as "80%", or
+            "auto" for what is free. actnn takes the quickest plan that fits.
         max_noise: use the fewest bytes at which compression adds at most this share to the
-            gradient's own variance. It is 0.1 if neither `bits` nor a budget is given.
-        bits: the average width of the codes, 1 to 8, spread so as to minimise the noise.
+            gradient's own variance. It is 0.1 unless `bits` is given. At 0, nothing is lossy.
+        bits: instead, the average width of the codes, 1 to 8, spread so as to minimise the noise.
         adaptive: if False, every packed tensor has `bits` bits.
-        activation_budget: a cap on what is held for backward, in bytes or such as "6GiB".
         exclude: module names, with globs, or module types. These modules and all inside them
             keep what PyTorch keeps.
-        group_size, rounding: as in `quantize`.
-        project: keep this share of each Linear input's features, by a random projection.
-        pack_checkpoints: also pack the inputs that `torch.utils.checkpoint` keeps. Backward then
-            recomputes from lossy values, which can change data-dependent routing.
-        offload: keep the packed tensors in pinned host memory.
+        offload: whether what blocks save may wait in pinned host memory. By default a budget does
+            so only if nothing else fits. True also does so for speed, or always if there is no
+            budget, and False never.
+        lazy_logits: compute a wide head's result in slices, when it is read. A budget turns this
+            on. The loss may then differ from PyTorch's in its last bits.
         plan_for: plan for this hardware, such as "h100", and not for the one that runs the model.
-        lazy_logits: never compute a wide head's result whole if only losses and metrics read it.
-            The loss may then differ from PyTorch's in its last bits.
-        peak_budget: take the quickest plan whose peak, beyond weights, gradients and optimizer
-            state, is at most this: bytes, a size such as "20GiB", or "auto" for what is free.
+        group_size: as in `quantize`, for research.
+        rounding: as in `quantize`, for research.
+        project: keep this share of each Linear input's features, by a random projection.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"compress takes a torch.nn.Module, not {type(model).__name__}")
     form = Form(
-        group_size, rounding, project, pack_checkpoints, offload, plan_for, lazy_logits, peak_budget
+        group_size, rounding, project, offload, plan_for, lazy_logits, peak_budget
     )
-    options = checked_options(bits, adaptive, max_noise, activation_budget, form, exclude)
+    options = checked_options(bits, adaptive, max_noise, form, exclude)
     check_exclusions(model, options)
     if isinstance(model, torch.jit.ScriptModule):
         raise TypeError("a TorchScript module runs outside Python, where actnn cannot see it")
 
     compressor, controller = Compressor(), Controller(options.goal)
-    compressor._set_up(options, controller)
     controller.widest_hidden = widest_hidden_layer(model) if form.wants_lazy_logits else 0
+    compressor._set_up(options, controller)
     if (earlier := vars(model).get(MEMBER)) is not None:
         # No two steps may share their noise.
         controller.steps = earlier.compressor._controller.steps
@@ -461,6 +397,7 @@ def remove(model: _Module) -> _Module:
         if (member := vars(module).pop(MEMBER, None)) is not None:
             member.compressor._advice.remove_hooks()
             entry_points.detach(module)
+            libraries.restore_checkpoints(module)
     return model
 
 

@@ -78,20 +78,34 @@ def _handle_of(module: nn.Module, name: str) -> Handle | None:
     return bound_to if type(bound_to) is Handle else None
 
 
+@functools.cache
+def _caller_of(hidden: str) -> Function:
+    """Return one function for all modules, so that their blocks can share a trace."""
+    return lambda module, /, *args, **kwargs: getattr(module, hidden)(*args, **kwargs)
+
+
+def is_attached(module: nn.Module) -> bool:
+    """Whether its forward is ours, or wraps ours."""
+    forward = vars(module).get("forward")
+    return type(getattr(forward, "__self__", None)) is Handle or forward is None
+
+
 def _in_scope(module: nn.Module, name: str, hidden: str) -> Function:
+    calls_hidden = _caller_of(hidden)
+
     def _scoped_forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         self = self._get() if type(self) is Handle else self  # Accelerate binds it anew
-        method = self.__dict__.get(hidden) if hidden else None
-        if method is None:
-            method, args = getattr(type(self), name), (self, *args)
+        method = getattr(type(self), name)
+        if hidden and hidden in self.__dict__:
+            method = calls_hidden
         member = self.__dict__.get(MEMBER)
         if member is None:  # removed, from under another library's wrapper
-            return method(*args, **kwargs)
+            return method(self, *args, **kwargs)
         if not torch.compiler.is_compiling():
             return member.run(self, method, args, kwargs)
         member.mark.enter()
         try:  # on a graph break in here, Dynamo runs this frame eagerly, which opens the scope
-            return method(*args, **kwargs)
+            return method(self, *args, **kwargs)
         finally:
             member.mark.leave()
 

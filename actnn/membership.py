@@ -6,13 +6,13 @@ import difflib
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from torch import Tensor, nn
+from torch import nn
 
 from actnn._torch.compiler import uncompiled_name
-from actnn._torch.modules import weights_of
 from actnn.entry_points import MEMBER
+from actnn.libraries import CHECKPOINT_SWITCHES
 from actnn.options import Options
-from actnn.run import derivatives
+from actnn.runtime import derivatives
 
 EXCLUDED = "excluded"
 
@@ -62,16 +62,20 @@ def places_in(
     return places
 
 
-def survey(model: nn.Module) -> tuple[bool, list[Tensor]]:
-    """Whether a module has joined, and the plain tensors that stand in for parameters.
+def survey(model: nn.Module) -> tuple[bool, list[nn.Module]]:
+    """Return whether the modules outside the blocks have changed, and those that checkpoint.
 
-    It runs at every step, and `modules()` would take several times as long.
+    It runs at every step. Dynamo's guards notice what changes inside a block.
     """
-    pending, seen, has_joined, weights = [model], {id(None)}, False, list[object]()
+    pending, seen, has_changed, checkpointing = [model], {id(None)}, False, []
     while pending:
         if id(module := pending.pop()) not in seen:
             seen.add(id(module))
-            has_joined |= MEMBER not in module.__dict__
-            weights += weights_of(module)
-            pending += module._modules.values()  # type: ignore[arg-type]
-    return has_joined, [x for x in weights if type(x) is Tensor]
+            attributes, children = module.__dict__, [*module._modules.values()]
+            member = attributes.get(MEMBER)
+            has_changed |= member is None or member.children != [*map(id, children)]
+            if any(attributes.get(name) is True for name in CHECKPOINT_SWITCHES):
+                checkpointing.append(module)
+            if member is None or member.block is None:
+                pending += children  # type: ignore[arg-type]
+    return has_changed, checkpointing

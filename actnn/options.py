@@ -13,14 +13,14 @@ from torch import nn
 from actnn.codec import arguments
 from actnn.codec.layout import ROUNDINGS
 from actnn.plan.hardware import PRESETS, preset_in
-from actnn.plan.widths import Goal
-from actnn.run.peak.budget import AUTO
-from actnn.run.step import Form
+from actnn.plan.widths import DEFAULT_NOISE, Goal
+from actnn.runtime.free_memory import AUTO
+from actnn.runtime.step import Form
 
 Exclusion = str | type[nn.Module]
 Exclusions = Exclusion | Iterable[Exclusion] | None
 
-DEFAULT_NOISE = 0.1
+_SHARE = re.compile(r"(\d+\.?\d*)\s*%")
 _SIZE = re.compile(
     r"(\d{1,3}(?:[,_]\d{3})+(?=\s*(?:b|bytes)?$)|\d+\.?\d*(?:e\+?\d+)?|\.\d+)\s*(?:([kmgt])(i?))?(?:b|bytes)?"
 )
@@ -45,7 +45,7 @@ class Options:
         ]
 
 
-def bytes_in(budget: object, option: str = "activation_budget") -> int:
+def bytes_in(budget: object, option: str = "peak_budget") -> int:
     """kB, MB and GB, also written k, M and G, are powers of 1000; KiB, MiB and GiB of 1024."""
     if isinstance(budget, str):
         if not (match := _SIZE.fullmatch(budget.strip().lower())):
@@ -59,7 +59,7 @@ def bytes_in(budget: object, option: str = "activation_budget") -> int:
     return int(size)
 
 
-def _checked_goal(bits: object, adaptive: bool, max_noise: object, budget: object) -> Goal:
+def _checked_goal(bits: object, adaptive: bool, max_noise: object) -> Goal:
     arguments.check_flag("adaptive", adaptive)
     width = None if bits is None else arguments.number("bits", bits)
     if width is not None and not 1 <= width <= 8:
@@ -67,36 +67,29 @@ def _checked_goal(bits: object, adaptive: bool, max_noise: object, budget: objec
     noise = None if max_noise is None else arguments.number("max_noise", max_noise)
     if noise is not None and not 0 <= noise < math.inf:
         raise ValueError(f"max_noise must be at least 0 and finite, not {max_noise}")
-    limit = None if budget is None else bytes_in(budget)
-    if noise == 0 and limit:
-        raise ValueError(
-            "activation_budget narrows tensors, which max_noise=0 forbids; use peak_budget"
-        )
-    other = "max_noise" if noise is not None else "activation_budget" if limit else None
+    other = "max_noise" if noise is not None else None
     if other and not adaptive:
         raise ValueError(f"adaptive=False fixes every width, but {other} needs to choose them")
     if other and width:
         raise ValueError(f"bits and {other} each decide the widths; give one of them")
     if not adaptive and (width is None or width % 1):
         raise ValueError(f"adaptive=False needs a whole number of bits, not {bits}")
-    return Goal(width, adaptive, noise if width or other else DEFAULT_NOISE, limit)
+    return Goal(width, adaptive, noise if width or other else DEFAULT_NOISE)
 
 
 def checked_options(
-    bits: object, adaptive: bool, max_noise: object, budget: object, form: Form, exclude: Exclusions
+    bits: object, adaptive: bool, max_noise: object, form: Form, exclude: Exclusions
 ) -> Options:
-    goal = _checked_goal(bits, adaptive, max_noise, budget)
+    goal = _checked_goal(bits, adaptive, max_noise)
     arguments.check_group_size(form.group_size)
     arguments.check_choice("rounding", form.rounding, [None, *ROUNDINGS])
     arguments.check_projection(form.project)
-    arguments.check_flag("pack_checkpoints", form.pack_checkpoints)
-    arguments.check_flag("offload", form.offload)
+    if form.offload is not None:
+        arguments.check_flag("offload", form.offload)
     if form.lazy_logits is not None:
         arguments.check_flag("lazy_logits", form.lazy_logits)
     if form.project is not None and goal.bits is None:
         raise ValueError("project needs bits: no choice of widths can bound the projection's noise")
-    if form.peak_budget is not None and goal.budget is not None:
-        raise ValueError("peak_budget and activation_budget each cap the memory; give one of them")
     form = form._replace(
         plan_for=checked_hardware(form.plan_for), peak_budget=_checked_peak(form.peak_budget)
     )
@@ -106,6 +99,10 @@ def checked_options(
 def _checked_peak(budget: object) -> int | str | None:
     if isinstance(budget, str) and budget.strip().lower() == AUTO:
         return AUTO
+    if isinstance(budget, str) and (share := _SHARE.fullmatch(budget.strip())):
+        if not 0 < float(share[1]) <= 100:
+            raise ValueError(f"peak_budget={budget!r} must be above 0% and at most 100%")
+        return f"{float(share[1]):g}%"
     return None if budget is None else bytes_in(budget, "peak_budget")
 
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from operator import attrgetter, methodcaller
 from typing import Any
 
@@ -11,7 +13,6 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from actnn._torch import features
 from actnn._torch.features import COMPRESSION, EARLY_RELEASE, MEASURING, SPEED, private
 
 Hooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
@@ -39,8 +40,6 @@ for _path in "_C._autograd.SavedTensor.data", "Tensor._version", "Tensor._base":
 private("_C._FunctionBase._sequence_nr", COMPRESSION)
 private("_C._FunctionBase._input_metadata", MEASURING)
 
-SYNC_BATCH_NORM = private("nn.modules._functions.SyncBatchNorm", features.SYNC_BATCH_NORM)
-
 version_of: Callable[[Tensor], int] = attrgetter("_version")
 viewed_by: Callable[[Tensor], Tensor | None] = attrgetter("_base")
 # Counts up within a thread, in the order in which nodes were made.
@@ -49,6 +48,10 @@ node_number: Callable[[Node], int] = methodcaller("_sequence_nr")
 # A dictionary that lives as long as the node does.
 notes_on: Callable[[Node], dict[Any, Any]] = attrgetter("metadata")
 
+_pop_hooks = private("_C._autograd._pop_saved_tensors_default_hooks", COMPRESSION)
+_push_hooks = private("_C._autograd._push_saved_tensors_default_hooks", COMPRESSION)
+_NOTHING = nullcontext()
+_RAW = "_raw_saved_"
 _saved_names: dict[type, tuple[str, ...]] = {}
 
 
@@ -66,24 +69,6 @@ def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
 
 class OwnHook(functools.partial[Any]):
     """One of actnn's, which changes no gradient and bears a missing one."""
-
-
-def call_when_hooked(
-    function: type[torch.autograd.Function], callback: Callable[[Any], None]
-) -> None:
-    """With any node of the Function on which someone else registers a hook."""
-    nodes = function._backward_cls
-
-    def noting(register: Callable[..., Any]) -> Callable[..., Any]:
-        def register_and_note(node: Any, hook: Any) -> Any:
-            if type(hook) is not OwnHook:
-                callback(node)
-            return register(node, hook)
-
-        return register_and_note
-
-    for name in ("register_hook", "register_prehook"):
-        setattr(nodes, name, noting(getattr(nodes, name)))
 
 
 def _zeros(described: tuple[torch.Size, torch.dtype, torch.device]) -> Tensor:
@@ -112,30 +97,73 @@ def gradient_shapes(node: Node) -> list[Sequence[int] | None]:
     return [None if each is None else each._input_metadata[at].shape for each, at in edges]
 
 
-def saved_by(node: Node, with_hooked: bool = False) -> list[Tensor]:
-    """What a node holds for backward. What hooks have taken is not unpacked: that could rerun."""
-    names = _saved_names.get(type(node))
-    if names is None:
-        names = _saved_names[type(node)] = tuple(
-            n for n in dir(node) if n.startswith("_raw_saved_")
-        )
+def saved_slots(node: Any) -> list[tuple[str, Any]]:
+    """Return the name and the slot of each tensor that a node has saved, for `replace_saved`."""
+    if (names := _saved_names.get(type(node))) is None:
+        names = _saved_names[type(node)] = tuple(x for x in dir(node) if x.startswith(_RAW))
     found = []
     for name in names:
         try:
             slots = getattr(node, name)
         except RuntimeError:  # its backward has run already
             continue
-        for slot in slots if isinstance(slots, tuple) else (slots,):
-            x = None if slot is None else slot.data
-            if isinstance(x, Tensor) and (with_hooked or slot.unpack_hook is None):
-                found.append(x)
+        found += [(name[len(_RAW) :], x) for x in (slots if type(slots) is tuple else (slots,))]
     return found
 
 
-def saved_slots(node: Any) -> Sequence[Any]:
-    """Of a Function's node, for `replace_saved`."""
-    slots: Sequence[Any] = node._raw_saved_tensors
-    return slots
+def tensor_in(slot: Any) -> Tensor | None:
+    """Return None if the slot is empty, or if hooks have taken its tensor."""
+    x = None if slot is None or slot.unpack_hook is not None else slot.data
+    return x if isinstance(x, Tensor) else None
+
+
+def result_numel(node: Any) -> int:
+    return math.prod(node._input_metadata[0].shape)
+
+
+@contextmanager
+def _without_hooks() -> Iterator[None]:
+    stack = []
+    try:
+        while hooks := top_saved_tensor_hooks(False):
+            _pop_hooks()
+            stack.append(hooks)
+        yield
+    finally:
+        for hooks in reversed(stack):
+            _push_hooks(*hooks)
+
+
+def without_saved_tensor_hooks(top: Hooks | None) -> AbstractContextManager[None]:
+    return _NOTHING if top is None else _without_hooks()
+
+
+def saved_argument(node: Node, name: str, default: Any = None) -> Any:
+    """Return an argument of a node's operator, by its name in the ATen schema."""
+    return getattr(node, f"_saved_{name}", default)
+
+
+def copy_saved(node: Any, index: int) -> None:
+    """Let a Function's node hold a copy of one of its saved tensors in place of the original."""
+    slots = saved_slots(node)
+    if index < len(slots) and (x := tensor_in(slots[index][1])) is not None:
+        replace_saved(slots[index][1], x.detach().clone(), lambda copy: copy)
+
+
+def clear_saved(ctx: Any) -> None:
+    """Drop a Function's references to its saved tensors, unless the graph is retained."""
+    getattr(ctx, "maybe_clear_saved_tensors", lambda: None)()
+
+
+def run_backward(node: Any, gradients: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
+    """Return what a node would pass on, with one result for each of its `next_functions`."""
+    if function_of(node) is None:
+        results = node(*gradients)
+        return results if isinstance(results, tuple) else (results,)
+    results = node.apply(*gradients)
+    pairs = zip(results if isinstance(results, tuple) else (results,), node.needs_input_grad, strict=False)
+    wanted = iter([x for x, is_needed in pairs if is_needed])
+    return [None if target is None else next(wanted) for target, _ in node.next_functions]
 
 
 def replace_saved(slot: Any, kept: object, unpack: Callable[[Any], Tensor]) -> None:
@@ -146,26 +174,3 @@ def replace_saved(slot: Any, kept: object, unpack: Callable[[Any], Tensor]) -> N
 def function_of(node: Node) -> type | None:
     """The autograd.Function behind a node."""
     return getattr(node, "_forward_cls", None)
-
-
-def averages_rows(node: Any, shape: tuple[int, ...]) -> bool:
-    """Whether it is that of `x.mean(-1, keepdim=True)`, for an x of this shape."""
-    if node.name() != "MeanBackward1" or not getattr(node, "_saved_keepdim", False):
-        return False
-    dims = [dim % 2**64 for dim in getattr(node, "_saved_dim", None) or ()]
-    return (
-        dims in ([2**64 - 1], [len(shape) - 1])
-        and getattr(node, "_saved_self_sym_sizes", None) == shape
-    )
-
-
-def norm_statistics(output: Tensor) -> tuple[Tensor, Tensor] | None:
-    """The mean and inverse deviation that the norm which made `output` has saved."""
-    node: Any = output.grad_fn
-    if not hasattr(type(node), "_saved_result2") and "View" in node.name():
-        node = node.next_functions[0][0]
-    try:
-        mean, inverse = node._saved_result1, node._saved_result2
-    except AttributeError:
-        return None
-    return (mean.detach(), inverse.detach()) if mean.requires_grad else (mean, inverse)

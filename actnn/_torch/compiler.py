@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from actnn._torch import checkpoints, features
+from actnn._torch import features
 from actnn._torch.features import COMPILE, private
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -29,9 +29,6 @@ def never_compiled(function: _Function, with_callees: bool = True) -> _Function:
         callees = _ACTIONS.SKIP if with_callees else _ACTIONS.DEFAULT
         _set_strategy(function.__code__, _STRATEGY(_ACTIONS.SKIP, callees))
     return function
-
-
-never_compiled(checkpoints.running_checkpoint)
 
 
 def run_while_tracing(function: _Function) -> _Function:
@@ -85,84 +82,6 @@ def _guard(state: Callable[[], object], expected: object, builder: Any, guard: A
     )
 
 
-def compilations_left(code: CodeType) -> int:
-    """Before Dynamo gives up on a frame."""
-    from torch._dynamo import config, eval_frame
-
-    return config.recompile_limit - len(eval_frame._debug_get_cache_entry_list(code))
-
-
-def copy_of(module: torch.fx.GraphModule) -> tuple[torch.fx.GraphModule, dict[Any, Any]]:
-    """With all that Dynamo has noted on it for the back end, and the copy of each node."""
-    graph, nodes = torch.fx.Graph(), dict[Any, Any]()
-    outputs = graph.graph_copy(module.graph, nodes)
-    nodes[module.graph.output_node()] = graph.output(outputs)
-    copied = torch.fx.GraphModule(module, graph)
-    copied.meta |= module.meta
-    for old, new in ((module, copied), *nodes.items()):
-        vars(new).update({key: x for key, x in vars(old).items() if key not in vars(new)})
-    return copied, nodes
-
-
-def add_input(graph: torch.fx.Graph, name: str, example: Tensor) -> tuple[torch.fx.Node, Tensor]:
-    """After Dynamo's own, with fixed sizes. Returns its node, and the example for the back end."""
-    with graph.inserting_before(next(x for x in graph.nodes if x.op != "placeholder")):
-        node = graph.placeholder(name)
-    fakes: Any = torch._guards.TracingContext.get().fake_mode
-    node.meta["example_value"] = fakes.from_tensor(example, static_shapes=True)
-    vars(node)["_dynamo_source"] = None
-    return node, node.meta["example_value"]
-
-
-def sets_state(target: object) -> bool:
-    """Whether a node of Dynamo's turns autocast or gradients on or off."""
-    names = "_enter_autocast", "_exit_autocast", "_set_grad_enabled"
-    return getattr(target, "__name__", "") in names
-
-
-def with_joint_pass(rewrite: Callable[[torch.fx.GraphModule], None]) -> AbstractContextManager[Any]:
-    """In here, AOTAutograd hands over each joint graph before it is cut into two."""
-    from torch._functorch import config
-
-    theirs = config.joint_custom_pass
-
-    def both(joint: torch.fx.GraphModule, inputs: Any) -> Any:
-        rewrite(joint)
-        return joint if theirs is None else theirs(joint, inputs)
-
-    patched: AbstractContextManager[Any] = config.patch(joint_custom_pass=both)
-    return patched
-
-
-def is_in_backward(node: torch.fx.Node) -> bool:
-    """Of a joint graph."""
-    return "backward" in node.meta.get("partitioner_tag", "")
-
-
-def move_to_backward(node: torch.fx.Node) -> None:
-    node.meta["partitioner_tag"] = "is_backward"
-
-
-def gradient_input(joint: torch.fx.Graph) -> torch.fx.Node | None:
-    inputs = joint.find_nodes(op="placeholder")
-    return next((x for x in inputs if "tangents" in x.name and x.users), None)
-
-
-def is_data_getter(target: object) -> bool:
-    """Whether it is what Dynamo makes of `x.data`."""
-    return getattr(target, "__name__", "") == "_get_data_attr"
-
-
-def module_ids(node: torch.fx.Node) -> list[int | None]:
-    """Of the modules in which Dynamo found the node, innermost first."""
-    keys = [key.partition("@")[0] for key in reversed(node.meta.get("nn_module_stack", {}))]
-    return [int(key) if key.isdigit() else None for key in keys]
-
-
-def is_higher_order(target: object) -> bool:
-    return isinstance(target, _HIGHER_ORDER)
-
-
 def has_size_from_data(example: object) -> bool:
     from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
@@ -171,7 +90,22 @@ def has_size_from_data(example: object) -> bool:
 
 def formula_of(size: Any) -> Any:
     """Of a size that may vary, in the symbols of a graph's inputs."""
-    return size.node.expr if isinstance(size, torch.SymInt) else size
+    if not isinstance(size, (torch.SymInt, torch.SymFloat, torch.SymBool)):
+        return size
+    import sympy
+
+    formula = size.node.expr
+    if not formula.free_symbols:
+        return size.node.pytype(formula)
+    # Dynamo has ruled out sizes of 0 and 1, so the usual max(1, size) in a stride is the size.
+    return formula.replace(
+        lambda x: type(x).__name__ == "Max" and len(x.args) == 2 and sympy.S.One in x.args and all(map(_is_product, x.args)),
+        lambda x: x.args[0] * x.args[1],
+    )
+
+
+def _is_product(formula: Any) -> bool:
+    return bool(formula.is_positive and formula.is_integer)
 
 
 def hint(size: Any) -> int:

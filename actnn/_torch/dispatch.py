@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode, resolve_name
 
 from actnn._torch import features
 from actnn._torch.features import (
-    CHECKPOINTS,
+    CAPTURE,
     COMPILE,
     COMPRESSION,
     LAZY_LOGITS,
@@ -37,7 +37,7 @@ _function_modes = private("overrides._get_current_function_mode_stack", COMPRESS
 _pop_mode = private("overrides._pop_mode", COMPRESSION)
 _push_mode = private("overrides._push_mode", COMPRESSION)
 _without_dispatch_modes = private(
-    "utils._python_dispatch._disable_current_modes", CHECKPOINTS, nullcontext
+    "utils._python_dispatch._disable_current_modes", CAPTURE, nullcontext
 )
 torch_functions_off = private("_C.DisableTorchFunction", COMPRESSION, nullcontext)
 subclasses_off = private("_C.DisableTorchFunctionSubclass", LAZY_LOGITS)
@@ -62,14 +62,20 @@ _OPERATORS = tuple(
 )
 _STRIDED = torch.strided
 ORDINARY_TYPES = frozenset({Tensor, nn.Parameter, _TRACED, _FAKE})
-GROUPED_MM = private("_grouped_mm", features.GROUPED_MM)  # what F.grouped_mm calls, and a mode sees
 
 
+_push_dispatch_mode = private("_C._push_on_torch_dispatch_stack", PEAK_BUDGET)
 _Mode: Any = private("utils._python_dispatch.TorchDispatchMode", PEAK_BUDGET, object)
 
 
 class DispatchMode(_Mode):  # type: ignore[misc]
     """Sees each kernel, below autograd and autocast."""
+
+    supports_higher_order_operators = True
+
+    def push_for_this_node(self) -> None:
+        """Call it in a pre-hook. Autograd restores the stack of modes when the node has run."""
+        _push_dispatch_mode(self)
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -78,23 +84,6 @@ class DispatchMode(_Mode):  # type: ignore[misc]
     @classmethod
     def ignore_compile_internals(cls) -> bool:
         return True  # or Dynamo would give up for good on any frame that first runs under one
-
-
-@contextmanager
-def with_autograd() -> Iterator[None]:
-    """Inside the kernel of an operator, which runs below autograd."""
-    keys = torch._C.DispatchKey
-    with ExitStack() as stack:
-        for key in (keys.AutogradFunctionality, keys.AutogradOther, keys.ADInplaceOrView):
-            stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))
-        with torch.enable_grad():
-            yield
-
-
-@functools.cache
-def kernel_name(operator: Any) -> str:
-    """The same for its overloads and its in-place form."""
-    return str(operator.overloadpacket.__name__).strip("_")
 
 
 @functools.cache
@@ -262,13 +251,6 @@ def _set_modes(old: list[TorchFunctionMode], new: list[TorchFunctionMode]) -> No
             _pop_mode()
         for each in new:
             _push_mode(each)
-
-
-@functools.cache
-def body_of(function: Any) -> Callable[..., Any]:
-    """A Python function of torch's, without the check that hands the whole of it to a mode."""
-    names = {**function.__globals__, "has_torch_function": _never}
-    return types.FunctionType(function.__code__, names, None, function.__defaults__)
 
 
 class _Noting(TorchFunctionMode):

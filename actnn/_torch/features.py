@@ -12,14 +12,11 @@ import torch
 COMPRESSION = "nothing is compressed"
 MEASURING = "noise is not measured, and widths stay as they are"
 COMPILE = "compiled code stays exact"
-FUSION = "compiled code packs through slow, unfused operators"
-CHECKPOINTS = "the inputs of checkpoints are neither counted nor packed"
+CAPTURE = "blocks are not traced, and take the slower eager path"
 EARLY_RELEASE = "packed tensors are freed with their graph, not during backward"
 SPEED = "steps take longer"
 LAZY_LOGITS = "logits are computed whole"
 PEAK_BUDGET = "peak_budget is ignored"
-GROUPED_MM = "grouped_mm stays exact"
-SYNC_BATCH_NORM = "SyncBatchNorm stays exact"
 
 _missing: dict[str, str] = {}
 _warned: set[str] = set()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -11,8 +12,10 @@ from actnn._torch.dispatch import dispatch_modes, is_traced
 from actnn.codec import matrices, operators
 from actnn.codec.backends import backend_for
 from actnn.codec.geometry import geometry_of
-from actnn.codec.layout import flat, with_strides
+from actnn.codec.layout import DTYPES, flat, with_strides
 from actnn.codec.native import Native
+from actnn.codec.programs import terms
+from actnn.codec.programs.inputs import Inputs
 
 
 def between(
@@ -40,6 +43,13 @@ def relu(dense: Tensor, out: Tensor) -> Tensor:
 
 def from_bools(dense: Tensor) -> Tensor:
     return between(dense.to(torch.bfloat16), 0.0)
+
+
+def unpacked(mask: Tensor, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """Return the mask as a tensor of ones and zeros."""
+    out = mask.new_empty_strided(shape, strides, dtype=dtype if dtype in DTYPES else torch.bfloat16)
+    Inputs([mask]).run((terms.store, (terms.masked, 1, 0), out.dtype), 0, out.numel(), out)
+    return out.to(dtype)
 
 
 def apply(

@@ -9,7 +9,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from actnn.codec.layout import Axis
+from actnn.codec.layout import Axis, flat
 from actnn.codec.scale_reference import LEAST_SCALE
 
 
@@ -25,8 +25,8 @@ def along_dimension(dense: Tensor, dim: int) -> Axis:
     return Axis(table.nan_to_num_(1.0, 1.0, 1.0), max(1, dense.stride(dim)))
 
 
-def channel_ranges(dense: Tensor) -> tuple[Tensor, Tensor]:
+def channel_ranges(dense: Tensor, channels: int, inner: int) -> tuple[Tensor, Tensor]:
     """The middle and the reach of each channel: quicker to find than its moments."""
-    others = [0, *range(2, dense.dim())]
-    low, high = dense.amin(others).float(), dense.amax(others).float()
+    values = flat(dense.detach()).view(-1, channels, inner)
+    low, high = values.amin((0, 2)).float(), values.amax((0, 2)).float()
     return low.lerp(high, 0.5), high - low

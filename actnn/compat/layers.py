@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from actnn.compat.settings import current_options, swapping
 from actnn.compressor import Compressor
-from actnn.run.runner import thread
+from actnn.scope import thread
 
 __all__ = [
     "QAvgPool2d",
@@ -51,7 +51,7 @@ class _Layer(nn.Module):
 
     def forward(self, input: Tensor, *args: Any, **kwargs: Any) -> Any:
         plain: Callable[..., Any] = super().forward
-        if torch.compiler.is_compiling() or thread.runner is not None:
+        if torch.compiler.is_compiling() or thread.scope is not None:
             return plain(input, *args, **kwargs)
         with swapping([input]):
             if (options := current_options()) is None:

@@ -8,7 +8,7 @@ from torch import nn
 
 from actnn.compat.settings import current_options, swapping
 from actnn.compressor import compress, remove
-from actnn.run.nodes import tensors_in
+from actnn.runtime.tensors import tensors_in
 
 
 def _add_inner_name(_: nn.Module, state: dict[str, Any], prefix: str, *rest: Any) -> None:

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from actnn.run.weights import is_held_anyway
-from actnn.saved import offloading
+from actnn.runtime.weights import is_held_anyway
+from actnn.runtime import offloading
 
 BATCH_NORMS = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
 

@@ -18,7 +18,7 @@ from actnn.noise.sampling import Sample, Sampler
 from actnn.noise.schedule import Schedule
 from actnn.noise.tracing import sensitivities_in
 from actnn.plan.estimates import Measurement
-from actnn.saved.entry import Entry
+from actnn.plan.entry import Entry
 
 # A result is read once this many further passes have begun. The device has long finished by then,
 # and unlike polling, a fixed lag makes a run reproducible.
@@ -65,6 +65,7 @@ class Observer:
         step: int,
         entries: list[Entry],
         levels: dict[str, Tensor],
+        known_levels: dict[str, float],
         is_adaptive: bool,
         can_measure: bool,
         seed: int,
@@ -74,7 +75,7 @@ class Observer:
         with self._lock:
             if task not in self._running:
                 elements = sum([entry.size.elements for entry in entries])
-                sampler = Sampler(self.schedule.passes, elements, levels)
+                sampler = Sampler(self.schedule.passes, elements, levels, known_levels)
                 is_sketched, measures = self.schedule.next_pass(is_adaptive, can_measure, seed)
                 self._running[task] = Watched(sampler, Probe(measures) if is_sketched else None, {})
                 after_backward_pass(partial(self._finish, task, step))
@@ -82,7 +83,7 @@ class Observer:
                     del self._running[stale]
             watched = self._running[task]
             if watched.probe is not None:
-                watched.variances.update((x.key, x.variance) for x in entries if x.is_stored)
+                watched.variances.update((x.key, x.variance) for x in entries)
             return watched
 
     def due(self) -> Iterator[Result]:

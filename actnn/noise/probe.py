@@ -1,7 +1,7 @@
 """Watches one backward pass, and records what is needed to tell each tensor's noise.
 
-It never runs PyTorch's nodes, other people's Functions or the user's hooks a second time. It only
-repeats the backward of our own operators, which has no side effects, and reads what flows past.
+It never runs other people's Functions or the user's hooks a second time. It only repeats the
+backward of our own nodes and of PyTorch's, which has no side effects, and reads what flows past.
 """
 
 from __future__ import annotations
@@ -16,10 +16,9 @@ from torch.autograd.graph import Node
 from actnn._torch.autograd import OwnHook, notes_on
 from actnn._torch.compiler import never_compiled
 from actnn._torch.dispatch import is_ordinary
-from actnn.codec.packed import Packed
-from actnn.noise.recording import Drift, Edge, Recording, Transfer, Visit, stacked
+from actnn.noise.recording import Edge, Recording, Transfer, Visit, stacked
 from actnn.noise.sketch import length, sketch
-from actnn.saved.entry import Entry
+from actnn.plan.entry import Entry
 
 Gradients = Sequence[Tensor | None]
 
@@ -35,8 +34,8 @@ class Probe:
         self.is_open = True
         self.ran_out_of_memory = False
         self.trial_variances: dict[Entry, float] = {}
-        self.drifts: list[Drift] = []
-        self.carried: dict[int, list[tuple[Entry, Packed]]] = {}  # errors that await a node
+        # The errors that await a node, by its number and then by the position of the gradient.
+        self.errors: dict[int, dict[int, Tensor]] = {}
         self._mark = object()
         self._lock = threading.RLock()  # autograd runs a thread for each device
         self._count = 0
@@ -97,10 +96,9 @@ class Probe:
                 Transfer(self._lengths) if self.measures_noise else None,
                 energies,
                 self.trial_variances,
-                self.drifts,
             )
         # The hooks keep this object for as long as the graph lives.
-        self._sketches, self._lengths, self._visits, self.carried = {}, [], [], {}
+        self._sketches, self._lengths, self._visits, self.errors = {}, [], [], {}
         return recording
 
     def _enlist(self, node: Node | None, pending: list[Node]) -> int | None:
@@ -135,6 +133,7 @@ class Probe:
         self, number: int, targets: list[int | None], results: Gradients, inflow: Gradients
     ) -> None:
         findings, edges = self._findings.pop(number, {}), []
+        self.errors.pop(number, None)  # it ends at a node that cannot run twice
         for index, (target, grad) in enumerate(zip(targets, results, strict=False)):
             if target is None or grad is None or not is_readable(grad):
                 continue

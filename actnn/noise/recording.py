@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from actnn.saved.entry import Entry
+from actnn.plan.entry import Entry
 
 Join = Callable[[list[Tensor]], Tensor]
 
@@ -23,10 +23,8 @@ class Edge:
     target: int = -1
     size: int = -1
     errors: dict[Entry, int] = field(default_factory=dict)  # what a trial of each changes in it
-    # For a weight: its gradient had the node's own come with random signs, and its error from the
-    # trial of an entry at the node just before.
-    incoherent: int | None = None
-    carried: dict[Entry, int] = field(default_factory=dict)
+    # The error that came into the node as a tensor, and what the node has made of it here.
+    response: tuple[list[int], int] | None = None
 
 
 class Visit(NamedTuple):
@@ -62,15 +60,6 @@ class Transfer:
         return np.array(values.tolist() if isinstance(values, Tensor) else values, np.float64)
 
 
-class Drift(NamedTuple):
-    """How far a checkpoint's recomputation has strayed, because its inputs were packed."""
-
-    variances: dict[Entry, float]  # of the noise in those inputs
-    # The error and the size of each operand of a product, and of the signs of each ReLU.
-    operands: list[tuple[int, int]]
-    signs: list[tuple[int, int]]
-
-
 class Recording(NamedTuple):
     sketch: Transfer  # of the whole gradient
     parameters: dict[int, int]  # the elements of each, by the number of its node
@@ -78,4 +67,3 @@ class Recording(NamedTuple):
     lengths: Transfer | None
     energies: dict[int, int]  # the length of each parameter's gradient
     trial_variances: dict[Entry, float]
-    drifts: list[Drift]

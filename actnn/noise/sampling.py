@@ -58,7 +58,11 @@ def _logarithm(x: float) -> float:
 class Sampler:
     """Of one backward pass."""
 
-    def __init__(self, backward_pass: int, elements: int, levels: Mapping[str, Tensor]) -> None:
+    def __init__(
+        self, backward_pass: int, elements: int, levels: Mapping[str, Tensor], known: dict[str, float]
+    ) -> None:
+        """`levels` are still on the device, and those in `known` are not."""
+        self._known = known
         self.backward_pass, self._elements, self._keys = backward_pass, elements, list(levels)
         self._levels, self._transfers = list(levels.values()), list[Transfer]()
         self.has_begun = self._is_closed = False
@@ -97,7 +101,7 @@ class Sampler:
         return Sample(
             self.backward_pass,
             _logarithm(self._elements),
-            levels,
+            levels | self._known,
             _logarithm(scale) if is_usable else NOT_FINITE,
             (gradients / scale).tolist() if is_usable else [],
         )

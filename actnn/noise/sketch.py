@@ -50,12 +50,3 @@ def length(x: Tensor) -> Tensor:
     wide = torch.float32 if x.dtype == torch.float16 else None  # or it overflows
     norm: Tensor = torch.linalg.vector_norm(x, dtype=wide)
     return norm.float()
-
-
-def flip_signs_(dense: Tensor) -> Tensor:
-    values = flat(dense)
-    count, rest = divmod(len(values), SIZE)
-    by_row = signs(count, dense.device).to(dense.dtype)[:, None]
-    by_column = _sign_table(dense.device)[1, :SIZE].to(dense.dtype)
-    values[rest:].view(count, SIZE).mul_(by_row).mul_(by_column)
-    return dense

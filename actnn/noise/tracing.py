@@ -1,20 +1,19 @@
 """Follows each tensor's noise from the operator that reads it to the parameters.
 
-A trial shows exactly what the noise does to that operator's results. From there on, an error is
-taken to keep its size relative to the gradient that carries it.
+A trial shows exactly what the noise does to that node's results. From there on, each node changes an
+error's size, relative to the gradient that carries it, as it changes that of the sum of all errors.
 """
 
 from __future__ import annotations
 
 import statistics
 from collections import defaultdict
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from actnn.noise.recording import Drift, Recording
+from actnn.noise.recording import Recording
 from actnn.plan.estimates import Sensitivity
 
 Vector = NDArray[np.float64]  # a squared error for each key, at a noise variance of 1
@@ -22,9 +21,6 @@ Vector = NDArray[np.float64]  # a squared error for each key, at a noise varianc
 # A parameter is taken to have no true gradient, like a bias before a norm, if what it gets is this
 # much noise and this small beside the median parameter's.
 _MOSTLY_NOISE, _NEGLIGIBLE = 0.25, 0.03
-# The gradient's relative error over that of what a checkpoint recomputes. Fitted to three
-# pretrained transformers of 6 to 30 layers, and to a ResNet.
-_HARM_TO_OWN_LAYERS, _HARM_TO_EARLIER_LAYERS, _HARM_OF_A_FLIP = 0.6, 0.05, 0.5
 
 
 class _Flow(NamedTuple):
@@ -50,19 +46,15 @@ def _errors(recording: Recording, energies: Vector, columns: dict[str, int]) -> 
     nothing = np.zeros(len(columns))
     arriving: defaultdict[int, list[_Flow]] = defaultdict(list)
     for visit in recording.visits:
-        relative = _merged(arriving.pop(visit.node, []), energies[visit.inflow].sum(), nothing)
+        inflow = energies[visit.inflow].sum()
+        relative = _merged(arriving.pop(visit.node, []), inflow, nothing)
         for edge in visit.edges:
             energy, inherited = energies[edge.size], relative
-            if edge.incoherent is not None and energy > 0:
-                # Over the rows of a batch, an error adds up less than the gradient does but more
-                # than white noise. What cancels in the gradient cancels in the error too.
-                inherited = relative * np.sqrt(min(1.0, energies[edge.incoherent] / energy))
-            added = nothing.copy() if edge.errors or edge.carried else nothing
-            for entry, size in [*edge.errors.items(), *edge.carried.items()]:
+            if edge.response and energy > 0 and (error := energies[edge.response[0]].sum()) > 0:
+                inherited = relative * (energies[edge.response[1]] / energy) / (error / inflow)
+            added = nothing.copy() if edge.errors else nothing
+            for entry, size in edge.errors.items():
                 added[columns[entry.key]] += energies[size] / recording.trial_variances[entry]
-            if edge.carried:
-                inherited = inherited.copy()
-                inherited[[columns[entry.key] for entry in edge.carried]] = 0
             arriving[edge.target].append(_Flow(energy, inherited, added))
     return {
         number: sum(
@@ -96,21 +88,4 @@ def sensitivities_in(recording: Recording) -> dict[str, Sensitivity] | None:
         if noise < _MOSTLY_NOISE or energy / recording.parameters[number] > _NEGLIGIBLE * typical:
             summed, worst, counted = summed + relative, np.maximum(worst, relative), counted + 1
     table = np.stack([total / sum(moving.values()), summed / max(1, counted), worst], 1).tolist()
-    found = {key: Sensitivity(*row) for key, row in zip(columns, table, strict=True)}
-    for key, harm in _harm_of_drifts(recording.drifts, energies):
-        found[key] = Sensitivity(*(each + harm for each in found.get(key, (0.0, 0.0, 0.0))))
-    return found
-
-
-def _harm_of_drifts(drifts: list[Drift], energies: Vector) -> Iterator[tuple[str, float]]:
-    """A forecast, as a trial would run the user's code, and its collectives, once more."""
-
-    def relative(samples: list[tuple[int, int]]) -> list[float]:
-        return [min(1.0, energies[a] / energies[b]) for a, b in samples if energies[b] > 0]
-
-    share = _HARM_TO_OWN_LAYERS / max(1, len(drifts)) + _HARM_TO_EARLIER_LAYERS
-    for variances, operands, signs in drifts:
-        harm = share * statistics.fmean(relative(operands) or [0])
-        harm += _HARM_OF_A_FLIP * sum(relative(signs))
-        for entry, variance in variances.items() if harm else ():
-            yield entry.key, harm / variance / len(variances)
+    return {key: Sensitivity(*row) for key, row in zip(columns, table, strict=True)}

@@ -53,7 +53,7 @@ class Tracker:
         estimates = self.estimates
         if self.observer.schedule.failures > 1:
             return _NO_MEMORY if self.lacks_memory else _NO_GRADIENT
-        if estimates.previous is None or estimates.variance is None or not estimates.tensors:
+        if not estimates.recent or estimates.variance is None or not estimates.tensors:
             is_missed = steps > _STEPS_UNTIL_MISSED and not self.observer.schedule.passes
             return _NO_PASS if is_missed else "it takes a few training steps"
         arrived = self.observer.arrived_samples() if estimates.kinds else []
@@ -63,7 +63,7 @@ class Tracker:
         has_jumped = any(drift.sizes_jump(each) or drift.spread_jumps(each) for each in unmeasured)
         if self.is_unsettled or is_odd or has_jumped:
             return "the data has changed since it was measured"
-        return _NO_PASS if steps - estimates.previous.step > _STEPS_UNTIL_STALE else ""
+        return _NO_PASS if steps - estimates.recent[-1].step > _STEPS_UNTIL_STALE else ""
 
     def _note_outcome(self, result: Result, is_usable: bool) -> None:
         schedule, self.lacks_memory = self.observer.schedule, result.ran_out_of_memory

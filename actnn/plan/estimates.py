@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from actnn.saved.entry import Entry
+from actnn.plan.entry import Entry
 
 # In full-batch training there is no variance, and this share of the squared gradient stands in.
 LEAST_VARIANCE = 0.01
@@ -17,6 +17,7 @@ LEAST_VARIANCE = 0.01
 _LEAST_SHARE_OF_SPREAD = 0.3
 _MOST_PASSES_APART = 4
 _RECENT_PASSES = 16
+_UNLIKE, _TURNS_REMEMBERED = 0.4, 8
 _MOST_TENSORS = 20_000
 _JUMP = 2.5  # a new value that is this many times off replaces the mean, if a jump is expected
 _AFTER_A_JUMP = 7  # for so many passes
@@ -55,6 +56,11 @@ def distance(a: Mapping[str, float], b: Mapping[str, float]) -> float:
     return max((abs(x - b[key]) for key, x in a.items() if key in b), default=0.0) / _SAME_LEVEL
 
 
+def _spread_between(first: list[float], second: list[float]) -> float:
+    a, b = np.array(first), np.array(second)
+    return 1 - float(a @ b) / math.sqrt(float(a @ a) * float(b @ b))
+
+
 @dataclass(eq=False)
 class BatchKind:
     """Batches whose activations are of about one size, and what was measured on them."""
@@ -80,7 +86,8 @@ class Estimates:
     spread: float = 0.0  # half the squared distance between the gradients of two steps
     noise_in_spread: float = 0.0
     pairs: int = 0
-    previous: Measurement | None = None
+    recent: list[Measurement] = field(default_factory=list)  # the latest sketches
+    turn: int = 0  # for so many more sketches, passes are taken to be of several sorts
     kinds: list[BatchKind] = field(default_factory=list)  # the latest seen comes last
     expected: list[int] = field(default_factory=list)  # their numbers
     jumped_at: int = -_AFTER_A_JUMP - 1  # a backward pass that came after the latest jump
@@ -158,14 +165,19 @@ class Estimates:
                 _update(kind.tensors, key, new, follows_jump, say)
             for key in list(kind.tensors)[:-_MOST_TENSORS]:
                 del kind.tensors[key]
-        old, self.previous = self.previous, new._replace(variances={}, sensitivities=None)
-        if (
-            old
-            and old.step != new.step
-            and new.backward_pass - old.backward_pass <= _MOST_PASSES_APART
-        ):
-            a, b = np.array(old.sketch), np.array(new.sketch)
-            spread = 1 - float(a @ b) / math.sqrt(float(a @ a) * float(b @ b))
+        spreads = [
+            _spread_between(old.sketch, new.sketch)
+            for old in reversed(self.recent)
+            if old.step != new.step and new.backward_pass - old.backward_pass <= _MOST_PASSES_APART
+        ]
+        self.recent = [*self.recent[1 - _MOST_PASSES_APART :], new._replace(variances={}, sensitivities=None)]
+        # Where losses or tasks take turns, the variance is that among the passes of one of them.
+        self.turn = max(self.turn - 1, 0)
+        if spreads and min(spreads) < _UNLIKE * spreads[0]:
+            self.pairs, self.turn = self.pairs if self.turn else 0, _TURNS_REMEMBERED
+        has_like_pass = not self.turn or (spreads and min(spreads) * _UNLIKE < self.spread) or not self.pairs
+        if spreads and has_like_pass:
+            spread = min(spreads) if self.turn else spreads[0]
             if (
                 follows_jump
                 and not 1 / 2 < (spread + LEAST_VARIANCE) / (self.spread + LEAST_VARIANCE) < 2

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 import re
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 # Slices smaller than this lower no peak that matters, and this still fits a CPU's last cache.
 LEAST_SLICE_BYTES = 8 << 20
 _CALLS_IN_A_SLICE = 2  # a rebuild and its reader
+_FLOAT32_SLOWDOWN = 10
 
 
 class Hardware(NamedTuple):
@@ -20,9 +21,10 @@ class Hardware(NamedTuple):
     host_seconds: float  # of the Python that starts one
     bus_rate: float  # bytes a second to the host, or back
 
-    def passes_of_product(self, flops: float) -> float:
-        """Its time in passes that read and write its result, given its flops for each byte."""
-        return flops / self.product_rate * self.bandwidth / 2
+    def rate_for(self, is_float32: bool) -> float:
+        """Return the operations a second of a product. A GPU's tensor cores take no float32."""
+        is_slower = is_float32 and self.launch_seconds
+        return self.product_rate / (_FLOAT32_SLOWDOWN if is_slower else 1)
 
     @property
     def slice_bytes(self) -> int:
@@ -72,4 +74,17 @@ def preset_for(device: torch.device) -> str:
 
 @functools.cache
 def hardware_for(device: torch.device, plan_for: str | None = None) -> Hardware:
+    """Return the preset's figures, or for a GPU that has none, those of its properties."""
+    if not plan_for and device.type == "cuda" and torch.cuda.is_available():
+        known = torch.cuda.get_device_properties(device)
+        if not preset_in(known.name) and getattr(known, "memory_clock_rate", 0):
+            return _from_properties(known)
     return PRESETS[plan_for or preset_for(device)]
+
+
+def _from_properties(gpu: Any) -> Hardware:
+    """Clock rates are in kHz. Memory moves two bits a cycle on each line of its bus."""
+    terabytes = 2 * gpu.memory_clock_rate * 1e3 * gpu.memory_bus_width / 8 / 1e12
+    each_cycle = {(8, 0): 2048, (9, 0): 4096, (10, 0): 8192}.get((gpu.major, gpu.minor), 1024)
+    teraflops = gpu.multi_processor_count * gpu.clock_rate * 1e3 * each_cycle / 1e12
+    return _gpu(terabytes, teraflops, 3 if gpu.major < 8 else 4 if gpu.major < 9 else 5)

@@ -5,20 +5,20 @@ from __future__ import annotations
 import math
 import statistics
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from actnn.codec.format import EXACT, WIDTHS
 from actnn.plan.allocation import Table, allocate
-from actnn.plan.estimates import Estimates, Known, Sensitivity
-from actnn.saved.entry import Size
-from actnn.tape import Kind
+from actnn.plan.estimates import Estimates, Sensitivity
+from actnn.plan.entry import Size
+from actnn.rules.table import Kind
 
 Widths = dict[str, int]
 Sizes = Mapping[str, Size]
 
+DEFAULT_NOISE = 0.1
 FIRST_BITS = 4  # before anything is known
 # With fewer, noise in a nonlinear backward turns into bias, which trials do not show and no number
 # of steps averages out.
@@ -34,7 +34,6 @@ class Goal(NamedTuple):
     bits: float | None = None
     adaptive: bool = True
     max_noise: float | None = None
-    budget: int | None = None
 
 
 def _harm(sensitivity: Sensitivity) -> float:
@@ -110,30 +109,6 @@ def within_noise(estimates: Estimates, sizes: Sizes, max_noise: float, present: 
     return kept if is_safe and is_small else best
 
 
-def is_within_noise(estimates: Estimates, sizes: Sizes, max_noise: float, widths: Widths) -> bool:
-    found = {key: each for key in sizes if (each := estimates.sensitivity(key))}
-    variances = [sizes[key].variance_at(widths[key]) for key in found]
-    pairs, limit = [*zip(found.values(), variances, strict=True)], estimates.variance or math.inf
-    worst = max((each.worst * x for each, x in pairs), default=0) / _WORST_ALLOWANCE
-    return max(worst, sum(_harm(each) * x for each, x in pairs)) <= max_noise * limit
-
-
-def tied(estimates: Estimates, sizes: Sizes, leaders: Mapping[str, str]) -> tuple[Estimates, Sizes]:
-    """With one tensor in place of all that must have the width of its leader."""
-    if not leaders:
-        return estimates, sizes
-    tensors, joined = dict[str, Known](), dict[str, Size]()
-    for key, size in sizes.items():
-        other = joined.get(leader := leaders.get(key, key), size._replace(elements=0))
-        kind = max(size.kind, other.kind)
-        joined[leader] = Size(size.elements + other.elements, size.itemsize, kind)
-        if own := estimates.sensitivity(key):
-            total, mean, worst = tensors[leader].sensitivity if leader in tensors else (0, 0, 0)
-            both = Sensitivity(total + own.total, mean + own.mean, max(worst, own.worst))
-            tensors[leader] = estimates.tensors[key]._replace(sensitivity=both)
-    return replace(estimates, tensors=tensors), joined
-
-
 def within_bits(estimates: Estimates, sizes: Sizes, bits: float, present: Widths) -> Widths:
     """The least noise at an average width."""
     tables = _Tables(estimates, sizes)
@@ -141,24 +116,6 @@ def within_bits(estimates: Estimates, sizes: Sizes, bits: float, present: Widths
     least = [1 if estimates.sensitivity(key) else int(bits) for key in sizes]
     best = tables.solve(tables.noise, load, limit, least, 8)
     return _steadier(tables, load, limit, best, present)
-
-
-def within_bytes(
-    estimates: Estimates, sizes: Sizes, room: float, most: list[int], present: Widths
-) -> Widths:
-    """The least noise in `room` bytes, with no tensor wider than its entry in `most`."""
-    tables = _Tables(estimates, sizes)
-    best = tables.solve(tables.noise, tables.bytes, room, 1, most)
-    is_allowed = all(present.get(key, 0) <= bits for key, bits in zip(sizes, most, strict=True))
-    is_roomy = (
-        is_allowed
-        and present.keys() >= best.keys()
-        and (
-            tables.sum(tables.bytes, present)
-            >= _BYTES_WORTH_A_CHANGE * tables.sum(tables.bytes, best)
-        )
-    )
-    return _steadier(tables, tables.bytes, room, best, present) if is_roomy else best
 
 
 def _steadier(tables: _Tables, load: Table, limit: float, best: Widths, present: Widths) -> Widths:

@@ -13,18 +13,18 @@ from torch.utils.hooks import RemovableHandle
 from actnn._torch.modules import frames
 from actnn.reporting.report import exact_bytes, rows_of
 from actnn.reporting.tables import size
-from actnn.run.usage import Usage
-from actnn.run.weights import initialized
+from actnn.runtime.usage import Usage
+from actnn.runtime.weights import initialized
 
 _LEAST_SAVING = 0.2
 _STEPS_JUDGED_TOGETHER = 3  # so that one short batch sets off nothing
-_EARLY_PERIOD, _EARLY_STEPS, _PERIOD = 8, 32, 128  # widths settle in the early steps
+_EARLY_PERIOD, _EARLY_STEPS, _PERIOD = 8, 16, 256  # widths settle in the early steps
 _GRADIENTS_BEFORE_A_WARNING = 12  # of two parameters
 _CHECKPOINTED = (
-    "most of this model's layers are checkpointed, and actnn leaves those to PyTorch. For speed, "
-    "turn checkpointing off (TRL and PEFT's k-bit preparation turn it on unasked: pass "
-    "gradient_checkpointing=False or use_gradient_checkpointing=False). For the least memory, "
-    "keep it and pass pack_checkpoints=True to actnn."
+    "most of this model's blocks are checkpointed, and actnn leaves those to PyTorch. Give actnn a "
+    "peak_budget, which takes over the checkpointing of transformers, diffusers and timm, or turn "
+    "it off. TRL and PEFT's k-bit preparation turn it on unasked: pass activation_checkpointing="
+    "False (gradient_checkpointing=False before transformers 5.27) or use_gradient_checkpointing=False."
 )
 _NEVER_CALLED = (
     "the model gets gradients, but its forward has not run. Put the code that calls its layers "
@@ -35,9 +35,9 @@ TRANSFORMED = "the model runs under torch.func or forward-mode AD, which is left
 
 
 class Advice:
-    def __init__(self, packs_checkpoints: bool, has_peak_budget: bool) -> None:
+    def __init__(self, has_peak_budget: bool) -> None:
         """A peak budget saves no more than it must, and says so itself when it is not met."""
-        self._packs_checkpoints, self._has_peak_budget = packs_checkpoints, has_peak_budget
+        self._has_peak_budget = has_peak_budget
         self.has_seen_forward, self._has_warned = has_peak_budget, False
         self._steps = self._bypasses = 0
         self._gradients = self._unseen_gradients = self._visits = 0
@@ -87,18 +87,19 @@ class Advice:
         if self._bypasses >= 2 * _STEPS_JUDGED_TOGETHER and not self._steps:
             self._warn(f"actnn has compressed nothing: {reason}.")
 
-    def after_first_forward(self, usage: Usage) -> None:
+    def after_forward(self, usage: Usage) -> None:
+        if self.has_seen_forward:
+            return
         self.has_seen_forward = True
         if _is_mostly_checkpointed(usage):
-            if not self._packs_checkpoints:
-                self._warn(_CHECKPOINTED)
+            self._warn(_CHECKPOINTED)
         elif not usage.entries and (reason := _why_nothing_is_compressed(usage)):
             self._warn(f"actnn has compressed nothing: {reason}.")
 
     def after_step(self, usage: Usage) -> None:
         # TRL calls the model's parts, so that no forward pass is seen whole.
         if not self.has_seen_forward and _is_mostly_checkpointed(usage):
-            self.after_first_forward(usage)
+            self.after_forward(usage)
         if self._gradients <= _GRADIENTS_BEFORE_A_WARNING:
             self._openers |= usage.openers
         turn = self._steps % (_EARLY_PERIOD if self._steps < _EARLY_STEPS else _PERIOD)
@@ -142,7 +143,7 @@ def _share_inside(model: nn.Module, openers: set[int]) -> float:
 
 
 def _is_mostly_checkpointed(usage: Usage) -> bool:
-    return 2 * usage.checkpointed_layers > usage.layers
+    return usage.checkpointed_blocks > usage.blocks
 
 
 def _why_nothing_is_compressed(usage: Usage) -> str:

@@ -12,7 +12,7 @@ from actnn.plan.peak import Option, Way
 from actnn.reporting import plotting, tables
 from actnn.reporting.report import File
 from actnn.reporting.tables import size
-from actnn.run.weights import ADAM_STATES
+from actnn.runtime.weights import ADAM_STATES
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Any
 
 from actnn.reporting.tables import Rows, module_name, size
 
@@ -46,10 +47,24 @@ def new_figure(shape: tuple[float, float], is_shown: bool) -> Figure:
     return pyplot.figure(figsize=shape, layout="constrained")
 
 
-def plot(rows: Rows, is_shown: bool) -> Figure:
+def _plot_step(axes: Any, timeline: Sequence[tuple[str, int]], budget: int | None) -> None:
+    axes.stairs([peak / 2**20 for _, peak in timeline], fill=True, color=_AFTER)
+    if budget:
+        axes.axhline(budget / 2**20, color="black", linestyle="--", linewidth=1)
+    axes.set(xlabel="a measured step, from forward to backward", ylabel="MiB", xticks=[])
+    axes.spines[["top", "right"]].set_visible(False)
+
+
+def plot(rows: Rows, timeline: Sequence[tuple[str, int]], budget: int | None, is_shown: bool) -> Figure:
     layers = _by_layer(rows)
-    figure = new_figure((10, 1.8 + 0.2 * len(layers)), is_shown)
-    memory, widths = figure.subplots(1, 2, sharey=True, width_ratios=(3, 1))
+    heights = 1.8 + 0.2 * len(layers), 2.0 * bool(timeline)
+    figure = new_figure((10, sum(heights)), is_shown)
+    grid = figure.add_gridspec(2, 2, width_ratios=(3, 1), height_ratios=[x + 1e-3 for x in heights])
+    memory = figure.add_subplot(grid[0, 0])
+    widths = figure.add_subplot(grid[0, 1], sharey=memory)
+    widths.tick_params(labelleft=False)
+    if timeline:
+        _plot_step(figure.add_subplot(grid[1, :]), timeline, budget)
     places = range(len(layers))
     for when, colour, height in (("before", _BEFORE, 0.8), ("after", _AFTER, 0.5)):
         sizes = [sum(row[f"bytes_{when}"] for row in each) for each in layers.values()]

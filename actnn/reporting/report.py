@@ -15,11 +15,13 @@ from torch import nn
 from actnn.codec.format import EXACT
 from actnn.reporting import plotting, tables
 from actnn.reporting.tables import printable, size
-from actnn.run.controller import Controller
-from actnn.run.step import Form
-from actnn.run.usage import WHOLE, Row, Usage
-from actnn.run.weights import ADAM_STATES, local_bytes
-from actnn.saved.entry import Entry, average_bits
+from actnn.runtime.controller import Controller
+from actnn.plan.widths import DEFAULT_NOISE
+from actnn.runtime.budget import PROMISE, Budget
+from actnn.runtime.step import Form
+from actnn.runtime.usage import Row, Usage
+from actnn.runtime.weights import ADAM_STATES, local_bytes
+from actnn.plan.entry import Entry, average_bits
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -41,49 +43,20 @@ _BYTES = "bytes_before", "bytes_after", "bytes_live", "bytes_peak"
 _TOTALS = "step", "average_bits", "bytes_before", "bytes_after", "bytes_peak", "noise"
 _EMPTY = "Nothing has been kept for backward yet. Run a forward pass with gradients enabled."
 _SHARE_WORTH_COMPRESSING = 0.25
+_LEEWAY = 1.25  # for the scatter of the estimates
 
 
-def _bytes_by_row(usage: Usage) -> dict[Row | None, Counter[str]]:
-    found: dict[Row | None, Counter[str]] = defaultdict(Counter)
-    for row, count in usage.plain_bytes().items():
-        found[row]["bytes_before"] = count
-    for holding in (*usage.own, *usage.shared):
-        most = max(holding.nbytes, holding.first_bytes)
-        found[usage.row_of(holding)].update(bytes_after=holding.nbytes, bytes_peak=most)
-        for row, count in holding.parts:
-            found[row].update(bytes_after=count, bytes_peak=count)
-            found[usage.row_of(holding)].update(bytes_after=-count, bytes_peak=-count)
-    for holding in usage.alive():
-        found[usage.row_of(holding)]["bytes_live"] += holding.nbytes
-        for row, count in holding.parts:
-            found[row]["bytes_live"] += count
-            found[usage.row_of(holding)]["bytes_live"] -= count
-    return found
+def _described(row: Row, is_live: bool, shares: dict[str, float]) -> dict[str, Any]:
+    kept, bits, reason, entry = row.kept, row.bits, row.reason, row.entry
+    if entry and kept == "packed" and entry.bits == EXACT:
+        kept, bits, reason = "exact", 8 * entry.size.itemsize, "the controller's choice"
+    fields = row.module, row.operator, row.shape, kept, bits, row.before, row.after, row.after * is_live, reason
+    share = shares.get(entry.key) if entry and kept != "shared" else None
+    return dict(zip(_FIELDS, fields, strict=True)) | {"noise_share": share}
 
 
-def _described(row: Row, counts: Counter[str], shares: dict[Entry, float]) -> dict[str, Any]:
-    kept, bits, reason = row.kept, row.bits, row.reason
-    if kept == "packed":
-        entry = row.entries[-1]
-        bits = entry.bits
-        if bits == EXACT:
-            kept, bits, reason = "exact", 8 * entry.size.itemsize, "the controller's choice"
-    known = [shares[entry] for entry in row.entries if entry in shares]
-    fields = (
-        row.module,
-        row.operator,
-        tuple(row.shape),
-        kept,
-        bits,
-        *map(counts.__getitem__, _BYTES[:3]),
-        reason,
-    )
-    return dict(zip(_FIELDS, fields, strict=True)) | {"noise_share": sum(known) if known else None}
-
-
-def rows_of(usage: Usage, shares: dict[Entry, float]) -> list[dict[str, Any]]:
-    counts = _bytes_by_row(usage)
-    return [_described(row, counts[row], shares) for row in usage.rows]
+def rows_of(usage: Usage, shares: dict[str, float]) -> list[dict[str, Any]]:
+    return [_described(row, is_live, shares) for row, is_live in usage.rows()]
 
 
 def exact_bytes(rows: tables.Rows) -> Counter[str]:
@@ -95,14 +68,6 @@ def exact_bytes(rows: tables.Rows) -> Counter[str]:
     return exact
 
 
-def _logits(usage: Usage) -> str:
-    if readers := {printable(row.operator): None for row in usage.rows if row.reason == WHOLE}:
-        return f"Logits: computed whole, for {', '.join(readers)}"
-    if heads := {printable(row.module): None for row in usage.heads}:
-        return f"Logits: in slices, at {', '.join(each or 'the top level' for each in heads)}"
-    return "Logits: no head was found, so lazy_logits saves nothing"
-
-
 def _written(text: str, path: File | None) -> str:
     if path is not None:
         Path(path).write_bytes(text.encode(errors="backslashreplace"))
@@ -112,36 +77,30 @@ def _written(text: str, path: File | None) -> str:
 class Report:
     """What one step kept for backward. `print` it, or read `rows` and the totals."""
 
-    def __init__(self, controller: Controller, form: Form, model: nn.Module | None = None) -> None:
-        self._is_projected = form.project is not None
-        usage, estimates = controller.reported, controller.estimates
-        self._logits = [_logits(usage)] if form.lazy_logits else []
-        self.bytes_live: int = controller.meter.count()
-        stored = [entry for entry in usage.entries if entry.is_stored]
-        repeats = Counter(entry.key for entry in stored)
-        errors = {
-            entry: estimates.error_of([entry]) / repeats[entry.key]
-            for entry in stored
-            if estimates.sensitivity(entry.key)
-        }
-        counts = _bytes_by_row(usage)
+    def __init__(self, controller: Controller, form: Form, budget: Budget, model: nn.Module | None = None) -> None:
+        usage, estimates = controller.usage, controller.estimates
+        self._form, self._usage, self._max_noise = form, usage, controller.goal.max_noise
+        repeats = Counter(entry.key for entry in usage.entries)
+        errors = {x.key: estimates.error_of([x]) for x in usage.entries if estimates.sensitivity(x.key)}
         whole = sum(errors.values()) or 1.0
-        shares = {entry: error / whole for entry, error in errors.items()}
-        self.rows: list[dict[str, Any]] = rows_of(usage, shares)
+        self.rows: list[dict[str, Any]] = rows_of(usage, {key: x / whole / repeats[key] for key, x in errors.items()})
         self.bytes_before: int = sum(row["bytes_before"] for row in self.rows)
         self.bytes_after: int = sum(row["bytes_after"] for row in self.rows)
+        self.bytes_live: int = controller.meter.count()
         self.bytes_peak: int = max(usage.peak, self.bytes_after)
-        self.step_peak: int | None = usage.step_peak or None
-        self.step_peak_at: str = usage.step_peak_at
-        self.noise: float | None = controller.noise_of(stored)
+        self.timeline: list[tuple[str, int]] = budget.timeline
+        self.step_peak: int | None = budget.peak
+        self.step_peak_at: str = max(self.timeline, key=lambda each: each[1], default=("", 0))[0]
+        self.peak_budget: int | None = None if math.isinf(budget.limit) else round(budget.limit)
+        self.plain_peak: int | None = budget.plain_peak
+        self.noise: float | None = controller.noise_of(usage.entries)
         self.noise_doubt: str = controller.doubt()
-        packed = [entry for entry in stored if entry.bits != EXACT]
-        self.average_bits: float | None = average_bits(packed) or None
+        self.average_bits: float | None = average_bits([x for x in usage.entries if x.bits != EXACT]) or None
         self.layers: dict[str, dict[str, int]] = {}
-        for row in usage.rows:
-            layer = self.layers.setdefault(row.module, {})
+        for row in self.rows:
+            layer = self.layers.setdefault(row["module"], dict.fromkeys(_BYTES, 0))
             for name in _BYTES:
-                layer[name] = layer.get(name, 0) + counts[row][name]
+                layer[name] += row.get(name, row["bytes_after"])
         self.step: int = controller.steps
         weights = [] if model is None else list(model.parameters())
         self.bytes_weights = local_bytes(weights)
@@ -153,8 +112,11 @@ class Report:
     def __repr__(self) -> str:
         if not self.rows:
             return _EMPTY
-        table = tables.fitted(tables.cells_of(self.rows))
-        return "\n".join([*table, "", *tables.wrapped(self._summary())])
+        return "\n".join(tables.wrapped(self._summary()))
+
+    def table(self) -> str:
+        """Return the rows as text, with alike layers gathered."""
+        return "\n".join(tables.fitted(tables.cells_of(self.rows))) if self.rows else _EMPTY
 
     def _repr_html_(self) -> str | None:
         return tables.as_html(tables.cells_of(self.rows), self._summary()) if self.rows else None
@@ -192,6 +154,8 @@ class Report:
             "noise_doubt",
             "step_peak",
             "step_peak_at",
+            "peak_budget",
+            "plain_peak",
             "bytes_weights",
             "bytes_gradients",
             "activation_share",
@@ -202,41 +166,64 @@ class Report:
         return _written(json.dumps(data, indent=1) + "\n", path)
 
     def plot(self, path: File | None = None) -> Figure:
-        """Memory by layer, before and after, and the bits. Needs matplotlib."""
+        """Draw memory by layer, the bits, and memory over a step. It needs matplotlib."""
         if not self.rows:
             raise ValueError(_EMPTY)
-        figure = plotting.plot(self.rows, is_shown=path is None)
+        figure = plotting.plot(self.rows, self.timeline, self.peak_budget, is_shown=path is None)
         if path is not None:
             figure.savefig(path, dpi=120)
         return figure
 
-    def _share(self) -> list[str]:
-        if self.activation_share is None:
-            return []
-        share = (
-            f"Share: activations are {self.activation_share:.0%} of a plain step's memory, beside "
-            f"{size(self.bytes_weights)} of weights and "
-            f"{size((1 + ADAM_STATES) * self.bytes_gradients)} of gradients and Adam's state"
-        )
-        advice = "At this batch size compression cannot help much: it shrinks only activations"
-        return [share, advice] if self.activation_share < _SHARE_WORTH_COMPRESSING else [share]
-
     def _summary(self) -> list[str]:
-        total = f"Total: {size(self.bytes_before)} before, {size(self.bytes_after)} after"
-        if self.bytes_after:
-            total += f" ({self.bytes_before / self.bytes_after:.1f}x less)"
-        if self.average_bits:
-            total += f", {self.average_bits:.2f} bits on average"
-        noise = (
-            f"Noise: not known: {self.noise_doubt or 'nothing is packed'}"
-            if self.noise is None
-            else f"Noise: about {self.noise:.2g} of the gradient's own variance"
-            + ", without the projection's" * self._is_projected
-            + f", but that is stale: {self.noise_doubt}" * bool(self.noise_doubt)
+        held = f"Held for backward: {size(self.bytes_after)}, where PyTorch holds {size(self.bytes_before)}"
+        bits = f", at {self.average_bits:.1f} bits on average" if self.average_bits else ""
+        lines = [*self._peak(), held + bits, self._plan(), self._noise(), self._next_step()]
+        return [*filter(None, lines)]
+
+    def _peak(self) -> list[str]:
+        if self.step_peak is None:
+            return ["Peak: not measured yet; that takes a compressed model and a few steps"]
+        line = f"Peak: {size(self.step_peak)}, measured"
+        if self.peak_budget:
+            line += f"; {self.step_peak / self.peak_budget:.0%} of the budget of {size(self.peak_budget)}"
+        if self.plain_peak:
+            line += f"; plain training would take about {size(self.plain_peak)}"
+        return [line, f"Set by: {printable(self.step_peak_at)}"]
+
+    def _plan(self) -> str:
+        usage = self._usage
+        parts = [f"{count} {'block' if count == 1 else 'blocks'} {way}" for way, count in Counter(usage.ways.values()).most_common()]
+        if usage.whole_logits:
+            parts.append(f"logits computed whole, for {', '.join(map(printable, dict.fromkeys(usage.whole_logits)))}")
+        elif usage.heads:
+            parts.append("logits in slices")
+        elif self._form.lazy_logits:
+            parts.append("no head was found, so lazy_logits saves nothing")
+        return f"Plan: {'; '.join(parts) or 'no blocks, so each operator is packed on its own'}"
+
+    def _noise(self) -> str:
+        if self.noise is None:
+            return f"Noise: not known: {self.noise_doubt if self._usage.entries else 'nothing is packed'}"
+        bound = self._max_noise or DEFAULT_NOISE
+        verdict = "fine" if self.noise <= _LEEWAY * bound else f"above the bound of {bound:g}"
+        return (
+            f"Noise: about {self.noise:.2g} of the gradient's own variance"
+            + ", without the projection's" * (self._form.project is not None)
+            + (f", but that is stale: {self.noise_doubt}" if self.noise_doubt else f": {verdict}")
         )
-        exact = [
-            f"Exact: {size(count)} in {what}"
-            for what, count in exact_bytes(self.rows).most_common(8)
-        ]
-        peak = f"Peak: about {size(self.step_peak or 0)}, at {printable(self.step_peak_at)}"
-        return [total, *[peak] * bool(self.step_peak), noise, *self._logits, *self._share(), *exact]
+
+    def _next_step(self) -> str:
+        exact = exact_bytes(self.rows).most_common(1)
+        if self.peak_budget and (self.step_peak or 0) > PROMISE * self.peak_budget:
+            return "Next: raise peak_budget, or use a smaller batch"
+        if self._usage.untraced:
+            block, reason = next(iter(self._usage.untraced.items()))
+            return f"Next: {printable(block)} takes the slower eager path, because {printable(reason)}"
+        if self.activation_share is not None and self.activation_share < _SHARE_WORTH_COMPRESSING:
+            return (
+                f"Next: activations are only {self.activation_share:.0%} of a plain step's memory, "
+                "so at this batch size compression cannot help much"
+            )
+        if exact and not self.peak_budget and self._max_noise != 0 and 4 * exact[0][1] > self.bytes_after:
+            return f"Next: {size(exact[0][1])} stays exact in {exact[0][0]}; `table()` lists the rest"
+        return ""

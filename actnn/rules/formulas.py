@@ -1,13 +1,14 @@
-"""Elementwise functions and their derivatives, as the terms of programs."""
+"""Elementwise operators as the terms of programs, so that a chain of them takes one launch."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from actnn.codec.programs import terms
 from actnn.codec.programs.terms import Term
+from actnn.graph import Node, is_symbolic
 
 _CUBIC, _TWICE_ROOT = 0.044715, 2 * math.sqrt(2 / math.pi)  # of the GELU by tanh
 
@@ -17,13 +18,8 @@ class Curve(NamedTuple):
     slope: Callable[[Term], Term]
 
 
-def _sigmoid_slope(x: Term) -> Term:
-    """s * (1 - s) would cancel where it saturates."""
-    return terms.sigmoid(x) * terms.sigmoid(-x)
-
-
 def _gate_slope(gate: Term, growth: Term) -> Term:
-    """Of x * sigmoid(u), given that sigmoid and x * u'."""
+    """Return the slope of x * sigmoid(u), given that sigmoid and x * u'."""
     return gate * terms.multiply_add(1 - gate, growth, 1)
 
 
@@ -35,38 +31,68 @@ def _cubic(x: Term, factor: float) -> Term:
     return x * terms.multiply_add(x * x, factor * _CUBIC * _TWICE_ROOT, _TWICE_ROOT)
 
 
-CURVES = {
-    "sigmoid": Curve(terms.sigmoid, _sigmoid_slope),
-    "tanh": Curve(terms.tanh, lambda x: _sigmoid_slope(x * 2) * 4),
-    "silu": Curve(lambda x: x * terms.sigmoid(x), lambda x: _gate_slope(terms.sigmoid(x), x)),
-    "gelu": Curve(lambda x: x * terms.normal_cdf(x), _gelu_slope),
-    "gelu by tanh": Curve(
+_SILU = Curve(lambda x: x * terms.sigmoid(x), lambda x: _gate_slope(terms.sigmoid(x), x))
+_GELU = {
+    "none": Curve(lambda x: x * terms.normal_cdf(x), _gelu_slope),
+    "tanh": Curve(
         lambda x: x * terms.sigmoid(_cubic(x, 1)),
         lambda x: _gate_slope(terms.sigmoid(_cubic(x, 1)), _cubic(x, 3)),
     ),
-    "cube": Curve(lambda x: x * x * x, lambda x: x * x * 3),
-    "square": Curve(lambda x: x * x, lambda x: x * 2),
 }
 
 
-def with_number(function: Callable[[Term, float], Term], number: float, x: Term) -> Term:
-    return function(x, number)
+def _term(x: Term | float) -> Term:
+    return x if isinstance(x, Term) else terms.number(x)
 
 
-def add_multiple(factor: float, a: Term, b: Term) -> Term:
-    return terms.multiply_add(b, factor, a)
+def _add(x: Term | float, other: Term | float, alpha: float = 1) -> Term:
+    return _term(x) + other if alpha == 1 else terms.multiply_add(_term(other), alpha, x)
 
 
-def by_mask(on: float, off: float, x: Term, mask: int) -> Term:
-    if off == 0:
-        return terms.masked(x * on, mask)
-    return terms.choose(terms.masked(1, mask), x * on, x * off)
+def _affine(x: Term, weight: Term | None, bias: Term | None) -> Term:
+    return terms.multiply_add(x, weight or 1, bias) if bias else x * (weight or 1)
 
 
-def clipped(low: float, high: float, x: Term, mask: int) -> Term:
-    """The mask says exactly where a bound was hit, and the lossy value which of the two."""
-    bound: Term | float = low if high == math.inf else high
-    if math.isfinite(low + high):
-        middle = (low + high) / 2
-        bound = terms.choose(terms.equal(terms.clamp(x, middle), middle), low, high)
-    return terms.choose(terms.masked(1, mask), x, bound)
+# Each takes the operator's own arguments, with terms in place of tensors.
+FORMULAS: dict[str, Callable[..., Term]] = {
+    "add": _add,
+    "sub": lambda x, other, alpha=1: _add(x, other, -alpha),
+    "rsub": lambda x, other, alpha=1: _add(other, x, -alpha),
+    "mul": lambda x, other: _term(x) * other,
+    "div": lambda x, other: _term(x) / other,
+    "neg": lambda x: -x,
+    "pow": lambda x, exponent: math.prod([x] * (int(exponent) - 1), start=x),
+    "clone": lambda x, **_: x,
+    "_to_copy": lambda x, **_: x,
+    "where": terms.choose,
+    "masked_fill": lambda x, mask, value: terms.choose(mask, value, x),
+    "sigmoid": terms.sigmoid,
+    "tanh": terms.tanh,
+    "silu": _SILU.value,
+    "gelu": lambda x, approximate="none": _GELU[approximate].value(x),
+    "sigmoid_backward": lambda grad, y: grad * (y * (1 - y)),
+    "tanh_backward": lambda grad, y: grad * (1 - y * y),
+    "silu_backward": lambda grad, x: grad * _SILU.slope(x),
+    "gelu_backward": lambda grad, x, approximate="none": grad * _GELU[approximate].slope(x),
+    "native_dropout_backward": lambda grad, mask, scale: grad * mask * scale,
+    "standardize": lambda x, mean, inverse: (
+        terms.standardize(x, mean, inverse) if mean else x * inverse
+    ),
+    "affine": _affine,
+    "scale_by_mask": lambda x, mask, on, off: terms.choose(mask, x * on, x * off if off else 0),
+}
+
+
+def is_whole_power(exponent: Any) -> bool:
+    return isinstance(exponent, (int, float)) and exponent in (1, 2, 3)
+
+
+def formula_for(node: Node) -> Callable[..., Term] | None:
+    """Return the formula of a node, or None if a program cannot compute it."""
+    if node.info.namespace not in ("aten", "") or "rounding_mode" in node.kwargs:
+        return None
+    if node.name == "pow" and not is_whole_power(node.args[1]):
+        return None
+    if any(is_symbolic(x) or isinstance(x, complex) for x in (*node.args, *node.kwargs.values())):
+        return None
+    return FORMULAS.get(node.name)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from operator import attrgetter, ge
 
 import torch
@@ -13,7 +14,7 @@ from actnn.codec.backends import backend_for
 from actnn.codec.layout import DTYPES
 from actnn.codec.noise import replay_salt
 from actnn.codec.programs import terms
-from actnn.codec.programs.program import program_for
+from actnn.codec.programs.program import Program, program_for
 from actnn.codec.programs.terms import Formula
 
 _bytes_of = attrgetter("nbytes")
@@ -43,8 +44,12 @@ class Inputs(list[Tensor]):
 
     def run(self, formula: Formula, first: int, stop: int, *outputs: Tensor, seed: int = 0) -> None:
         """One launch, on the elements `first` to `stop`."""
+        count = len(self) + len(outputs)
+        self.launch(program_for(formula, count, len(outputs), first, stop), outputs, seed)
+
+    def launch(self, program: Program, outputs: Sequence[Tensor], seed: int = 0) -> None:
+        """Run a program that was made for tensors like these."""
         tensors = [*self, *outputs]
-        program = program_for(formula, len(tensors), len(outputs), first, stop)
         device, is_watched, salt = outputs[0].device, dispatch_modes(), None
         if program.packs and (is_watched or device.type == "cuda"):
             salt = replay_salt(device)

@@ -1,0 +1,200 @@
+"""Dynamo and AOTAutograd, driven directly, so that the user's own caches and settings stay as they are."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import importlib
+import logging
+import threading
+import types
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+
+from actnn._torch import features
+from actnn._torch.dispatch import without_dispatch_modes
+
+_NEEDED = {
+    "torch._dynamo.convert_frame": ("fullgraph_capture",),
+    "torch._dynamo.pgo": ("_CODE_STATE", "CodeState"),
+    "torch._dynamo.utils": ("get_metrics_context", "dynamo_timed"),
+    "torch._dynamo.variables.torch_function": ("torch_function_mode_stack_state_mgr",),
+    "torch._functorch.aot_autograd": ("aot_export_joint_with_descriptors",),
+    "torch._guards": ("TracingContext", "tracing"),
+}
+# By default Dynamo misses hooks that are added later, and weights that are swapped in place.
+_DYNAMO_SETTINGS = {
+    "skip_nnmodule_hook_guards": False,
+    "skip_tensor_guards_with_matching_dict_tags": False,
+    "specialize_float": True,
+    "automatic_dynamic_shapes": True,
+    "assume_static_by_default": True,
+    "capture_scalar_outputs": False,
+    "capture_dynamic_output_shape_ops": False,
+    "suppress_errors": False,
+}
+_AOT_SETTINGS = {"backward_pass_autocast": "off", "donated_buffer": False}
+# Tracing would replace these by Python formulas, whose last bits or draws are not the kernel's.
+_NEVER_DECOMPOSED = (
+    "dropout", "native_batch_norm", "cudnn_batch_norm", "hardshrink", "softshrink",
+    "multi_margin_loss", "multilabel_margin_loss_forward", "lstm", "gru", "rnn_tanh", "rnn_relu",
+    *(f"upsample_{kind}" for kind in (
+        "nearest1d", "nearest2d", "nearest3d", "linear1d", "bilinear2d", "bicubic2d", "trilinear3d",
+    )),
+    *(f"_upsample_nearest_exact{rank}d" for rank in (1, 2, 3)),
+    "_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa",
+)  # fmt: skip
+_RUNNER = "__actnn_run_graph"
+_lock = threading.RLock()  # Dynamo's state is global
+
+
+class Captured(NamedTuple):
+    """What Dynamo has made of one call."""
+
+    accepts: Callable[[dict[str, Any]], bool]  # its guards, given the call's `locals`
+    bind: Callable[[Callable[..., Any]], Callable[..., Any]]  # the call, given its graph's runner
+    joint: fx.GraphModule
+    sources: Sequence[str]  # of the graph's inputs, such as "L['args'][0]"
+    parameters: Sequence[bool]
+
+
+@functools.cache
+def can_trace() -> bool:
+    """Whether this torch has all that is used here. It imports Dynamo, which takes a second."""
+    for path, names in _NEEDED.items():
+        try:
+            module = importlib.import_module(path)
+        except ImportError:
+            module = None
+        for name in (name for name in names if not hasattr(module, name)):
+            features.switch_off(features.CAPTURE, f"{path}.{name}")
+    features.warn_of_missing()
+    return features.is_on(features.CAPTURE)
+
+
+def new_size_history() -> Any:
+    """Return Dynamo's record of the sizes it has seen, which makes those that change symbolic."""
+    from torch._dynamo import pgo
+
+    return collections.defaultdict(pgo.CodeState)
+
+
+@contextmanager
+def _own_kernels() -> Iterator[None]:
+    keys, removed = torch._C.DispatchKey, []
+    for packet in (getattr(torch.ops.aten, x) for x in _NEVER_DECOMPOSED if hasattr(torch.ops.aten, x)):
+        for op in (getattr(packet, name) for name in packet.overloads()):
+            for key in {keys.Autograd, keys.CompositeImplicitAutograd} & op.py_kernels.keys():
+                removed.append((op, key, op.py_kernels.pop(key)))
+                op._dispatch_cache.clear()
+    try:
+        yield
+    finally:
+        for op, key, kernel in removed:
+            op.py_kernels[key] = kernel
+            op._dispatch_cache.clear()
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """A block that cannot be traced is no error, so Dynamo must not log it as one."""
+    level = logging.root.manager.disable
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        logging.disable(logging.ERROR)
+        try:
+            yield
+        finally:
+            logging.disable(level)
+
+
+def _known(config: Any, settings: dict[str, Any]) -> Any:
+    return config.patch({key: x for key, x in settings.items() if hasattr(config, key)})
+
+
+def joint_graph(module: fx.GraphModule, examples: Sequence[Any]) -> fx.GraphModule:
+    """Return the forward and backward operators of one of Dynamo's graphs, undecomposed."""
+    from torch._functorch import aot_autograd, config
+
+    with ExitStack() as stack:
+        for context in (_own_kernels(), _known(config, _AOT_SETTINGS), fx.traceback.preserve_node_meta()):
+            stack.enter_context(context)
+        exported = aot_autograd.aot_export_joint_with_descriptors(stack, module, tuple(examples))
+        return exported.graph_module  # type: ignore[no-any-return]
+
+
+def _call(forward: Any, module: Any, args: Any, kwargs: Any) -> Any:
+    return forward(module, *args, **kwargs)
+
+
+def capture(call: dict[str, Any], history: Any) -> Captured:
+    """Trace `forward(module, *args, **kwargs)`, whose four parts `call` has by name."""
+    from torch._dynamo import config, convert_frame, pgo, utils
+    from torch._dynamo.variables.torch_function import torch_function_mode_stack_state_mgr
+
+    # Dynamo writes into the globals of the function that it traces, so each trace has its own.
+    names: dict[str, Any] = {"__builtins__": __builtins__, "__name__": __name__}
+    function = types.FunctionType(_call.__code__.replace(), names)
+    with _lock, ExitStack() as stack:
+        stack.callback(setattr, pgo, "_CODE_STATE", pgo._CODE_STATE)
+        pgo._CODE_STATE = history
+        for context in (
+            _quietly(),
+            without_dispatch_modes(),
+            torch.random.fork_rng(devices=[]),
+            _known(config, _DYNAMO_SETTINGS),
+            utils.get_metrics_context(),
+            utils.dynamo_timed("actnn"),
+        ):
+            stack.enter_context(context)
+        with torch_function_mode_stack_state_mgr:
+            found: Any = convert_frame.fullgraph_capture(function, tuple(call.values()))
+        given, output = found.backend_input, found.graph_capture_output
+        if given is None:
+            raise NotImplementedError("it runs no operator")
+        inputs = given.graph_module.graph.find_nodes(op="placeholder", sort=True)
+        context = torch._guards.TracingContext(given.fake_mode)
+        context.tensor_to_context = given.tensor_to_context
+        with torch._guards.tracing(context):
+            joint = joint_graph(given.graph_module, [x.meta["example_value"] for x in inputs])
+        # Only now, because deriving the backward graph may have assumed more of the sizes.
+        with torch_function_mode_stack_state_mgr:
+            guards = output.build_guards(function.__code__).guard_manager
+        by_position = output.output_graph.export_metadata.graph_input_idx_to_local_source
+    sources = [_name_of(by_position[at]) for at in range(len(inputs))]
+    parameters = [isinstance(x, torch.nn.Parameter) for x in given.example_inputs]
+    bytecode, runner = output.bytecode, given.backend_id
+
+    def bind(run_graph: Callable[..., Any]) -> Callable[..., Any]:
+        names[runner] = run_graph
+        return types.FunctionType(bytecode, names)
+
+    return Captured(guards.check, bind, joint, sources, parameters)
+
+
+def _name_of(source: Any) -> str:
+    return str(source.name() if callable(source.name) else source.name)
+
+
+def is_in_backward(node: fx.Node) -> bool:
+    return "backward" in node.meta.get("partitioner_tag", "")
+
+
+def origin_of(node: fx.Node) -> tuple[list[int], str]:
+    """Return the ids of the modules that a node belongs to, innermost first, and its function."""
+    meta = node.meta
+    modules = meta.get("fwd_nn_module_stack") or meta.get("nn_module_stack") or {}
+    functions = meta.get("fwd_source_fn_stack") or meta.get("source_fn_stack") or [("", "")]
+    keys = [key.partition("@")[0] for key in reversed(modules)]
+    function = functions[-1][1]
+    return [int(key) for key in keys if key.isdigit()], str(getattr(function, "__name__", function))
+
+
+def description_of(node: fx.Node) -> Any:
+    """Return what AOTAutograd says an input is, or a list of the same for the outputs."""
+    return node.meta["desc"]

@@ -1,0 +1,1 @@
+"""From a model to its blocks, and from a block to its graph."""

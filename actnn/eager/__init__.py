@@ -1,0 +1,1 @@
+"""The path for all that is not traced. It decides each operator alone, by the same rules."""

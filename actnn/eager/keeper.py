@@ -1,0 +1,273 @@
+"""Looks into each new autograd node, and packs what its rule allows of the tensors it has saved."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import Node
+
+from actnn._torch import autograd
+from actnn._torch.autograd import Hooks, function_of, next_node_number, node_number, saved_argument
+from actnn._torch.dispatch import is_ordinary
+from actnn._torch.operators import describe
+from actnn.codec import masks
+from actnn.codec.format import NO_VECTORS
+from actnn.codec.layout import DTYPES, copied, flat, is_dense
+from actnn.codec.projection import Projection
+from actnn.eager.saved import AttentionAgain, Held, Saved, decoded
+from actnn.graph import Spec
+from actnn.plan.entry import Entry, Size
+from actnn.rules import hazards
+from actnn.rules.formulas import is_whole_power
+from actnn.rules.operators import blank
+from actnn.rules.pooling import GEOMETRY, Pooling
+from actnn.rules.styles import Statistics, scheme_for, with_options
+from actnn.rules.table import ATTENTION, LEAST_ELEMENTS, Kind, Rule, Style, linear_part, rule_for
+from actnn.runtime.step import Step
+from actnn.runtime.storages import notes_of
+from actnn.runtime.usage import Row
+from actnn.runtime.weights import is_held_anyway, is_weight
+
+_MOST_TURNS = 256  # in one module; later ones, as of a long loop, share a name
+_OF_A_FUNCTION = Rule(("lossy",), kind=Kind.CURVED)  # what it does with the values is not known
+Load = Callable[[], Tensor]
+
+
+class Origin(NamedTuple):
+    """The call that has made some nodes."""
+
+    label: str = ""
+    operand: Tensor | None = None  # its first argument, unless it has overwritten that
+    drop_rate: float | None = None
+    hooks: Hooks | None = None  # the user's, which were suspended so that we come first
+
+
+@functools.cache
+def _operator_of(kind: type) -> str:
+    """Return the ATen name for one of PyTorch's node classes, such as GeluBackward0."""
+    words = re.sub(r"Backward\d*$", "", kind.__name__)
+    name = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", words).lower().replace("2_d", "2d").replace("3_d", "3d").replace("1_d", "1d")
+    is_private = hasattr(torch.ops.aten, f"_{name}") and (rule_for(f"_{name}") or not hasattr(torch.ops.aten, name))
+    return f"_{name}" if is_private else name
+
+
+class Keeper:
+    """Serves one step. `locate` returns the running module's name, and why it stays exact."""
+
+    def __init__(self, step: Step, locate: Callable[[], tuple[str, str]]) -> None:
+        self.step, self.locate = step, locate
+        self.unseen = next_node_number()  # nodes from this number on have not been looked into
+        self._turns: dict[str, int] = {}
+
+    def key_for(self, module: str, label: str) -> str:
+        """Return the name of the next tensor there. It depends on no shape."""
+        turn = self._turns[key] = self._turns.get(key := f"{module}:{label}:", 0) + 1
+        return f"{key}{min(turn, _MOST_TURNS)}"
+
+    def catch_up(self, nodes: Iterable[Node | None], origin: Origin = Origin(), first: int = 0) -> None:  # noqa: B008
+        """Look into these nodes and the unseen ones behind them. `origin` made those from `first` on."""
+        found: dict[Node, None] = {}
+        pending, stop = [*nodes], next_node_number()
+        while pending:
+            node = pending.pop()
+            if node is not None and node not in found and self.unseen <= node_number(node) < stop:
+                found[node] = None
+                pending += (each for each, _ in node.next_functions)
+        self.unseen = stop
+        for node in sorted(found, key=node_number):
+            _NodeKeeper(self, node, origin if node_number(node) >= first else Origin()).run()
+
+
+class _NodeKeeper:
+    def __init__(self, keeper: Keeper, node: Node, origin: Origin) -> None:
+        self._keeper, self._step, self._node, self._origin = keeper, keeper.step, node, origin
+        self._function: Any = function_of(node)
+        self._entries: list[Entry] = []
+        self._loads: dict[str, Load] = {}
+
+    def run(self) -> None:
+        node, function, slots = self._node, self._function, autograd.saved_slots(self._node)
+        self._operator = _operator_of(type(node)) if function is None else getattr(function, "OPERATOR", "")
+        names = getattr(node, "actnn_saved", None) or getattr(function, "SAVED", None) or [x for x, _ in slots]
+        found = [(name, slot, autograd.tensor_in(slot)) for name, (_, slot) in zip(names, slots, strict=False)]
+        if saved := [(name, slot, x) for name, slot, x in found if x is not None]:
+            self._tensors = {name: x for name, _, x in saved}
+            self._module, self._excluded = self._keeper.locate()
+            is_foreign = function is not None and not self._operator
+            self._label = function.__name__ if is_foreign else self._origin.label or self._operator
+            self._rule = _OF_A_FUNCTION if hasattr(node, "actnn_saved") else rule_for(self._operator)
+            if self._rule is ATTENTION and not self._excluded:
+                self._keep_attention()
+            for name, slot, x in saved:
+                self._keep(name, slot, x)
+        is_repeatable = function is None or bool(self._operator)
+        if self._loads or self._operator == "relu" or self._step.notices_all:
+            self._step.notice(node, self._entries if is_repeatable else None, bool(self._entries))
+
+    def _keep(self, name: str, slot: Any, x: Tensor) -> None:
+        reason = ""
+        if name == "mask":
+            self._add_row(vars(self._node).pop("result"), self._step.holder, "mask", 1, x.nbytes)
+        elif name in self._loads:
+            pass
+        elif not is_ordinary(x) or is_held_anyway(x):
+            pass
+        elif isinstance(found := self._excluded or self._replacement(name, x), str):
+            reason = found
+        else:
+            self._loads[name] = found
+        if load := self._loads.pop(name, None) if name == "lossy" else self._loads.get(name):
+            autograd.replace_saved(slot, Saved(load, x.device), Saved.load)
+        elif self._origin.hooks:
+            slot.register_hooks(*self._origin.hooks)
+        if reason:
+            self._add_row(x, self._step.holder, "exact", 8 * x.element_size(), x.untyped_storage().nbytes(), reason)
+
+    def _add_row(
+        self, x: Tensor, holder: object, kept: str, bits: int, nbytes: int, reason: str = "", entry: Entry | None = None
+    ) -> None:
+        notes, before = notes_of(x), x.untyped_storage().nbytes()
+        row = Row(self._module, self._label, tuple(x.shape), kept, bits, before, nbytes, reason, entry, notes)
+        is_counted = kept == "exact" and notes.counted_by is self._step.usage.token
+        if kept == "exact":
+            notes.counted_by = self._step.usage.token
+        self._step.usage.add(holder, 0 if is_counted else nbytes, [row].__iter__)
+
+    def _hold(self, x: Tensor, buffer: Tensor, kept: str, bits: int, entry: Entry | None = None, is_shared: bool = False) -> Held:
+        held = Held(buffer, self._step, self._origin.hooks)
+        self._add_row(x, held, "shared" if is_shared else kept, bits, 0 if is_shared else buffer.nbytes, entry=entry)
+        return held
+
+    def _argument(self, name: str, default: Any = None) -> Any:
+        return saved_argument(self._node, name, default)
+
+    def _replacement(self, name: str, x: Tensor) -> Load | str:
+        """Return how to make the tensor again from less, or the reason why it stays."""
+        rule, spec, operator = self._rule, Spec.of(x), self._operator
+        if x.numel() < LEAST_ELEMENTS:
+            return "small"
+        if rule and name in rule.shape_only:
+            self._add_row(x, self._step.holder, "nothing", 0, 0)
+            return partial(blank, *spec.compacted({}))
+        if operator.startswith("max_pool") and name == "result1":
+            return self._positions(x)
+        if x.dtype not in (*DTYPES, torch.bool):
+            return "float64" if x.dtype.is_floating_point else "not floating point"
+        if is_dense(x) and (mask := self._mask(name, x)):
+            return mask
+        if x.dtype is torch.bool:
+            return "not floating point"
+        if rule is None:
+            return "saved exact by its Function" if self._function else "no rule"
+        is_result = name == "result" and "output" in rule.reads
+        if not (is_result or name in rule.reads) or rule is ATTENTION:
+            return "statistics" if rule.style is Style.NORM else "its reader needs it exact"
+        if is_result and not rule.is_result_packable:
+            return self._derived_result(x)
+        return self._why_not_packed(name, x, rule) or self._pack(x, rule)
+
+    def _why_not_packed(self, name: str, x: Tensor, rule: Rule) -> str:
+        if self._step.controller.is_exact:
+            return "max_noise=0"
+        if is_weight(x):
+            return "a weight"
+        if notes_of(x).counted_by is self._step.usage.token:
+            return "another operator keeps it exact"
+        if self._operator in ("mul", "div", "pow"):
+            count, other = autograd.result_numel(self._node), self._tensors.get("other")
+            if Spec.of(x).distinct < count:
+                return "broadcast"
+            if self._operator == "pow" and not is_whole_power(self._argument("exponent")):
+                return "its reader needs it exact"
+            if self._operator == "div" and other is not None and other.numel() == count:
+                return "a small divisor would magnify its noise"
+        return ""
+
+    def _mask(self, name: str, x: Tensor) -> Load | None:
+        layout, rate = (x.shape, x.stride(), x.dtype), self._origin.drop_rate
+        bounds = None if self._function else linear_part(self._operator, self._argument)
+        if x.dtype is torch.bool:
+            held = self._hold(x, masks.from_bools(x), "mask", 1)
+            return lambda: masks.unpacked(held.get(), *layout)
+        if rate is not None and rate < 1 and name == "other" and not x.requires_grad:
+            held = self._hold(x, masks.between(x, 0.0), "mask", 1)
+            return lambda: masks.unpacked(held.get(), *layout).div_(1 - rate)
+        if bounds is None:
+            return None
+        low, high, _ = bounds  # any value on the same side of the bounds gives the same gradient
+        held, inside = self._hold(x, masks.between(x.detach(), low, high), "mask", 1), (low + high) / 2 if high == high else abs(low) * 2 + 1
+        return lambda: masks.unpacked(held.get(), *layout).mul_(inside - low + abs(low) + 1).add_(low - abs(low) - 1)
+
+    def _positions(self, indices: Tensor) -> Load | str:
+        rank, pooled = int(self._operator[len("max_pool")]), self._tensors["self"].shape
+        pooling = Pooling.of(rank, {name: self._argument(name) for name in GEOMETRY})
+        if pooling is None or not (indices.is_contiguous() or indices.movedim(-rank - 1, -1).is_contiguous()):
+            return "not floating point"
+        held = self._hold(indices, pooling.pack(indices, pooled), "positions", pooling.bits)
+        layout = indices.shape, indices.stride()
+        return lambda: pooling.unpack(held.get(), pooled, *layout)
+
+    def _derived_result(self, result: Tensor) -> Load | str:
+        x, function = self._origin.operand, getattr(torch, self._operator)
+        is_whole_call = self._origin.label == self._operator and x is not None and x.dtype is result.dtype
+        if x is None or not is_whole_call or not is_ordinary(x) or self._step.controller.is_exact:
+            return "its reader needs it exact"
+        load = self._pack(x, Rule(kind=Kind.CURVED), result)
+        return lambda: function(load())
+
+    def _statistics(self, x: Tensor) -> tuple[Statistics | None, Any]:
+        mean, inverse = (self._tensors.get(f"result{at}") for at in (1, 2))
+        mean, inverse = (None, mean) if "rms" in self._operator else (mean, inverse)
+        if inverse is None or not inverse.numel() or self._argument("training") is False:
+            return None, NO_VECTORS
+        if "batch" in self._operator:
+            return Statistics(x.shape[1], x.stride(1), False) if x.shape[1] > 1 else None, (mean, inverse)
+        by_row = Statistics(inverse.numel(), x.numel() // inverse.numel(), "group" not in self._operator)
+        return by_row if x.is_contiguous() else None, (mean, inverse)
+
+    def _pack(self, x: Tensor, rule: Rule, counted: Tensor | None = None, is_hazard: bool | None = None) -> Load:
+        step, form, view, x = self._step, self._step.form, Spec.of(x), x.detach()
+        counted, projection = x if counted is None else counted, None
+        if form.project is not None and self._operator == "mm" and self._function:
+            projection = Projection.of(x.shape[-1], form.project, step.next_seed())
+            view = Spec.of(x := projection.down(x).contiguous())
+        if not is_dense(x):
+            x = x[tuple(slice(None if stride else 1) for stride in x.stride())]
+            x = x.contiguous() if rule.style is Style.NORM else copied(x, *Spec.of(x).compacted({})[:3])
+        layout = Spec.of(x)
+        statistics, vectors = self._statistics(x) if rule.style is Style.NORM else (None, NO_VECTORS)
+        scheme = with_options(scheme_for(rule.style, layout, statistics), layout, form.group_size, form.rounding)
+        if is_hazard is None:
+            is_elementwise = not rule.is_product and rule.style is Style.BY_RANK
+            is_hazard = is_elementwise and step.runs_checks(x) and hazards.has_outliers(x)
+        key, size = self._keeper.key_for(self._module, self._label), Size(x.numel(), x.element_size(), rule.kind)
+        packed = step.pack(flat(x), scheme, key, size, is_hazard, vectors if statistics else NO_VECTORS, True)
+        held = self._hold(counted, packed.buffer, "packed", packed.entry.bits, packed.entry, packed.is_shared)
+        self._entries.append(packed.entry)
+        load = partial(decoded, step, held, packed.format, packed.entry, layout, view)
+        return (lambda: projection.up(load())) if projection else load
+
+    def _keep_attention(self) -> None:
+        op, tensors = getattr(torch.ops.aten, self._operator).default, self._tensors
+        names = [*ATTENTION.reads, "output", "logsumexp" if "logsumexp" in tensors else "log_sumexp"]
+        given = [tensors.get(name) for name in names]
+        if self._argument("dropout_p") or self._step.controller.is_exact or any(x is None or not is_ordinary(x) for x in given):
+            return
+        query, key, value = operands = [tensors[name] for name in ATTENTION.reads]
+        if any(x.dtype not in DTYPES or x.numel() < LEAST_ELEMENTS for x in operands):
+            return
+        is_hazard = self._step.runs_checks(query) and hazards.has_large_scores(query, key, self._argument("scale"))
+        loads = [x.detach if is_weight(x) else self._pack(x, ATTENTION, None, is_hazard and x is not value) for x in operands]
+        options: Mapping[str, Any] = {
+            name: tensors[name].detach() if name in tensors else self._argument(name, name == "compute_log_sumexp" or describe(op).defaults.get(name))
+            for name in describe(op).names[3:]
+        }
+        again = AttentionAgain(op, loads, dict(options))
+        self._loads |= {name: partial(again.take, at) for at, name in enumerate(names)}
+        self._add_row(tensors["output"], self._step.holder, "derived", 0, 0)

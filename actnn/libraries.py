@@ -1,0 +1,101 @@
+"""What a budget must know of transformers and its relatives: their checkpoints and their cache."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import warnings
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import nn
+
+from actnn.runtime import randomness
+from actnn.runtime.tensors import tensors_in
+
+# The switches of transformers and diffusers, and of timm.
+CHECKPOINT_SWITCHES = "gradient_checkpointing", "grad_checkpointing"
+_SWITCHED_OFF = "_actnn_switched_off"
+
+
+def take_over_checkpoints(modules: Iterable[nn.Module], is_quiet: bool) -> None:
+    """Turn off the modules' own checkpointing, so that the plan covers their blocks."""
+    for attributes in map(vars, modules):
+        for name in (x for x in CHECKPOINT_SWITCHES if attributes.get(x) is True):
+            attributes[name], attributes[_SWITCHED_OFF] = False, name
+    if not is_quiet:
+        warnings.warn(
+            "actnn has turned this model's own activation checkpointing off, and recomputes what "
+            "the budget needs. actnn.remove turns it back on.",
+            stacklevel=3,
+        )
+
+
+def restore_checkpoints(module: nn.Module) -> None:
+    if name := vars(module).pop(_SWITCHED_OFF, None):
+        setattr(module, name, True)
+
+
+@functools.cache
+def _cache_position(kind: type[nn.Module]) -> int | None:
+    """Return how many positional arguments come before those that concern the cache."""
+    names = [*inspect.signature(kind.forward).parameters][1:]
+    return min(map(names.index, wanted)) if set(wanted := ("use_cache", "past_key_values")) <= set(names) else None
+
+
+def makes_unasked_cache(module: nn.Module, args: Any, kwargs: Any) -> bool:
+    """Whether this call would fill a key-value cache only because that is the default."""
+    config = vars(module).get("config")
+    if not (module.training and getattr(config, "use_cache", False) is True):
+        return False
+    position = _cache_position(type(module))
+    is_default = kwargs.get("use_cache") is None and kwargs.get("past_key_values") is None
+    gives_tuple = kwargs.get("return_dict") is False or not getattr(config, "return_dict", True)
+    return position is not None and len(args) <= position and is_default and not gives_tuple
+
+
+@functools.cache
+def _lazy_cache_class() -> type:
+    from transformers import DynamicCache
+
+    fields = frozenset(vars(DynamicCache()))
+
+    class LazyCache(DynamicCache):
+        """The cache of a training pass, which is computed if someone reads it."""
+
+        def __init__(self, compute: Callable[[], Any]) -> None:
+            self._compute = compute
+
+        def __getattr__(self, name: str) -> Any:
+            if name not in fields or "_compute" not in vars(self):
+                raise AttributeError(name)
+            found = vars(self).pop("_compute")()
+            self.__class__, self.__dict__ = type(found), vars(found)
+            return getattr(self, name)
+
+    return LazyCache
+
+
+def run_with_lazy_cache(run: Callable[..., Any], again: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Return `run` with no cache. Reading the output's cache calls `again`, with the same draws."""
+    tensors = tensors_in([args, kwargs])
+    device = tensors[0].device if tensors else torch.device("cpu")
+    state, versions = randomness.state_of(device), [x._version for x in tensors]
+    autocast = torch.autocast(device.type, torch.get_autocast_dtype(device.type), torch.is_autocast_enabled(device.type))
+
+    def compute() -> Any:
+        if versions != [x._version for x in tensors]:
+            raise RuntimeError("the inputs have changed since this pass; pass use_cache=True to it")
+        present = randomness.swap_state(state, device)
+        try:
+            with autocast:
+                return again(*args, **kwargs | {"use_cache": True}).past_key_values
+        finally:
+            randomness.swap_state(present, device)
+
+    output = run(*args, **kwargs | {"use_cache": False})
+    if hasattr(output, "past_key_values") and output.past_key_values is None:
+        # As an attribute only, so that the output's items stay as they are under checkpointing.
+        object.__setattr__(output, "past_key_values", _lazy_cache_class()(compute))
+    return output

@@ -1,0 +1,94 @@
+"""A norm's result, derived from its lossy input and its exact statistics."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+from actnn.graph import Dim, Graph, Node, Spec
+from actnn.rules.operators import affine, standardize
+
+_VIEW = torch.ops.aten.view.default
+_BY_ROW = "native_layer_norm", "_fused_rms_norm"
+BATCH_NORMS = "native_batch_norm", "cudnn_batch_norm"
+RUNNING_STATISTICS = "running_mean", "running_var"
+
+
+class Norm(NamedTuple):
+    """One call of a norm. Element i of its input has the statistics `i // inner % count`."""
+
+    call: Node
+    mean: Node | None
+    inverse: Node
+    count: Dim
+    inner: Dim
+
+    @property
+    def is_by_row(self) -> bool:
+        return self.call.name in _BY_ROW
+
+    @property
+    def input(self) -> Node:
+        return self.call.inputs[0]
+
+
+def _is_contiguous(spec: Spec) -> bool:
+    dims = spec.moving_dims
+    return spec.is_dense and all(
+        spec.strides[a] == spec.strides[b] * spec.shape[b] for a, b in zip(dims, dims[1:], strict=False)
+    )
+
+
+def norms_in(graph: Graph) -> dict[Node, Norm]:
+    """Return the norms that compute their own statistics, on an input whose layout suits them."""
+    found = {}
+    for call in graph.forward:
+        if call.name not in (*_BY_ROW, *BATCH_NORMS, "native_group_norm"):
+            continue
+        items, spec = {x.args[1]: x for x in graph.users[call]}, call.inputs[0].tensor
+        mean, inverse = (None, items.get(1)) if "rms" in call.name else (items.get(1), items.get(2))
+        if inverse is None or (mean is None and "rms" not in call.name):
+            continue
+        count = inverse.tensor.numel
+        if call.name in BATCH_NORMS:
+            if call.arguments["training"] and spec.is_dense and spec.shape[1] != 1:
+                found[call] = Norm(call, mean, inverse, count, spec.strides[1])
+        elif _is_contiguous(spec):
+            inner = spec.numel / count if type(count) is not int else spec.numel // count
+            inner = int(inner) if getattr(inner, "is_Integer", False) else inner
+            found[call] = Norm(call, mean, inverse, count, inner)
+    return found
+
+
+def _contiguous(shape: tuple[Dim, ...], like: Spec) -> Spec:
+    strides, step = [], 1
+    for size in reversed(shape):
+        strides.append(step)
+        step *= size
+    return like._replace(shape=shape, strides=tuple(reversed(strides)))
+
+
+def _viewed(x: Node | None, shape: tuple[Dim, ...]) -> Node | None:
+    return x and Node(_VIEW, (x, list(shape)), spec=_contiguous(shape, x.tensor))
+
+
+def derive_result(norm: Norm, result: Node, x: Node, exact: Callable[[Node], Node]) -> Node:
+    """Return a node for `result`, given one for the norm's input and a way to get exact values."""
+    given, spec = norm.call.arguments, x.tensor
+    mean, inverse, weight, bias = (
+        each and exact(each) for each in (norm.mean, norm.inverse, given["weight"], given.get("bias"))
+    )
+    wide = spec._replace(dtype=torch.float32)
+    by_channel = (spec.shape[1], *[1] * (len(spec.shape) - 2)) if len(spec.shape) > 1 else ()
+    if norm.call.name in BATCH_NORMS:
+        operands = x, _viewed(mean, by_channel), _viewed(inverse, by_channel)
+        normalized: Node | None = Node(standardize, operands, spec=wide)
+    else:
+        rows, column = (norm.count, norm.inner), (norm.count, 1)
+        in_rows = _viewed(x, rows), _viewed(mean, column), _viewed(inverse, column)
+        normalized = _viewed(Node(standardize, in_rows, spec=_contiguous(rows, wide)), spec.shape)
+    if not norm.is_by_row:
+        weight, bias = _viewed(weight, by_channel), _viewed(bias, by_channel)
+    return Node(affine, (normalized, weight, bias), spec=result.spec)

@@ -1,1 +1,0 @@
-"""Follows a forward pass along its tape, and carries out the plan."""

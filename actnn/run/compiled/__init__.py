@@ -1,1 +1,0 @@
-"""`torch.compile`: the same rules and planner, traced into the compiled forward and backward."""

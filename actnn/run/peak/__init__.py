@@ -1,1 +1,0 @@
-"""`peak_budget`: watches a forward pass, plans each stretch of it, and runs that plan."""

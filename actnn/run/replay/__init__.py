@@ -1,1 +1,0 @@
-"""Computes values again in backward, by replaying the kernels that made them."""

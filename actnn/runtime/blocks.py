@@ -1,0 +1,123 @@
+"""Runs a traced block: finds its menu, asks the budget for a way, and makes the call."""
+
+from __future__ import annotations
+
+import functools
+import math
+import zlib
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from actnn.codec.format import format_for
+from actnn.codec.noise import is_capturing
+from actnn.graph import Graph
+from actnn.plan.footprint import footprint_of
+from actnn.plan.hardware import Hardware, hardware_for
+from actnn.plan.menu import Choice, Menu
+from actnn.plan.profiles import Way, key_of
+from actnn.runtime.binding import code_for
+from actnn.runtime.call import Call
+from actnn.runtime.rounds import Round
+from actnn.runtime.step import Form, Step
+
+_TYPICAL_BITS = 4
+
+
+class _Menus:
+    """The menus of one graph. Sizes within a factor of four of each other share one."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph, self._menus = graph, dict[tuple[Any, ...], Menu]()
+
+    def get(self, values: tuple[int, ...], *options: Any) -> Menu:
+        examples = self._graph.example_sizes.values()
+        key = (*[int(math.log(max(x, 1) / example, 4)) for x, example in zip(values, examples, strict=True)], *options)
+        if (menu := self._menus.get(key)) is None:
+            sizes = dict(zip(self._graph.symbols, values, strict=True))
+            menu = self._menus[key] = Menu(self._graph, sizes, *options)
+        return menu
+
+
+_menus_of = functools.lru_cache(maxsize=512)(_Menus)
+
+
+@functools.lru_cache(maxsize=8192)
+def _keys(choice: Choice, block: str) -> list[str]:
+    return [key_of(block, site.name + choice.key_suffix) for site in choice.schedule.sites]
+
+
+@functools.lru_cache(maxsize=512)
+def _signature(menu: Menu) -> int:
+    """Return a number that is the same for the same operators and cuts, also in another process."""
+    operators = [x.name for x in (*menu.graph.forward, *menu.graph.backward) if not x.is_view]
+    cuts = [(x.name, len(x.schedule.saved)) for x in menu.choices]
+    return zlib.crc32(repr((operators, cuts)).encode())
+
+
+def _way(choice: Choice, at: int, values: tuple[int, ...], form: Form, hardware: Hardware) -> Way:
+    binding, device = code_for(choice.schedule).binding(values, form), choice.schedule.graph.device
+    packed = [format_for(x, _TYPICAL_BITS, device).nbytes for x in binding.schemes]
+    footprint = footprint_of(choice.schedule, binding.sizes, packed, hardware)
+    sites = {x.name + choice.key_suffix: size for x, size in zip(choice.schedule.sites, binding.site_sizes, strict=True)}
+    codes = round(sum(size.bytes_at(_TYPICAL_BITS) for size in sites.values()))
+    gradients = sum(x.nbytes({}) for x in binding.gradients)
+    return Way(
+        choice.name,
+        at,
+        False,
+        *(x - codes for x in footprint[:3]),
+        footprint.forward_seconds,
+        footprint.backward_seconds,
+        sites,
+        3 * gradients + max(packed, default=0),
+        hardware.bus_rate,
+    )
+
+
+@functools.lru_cache(maxsize=256)
+def _ways(menu: Menu, values: tuple[int, ...], form: Form) -> list[Way]:
+    ways = [_way(x, at, values, form, menu.hardware) for at, x in enumerate(menu.choices)]
+    if form.offload is not False and form.is_accelerated(menu.graph.device):
+        ways += [x._replace(name=f"{x.name}, offloaded", offloads=True) for x in ways]
+    return ways
+
+
+def input_bytes(tensors: Sequence[Any]) -> int:
+    return sum([x.nbytes for x in tensors if type(x) is Tensor])
+
+
+def run_graph(
+    step: Step, graph: Graph, block: str, excluded: frozenset[str], inputs: Sequence[Any]
+) -> Sequence[Any]:
+    """Return the outputs of a block's graph.
+
+    Args:
+        step: the running step.
+        graph: the block's graph.
+        block: its name in the model.
+        excluded: the modules inside it that keep what PyTorch keeps.
+        inputs: the graph's inputs.
+    """
+    form, device = step.form, graph.device
+    values = tuple([inputs[at] if dim is None else inputs[at].shape[dim] for at, dim in graph.symbols.values()])
+    options = hardware_for(device, form.plan_for), not step.controller.is_exact, excluded
+    menu = _menus_of(graph).get(values, *options, not is_capturing(device))
+    current: Round | None = step.round
+    if current is not None and form.peak_budget is not None:
+        nbytes = sum([inputs[at].numel() * inputs[at].element_size() for at in graph.arguments])
+        way = current.choose(block, _signature(menu), nbytes, partial(_ways, menu, values, form), True)
+        choice, offloads, name = menu.choices[way.choice], way.offloads, way.name
+    else:
+        choice, offloads = menu.usual, bool(form.offload) and form.is_accelerated(device)
+        name = choice.name + ", offloaded" * offloads
+        if current is not None and current.watcher is not None:
+            current.choose(block, 0, 0, lambda: [_way(choice, 0, values, form, menu.hardware)], True)
+    step.usage.ways[block] = name
+    binding = code_for(choice.schedule).binding(values, form)
+    outputs = Call(step, binding, block, _keys(choice, block), offloads).run(inputs)
+    if current is not None and current.watcher is not None:
+        current.after_block(x for x in outputs if isinstance(x, Tensor))
+    return outputs

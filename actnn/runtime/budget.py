@@ -1,0 +1,246 @@
+"""Keeps steps within `peak_budget`, and measures their peak with or without one."""
+
+from __future__ import annotations
+
+import math
+import warnings
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from actnn._torch.dispatch import is_faking
+from actnn.codec.noise import is_capturing
+from actnn.plan.profiles import Plan, Profile, Way, Widths, cost_of, plan_for
+from actnn.runtime.controller import Controller
+from actnn.runtime.free_memory import room_on
+from actnn.runtime.rounds import Round
+from actnn.runtime.step import Form
+from actnn.runtime.tensors import tensors_in
+from actnn.runtime.watching import Watcher
+from actnn.runtime.weights import local_bytes
+
+PROMISE = 1.02  # a step may pass the budget by so much
+_AIM = 0.98  # of the budget; kernels allocate a little that no operator's result shows
+_MUCH_WORSE = 1.25
+_WATCH_PERIOD, _FIRST_WATCHES = 128, (2, 18)  # in rounds; the first is inflated by measuring noise
+_MOST_PROFILES = 24
+_AFTER_RUNNING_OUT, _NOTABLE_CHANGE = 0.8, 0.05
+
+
+def in_units(nbytes: float) -> str:
+    return f"{nbytes / 2**30:.2f} GiB" if nbytes >= 2**30 else f"{nbytes / 2**20:.3g} MiB"
+
+
+def _described(module: nn.Module, args: Any, kwargs: Any) -> tuple[str, list[int]]:
+    """Return what tells one path through a model from another, and what tells its size."""
+    given = [*args, *kwargs.values()]
+    tensors = [x for x in tensors_in(given) if not x.is_nested]
+    flags = [x for x in given if x is None or type(x) is bool]
+    kind = f"{type(module).__name__} {module.training} {[*kwargs]} {flags} {[x.dim() for x in tensors]}"
+    return kind, [*(size for x in tensors for size in x.shape), *(x for x in given if type(x) is int)]
+
+
+class Budget:
+    """One compressor's profiles and plans. `controller` returns its present controller."""
+
+    def __init__(self, form: Form, controller: Callable[[], Controller]) -> None:
+        self._form, self._controller = form, controller
+        self.is_on = form.peak_budget is not None
+        self.limit: float = form.peak_budget if isinstance(form.peak_budget, int) else math.inf
+        self.profiles: list[Profile] = []
+        self.rounds = 0
+        self.blocks: dict[str, str] = {}  # the class of each block of the model
+        self.peak: int | None = None  # of the latest watched round
+        self.plain_peak: int | None = None  # modelled from that round
+        self.timeline: list[tuple[str, int]] = []
+        self._plans: dict[int, tuple[object, Plan]] = {}
+        self._round: Callable[[], Round | None] = lambda: None
+        self._cause, self._caution, self._worst_warned = "", 1.0, 0.0
+        self._is_in_backward = self._must_watch = False
+        self._allocator_start: tuple[int, int] | None = None
+
+    def widths(self) -> Widths:
+        return self._controller().width_for
+
+    def restore(self, profiles: list[Profile], rounds: int) -> None:
+        self.profiles, self.rounds, self._plans = profiles, rounds, {}
+
+    def round_for(self, module: nn.Module, args: Any, kwargs: Any, is_measured: bool) -> Round:
+        """Return the round of a forward pass: that of earlier ones, if they await backward."""
+        if (found := self._round()) is not None and not found.has_backward_begun:
+            return found
+        kind, extent = _described(module, args, kwargs)
+        weights = [] if isinstance(self._form.peak_budget, int | None) else [*module.parameters()]
+        devices = (x.device for x in (*tensors_in([args, kwargs]), *weights))
+        device = next((x for x in devices if x.type not in ("cpu", "meta")), torch.device("cpu"))
+        if self._is_in_backward:  # the last one has never ended
+            self.note_failure()
+        if isinstance(self._form.peak_budget, str) and not is_capturing(device):
+            missing = local_bytes(x for x in weights if x.requires_grad and x.grad is None)
+            self._follow(*room_on(device, self._form.peak_budget, missing))
+        found = Round(self, kind, extent, device)
+        self._round, found.is_measured = weakref.ref(found), is_measured
+        if self._is_watched(kind, extent) and not is_capturing(device):
+            found.watcher, self._must_watch = Watcher(device), False
+        self._allocator_start = _allocator_counts(device) if self.is_on or found.watcher else None
+        return found
+
+    def _is_watched(self, kind: str, extent: list[int]) -> bool:
+        if self._controller().is_rehearsal:
+            return False
+        if not self.is_on:
+            return self.rounds in _FIRST_WATCHES or (self.rounds + 1) % _WATCH_PERIOD == 0
+        first = self._candidates(kind, extent)
+        is_confirmed = bool(first) and first[0].watches > 0
+        return self._must_watch or not is_confirmed or self.rounds % _WATCH_PERIOD == 0
+
+    def _candidates(self, kind: str, extent: list[int]) -> list[Profile]:
+        found = [x for x in self.profiles if x.serves(kind, extent)]
+        return sorted(found, key=lambda x: math.prod(x.extent))
+
+    def _follow(self, room: int, cause: str) -> None:
+        room, self._cause = round(room * self._caution), f" (it follows from {cause})"
+        if not (1 - _NOTABLE_CHANGE) * room <= self.limit <= room:
+            self.limit = round((1 - _NOTABLE_CHANGE / 2) * room)
+
+    def note_failure(self) -> None:
+        """A step has run out of memory, or its backward pass has raised."""
+        self._caution *= _AFTER_RUNNING_OUT
+        self._is_in_backward = False
+
+    def begin_backward(self) -> None:
+        self._is_in_backward = True
+
+    def plan_for(self, current: Round, signature: int) -> tuple[Profile | None, Plan | None]:
+        """Return the profile for a round whose first block has this signature, and its plan."""
+        candidates = self._candidates(current.kind, current.extent) if self.is_on else []
+        profile = next((x for x in candidates if x.signature == signature), None)
+        return profile, profile and self._plan(profile)
+
+    def _plan(self, profile: Profile) -> Plan:
+        controller = self._controller()
+        key = self.limit, controller.revision, controller.is_learning or controller.is_rehearsal
+        known = self._plans.get(id(profile))
+        if known is None or not (known[0] == key or controller.is_rehearsal):
+            plan = plan_for(profile, _AIM * self.limit, controller.width_for, key[2], self._form.offload)
+            known = self._plans[id(profile)] = key, plan
+        return known[1]
+
+    def safest(self, block: str, ways: Sequence[Way], held: int, position: int) -> Way:
+        """Return the way with the least peak, if all the blocks to come are like this one."""
+        remaining, is_measured = max(1, len(self.blocks) - position), self._controller().is_learning
+
+        def peak(way: Way) -> tuple[float, float]:
+            cost = cost_of(way, block, self.widths(), is_measured)
+            most = max(cost.forward_peak, cost.backward_peak)
+            return held + (remaining - 1) * cost.held + max(most, cost.held), cost.seconds
+
+        resident = min((x for x in ways if not x.offloads), key=peak)
+        # Lossy values that much is recomputed from are the noisiest, and nothing is measured yet.
+        exact = min((x for x in ways if not (x.offloads or x.sites)), key=peak, default=resident)
+        if 2 * peak(exact)[0] <= self.limit:
+            return exact
+        may_offload = self._form.offload or (self._form.offload is None and peak(resident)[0] > self.limit)
+        return min(ways, key=peak) if may_offload else resident
+
+    def end_round(self, current: Round, goes_on: bool) -> None:
+        """Take in what a round has measured. It goes on if backward has retained its graph."""
+        self._is_in_backward = False
+        if self._controller().is_rehearsal:
+            return
+        self.rounds += not goes_on
+        by_allocator = self._allocator_peak(current.device)
+        if current.watcher is None:
+            self._must_watch |= self.is_on and (not current.is_planned or by_allocator > PROMISE * self.limit)
+            if by_allocator > PROMISE * self.limit:
+                self._warn(by_allocator, "a step that was not watched closely", current, 0)
+            elif self.is_on and not current.is_planned:
+                self._check_model(current)
+            return
+        self.timeline = current.timeline
+        stretch, watched = max(current.timeline, key=lambda each: each[1])
+        self.peak = max(watched, by_allocator)
+        before, after = self._controller().usage.before_and_after()
+        self.plain_peak = max(self.peak, current.after + current.held + before - after)
+        if not self.is_on:
+            return
+        profile = self._update_profile(current, self.peak - watched)
+        is_over = self.peak > PROMISE * self.limit
+        least = self._plan(profile).least_peak + profile.margin * bool(self._plan(profile).least_peak)
+        if is_over and self.rounds == 1 and not goes_on and isinstance(self._form.peak_budget, int) and least > PROMISE * self.limit:
+            raise RuntimeError(
+                f"peak_budget={in_units(self.limit)} cannot be kept: the least peak of this step is "
+                f"{in_units(least)}, at {stretch}. Raise peak_budget to that, or use a smaller batch."
+            )
+        if is_over:
+            self._warn(self.peak, stretch, current, least)
+
+    def _check_model(self, current: Round) -> None:
+        """A round has left its plan while it was not watched, so only its blocks are known."""
+        peaks = [x.below + max(x.cost.forward_peak, x.cost.backward_peak) for x in current.visits]
+        if max(peaks, default=0) > PROMISE * self.limit:
+            self._warn(max(peaks), "its blocks alone", current, 0)
+
+    def _update_profile(self, current: Round, unseen: int) -> Profile:
+        slots = [x.slot for x in current.visits]
+        if (profile := current.profile) is None:
+            profile = current.profile = Profile(current.kind, current.extent, slots[0].signature if slots else 0)
+            self.profiles = [*self.profiles[1 - _MOST_PROFILES :], profile]
+        is_whole = current.extent == profile.extent and len(slots) >= len(profile.slots)
+        profile.merge(slots)
+        profile.after = current.after if is_whole and not profile.watches and current.is_measured else max(profile.after, current.after)
+        profile.head = max(profile.head[0], current.head[0]), max(profile.head[1], current.head[1])
+        profile.margin = max(profile.margin, unseen)
+        is_over = (self.peak or 0) > self.limit and current.plan is not None and not current.plan.least_peak
+        profile.watches = profile.watches + 1 if current.is_planned and not is_over else 0
+        # A layer that was dropped this time may run the next time, and then takes its safest way.
+        least = {self.blocks.get(x.block): min(way.held for way in x.ways if not way.offloads) for x in profile.slots}
+        absent = self.blocks.keys() - {x.block for x in profile.slots}
+        profile.reserve = sum(least.get(self.blocks[name], 0) for name in absent)
+        self._plans = {key: x for key, x in self._plans.items() if key in map(id, self.profiles) and key != id(profile)}
+        return profile
+
+    def _allocator_peak(self, device: torch.device) -> int:
+        """Return the round's peak if it has set a record of CUDA's allocator, and otherwise 0.
+
+        Resetting that record would spoil the user's own statistics. Gradients that the round has
+        left behind are taken off.
+        """
+        if self._allocator_start is None or (now := _allocator_counts(device)) is None:
+            return 0
+        (start, record), (end, new_record) = self._allocator_start, now
+        return new_record - max(start, end) if new_record > record else 0
+
+    def _warn(self, peak: float, stretch: str, current: Round, least: int) -> None:
+        if peak / self.limit > _MUCH_WORSE * self._worst_warned:
+            self._worst_warned = peak / self.limit
+            remedy = (
+                f"The least that such a batch needs is {in_units(least)}: raise peak_budget, or use smaller batches."
+                if least > self.limit
+                else "The next steps are planned for it."
+            )
+            warnings.warn(
+                f"a step took {in_units(peak)}, at {stretch}, which passes peak_budget="
+                f"{in_units(self.limit)}{self._cause}. {remedy}",
+                stacklevel=2,
+            )
+
+    def warn_of_whole_logits(self, operator: str, nbytes: int, held: int) -> None:
+        if held + nbytes > PROMISE * self.limit and nbytes / self.limit > _MUCH_WORSE * self._worst_warned:
+            self._worst_warned = nbytes / self.limit
+            warnings.warn(
+                f"{operator} needs the logits whole, which takes about {in_units(nbytes)} and passes "
+                f"peak_budget={in_units(self.limit)}. Apply it to fewer tokens, or raise peak_budget.",
+                stacklevel=2,
+            )
+
+
+def _allocator_counts(device: torch.device) -> tuple[int, int] | None:
+    """Return the bytes in use and their record. The host keeps both, so nothing waits."""
+    if device.type != "cuda" or is_faking():
+        return None
+    counts = torch.cuda.memory_stats_as_nested_dict(device).get("allocated_bytes", {}).get("all")
+    return counts and (counts["current"], counts["peak"])  # type: ignore[no-any-return]

@@ -1,0 +1,217 @@
+"""One call of a traced block: the autograd.Function, and the steps that its generated code calls."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from actnn._torch.autograd import clear_saved, direct_apply, lazy_zeros_behind, retains_graph
+from actnn._torch.compiler import never_compiled
+from actnn._torch.dispatch import is_plain_gradient, torch_functions_off
+from actnn._torch.operators import below_autograd
+from actnn.codec import masks
+from actnn.codec.format import NO_VECTORS, Format
+from actnn.codec.layout import DTYPES, with_strides
+from actnn.plan.entry import Entry
+from actnn.rules.pooling import Pooling
+from actnn.runtime import fingerprints, randomness, storages
+from actnn.runtime.binding import Binding
+from actnn.runtime.differentiable import differentiable_backward
+from actnn.runtime.offloading import Parcel
+from actnn.runtime.rows import block_rows
+from actnn.runtime.step import Step
+
+
+class Call:
+    """What one call of a block needs from its forward pass to its backward pass.
+
+    Args:
+        step: the running step.
+        binding: the cut, at this call's sizes.
+        name: the block's name in the model.
+        keys: the controller's name for each site.
+        offloads: whether what is saved waits on the host.
+    """
+
+    def __init__(self, step: Step, binding: Binding, name: str, keys: Sequence[str], offloads: bool) -> None:
+        self.step, self.binding, self.name, self.sizes = step, binding, name, binding.sizes
+        self._keys, self._offloads, self.runs_checks = keys, offloads, False
+        self.formats: list[Format] = [None] * len(keys)  # type: ignore[list-item]
+        self.entries: list[Entry] = [None] * len(keys)  # type: ignore[list-item]
+        self._own_bytes = [0] * len(keys)
+        self._parcel: Parcel | None = None
+        self._fingerprint: Tensor | None = None
+        self.histories: dict[int, Callable[[], Tensor]] = {}
+        self.parameters: dict[int, Tensor] = {}
+
+    def run(self, inputs: Sequence[Any]) -> Sequence[Any]:
+        """Return the outputs of Dynamo's graph."""
+        binding, code, graph = self.binding, self.binding.code, self.binding.schedule.graph
+        self.runs_checks = bool(self._keys) and self.step.runs_checks(inputs[code.trained[0]])
+        for at in code.trained:  # a double backward needs their history, but not their memory
+            if at in graph.arguments or at in graph.mutated:
+                self.histories[at] = lazy_zeros_behind(inputs[at])
+            else:
+                self.parameters[at] = inputs[at]
+        outputs = _apply(self, *inputs)
+        node = outputs[code.differentiable[0]].grad_fn
+        tensors = {graph.inputs[at]: inputs[at] for at in graph.arguments}
+        tensors |= {graph.outputs[at].root: outputs[at] for at in code.differentiable}
+        notes = {value: storages.notes_of(x) for value, x in tensors.items()}
+        for at in code.borrowed if self._parcel is None else ():
+            if (x := tensors.get(binding.schedule.saved[at].value)) is not None:
+                storages.borrow(x, node, at)
+        rows = partial(block_rows, binding, self.name, self.entries, self._own_bytes, notes)
+        self.step.usage.add(self, binding.unpacked_bytes + sum(self._own_bytes), rows)
+        self.step.notice(node, tuple(self.entries))
+        for at, value in zip(graph.mutated, outputs, strict=False):
+            storages.before_write(inputs[at])
+            with torch.set_grad_enabled(value.requires_grad):
+                inputs[at].copy_(value)
+        return outputs[len(graph.mutated) :]  # type: ignore[no-any-return]
+
+    def forward(self, ctx: Any, inputs: Sequence[Any]) -> tuple[Any, ...]:
+        code, schedule = self.binding.code, self.binding.schedule
+        with below_autograd(), torch_functions_off():
+            if schedule.watched:
+                self._fingerprint = fingerprints.take([inputs[at] for at in schedule.watched], code.is_sampled)
+            results = code.forward(self, [*inputs])
+            count = len(schedule.graph.outputs)
+            outputs, saved = results[:count], results[count:]
+            for at, output in code.saved_outputs.items():
+                saved[at] = outputs[output]
+            if self._offloads:
+                self._parcel = self.step.sender.send([saved[at] for at in code.movable], schedule.graph.device)
+                for at in code.movable:
+                    saved[at] = None
+        ctx.call = self
+        ctx.save_for_backward(*saved)
+        ctx.set_materialize_grads(False)
+        if code.constant_outputs:
+            ctx.mark_non_differentiable(*(outputs[at] for at in code.constant_outputs))
+        return tuple(outputs)
+
+    def backward(self, ctx: Any, gradients: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
+        code, step, formats = self.binding.code, self.step, self.formats
+        given: list[Any] = [*ctx.saved_tensors]
+        is_last = not (step.is_trial or retains_graph())
+        if is_last:  # so that each saved tensor is freed after its last reader
+            clear_saved(ctx)
+            ctx.call = None
+        incoming = [gradients[at] for at in code.differentiable]
+        try:
+            with below_autograd(), torch_functions_off():
+                self._restore(given, is_last)
+                is_simple = not torch.is_grad_enabled() and all(x is None or is_plain_gradient(x) for x in incoming)
+                if is_simple:
+                    given += map(_as_traced, incoming, self.binding.gradients)
+                    results = code.backward(self, given)
+                else:
+                    values, rebuild = code.rebuild
+                    known = dict(zip(values, rebuild(self, given + [None] * len(incoming)), strict=True))
+            if not is_simple:
+                return differentiable_backward(self, known, incoming)
+        finally:
+            self.formats = formats
+        if any(x is None for x in incoming):  # an unused output gives no gradient, not a zero one
+            used = {at for at in code.differentiable if gradients[at] is not None}
+            return [x if used & each else None for x, each in zip(results, code.reached_by, strict=True)]
+        return results
+
+    def _restore(self, saved: list[Any], is_last: bool) -> None:
+        code, schedule, step = self.binding.code, self.binding.schedule, self.step
+        if self._parcel is not None:
+            for at, x in zip(code.movable, self._parcel.fetch(is_last), strict=True):
+                saved[at] = x
+        for at in code.saved_outputs:
+            spec = schedule.saved[at].value.tensor.at(self.sizes)
+            saved[at] = saved[at].as_strided(spec.shape, spec.strides, 0)
+        if self._fingerprint is not None and not step.is_trial:
+            now = fingerprints.take([saved[at] for at in code.watched_at], code.is_sampled)
+            step.controller.weight_checks.compare(self._fingerprint, now, self.name)
+        if step.disturbed is not None:
+            self.formats = [*self.formats]
+            for site, at in code.packed_at.items():
+                self.formats[site], saved[at] = step.disturb(self.formats[site], saved[at], self.entries[site])
+
+    # ---- What the generated functions call
+
+    def pack(self, site: int, x: Tensor, mean: Tensor | None, inverse: Tensor | None, hazards: list[bool]) -> Tensor:
+        binding = self.binding
+        packed = self.step.pack(
+            with_strides(x, binding.layouts[site].strides),
+            binding.schemes[site],
+            self._keys[site],
+            binding.site_sizes[site],
+            any(hazards),
+            NO_VECTORS if inverse is None else (mean, inverse),
+            binding.schedule.sites[site].value.op is None,
+        )
+        buffer, self.formats[site], self.entries[site], is_shared = packed
+        self._own_bytes[site] = 0 if is_shared else packed.format.nbytes
+        return buffer
+
+    def launch(self, index: int, *tensors: Tensor) -> list[Tensor]:
+        return self.binding.launch(index).run([*tensors], self.formats)
+
+    copy = staticmethod(Tensor.clone)
+    empty_like = staticmethod(torch.empty_like)
+    random_state = staticmethod(randomness.state_of)
+    swap_random_state = staticmethod(randomness.swap_state)
+    unpack_positions = staticmethod(Pooling.unpack)
+
+    @staticmethod
+    def pack_positions(pooling: Pooling, x: Tensor, pooled: list[int], strides: list[int]) -> Tensor:
+        return pooling.pack(with_strides(x, tuple(strides)), pooled)
+
+    @staticmethod
+    def mask_between(x: Tensor, low: float, high: float, strides: list[int]) -> Tensor:
+        if x.dtype not in DTYPES:
+            return Call.mask_of(~((x <= low) | (x >= high)), strides)
+        return masks.between(with_strides(x, tuple(strides)), low, high)
+
+    @staticmethod
+    def relu_with_mask(x: Tensor, out: Tensor) -> Tensor:
+        """Write the ReLU of `x` to `out`, which may be `x` itself, and return the mask."""
+        return masks.relu(x if x.stride() == out.stride() else out.copy_(x), out)
+
+    @staticmethod
+    def mask_of(flags: Tensor, strides: list[int]) -> Tensor:
+        dense = with_strides(flags, tuple(strides))
+        return masks.between(dense, 0.0) if dense.dtype in DTYPES else masks.from_bools(dense)
+
+    from_mask = staticmethod(masks.unpacked)
+
+
+def _as_traced(gradient: Tensor | None, spec: Any) -> Tensor:
+    """Return the gradient of an output with the layout that the backward graph has assumed."""
+    if gradient is None:
+        return torch.empty_strided(spec.shape, spec.strides, dtype=spec.dtype, device=spec.device).zero_()
+    return with_strides(gradient, spec.strides)
+
+
+class Block(torch.autograd.Function):
+    """The one node that a traced block adds to the autograd graph."""
+
+    makes_activations = True
+
+    @staticmethod
+    def forward(ctx: Any, call: Call, *inputs: Any) -> tuple[Any, ...]:
+        return call.forward(ctx, inputs)
+
+    @staticmethod
+    @never_compiled
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        if ctx.call is None:
+            raise RuntimeError(
+                "Trying to backward through the graph a second time, but its saved tensors have "
+                "been freed. Pass retain_graph=True to the first backward."
+            )
+        return None, *ctx.call.backward(ctx, gradients)
+
+
+_apply = direct_apply(Block)

@@ -1,0 +1,94 @@
+"""A block's backward under `create_graph=True`, or for gradients that are no plain tensors.
+
+The generated backward records nothing for autograd. So here the block's operators run again under
+autograd, and PyTorch derives the backward. The inputs may be gone, and zeros with their history
+stand in. That is enough, because every value that a derivative reads is one that our own backward
+reads too, and is written over the stand-in's result as soon as that is computed.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from actnn.codec.autocast import autocast_off
+from actnn.graph import Node, Sizes, evaluate, is_symbolic
+from actnn.rules.backward import slopes_of
+from actnn.rules.norms import BATCH_NORMS, RUNNING_STATISTICS
+from actnn.runtime import randomness
+
+if TYPE_CHECKING:
+    from actnn.runtime.call import Call
+
+
+def _filled(thing: Any, values: Mapping[Node, Any], sizes: Sizes) -> Any:
+    if isinstance(thing, Node):
+        return values[thing]
+    if type(thing) in (list, tuple):
+        return [_filled(each, values, sizes) for each in thing]
+    return evaluate(thing, sizes) if is_symbolic(thing) else thing
+
+
+def _input(call: Call, at: int, node: Node, known: Mapping[Node, Tensor]) -> Any:
+    if at in call.parameters:
+        return call.parameters[at].view_as(call.parameters[at])
+    if node.spec is None:
+        return None
+    shape, strides, dtype, device = node.spec.at(call.sizes)
+    reach = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    x = torch.zeros(max(reach, 0), dtype=dtype, device=device).as_strided(shape, strides)
+    if at in call.histories:
+        return _overwritten(x.copy_(call.histories[at]()), known.get(node))
+    return known.get(node, x)
+
+
+def _overwritten(x: Tensor, value: Tensor | None) -> Tensor:
+    """The write goes behind autograd's back, so that a node which has saved `x` sees it too."""
+    if value is None or not x.requires_grad:
+        return x if value is None else value
+    if 0 not in x.stride():
+        x.data.copy_(value)
+    return x
+
+
+def differentiable_backward(
+    call: Call, known: Mapping[Node, Tensor], gradients: Sequence[Tensor | None]
+) -> list[Tensor | None]:
+    """Return the inputs' gradients, given the forward values that the block's backward reads."""
+    schedule, sizes, creates_graph = call.binding.schedule, call.sizes, torch.is_grad_enabled()
+    graph, device = schedule.graph, schedule.graph.device
+    masks = {key[0]: known[x] for key, x in schedule.mirrors.masks.items() if x in known}
+    state = randomness.state_of(device)
+    with torch.enable_grad(), autocast_off(device):
+        values = {x: _input(call, at, x, known) for at, x in enumerate(graph.inputs)}
+        for node in graph.forward:
+            line = node
+            if node.name in BATCH_NORMS and node.arguments["training"]:
+                line = node.with_arguments(dict.fromkeys(RUNNING_STATISTICS))
+            args = _filled(line.args, values, sizes)
+            mask = masks.get(node if node.name == "relu" else node.inputs[0]) if node.inputs else None
+            if mask is not None and (slopes := slopes_of(node)):
+                result = torch.where(mask, args[0], args[0] * slopes[2])
+            else:
+                kwargs = {key: _filled(x, values, sizes) for key, x in line.kwargs.items()}
+                result = node.op(*args, **kwargs)
+            if node.is_item and node in known and not result.requires_grad:
+                result.data.copy_(known[node])  # a norm's statistics, which its node has saved
+            is_whole_view = node.is_view and node.root in known
+            values[node] = result if is_whole_view or not node.spec else _overwritten(result, known.get(node))
+    randomness.swap_state(state, device)
+    ends = [values[x] for x, grad in zip(graph.outputs, graph.output_gradients, strict=True) if grad]
+    pairs = [(x, grad) for x, grad in zip(ends, gradients, strict=True) if grad is not None]
+    trained = call.binding.code.trained
+    found = torch.autograd.grad(
+        [x for x, _ in pairs],
+        [values[graph.inputs[at]] for at in trained],
+        [grad for _, grad in pairs],
+        create_graph=creates_graph,
+        allow_unused=True,
+    )
+    by_position = dict(zip(trained, found, strict=True))
+    return [by_position.get(at) for at in range(len(graph.inputs))]

@@ -1,0 +1,206 @@
+"""One round of a budget: the forward passes up to a backward pass, and that backward pass."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import Node
+
+from actnn._torch.autograd import OwnHook, after_backward_pass, backward_pass_id, retains_graph
+from actnn._torch.compiler import never_compiled
+from actnn._torch.dispatch import ORDINARY_TYPES
+from actnn.plan.profiles import Cost, Plan, Profile, Slot, Way, cost_of
+from actnn.runtime.watching import Watcher
+
+if TYPE_CHECKING:
+    from actnn.runtime.budget import Budget
+
+# A loss outside the model is not seen. A cross-entropy takes three more tensors like its input.
+_TENSORS_OF_A_LOSS = 3
+
+
+@dataclass
+class Visit:
+    """One call of a block in a watched round."""
+
+    slot: Slot
+    way: Way
+    cost: Cost
+    below: int  # the bytes that the earlier blocks hold
+    is_traced: bool
+    level: int = 0  # what was live when its latest stretch began
+
+
+class Round:
+    """Hands out each block's way, and in a watched round also measures the residuals.
+
+    Args:
+        budget: the compressor's.
+        kind: names the path through the model, as far as the first call's arguments tell.
+        extent: the sizes and the whole numbers among those.
+        device: whose memory counts.
+    """
+
+    def __init__(self, budget: Budget, kind: str, extent: list[int], device: torch.device) -> None:
+        self._budget, self.kind, self.extent, self.device = budget, kind, extent, device
+        self.profile: Profile | None = None
+        self.plan: Plan | None = None
+        self.is_planned = self.has_backward_begun = self.is_measured = False
+        self.watcher: Watcher | None = None
+        self.visits: list[Visit] = []
+        self.timeline: list[tuple[str, int]] = []  # each stretch, and its measured peak
+        self.after = self.held = self.head_room = 0
+        self.head = 0, 0
+        self._turns: Counter[str] = Counter()
+        self._seen: set[Node] = set()
+        self._pass, self._is_looked_up = -1, False
+        self._position = 0  # the number of blocks beneath the code that is running
+        self._open: Visit | None = None  # the block whose backward is running
+
+    def look_up(self, signature: int) -> None:
+        if not self._is_looked_up:
+            self._is_looked_up = True
+            self.profile, self.plan = self._budget.plan_for(self, signature)
+            self.is_planned = self.plan is not None
+
+    def choose(
+        self, block: str, signature: int, input_bytes: int, ways: Callable[[], list[Way]], is_traced: bool
+    ) -> Way:
+        """Return the way to run a block now: the plan's, or the safest if it has none for it."""
+        self.look_up(signature)
+        turn, budget = self._turns[block], self._budget
+        self._turns[block] += 1
+        slot, way = (self.plan.ways if self.plan else {}).get((block, turn), (None, None))
+        if not (slot and way and slot.signature == signature and input_bytes <= slot.input_bytes):
+            self.is_planned, slot = False, None
+        if self.watcher is None and way and self.is_planned:
+            return way
+        found = slot.ways if slot and not is_traced else ways()
+        if way and self.is_planned:
+            way = next(x for x in found if (x.choice, x.offloads) == (way.choice, way.offloads))
+        else:
+            way = budget.safest(block, found, self.held, len(self.visits))
+        cost = cost_of(way, block, budget.widths(), self.is_measured)
+        self.visits.append(Visit(Slot(block, turn, signature, input_bytes, [*found]), way, cost, self.held, is_traced))
+        self.held += cost.held
+        if self.watcher is not None:
+            self.visits[-1].slot.before = self._mark(f"the code before {block}") - self.visits[-1].below
+            self.visits[-1].level = self.watcher.live
+        return way
+
+    def after_block(self, outputs: Iterable[Tensor]) -> None:
+        if self.watcher is None:
+            return
+        visit, peak = self.visits[-1], self._mark(f"the forward pass of {self.visits[-1].slot.block}")
+        if not visit.is_traced:
+            held = visit.slot.input_bytes if visit.way.choice else max(self.watcher.live - visit.level, visit.slot.input_bytes)
+            self._learn(visit, held=held, forward_peak=peak - visit.level)
+        visit.slot.in_forward = peak - visit.below - visit.cost.forward_peak
+        position, self._position = len(self.visits) - 1, len(self.visits)
+        for node in {x.grad_fn for x in outputs if x.grad_fn}:
+            node.register_prehook(partial(self._before_block, position))
+            if visit.is_traced:
+                node.register_hook(OwnHook(self._after_block, position))
+
+    def _learn(self, visit: Visit, **measured: int) -> None:
+        """No graph tells the bytes of a block that is not traced, so they are measured too."""
+        slot, at = visit.slot, visit.slot.ways.index(visit.way)
+        self.held += measured.get("held", visit.cost.held) - visit.cost.held
+        visit.way = slot.ways[at] = visit.way._replace(**measured)  # type: ignore[arg-type]
+        visit.cost = visit.cost._replace(**measured)
+        if at and "backward_peak" in measured:
+            # Keeping takes at most what recomputing has shown, and recomputing takes some time.
+            most = measured["backward_peak"]
+            if slot.ways[0].held >= UNKNOWN:
+                peak = most + visit.way.forward_peak
+                slot.ways[0] = slot.ways[0]._replace(held=most, forward_peak=peak, backward_peak=most)
+
+    def _mark(self, stretch: str) -> int:
+        assert self.watcher is not None
+        self.timeline.append((stretch, peak := self.watcher.mark()))
+        return peak
+
+    def note_head(self, least: int, usual: int) -> None:
+        self.head = max(self.head[0], least), max(self.head[1], usual)
+        self.look_up(0)
+        if self.plan and self.is_planned:
+            self.head_room = self.plan.head_room
+        else:
+            live = self.watcher.live if self.watcher else self.held
+            self.head_room = max(least, min(usual, round((self._budget.limit - live) / 2)))
+
+    def end_pass(self, outputs: Sequence[Tensor]) -> None:
+        self.look_up(0)
+        ends = [x for x in outputs if x.grad_fn is not None]
+        if self.watcher is not None:
+            level = self.watcher.live
+            loss = max((x.nbytes for x in ends if type(x) in ORDINARY_TYPES and x.layout is torch.strided), default=0)
+            has_loss = any(x.dim() == 0 for x in ends)
+            unseen = 0 if has_loss else _TENSORS_OF_A_LOSS * loss
+            peak = self._mark("the code after the last block") - self.head_room
+            self.after = max(self.after, max(peak, level + unseen) - self.held)
+            self.watcher.follow_backward(ends, self._seen)
+        for node in {x.grad_fn for x in ends}:
+            node.register_prehook(self._before_backward)  # type: ignore[union-attr]
+
+    # ---- Backward
+
+    @never_compiled
+    def _before_backward(self, _: object = None) -> None:
+        if self._pass != backward_pass_id():
+            self._pass, self.has_backward_begun = backward_pass_id(), True
+            self._seen, self._position = set(), len(self.visits)
+            self._budget.begin_backward()
+            after_backward_pass(partial(self._finish, retains_graph()))
+
+    def _close_stretch(self) -> None:
+        visit, self._open = self._open, None
+        if visit is not None:
+            peak = self._mark(f"the backward pass of {visit.slot.block}")
+            if not visit.is_traced:
+                self._learn(visit, backward_peak=peak - visit.level + visit.cost.held)
+            visit.slot.in_backward = max(visit.slot.in_backward, peak - visit.below - visit.cost.backward_peak)
+        elif self._position == len(self.visits):
+            peak = self._mark("the backward pass of the loss and the head") - self.head_room
+            self.after = max(self.after, peak - self.held)
+        else:
+            later = self.visits[self._position]
+            peak = self._mark(f"the backward pass of the code before {later.slot.block}")
+            later.slot.before = max(later.slot.before, peak - later.below)
+
+    @never_compiled
+    def _before_block(self, position: int, _: object) -> None:
+        self._before_backward()
+        if self.watcher is not None and self._open is not self.visits[position]:
+            self._close_stretch()
+            self._open, self._position = self.visits[position], position
+            self._open.level = self.watcher.live
+
+    @never_compiled
+    def _after_block(self, position: int, *_: Any) -> None:
+        if self._open is self.visits[position]:
+            self._close_stretch()
+
+    @never_compiled
+    def _finish(self, goes_on: bool) -> None:
+        if self.watcher is not None:
+            self._close_stretch()
+            if not goes_on:
+                self.watcher.close()
+        self._budget.end_round(self, goes_on)
+
+
+UNKNOWN = 2**50  # the bytes of a way that has not been measured
+
+
+def untraced_ways(input_bytes: int, can_recompute: bool) -> list[Way]:
+    """Return the two ways of a block that has no graph: the eager path, and a checkpoint."""
+    eager = Way("eager", 0, False, UNKNOWN if can_recompute else 0, 0, 0, 0.0, 0.0, {})
+    again = Way("checkpointed", 1, False, input_bytes, 0, 0, 0.0, 1e-9 * input_bytes, {})
+    return [eager, again] if can_recompute else [eager]

@@ -1,0 +1,214 @@
+"""One forward pass and its backward: gives each packed tensor its width and its seed."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import Node
+
+from actnn._torch.autograd import backward_pass_id, retains_graph, running_node
+from actnn._torch.compiler import never_compiled
+from actnn._torch.dispatch import is_fake
+from actnn._torch.modules import module_taking_derivative
+from actnn.codec import standardize
+from actnn.codec.format import EXACT, NO_VECTORS, SCALES, Format, Scheme, Vectors, format_for
+from actnn.codec.layout import GroupSize, Rounding
+from actnn.codec.noise import is_capturing, scramble
+from actnn.noise.observer import Watched
+from actnn.noise.sampling import SAMPLED_POSITIONS, level_of
+from actnn.noise.trials import Trials
+from actnn.plan.entry import Entry, Size
+from actnn.runtime import derivatives
+from actnn.runtime.controller import Controller
+from actnn.runtime.offloading import Sender
+from actnn.runtime.storages import elements_key, notes_of
+
+_SEED_STRIDE = 0x9E3779B97F4A7C15  # odd, and it changes both halves, which the kernels hash apart
+_WAITING_STEPS = "forward passes"  # a level that tells apart the passes of a GAN, say
+
+
+class Form(NamedTuple):
+    """The user's choice of how tensors are kept."""
+
+    group_size: GroupSize | None = None
+    rounding: Rounding | None = None
+    project: float | None = None
+    offload: bool | None = None
+    plan_for: str | None = None
+    lazy_logits: bool | None = None
+    peak_budget: int | str | None = None
+
+    @property
+    def wants_lazy_logits(self) -> bool:
+        return self.peak_budget is not None if self.lazy_logits is None else self.lazy_logits
+
+    def is_accelerated(self, device: torch.device) -> bool:
+        """Whether to run as on an accelerator, where reading a number means waiting for it."""
+        return device.type != "cpu" or self.plan_for not in (None, "cpu")
+
+
+class Packed(NamedTuple):
+    """A tensor's codes."""
+
+    buffer: Tensor
+    format: Format
+    entry: Entry
+    is_shared: bool = False  # an earlier reader of the same elements has packed them
+
+
+class Step:
+    """The autograd graph keeps it alive, through the hooks that `notice` sets."""
+
+    def __init__(self, controller: Controller, opener: int, form: Form) -> None:
+        self.controller, self.form = controller, form
+        self.usage = controller.usage_for(opener)
+        self.entries: list[Entry] = []
+        self.sender = Sender()
+        self.round: Any = None  # of the budget, which lasts for as long as its steps do
+        self.holder: Any = _Holder()  # of the rows of exact tensors, until backward frees them
+        # While a node's backward is being repeated: the entry to disturb, if any.
+        self.is_trial, self.disturbed = False, None  # type: bool, Entry | None
+        schedule = controller.observer.schedule
+        is_watched = controller.is_learning and not controller.is_idle
+        # A probe must meet PyTorch's own nodes too, such as a small head's.
+        self.notices_all = is_watched and schedule.is_sketch_next(controller.goal.adaptive)
+        self.expects_trials = is_watched and schedule.is_measurement_next()
+        self._levels: dict[str, Tensor] = {}
+        self._number: int | None = None  # among the steps that have packed something
+        self._seed, self._thread = 0, threading.get_ident()
+        self._latest_pass: tuple[int, Watched | None, type | None] = -1, None, None
+
+    def next_seed(self) -> int:
+        if self._number is None:  # late, so that a pass which packs nothing changes no later noise
+            seed, self._number = self.controller.take_stream()
+            distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+            rank = torch.distributed.get_rank() if distributed else 0
+            self._seed = scramble(seed, rank, self._number)
+        seed = self._seed = (self._seed + _SEED_STRIDE) & 0x7FFFFFFFFFFFFFFF
+        return seed
+
+    def runs_checks(self, x: Tensor) -> bool:
+        """Whether to test for hazards now. Otherwise what measured steps have found applies."""
+        is_free = not self.form.is_accelerated(x.device)
+        return (is_free or (self.expects_trials and not is_capturing(x.device))) and not is_fake(x)
+
+    def width_for(self, key: str, device: torch.device, is_hazard: bool = False) -> int:
+        controller = self.controller
+        if is_hazard and self.form.is_accelerated(device):
+            controller.note_hazard(key)
+        return EXACT if is_hazard else controller.width_for(key)
+
+    def add_entry(self, key: str, size: Size, bits: int, dense: Tensor | None) -> Entry:
+        self.entries.append(entry := Entry(key, size, bits))
+        if len(self.entries) in SAMPLED_POSITIONS and self.controller.is_learning:
+            if dense is not None and not (is_fake(dense) or is_capturing(dense.device)):
+                self._levels.setdefault(key, level_of(dense))
+        return entry
+
+    def pack(
+        self,
+        dense: Tensor,
+        scheme: Scheme,
+        key: str,
+        size: Size,
+        is_hazard: bool = False,
+        statistics: Vectors = NO_VECTORS,
+        may_share: bool = False,
+    ) -> Packed:
+        """Pack a tensor at its key's width, or find the codes that it already has.
+
+        Args:
+            dense: the values.
+            scheme: how they are evened out.
+            key: the name under which the controller knows them.
+            size: their number and kind.
+            is_hazard: whether a check has found that they must stay exact.
+            statistics: a norm's mean and inverse deviation, if the scheme needs them.
+            may_share: whether others may pack the same elements.
+        """
+        bits = self.width_for(key, dense.device, is_hazard)
+        if may_share:
+            known, elements = notes_of(dense).packed, elements_key(dense)
+            if (found := known.get(elements)) and found[0]() is self:
+                buffer, format, entry = found[1](), found[2], found[3]
+                is_even = statistics is NO_VECTORS or format.scheme == scheme
+                if buffer is not None and is_even and entry.size.kind >= size.kind and not is_hazard:
+                    return Packed(buffer, format, entry, True)
+        if scheme.outer == SCALES:
+            statistics = standardize.channel_ranges(dense, scheme.channels, scheme.inner)
+        format = format_for(scheme, bits, dense.device)
+        buffer = format.pack(dense, self.next_seed(), statistics)
+        entry = self.add_entry(key, size, bits, dense)
+        if may_share:
+            known[elements] = weakref.ref(self), weakref.ref(buffer), format, entry
+        return Packed(buffer, format, entry)
+
+    def disturb(self, format: Format, buffer: Tensor, entry: Entry) -> tuple[Format, Tensor]:
+        """Return the codes as a backward should read them: with more noise, in their trial."""
+        if entry != self.disturbed:
+            return format, buffer
+        return format.repack(buffer, entry.trial_bits, scramble(self._seed, len(entry.key), buffer.numel()))
+
+    def close(self, has_failed: bool) -> None:
+        usage = self.usage
+        self.sender.close()
+        usage.entries += self.entries
+        usage.peak = max(usage.peak, self.controller.meter.count())
+        if not has_failed:
+            self.controller.close_scope(self.entries)
+
+    # ---- Backward
+
+    def notice(self, node: Node, entries: Sequence[Entry] | None, is_ours: bool = True) -> None:
+        """Hook a node. `entries` has those that it reads, and is None if it must run only once."""
+        node.register_prehook(partial(self._before_node, entries, is_ours))
+
+    @never_compiled
+    def _before_node(
+        self, entries: Sequence[Entry] | None, is_ours: bool, gradients: Sequence[Tensor | None]
+    ) -> None:
+        grad = next((x for x in gradients if x is not None), None)
+        if grad is None:
+            return
+        if self._latest_pass[0] != backward_pass_id():
+            self._enter_pass(grad)
+        _, watched, taker = self._latest_pass
+        if taker and (lossy := [x for x in entries or () if x.bits != EXACT]):
+            raise derivatives.refusal(taker, lossy[0].key)
+        if watched is None:
+            return
+        # PyTorch's nodes are noticed in some steps only, and samples must be alike in all.
+        if is_ours and not watched.sampler.has_begun:
+            watched.sampler.begin(running_node(), grad)
+        if (probe := watched.probe) is not None and probe.is_open:
+            probe.watch(running_node())
+            if probe.measures_noise and entries is not None:
+                Trials(probe, running_node(), self._trying, self.usage.peak / 2).run(gradients, entries)
+
+    def _trying(self, is_trial: bool, entry: Entry | None) -> None:
+        self.is_trial, self.disturbed = is_trial, entry
+
+    def _enter_pass(self, grad: Tensor) -> None:
+        controller, watched = self.controller, None
+        controller.visits += 1
+        self.usage.backward_has_run = True
+        is_real = not (is_fake(grad) or is_capturing(grad.device) or torch.is_grad_enabled())
+        if controller.is_learning and self._number is not None and is_real:
+            can_measure = self.expects_trials or self.form.peak_budget is None
+            how = controller.goal.adaptive, can_measure, controller.seed or 0
+            known = {_WAITING_STEPS: float(min(controller.meter.waiting_steps(), 4))}
+            watched = controller.observer.watch(self._number, self.entries, self._levels, known, *how)
+        if not retains_graph():
+            self._levels, self.holder = {}, None
+        taker = module_taking_derivative(self._thread)
+        self._latest_pass = backward_pass_id(), watched, taker and type(taker)
+
+
+class _Holder:
+    pass

@@ -1,0 +1,50 @@
+"""Notes on a tensor's memory: who has packed it, and who relies on it staying as it is."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Hashable
+from typing import Any
+
+from torch import Tensor
+
+from actnn._torch.autograd import copy_saved, version_of
+
+_ATTRIBUTE = "actnn_notes"
+
+
+class Notes:
+    """They live as long as the memory does, and also stand for it in the report's rows."""
+
+    __slots__ = "borrowers", "counted_by", "packed"
+
+    def __init__(self) -> None:
+        self.counted_by: object = None  # the latest step in which some node holds it exact
+        self.packed: dict[Hashable, Any] = {}
+        self.borrowers: list[tuple[weakref.ref[Any], int]] = []
+
+
+def notes_of(x: Tensor) -> Notes:
+    attributes = vars(x.untyped_storage())
+    return attributes.get(_ATTRIBUTE) or attributes.setdefault(_ATTRIBUTE, Notes())  # type: ignore[no-any-return]
+
+
+def elements_key(dense: Tensor) -> Hashable:
+    """Return a key that is equal for all views of the same elements with the same values."""
+    return dense.storage_offset(), dense.numel(), dense.dtype, version_of(dense)
+
+
+def borrow(x: Tensor, node: Any, index: int) -> None:
+    """Note that a block has saved `x`, which the model may still overwrite, as in `x += f(x)`."""
+    notes = notes_of(x)
+    notes.borrowers = [*(each for each in notes.borrowers if each[0]()), (weakref.ref(node), index)]
+
+
+def before_write(x: Tensor) -> None:
+    """Give each borrower a copy of its own, and let no one share the codes of the old values."""
+    if (notes := vars(x.untyped_storage()).get(_ATTRIBUTE)) is not None:
+        notes.packed.clear()
+        while notes.borrowers:
+            reference, index = notes.borrowers.pop()
+            if (node := reference()) is not None:
+                copy_saved(node, index)

@@ -1,1 +1,0 @@
-"""What the autograd graph holds for backward, and how backward reads it."""

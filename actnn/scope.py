@@ -1,0 +1,217 @@
+"""An open scope: one forward pass of a compressed model, or one `with` block of a Compressor."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from actnn._torch.autograd import next_node_number
+from actnn._torch.dispatch import ORDINARY_TYPES, without_mode
+from actnn.capture import caches
+from actnn.capture.traces import BlockTracer, Trace
+from actnn.eager.keeper import Keeper
+from actnn.eager.mode import REPLACEMENTS, EagerMode
+from actnn.eager.recompute import checkpointed
+from actnn.graph import Graph
+from actnn.plan.hardware import Hardware, hardware_for
+from actnn.runtime.blocks import input_bytes, run_graph
+from actnn.runtime.rounds import Round, untraced_ways
+from actnn.runtime.step import Step
+from actnn.runtime.tensors import tensors_in
+from actnn.runtime.usage import Row
+
+if TYPE_CHECKING:
+    from actnn.compressor import Compressor
+
+_TENSORS_OF_A_WHOLE_USE = 3  # the logits, a result like them, and a gradient
+
+
+class _Thread(threading.local):
+    scope: Scope | None = None
+
+
+thread = _Thread()
+
+
+class Block:
+    """What a compressor knows of one block of its model."""
+
+    def __init__(self, name: str, module: nn.Module, excluded: frozenset[str], failures: Any) -> None:
+        self.name, self.excluded, self.tracer = name, excluded, BlockTracer(failures)
+        self.layer_number = caches.layer_number(module)
+
+
+class Scope:
+    """Owns the step and the modes. Without gradients it serves only to keep logits lazy.
+
+    Args:
+        compressor: whose scope it is.
+        opener: the module that is called, or the compressor itself.
+    """
+
+    def __init__(self, compressor: Compressor, opener: object) -> None:
+        self.compressor, self._opener, self.has_gradients = compressor, opener, torch.is_grad_enabled()
+        self.form, heads = compressor._options.form, compressor._heads
+        self.mode = EagerMode(self._get_keeper, self._defer_head if heads else None)
+        self.round: Round | None = None
+        self.location: tuple[str, str] | None = None  # where no module is running to tell it
+        self.is_in_block = False
+
+    @cached_property
+    def step(self) -> Step:
+        return self.compressor._new_step(id(self._opener))
+
+    @cached_property
+    def keeper(self) -> Keeper:
+        return Keeper(self.step, lambda: self.location or self.compressor._locate())
+
+    def _get_keeper(self) -> Keeper | None:
+        return self.keeper if self.has_gradients else None
+
+    @contextmanager
+    def opened(self, args: Any = (), kwargs: Any = None) -> Iterator[list[Any]]:
+        """Yield a list, to which the caller adds the outputs if it has any."""
+        outer, outputs, budget = thread.scope, list[Any](), self.compressor._budget
+        keeper = self._get_keeper()
+        if keeper and isinstance(self._opener, nn.Module):
+            self.round = self.step.round = budget.round_for(self._opener, args, kwargs, self.step.expects_trials)
+        has_failed = True
+        try:
+            with ExitStack() as stack:
+                stack.enter_context(without_mode(EagerMode))
+                if self.round and self.round.watcher:
+                    stack.enter_context(self.round.watcher)
+                thread.scope = self
+                with self.mode:
+                    yield outputs
+                    self.mode.flush()
+                ends = tensors_in(outputs)
+                if keeper:
+                    keeper.catch_up(x.grad_fn for x in ends)
+                if self.round:
+                    self.round.end_pass(ends)
+            has_failed = False
+        except torch.OutOfMemoryError:
+            budget.note_failure()
+            raise
+        finally:
+            thread.scope = outer
+            if keeper:
+                self.step.close(has_failed)
+            vars(self).clear()  # the mode refers to it, and it must not keep the step alive
+
+    # ---- Blocks
+
+    def run_block(self, block: Block, module: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
+        """Return `forward(module, *args, **kwargs)`, from the block's graph if it has one."""
+        with without_mode(EagerMode):
+            tensors = tensors_in([args, kwargs])
+            self.mode.flush()
+            self.keeper.catch_up([x.grad_fn for x in tensors])
+            self.step.usage.blocks += 1
+            if not (any(x.requires_grad for x in tensors) or any(x.requires_grad for x in module.parameters())):
+                return forward(module, *args, **kwargs)
+            has_cache = any(map(caches.is_cache, (*args, *kwargs.values())))
+            call = {"forward": forward, "module": module, "args": args, "kwargs": kwargs}
+            trace = self._trace_for(block, call, tensors, has_cache)
+            if isinstance(trace, Trace):
+                return trace.run(call, partial(self.run_graph, trace.graph, block.name, block.excluded))
+        self.step.usage.untraced[block.name] = trace
+        return self._run_untraced(block, module, forward, args, kwargs, not has_cache and not block.excluded)
+
+    def _trace_for(self, block: Block, call: dict[str, Any], tensors: list[Tensor], has_cache: bool) -> Trace | str:
+        if self.form.project is not None:
+            return "project needs the eager path"
+        if not ORDINARY_TYPES.issuperset(map(type, tensors)):
+            return "it is given a tensor subclass"
+        if has_cache:
+            narrow = partial(caches.narrowed, number=block.layer_number)
+            narrowed = call | {"args": tuple(map(narrow, call["args"]))}
+            narrowed["kwargs"] = {key: narrow(x) for key, x in call["kwargs"].items()}
+            if isinstance(trace := block.tracer.trace_for(narrowed, "one layer of a cache"), Trace):
+                call.update(narrowed)
+                return trace
+        trace = block.tracer.trace_for(call, "a cache" * has_cache)
+        if REPLACEMENTS and isinstance(trace, Trace):
+            names = {getattr(x, "__name__", "") for x in REPLACEMENTS}
+            return "it calls an operator with a registered rule" if names & trace.graph.labels else trace
+        return trace
+
+    def run_graph(self, graph: Graph, name: str, excluded: frozenset[str], inputs: Sequence[Any]) -> Any:
+        outputs = run_graph(self.step, graph, name, excluded, inputs)
+        self.keeper.unseen = next_node_number()
+        return outputs
+
+    def _run_untraced(
+        self, block: Block, module: nn.Module, forward: Any, args: Any, kwargs: Any, can_recompute: bool
+    ) -> Any:
+        current, step, is_checkpointed = self.round, self.step, False
+        nbytes = input_bytes(tensors_in(args)[:1] or tensors_in([kwargs])[:1])
+        if is_planned := current is not None and (self.form.peak_budget is not None or current.watcher is not None):
+            ways = partial(untraced_ways, nbytes, can_recompute and self.form.peak_budget is not None)
+            is_checkpointed = bool(current.choose(block.name, 1, nbytes, ways, False).choice)  # type: ignore[union-attr]
+        step.usage.ways[block.name] = "checkpointed" if is_checkpointed else "eager"
+        self.is_in_block = True
+        try:
+            if is_checkpointed:
+                with without_mode(EagerMode):
+                    output = checkpointed(step, block.name, module, forward, args, kwargs)
+                self.keeper.unseen = next_node_number()
+                row = Row(block.name, type(module).__name__, (), "recomputed", 0, nbytes, nbytes, step.usage.untraced[block.name])
+                step.usage.add(step.holder, nbytes, [row].__iter__)
+            else:
+                output = forward(module, *args, **kwargs)
+        finally:
+            self.is_in_block = False
+        if is_planned and current is not None:
+            current.after_block(tensors_in([output]))
+        return output
+
+    # ---- Lazy logits
+
+    def _defer_head(self, func: Any, args: Any, kwargs: Any) -> Tensor | None:
+        heads, (module, excluded) = self.compressor._heads, self.location or self.compressor._locate()
+        if heads is None or excluded or self.is_in_block:
+            return None
+        step = self.step if self.has_gradients else None
+        return heads.defer(func, args, kwargs, _HeadHost(self.compressor, step, self.round, module))
+
+
+class _HeadHost:
+    """Tells lazy logits how much memory they may take, and notes what they do."""
+
+    def __init__(self, compressor: Compressor, step: Step | None, current: Round | None, module: str) -> None:
+        self._budget, self._form = compressor._budget, compressor._options.form
+        self._step, self._round, self._module = step, current, module
+
+    def hardware(self, device: torch.device) -> Hardware:
+        return hardware_for(device, self._form.plan_for)
+
+    def slice_bytes(self) -> int | None:
+        if not self._budget.is_on or self._budget.limit == torch.inf:
+            return None
+        return self._round.head_room if self._round else round(self._budget.limit / 2)
+
+    def note_head(self, shape: Sequence[int], held: int, least_working: int, usual_working: int) -> None:
+        if self._round is not None and self._budget.is_on:
+            self._round.note_head(least_working, usual_working)
+        if self._step is not None:
+            before = 4 * torch.Size(shape).numel()
+            row = Row(self._module, "linear", tuple(shape), "sliced", 0, before, held)
+            self._step.usage.add(self._step.holder, held, [row].__iter__)
+            self._step.usage.heads.append(self._module)
+
+    def note_whole(self, operator: str, nbytes: int) -> None:
+        if self._step is not None:
+            self._step.usage.whole_logits.append(operator)
+        tensors = _TENSORS_OF_A_WHOLE_USE if self._step and torch.is_grad_enabled() else 1
+        self._budget.warn_of_whole_logits(operator, tensors * nbytes, self._round.held if self._round else 0)
+
+
+Forward = Callable[..., Any]
