@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from actnn.compressor import compressor_of
+from actnn.estimating import bound_loss
 
 from actnn.plan.estimates import LEAST_VARIANCE
 from actnn.plan.widths import DEFAULT_NOISE

@@ -16,12 +16,13 @@ from torch import nn
 from actnn import entry_points, libraries
 from actnn._torch import features
 from actnn._torch.checkpoints import is_in_checkpoint, is_in_reentrant_checkpoint, is_recomputing, must_stand_down
-from actnn._torch.compiler import never_compiled
+from actnn._torch.compiler import ON_COMPILE, never_compiled
 from actnn._torch.dispatch import is_functionalizing, is_transformed, without_mode
 from actnn._torch.modules import running_modules
 from actnn.capture.blocks import find_blocks, is_plain_sequential, segments_of
 from actnn.codec.layout import GroupSize, Rounding
-from actnn.compiled import Marker
+from actnn.compiled.markers import Marker
+from actnn.compiled.running import take_over_compilation
 from actnn.eager.mode import EagerMode
 from actnn.entry_points import MEMBER
 from actnn.logits import HeadFinder, widest_hidden_layer
@@ -38,6 +39,8 @@ from actnn.scope import Block, Scope, thread
 
 _Module = TypeVar("_Module", bound=nn.Module)
 _thread = threading.local()
+
+ON_COMPILE.append(take_over_compilation)
 
 
 class Compressor:
@@ -201,14 +204,17 @@ class Compressor:
         members = {each: vars(each).get(MEMBER) for each in model.modules() if prefix is not None}
         ours = {key: x for key, x in members.items() if x and x.compressor is self}
         known = {key: x.excluded for key, x in ours.items() if x.excluded}
+        was_block = model in ours and ours[model].block is not None
         places = places_in(model, self._options, prefix or "", known)
         places = {key: x for key, x in places.items() if key in ours or not members.get(key)}
         for module, place in places.items():
-            member = vars(module)[MEMBER] = _Member(self, *place)
+            member = ours.get(module)
+            if member is None or member.place != place:
+                member = vars(module)[MEMBER] = _Member(self, *place)
+            member.block, member.segments, member.mark.module = None, None, weakref.ref(module)
             member.children = [*map(id, module._modules.values())]
         if not prefix:
             self._root, self._budget.blocks = weakref.ref(model), {}
-        was_block = model in ours and ours[model].block is not None
         blocks = [x for x in ([model] if was_block else find_blocks(model)) if x in places and not places[x].excluded]
         inner = {x for block in blocks for x in block.modules()} - set(blocks)
         for module, place in places.items():
@@ -242,7 +248,7 @@ class _Member:
         """See `Place`. Pickles of version 1 have a flag for `excluded`."""
         excluded = EXCLUDED if excluded is True else excluded or ""
         self.compressor, self.place = compressor, Place(name, excluded, pattern)
-        self.name, self.excluded, self.mark = name, excluded, Marker(compressor, name)
+        self.name, self.excluded, self.mark = name, excluded, Marker(compressor, name, pattern)
         # These follow from the model's structure, and are found again after unpickling.
         self.children: list[int] | None = None
         self.block: Block | None = None

@@ -1,29 +1,33 @@
-"""`estimate`: traces a step on tensors that have no memory."""
+"""`estimate`: runs a step on tensors that have no memory, and plans from what it shows."""
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+import warnings
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
 
 from actnn import entry_points
-from actnn._torch.dispatch import DATA_DEPENDENT_ERRORS, ORDINARY_TYPES, fake_tensors, is_fake
+from actnn._torch.dispatch import DATA_DEPENDENT_ERRORS, ORDINARY_TYPES, DispatchMode, fake_tensors, is_fake
+from actnn._torch.operators import is_operator
 from actnn.compressor import compress, compressor_of
 from actnn.entry_points import MEMBER
+from actnn.graph import Node, Spec
 from actnn.options import checked_hardware
-from actnn.plan.footprints import Footprint
-from actnn.plan.hardware import preset_for
-from actnn.plan.peak import Way
+from actnn.plan.cost import seconds_of
+from actnn.plan.hardware import PRESETS, Hardware, preset_for
+from actnn.plan.profiles import Profile
 from actnn.reporting.estimate import BITS, Estimate
-from actnn.run.nodes import replaced
-from actnn.run.peak import tracer
-from actnn.run.peak.arguments import inputs_in
-from actnn.run.weights import local_bytes
+from actnn.runtime.tensors import tensors_in
+from actnn.runtime.weights import local_bytes
+
+_AMPLE = 2**58  # bytes
 
 
 def bound_loss(model: nn.Module, loss_fn: Callable[..., Tensor]) -> Callable[[], Tensor]:
@@ -81,14 +85,10 @@ class _OffMeta(TorchFunctionMode):
             self._fakes[x] = _fake_of(x)
         return self._fakes[x]
 
-    def note_batch(self, _: nn.Module, *call: Any) -> None:
-        if tracer.thread.tracer is not None:
-            tracer.thread.tracer.note_batch(inputs_in(*replaced(Tensor, self._moved, call)))
-
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        args, kwargs = replaced(Tensor, self._moved, (args, kwargs or {}))
+        args, kwargs = tree_map_only(Tensor, self._moved, (args, kwargs or {}))
         return func(*args, **kwargs)
 
 
@@ -105,29 +105,68 @@ def _left_as_it_was(model: nn.Module) -> Iterator[None]:
             vars(module).update(attributes)
 
 
-def _footprints(step: _Step, plan_for: str, **widths: Any) -> Sequence[Footprint]:
-    with _left_as_it_was(step), fake_tensors(), torch.enable_grad():
-        named = (*step.named_parameters(), *step.named_buffers())
-        fakes = {name: _fake_of(x) for name, x in named}
-        compressor = compressor_of(compress(step, peak_budget=1, plan_for=plan_for, **widths))
+class _Clock(DispatchMode):
+    """Adds up the modelled time of the operators that run."""
+
+    def __init__(self, hardware: Hardware) -> None:
+        super().__init__()
+        self._hardware, self.seconds = hardware, 0.0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if is_operator(func) and (results := tensors_in([result])):
+            args, kwargs = tree_map_only(Tensor, lambda x: Node(spec=Spec.of(x)), (args, kwargs or {}))
+            node = Node(func, args, kwargs, Spec.of(results[0]))
+            self.seconds += seconds_of(node, sum(Spec.of(x).nbytes({}) for x in results), {}, self._hardware)
+        return result
+
+
+@contextmanager
+def _on_fakes(step: _Step) -> Iterator[Callable[[], None]]:
+    """Yield a function that runs one step, with fake tensors in place of the model's."""
+    with _left_as_it_was(step), fake_tensors(), torch.enable_grad(), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        fakes: dict[Tensor, Tensor] = {}
+        for module in step.modules():
+            for kind in ("_parameters", "_buffers"):
+                tensors = vars(module)[kind].items()
+                vars(module)[kind] = {key: x if x is None else fakes.setdefault(x, _fake_of(x)) for key, x in tensors}
+
+        def run() -> None:
+            with _OffMeta():
+                loss = step()
+            loss.backward()
+
+        yield run
+
+
+def _profile(step: _Step, plan_for: str, **options: Any) -> Profile:
+    with _on_fakes(step) as run:
+        compressor = compressor_of(compress(step, peak_budget=_AMPLE, plan_for=plan_for, **options))
         compressor.freeze()
         compressor._advice.remove_hooks()
-        assert compressor._peak is not None
-        off_meta = _OffMeta()
-        with off_meta, step.model.register_forward_pre_hook(off_meta.note_batch, with_kwargs=True):
-            for way in (Way.PACK, Way.KEEP):
-                compressor._peak.only_traces = way
-                torch.func.functional_call(step, fakes)
-        return compressor._peak.forecasts.profiles[-1].footprints
+        run()
+        return compressor._budget.profiles[-1]
+
+
+def _plain_seconds(step: _Step, plan_for: str) -> float:
+    with _on_fakes(step) as run, _Clock(PRESETS[plan_for]) as clock:
+        for module in step.modules():
+            vars(module).pop(MEMBER, None)
+        run()
+        return clock.seconds  # type: ignore[no-any-return]
 
 
 def estimate(
     model: nn.Module, loss_fn: Callable[..., Tensor], *, plan_for: str | None = None
 ) -> Estimate:
-    """The modelled peak and time of plain training, checkpointing and actnn's plans.
+    """Return the modelled peak and time of plain training, of checkpointing, and of actnn's plans.
 
-    `loss_fn()`, or `loss_fn(model)`, returns the loss of one batch. It runs on tensors that have
-    no memory, so the model and the batch may be on the meta device. The model is left as it was.
+    Args:
+        model: it may be on the meta device, and is left as it was.
+        loss_fn: `loss_fn()`, or `loss_fn(model)`, returns the loss of one batch. It runs on
+            tensors that have no memory.
+        plan_for: the hardware to model, such as "h100". By default it is that of the model.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"estimate takes a torch.nn.Module, not {type(model).__name__}")
@@ -136,12 +175,14 @@ def estimate(
         raise ValueError("no parameter of this model requires a gradient")
     hardware = checked_hardware(plan_for) or preset_for(weights[0].device)
     try:
-        packed = _footprints(step, hardware, bits=BITS, adaptive=False)
-        exact = _footprints(step, hardware, max_noise=0)
+        seconds = _plain_seconds(step, hardware)
+        plain = _profile(step, hardware, max_noise=0, lazy_logits=False)
+        exact = _profile(step, hardware, max_noise=0)
+        packed = _profile(step, hardware, bits=BITS, adaptive=False)
     except DATA_DEPENDENT_ERRORS as error:
         raise ValueError(
             "estimate cannot follow this model, because its path or its sizes depend on values, "
             "as in a mixture of experts. Run one step with a peak_budget, and read actnn.report"
         ) from error
     gradients = local_bytes(x for x in weights if x.requires_grad)
-    return Estimate(packed, exact, hardware, local_bytes(weights), gradients)
+    return Estimate(plain, exact, packed, seconds, hardware, local_bytes(weights), gradients)

@@ -16,6 +16,7 @@ from actnn.runtime.tensors import tensors_in
 
 # The switches of transformers and diffusers, and of timm.
 CHECKPOINT_SWITCHES = "gradient_checkpointing", "grad_checkpointing"
+_CACHE_NAMES = "cache", "past_key_values"  # the second until transformers 5.27
 _SWITCHED_OFF = "_actnn_switched_off"
 
 
@@ -41,7 +42,7 @@ def restore_checkpoints(module: nn.Module) -> None:
 def _cache_position(kind: type[nn.Module]) -> int | None:
     """Return how many positional arguments come before those that concern the cache."""
     names = [*inspect.signature(kind.forward).parameters][1:]
-    return min(map(names.index, wanted)) if set(wanted := ("use_cache", "past_key_values")) <= set(names) else None
+    return min(names.index(x) for x in ("use_cache", *_CACHE_NAMES) if x in names) if "use_cache" in names else None
 
 
 def makes_unasked_cache(module: nn.Module, args: Any, kwargs: Any) -> bool:
@@ -50,7 +51,7 @@ def makes_unasked_cache(module: nn.Module, args: Any, kwargs: Any) -> bool:
     if not (module.training and getattr(config, "use_cache", False) is True):
         return False
     position = _cache_position(type(module))
-    is_default = kwargs.get("use_cache") is None and kwargs.get("past_key_values") is None
+    is_default = all(kwargs.get(name) is None for name in ("use_cache", *_CACHE_NAMES))
     gives_tuple = kwargs.get("return_dict") is False or not getattr(config, "return_dict", True)
     return position is not None and len(args) <= position and is_default and not gives_tuple
 
@@ -90,12 +91,13 @@ def run_with_lazy_cache(run: Callable[..., Any], again: Callable[..., Any], args
         present = randomness.swap_state(state, device)
         try:
             with autocast:
-                return again(*args, **kwargs | {"use_cache": True}).past_key_values
+                return getattr(again(*args, **kwargs | {"use_cache": True}), name)
         finally:
             randomness.swap_state(present, device)
 
     output = run(*args, **kwargs | {"use_cache": False})
-    if hasattr(output, "past_key_values") and output.past_key_values is None:
+    fields = getattr(output, "__dataclass_fields__", ())
+    if name := next((x for x in _CACHE_NAMES if x in fields), ""):
         # As an attribute only, so that the output's items stay as they are under checkpointing.
-        object.__setattr__(output, "past_key_values", _lazy_cache_class()(compute))
+        object.__setattr__(output, name, _lazy_cache_class()(compute))
     return output

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from actnn._torch.autograd import next_node_number
+from actnn._torch.compiler import Backend
 from actnn._torch.dispatch import ORDINARY_TYPES, without_mode
 from actnn.capture import caches
 from actnn.capture.traces import BlockTracer, Trace
@@ -143,8 +144,8 @@ class Scope:
             return "it calls an operator with a registered rule" if names & trace.graph.labels else trace
         return trace
 
-    def run_graph(self, graph: Graph, name: str, excluded: frozenset[str], inputs: Sequence[Any]) -> Any:
-        outputs = run_graph(self.step, graph, name, excluded, inputs)
+    def run_graph(self, graph: Graph, name: str, excluded: frozenset[str], inputs: Sequence[Any], backend: Backend | None = None) -> Any:
+        outputs = run_graph(self.step, graph, name, excluded, inputs, backend)
         self.keeper.unseen = next_node_number()
         return outputs
 
@@ -212,6 +213,3 @@ class _HeadHost:
             self._step.usage.whole_logits.append(operator)
         tensors = _TENSORS_OF_A_WHOLE_USE if self._step and torch.is_grad_enabled() else 1
         self._budget.warn_of_whole_logits(operator, tensors * nbytes, self._round.held if self._round else 0)
-
-
-Forward = Callable[..., Any]

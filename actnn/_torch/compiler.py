@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from types import CodeType
@@ -46,40 +47,64 @@ def uncompiled_name(name: str) -> str:
     return ".".join(part for part in name.split(".") if part != "_orig_mod")
 
 
-def wrap_backend(
-    wrap: Callable[[Backend, dict[int, nn.Module], CodeType], Backend], state: Callable[[], object]
-) -> bool:
-    """For the graph that Dynamo is tracing, and no other. False if this torch offers no way to.
+ON_COMPILE: list[Callable[[], None]] = []  # called while Dynamo traces code that is in a scope
+own_tracing = threading.local()
 
-    `wrap` also gets its modules, by id, and its frame's code. The graph will serve only calls at
-    which `state` returns what it does now.
-    """
-    if not features.is_on(COMPILE):
-        return False
+
+@run_while_tracing
+def notice_compilation() -> None:
+    for each in ON_COMPILE:
+        each()
+
+
+@run_while_tracing  # traced, `is_exporting` would always be true in torch 2.11
+def _is_for_the_user() -> bool:
+    return not (torch.compiler.is_exporting() or getattr(own_tracing, "is_on", False))
+
+
+def is_users_compilation() -> bool:
+    """Whether Dynamo is tracing for `torch.compile`, and not for an export or for us."""
+    return torch.compiler.is_dynamo_compiling() and _is_for_the_user()
+
+
+def wrap_backend(wrap: Callable[[Backend], Backend]) -> None:
+    """Wrap the back end of the graph that Dynamo is tracing, and of no other."""
     try:
-        from torch._dynamo.source import GlobalStateSource
         from torch._dynamo.symbolic_convert import InstructionTranslator
 
         output: Any = InstructionTranslator.current_tx().output
-        backend, tracked, code = output.compiler_fn, output.side_effects, output.root_tx.f_code
+        backend = output.compiler_fn
     except (ImportError, AttributeError):
-        return False
+        return features.switch_off(COMPILE, "InstructionTranslator.current_tx")
 
     def wrapped(graph: torch.fx.GraphModule, inputs: list[Any], **options: Any) -> Any:
-        output.guards.add(GlobalStateSource().make_guard(functools.partial(_guard, state, state())))
-        modules = {id(each): each for each in tracked.keepalive if isinstance(each, nn.Module)}
-        return wrap(functools.partial(backend, **options), modules, code)(graph, inputs)
+        return wrap(functools.partial(backend, **options) if options else backend)(graph, inputs)
 
     if not (output.export or hasattr(output, "actnn_has_wrapped")):
         wrapped.__name__ = getattr(backend, "__name__", "actnn")
         output.compiler_fn, output.actnn_has_wrapped = wrapped, True
-    return True
 
 
-def _guard(state: Callable[[], object], expected: object, builder: Any, guard: Any) -> None:
-    builder.guard_manager.root.add_lambda_guard(
-        lambda _: state() == expected, [f"actnn's state == {expected}"], guard.user_stack
-    )
+def replays_cuda_graphs(backend: Any) -> bool:
+    inner = getattr(backend, "_torchdynamo_orig_backend", backend)
+    return bool(getattr(inner, "config", {}).get("triton.cudagraphs")) or "cudagraphs" in str(getattr(inner, "compiler_name", ""))
+
+
+def sets_state(target: object) -> bool:
+    """Whether a node of Dynamo's turns autocast or gradients on or off."""
+    names = "_enter_autocast", "_exit_autocast", "_set_grad_enabled"
+    return getattr(target, "__name__", "") in names
+
+
+def is_control_flow(target: Any) -> bool:
+    """Whether a node of Dynamo's runs a graph of its own, other than an autograd.Function's."""
+    return isinstance(target, _HIGHER_ORDER) and target.name() != "autograd_function_apply"
+
+
+def is_module_state(node: torch.fx.Node) -> bool:
+    """Whether an input of Dynamo's graph is a tensor that some module holds."""
+    source = getattr(node, "_dynamo_source", None)
+    return source is not None and any(x in repr(source) for x in ("NNModuleSource", "_buffers"))
 
 
 def has_size_from_data(example: object) -> bool:

@@ -17,6 +17,7 @@ import torch
 from torch import fx
 
 from actnn._torch import features
+from actnn._torch.compiler import own_tracing
 from actnn._torch.dispatch import without_dispatch_modes
 
 _NEEDED = {
@@ -142,7 +143,8 @@ def capture(call: dict[str, Any], history: Any) -> Captured:
     function = types.FunctionType(_call.__code__.replace(), names)
     with _lock, ExitStack() as stack:
         stack.callback(setattr, pgo, "_CODE_STATE", pgo._CODE_STATE)
-        pgo._CODE_STATE = history
+        stack.callback(setattr, own_tracing, "is_on", False)
+        pgo._CODE_STATE, own_tracing.is_on = history, True
         for context in (
             _quietly(),
             without_dispatch_modes(),

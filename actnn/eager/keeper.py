@@ -112,7 +112,7 @@ class _NodeKeeper:
 
     def _keep(self, name: str, slot: Any, x: Tensor) -> None:
         reason = ""
-        if name == "mask":
+        if self._operator == "relu" and self._function:
             self._add_row(vars(self._node).pop("result"), self._step.holder, "mask", 1, x.nbytes)
         elif name in self._loads:
             pass

@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from actnn import logits
 from actnn._torch.autograd import next_node_number, top_saved_tensor_hooks, without_saved_tensor_hooks
 from actnn._torch.checkpoints import must_stand_down
-from actnn._torch.compiler import never_compiled
+from actnn._torch.compiler import is_users_compilation, never_compiled, notice_compilation
 from actnn._torch.dispatch import awaits_subclass, is_ordinary
 from actnn.eager.cross_entropy import cross_entropy
 from actnn.eager.functions import WRAPPERS
@@ -51,6 +51,10 @@ class EagerMode(TorchFunctionMode):
     @never_compiled
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if torch.compiler.is_compiling():
+            if is_users_compilation():
+                notice_compilation()
+            return func(*args, **kwargs)
         label, is_in_place = _described(func)
         if label == "get" or (types and awaits_subclass(types)):
             return NotImplemented if label != "get" and logits.LazyLogits not in types else func(*args, **kwargs)

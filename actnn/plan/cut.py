@@ -106,10 +106,11 @@ class _Prices:
         is_extra = node not in self._in_forward  # then the forward pass would have to compute it
         if is_extra and (is_plain or backward.is_excluded(node) or node.spec.dtype is not torch.bool):
             return None
-        options = [] if node.is_view else [(float(nbytes), Storage.KEEP)]
+        options = [] if node.is_view or mirror.is_view else [(float(nbytes), Storage.KEEP)]
         work = self._pass_over(node.spec.nbytes(self._sizes))
         if backward.is_packable(mirror):
-            options.append((count * _TYPICAL_BITS / 8 + work, Storage.PACK))
+            copying = 2 * work * node.is_view
+            options.append((count * _TYPICAL_BITS / 8 + work + copying, Storage.PACK))
         if not (is_plain or node.is_view or backward.is_excluded(node) or count < LEAST_ELEMENTS):
             if (node.spec.dtype is torch.bool or node.name == "bernoulli") and node.spec.is_dense:
                 options.append((count / 8 + work, Storage.BITS))
@@ -140,7 +141,7 @@ class _Prices:
         if recompute is Recompute.ANYTHING:
             return True
         weights = [x.root for x in node.inputs if x in backward.weights]
-        if rule is ATTENTION or node.info.namespace != "aten" or (weights and rule and rule.is_product):
+        if rule is ATTENTION or node.info.namespace not in ("aten", "") or (weights and rule and rule.is_product):
             return False
         is_cast = node.name == "_to_copy" and node.args[0].root.role is Role.PARAMETER
         return is_cast or all(x.op is not None or is_small_state(x, backward) for x in weights)

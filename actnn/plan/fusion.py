@@ -102,17 +102,21 @@ def _repeat_of(operand: Spec, result: Spec) -> Repeat | None:
 class Fuser:
     """Builds the kernels of one cut. `done` has the gradients that have been computed so far."""
 
-    def __init__(self, backward: Backward, cut: Cut, done: Collection[Node]) -> None:
+    def __init__(self, backward: Backward, cut: Cut, done: Collection[Node], users: Mapping[Node, Sequence[Node]]) -> None:
         self._backward, self._cut, self._done = backward, cut, done
+        self._users, self._sources = users, dict[Node, tuple[frozenset[Node], bool]]()
         self._members: dict[Node, tuple[Repeat, Operand]] = {}
         self._derived: dict[tuple[Node, Repeat], Operand | None] = {}
 
-    def for_value(self, mirror: Node) -> Kernel | None:
-        """Return a kernel that decodes or derives a lossy value, if that beats ATen's operators."""
+    def for_value(self, mirror: Node, may_round: bool) -> Kernel | None:
+        """Return a kernel that decodes or derives a value, if that beats ATen's operators.
+
+        A kernel's last bits may differ from theirs, which an exact value bears only if `may_round`.
+        """
         self._members = {}
         if self._cut.get(mirror) is Storage.PACK:
             return Kernel({mirror: Leaf(mirror, EACH, Storage.PACK)}, mirror.tensor.numel)
-        found = self._expression(mirror, EACH, 0) if mirror in self._backward.lossy else None
+        found = self._expression(mirror, EACH, 0) if may_round and mirror not in self._cut else None
         is_worthwhile = found and self._is_large(mirror) and _saves_a_pass([found])
         return Kernel({mirror: found}, mirror.tensor.numel) if found and is_worthwhile else None
 
@@ -204,11 +208,28 @@ class Fuser:
         storage = self._cut.get(mirror)
         if storage in (Storage.PACK, Storage.BITS) and repeat == EACH:
             return Leaf(mirror, EACH, storage)
-        is_wanted = storage is None and depth < _DEEPEST
-        # An exact value that some other operator needs whole is better read than derived twice.
-        is_wanted &= mirror in self._backward.lossy or mirror not in self._done
+        is_wanted = depth < _DEEPEST and self._sources_of(mirror)[0] != {mirror} and storage is None
         found = self._expression(mirror, repeat, depth + 1) if is_wanted else None
         return found or self._leaf(mirror, repeat)
+
+    def _sources_of(self, mirror: Node) -> tuple[frozenset[Node], bool]:
+        """Return the large computed tensors that deriving it reads, and if it alone reads one.
+
+        Deriving `a + b` at each use would keep both alive where the sum alone would do. So such a
+        value is computed once, and is then a source itself.
+        """
+        if mirror not in self._sources:
+            found, is_only_reader = frozenset[Node](), False
+            if mirror not in self._cut and (self._is_large(mirror) or mirror.is_view):
+                is_derivable = mirror.is_view or formula_for(mirror)
+                for each in mirror.inputs if is_derivable else ():
+                    sources, is_exclusive = self._sources_of(each)
+                    found |= sources
+                    is_only_reader |= is_exclusive and len(self._users[each]) == 1
+                if not is_derivable or (len(found) > 1 and is_only_reader):
+                    found, is_only_reader = frozenset([mirror]), True
+            self._sources[mirror] = found, is_only_reader
+        return self._sources[mirror]
 
     @staticmethod
     def _leaf(node: Node, repeat: Repeat) -> Leaf | None:

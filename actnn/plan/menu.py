@@ -40,6 +40,7 @@ class Menu:
         is_lossy: whether values may be packed.
         excluded: the modules inside the block that keep what PyTorch keeps.
         replays_draws: whether backward can rewind a random stream.
+        stores_last: whether the forward operators must run as one piece, for a compiler.
     """
 
     def __init__(
@@ -50,10 +51,12 @@ class Menu:
         is_lossy: bool,
         excluded: Collection[str],
         replays_draws: bool,
+        stores_last: bool = False,
     ) -> None:
         self.graph, self._sizes, self.hardware = graph, sizes, hardware
         self._is_lossy, self._excluded, self._replays_draws = is_lossy, excluded, replays_draws
         attention = [x for x in graph.forward if rule_for(x.name) is ATTENTION]
+        self._stores_last = stores_last
         self._has_attention = bool(attention)
         self._can_rerun = replays_draws or not any(map(is_random, attention))
 
@@ -64,7 +67,7 @@ class Menu:
     def _schedule(self, backward: Backward, recompute: Recompute, price: float) -> Schedule:
         policy = Policy(recompute, price * self.hardware.bandwidth, self._replays_draws)
         cut = choose_cut(backward, policy, self.hardware)
-        return Schedule(backward, cut, fuses=recompute is not Recompute.NOTHING)
+        return Schedule(backward, cut, recompute is not Recompute.NOTHING, self._stores_last)
 
     def _footprint(self, schedule: Schedule) -> Footprint:
         packed = [evaluate(x.layout.numel, self._sizes) // 2 for x in schedule.sites]

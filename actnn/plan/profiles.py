@@ -18,6 +18,7 @@ from actnn.plan.budget import Option
 from actnn.plan.entry import Size
 
 Widths = Callable[[str], int]
+AIM = 0.98  # of a budget; kernels allocate a little that no operator's result shows
 _MUCH_SMALLER = 1.25  # a batch so much smaller than a profile's deserves one of its own
 
 

@@ -53,9 +53,10 @@ class Schedule:
         backward: the backward graph.
         cut: the mirrors that are stored.
         fuses: whether elementwise chains of backward become programs.
+        stores_last: whether the forward function starts with the graph's operators, unchanged.
     """
 
-    def __init__(self, backward: Backward, cut: Cut, fuses: bool = True) -> None:
+    def __init__(self, backward: Backward, cut: Cut, fuses: bool = True, stores_last: bool = False) -> None:
         self.graph, self.mirrors, self.cut, self._fuses = backward.graph, backward, cut, fuses
         sites = sites_in(backward, cut)
         self.sites: list[Site] = [*sites.values()]
@@ -64,17 +65,17 @@ class Schedule:
         stored = [x for x, storage in cut.items() if storage is not Storage.ALIAS]
         self.used = self._used(backward.results)
         computed = [x for x in self.used if x not in cut and not x.is_gradient]
-        self.repeated = {backward.source.get(x) for x in computed} & self.graph.users.keys()
         self._draws = [*dict.fromkeys(backward.source[x] for x in computed if is_random(x))]
         # See Note [Weights that change].
-        reread = {x.root for node in self.repeated if node and not node.is_view for x in node.inputs}
+        repeated = [x for x in computed if x not in backward.source or backward.source[x] in self.graph.users]
+        reread = {backward.source.get(x.root) for node in repeated if not node.is_view for x in node.inputs}
         state = [x for x in self.graph.inputs if x in reread and x.role is not Role.ARGUMENT]
         self._copied = {x for x in state if is_small_state(x, backward)}
         self._copied |= {self.graph.inputs[at] for at in self.graph.mutated}
         self.watched = [at for at, x in enumerate(self.graph.inputs) if x in state and x not in self._copied and backward.exact(x) in cut]
         self._saved_as = {x: self._describe(x) for x in stored}
         self.saved: list[Saved] = [*dict.fromkeys(self._saved_as.values())]
-        self.forward = _with_reuse(self._forward())
+        self.forward = self._stores_after_forward() if stores_last else _with_reuse(self._forward())
         self.backward = self.function_for(backward.results)
 
     def _used(self, wanted: Sequence[Node | None]) -> list[Node]:
@@ -108,6 +109,11 @@ class Schedule:
         if saved.storage is Storage.BITS:
             return Node(Step("mask_of"), (value, [*value.tensor.strides]))
         return Node(Step("copy"), (value,), spec=value.spec) if saved.is_copy else value
+
+    def _stores_after_forward(self) -> Function:
+        graph, stores = self.graph, [self._store(each) for each in self.saved]
+        extra = [x for x in ancestors(stores, graph.users.__contains__) if x not in graph.users]
+        return Function(graph.inputs, [*graph.forward, *extra], [*graph.outputs, *stores])
 
     def _forward(self) -> Function:
         """Each value is stored as late as possible, which is when it would be freed."""
@@ -152,11 +158,14 @@ class _BackwardWriter:
         self._done: dict[Node, Node] = {x: x for x in given}
         self._done |= {x: y for x, y in self._buffers.items() if self._cut[x] is Storage.KEEP}
         self._lines: list[Node] = []
-        self._fuser = Fuser(backward, self._cut, self._done) if schedule._fuses else None
         self._kernels: dict[Node, Kernel | None] = {}
         used = schedule._used(wanted)
         self._users, self._wanted = users_in(x for x in used if x not in self._cut), set(wanted)
+        self._fuser = Fuser(backward, self._cut, self._done, self._users) if schedule._fuses else None
         gradients = [x for x in backward.gradients.values() if x in self._users and x.op]
+        # A comparison or an index that is computed again must come out as it did the first time.
+        strict = [x for x in used if x.spec and not (x.is_gradient or x in self._cut or x.spec.dtype.is_floating_point)]
+        self._bit_exact = set(ancestors(strict, self._cut.__contains__))
         fused: set[Node] = set()
         for at, node in enumerate(gradients):
             if node in fused or node in self._done or node.is_view:
@@ -187,8 +196,8 @@ class _BackwardWriter:
         if self._cut.get(node) is Storage.ALIAS:
             return [self._schedule._target(node)]
         if node not in self._kernels:
-            is_value = self._fuser and not node.is_gradient
-            self._kernels[node] = self._fuser.for_value(node) if self._fuser and is_value else None
+            fuser = None if node.is_gradient else self._fuser
+            self._kernels[node] = fuser and fuser.for_value(node, node not in self._bit_exact)
         if kernel := self._kernels[node]:
             return self._leaves_of(kernel)
         return [] if node in self._cut else node.inputs

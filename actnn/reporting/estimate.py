@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from actnn.codec.format import EXACT
-from actnn.plan import peak
-from actnn.plan.footprints import Footprint
-from actnn.plan.peak import Option, Way
+from actnn.plan import budget
+from actnn.plan.profiles import AIM, Profile
 from actnn.reporting import plotting, tables
 from actnn.reporting.report import File
 from actnn.reporting.tables import size
@@ -19,27 +18,35 @@ if TYPE_CHECKING:
 
 BITS = 4
 _BUDGETS = 6  # on each curve
-_LEEWAY = 1.05  # a budget is not used up
+_RIVAL = "offloaded checkpoints"  # with a loss in chunks, as transformers and TRL offer them
 
 
-def _row(method: str, plan: Sequence[Option], plain_seconds: float) -> dict[str, Any]:
-    most = max(peak.likely_peaks_of(plan), default=0)
-    budget = round(_LEEWAY * max(peak.peaks_of(plan))) if method.startswith("actnn") else None
-    seconds = plain_seconds + sum(each.seconds for each in plan)
-    return {"method": method, "peak": most, "peak_budget": budget, "seconds": seconds}
+class _Plans:
+    """The plans of one profile, whose plain step takes `seconds`."""
 
+    def __init__(self, profile: Profile, seconds: float, offloads: bool) -> None:
+        self._slots = profile.slots
+        self._stages = profile.stages(lambda _: BITS, False, lambda way: offloads or not way.offloads, profile.head[1])
+        self._outside = seconds - sum(options[0].seconds for options in self._stages)
 
-def _fixed(choices: peak.Choices, *ways: Way) -> list[Option]:
-    """Each stretch in the first of these ways that it has."""
-    return [next(x for way in (*ways, Way.PACK) for x in each if x.way is way) for each in choices]
+    def row(self, method: str, plan: Sequence[int]) -> dict[str, Any]:
+        peak = max(budget.peaks_of(self._stages, plan))
+        seconds = self._outside + sum(x[at].seconds for x, at in zip(self._stages, plan, strict=True))
+        limit = math.ceil(peak / AIM) + 1 if method.startswith("actnn") else None
+        return {"method": method, "peak": peak, "peak_budget": limit, "seconds": seconds}
 
+    def fixed(self, method: str, *ways: str) -> dict[str, Any]:
+        """Return the row in which each block takes the first of these ways that it has."""
+        names = [[x.name for x in slot.ways] for slot in self._slots]
+        return self.row(method, [*(next((x.index(way) for way in ways if way in x), 0) for x in names), 0])
 
-def _curve(choices: peak.Choices, most: int, rival: int) -> list[list[Option]]:
-    """From the least peak up to `most`, with a plan just below checkpointing's among them."""
-    least = max(1, peak.least_peak(choices))
-    budgets = [least * (most / least) ** (nth / _BUDGETS) for nth in range(_BUDGETS)]
-    plans = (peak.quickest(choices, budget) for budget in sorted([*budgets, rival - 1])[::-1])
-    return [*{max(peak.peaks_of(plan)): plan for plan in plans if plan}.values()]
+    def curve(self, method: str, most: int, *rivals: int) -> list[dict[str, Any]]:
+        """Return rows from `most` down to the least peak, with one just below each rival's."""
+        least = max(1, budget.least_peak(self._stages))
+        limits = [least * (most / least) ** (nth / _BUDGETS) for nth in range(_BUDGETS)]
+        plans = (budget.quickest_plan(self._stages, x) for x in sorted([*limits, *rivals], reverse=True))
+        rows = (self.row(method, plan) for plan in plans if plan)
+        return [*{row["peak"]: row for row in rows}.values()]
 
 
 class Estimate:
@@ -47,25 +54,29 @@ class Estimate:
 
     def __init__(
         self,
-        packed: Sequence[Footprint],
-        exact: Sequence[Footprint],
+        plain: Profile,
+        exact: Profile,
+        packed: Profile,
+        seconds: float,
         hardware: str,
         bytes_weights: int,
         bytes_gradients: int,
     ) -> None:
-        """The footprints are of a pass at `BITS` bits, and of one at full width."""
+        """`plain` has whole logits, `packed` has `BITS` bits, and a plain step takes `seconds`."""
         self.hardware, self.bytes_weights = hardware, bytes_weights
         self.bytes_gradients, self.bytes_optimizer = bytes_gradients, ADAM_STATES * bytes_gradients
-        lossy = [each.options(lambda _: BITS) for each in packed]
-        lossless = [each.options(lambda _: EXACT) for each in exact]
-        seconds = sum(each.plain_seconds for each in packed)
+        usual = _Plans(plain, seconds, offloads=False)
         self.rows = [
-            _row("plain", _fixed(lossless, Way.KEEP), seconds),
-            _row("checkpointing", _fixed(lossless, Way.RECOMPUTE, Way.KEEP), seconds),
+            usual.fixed("plain", "kept", "eager"),
+            usual.fixed("checkpointing", "recomputed", "checkpointed"),
         ]
+        if any(way.offloads for slot in exact.slots for way in slot.ways):
+            self.rows.append(_Plans(exact, seconds, True).fixed(_RIVAL, "recomputed, offloaded", "checkpointed"))
         peaks = [row["peak"] for row in self.rows]
-        for method, choices in ((f"actnn, {BITS} bits", lossy), ("actnn, exact", lossless)):
-            self.rows += (_row(method, x, seconds) for x in _curve(choices, *peaks))
+        for method, profile in ((f"actnn, {BITS} bits", packed), ("actnn, exact", exact)):
+            self.rows += _Plans(profile, seconds, offloads=False).curve(method, *peaks[:2])
+            if len(peaks) > 2:
+                self.rows += _Plans(profile, seconds, True).curve(f"{method}, offloaded", peaks[2], peaks[2])[:1]
 
     def __repr__(self) -> str:
         others = self.bytes_weights + self.bytes_gradients + self.bytes_optimizer

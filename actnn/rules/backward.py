@@ -12,7 +12,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -65,6 +64,7 @@ class Backward:
         self.readers: dict[Node, list[tuple[Node, Kind, Style]]] = {}  # of each lossy mirror
         self.checks: dict[Node, Node] = {}  # for some readers, a test of the forward values
         self.masks: dict[tuple[Node, float, str], Node] = {}
+        self._checks: dict[tuple[Any, ...], Node] = {}
         self._exact: dict[Node, Node] = {}
         self._lossy: dict[Node, Node] = {}
         # In the graph's order, so that no mirror has to be built by a deep recursion.
@@ -85,6 +85,8 @@ class Backward:
             mirror = node.with_inputs(self.exact)
             if node.name in norms.BATCH_NORMS and node.arguments["training"]:
                 mirror = mirror.with_arguments(dict.fromkeys(norms.RUNNING_STATISTICS))  # they move only once
+            elif self._is_needless_copy(node):
+                mirror = replace(mirror, op=torch.ops.aten.alias.default, args=mirror.args[:1], kwargs={})
             elif node.name.endswith("_like") or node.name.startswith("new_"):
                 mirror = mirror.with_arguments({"self": self._blank(node.args[0])})
             self._exact[node], self.source[mirror] = mirror, node
@@ -108,6 +110,11 @@ class Backward:
 
     def is_excluded(self, node: Node) -> bool:
         return node.op is not None and node.module in self.excluded
+
+    def _is_needless_copy(self, node: Node) -> bool:
+        """Nothing writes to a value of this graph, so a copy of one is as good as the value."""
+        is_copy = self._uses_masks and node.name == "clone" and node.args[0].spec == node.spec
+        return is_copy and node.args[0].root.op is not None and not self.is_excluded(node)
 
     def _count(self, node: Node) -> int:
         return evaluate(node.tensor.distinct, self.sizes)
@@ -207,7 +214,7 @@ class Backward:
         if rule is None or not read:
             return mirror
         kind, style, given = rule.kind, rule.style, node.arguments
-        check: Callable[..., Node] = partial(Node, module=node.module)
+        check = self._check
         if len(read) > 1 and rule.reads:
             kind = max(kind, Kind.PRODUCT)
         if rule is ATTENTION and not node.is_gradient:
@@ -221,6 +228,9 @@ class Backward:
         for each in read:
             self.readers.setdefault(each, []).append((mirror, kind, style))
         return mirror
+
+    def _check(self, test: Callable[..., bool], operands: tuple[Any, ...]) -> Node:
+        return self._checks.setdefault((test, *operands), Node(test, operands))
 
     def _gradient(self, node: Node) -> Node:
         rule, given = rule_for(node.name), node.arguments

@@ -9,18 +9,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from actnn._torch.compiler import Backend
 from actnn.codec.format import EXACT, VALUE, Format, format_for
 from actnn.codec.programs import terms
 from actnn.codec.programs.inputs import Inputs
 from actnn.codec.programs.program import Program, program_for
 from actnn.codec.programs.terms import Formula
-from actnn.graph import Node, Role, Sizes, ancestors, evaluate
+from actnn.graph import Node, Role, Sizes, ancestors, evaluate, nodes_in
 from actnn.plan.cut import Storage
 from actnn.plan.entry import Size
 from actnn.plan.footprint import Footprint, footprint_of, saved_bytes
 from actnn.plan.fusion import EACH, Kernel
 from actnn.plan.hardware import Hardware
-from actnn.plan.schedule import Schedule
+from actnn.plan.schedule import Function, Schedule
 from actnn.rules.styles import with_options
 from actnn.runtime.emit import emit
 from actnn.runtime.step import Form
@@ -54,7 +55,20 @@ class Code:
         self.constant_outputs = [
             at for at, x in enumerate(graph.outputs) if isinstance(x, Node) and at not in self.differentiable
         ]
+        self._compiled: Any = None
         self.binding = functools.lru_cache(_MOST_BINDINGS)(functools.partial(Binding, self))
+
+    def compiled(self, backend: Backend) -> tuple[Callable[..., list[Any]], Callable[..., list[Any]]]:
+        """Return the forward function in two parts: the compiled operators, and then the stores."""
+        if self._compiled is None:
+            graph, (inputs, lines, results) = self.schedule.graph, self.schedule.forward
+            stores, inside = lines[len(graph.forward) :], set(graph.forward)
+            read = [x for x in nodes_in([results, *(x.inputs for x in stores)]) if x in inside]
+            read = [*dict.fromkeys(read)]
+            first = emit(Function(inputs, graph.forward, read), graph.symbols, is_traceable=True)
+            rest = emit(Function([*inputs, *read], stores, results), graph.symbols)
+            self._compiled = torch.compile(first, backend=backend, fullgraph=True), rest
+        return self._compiled
 
     @functools.cached_property
     def reached_by(self) -> list[set[int]]:

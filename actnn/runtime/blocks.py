@@ -11,6 +11,7 @@ from typing import Any
 
 from torch import Tensor
 
+from actnn._torch.compiler import Backend
 from actnn.codec.format import format_for
 from actnn.codec.noise import is_capturing
 from actnn.graph import Graph
@@ -90,7 +91,7 @@ def input_bytes(tensors: Sequence[Any]) -> int:
 
 
 def run_graph(
-    step: Step, graph: Graph, block: str, excluded: frozenset[str], inputs: Sequence[Any]
+    step: Step, graph: Graph, block: str, excluded: frozenset[str], inputs: Sequence[Any], backend: Backend | None = None
 ) -> Sequence[Any]:
     """Return the outputs of a block's graph.
 
@@ -100,11 +101,12 @@ def run_graph(
         block: its name in the model.
         excluded: the modules inside it that keep what PyTorch keeps.
         inputs: the graph's inputs.
+        backend: that of the user's `torch.compile`, which then runs the forward operators.
     """
     form, device = step.form, graph.device
     values = tuple([inputs[at] if dim is None else inputs[at].shape[dim] for at, dim in graph.symbols.values()])
     options = hardware_for(device, form.plan_for), not step.controller.is_exact, excluded
-    menu = _menus_of(graph).get(values, *options, not is_capturing(device))
+    menu = _menus_of(graph).get(values, *options, not (backend or is_capturing(device)), backend is not None)
     current: Round | None = step.round
     if current is not None and form.peak_budget is not None:
         nbytes = sum([inputs[at].numel() * inputs[at].element_size() for at in graph.arguments])
@@ -117,7 +119,7 @@ def run_graph(
             current.choose(block, 0, 0, lambda: [_way(choice, 0, values, form, menu.hardware)], True)
     step.usage.ways[block] = name
     binding = code_for(choice.schedule).binding(values, form)
-    outputs = Call(step, binding, block, _keys(choice, block), offloads).run(inputs)
+    outputs = Call(step, binding, block, _keys(choice, block), offloads).run(inputs, None if current and current.watcher else backend)
     if current is not None and current.watcher is not None:
         current.after_block(x for x in outputs if isinstance(x, Tensor))
     return outputs

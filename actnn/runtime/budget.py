@@ -13,7 +13,7 @@ from torch import nn
 
 from actnn._torch.dispatch import is_faking
 from actnn.codec.noise import is_capturing
-from actnn.plan.profiles import Plan, Profile, Way, Widths, cost_of, plan_for
+from actnn.plan.profiles import AIM, Plan, Profile, Way, Widths, cost_of, plan_for
 from actnn.runtime.controller import Controller
 from actnn.runtime.free_memory import room_on
 from actnn.runtime.rounds import Round
@@ -23,9 +23,9 @@ from actnn.runtime.watching import Watcher
 from actnn.runtime.weights import local_bytes
 
 PROMISE = 1.02  # a step may pass the budget by so much
-_AIM = 0.98  # of the budget; kernels allocate a little that no operator's result shows
 _MUCH_WORSE = 1.25
 _WATCH_PERIOD, _FIRST_WATCHES = 128, (2, 18)  # in rounds; the first is inflated by measuring noise
+_ROOMY = 0.75  # of the budget, while the head and the loss are unknown
 _MOST_PROFILES = 24
 _AFTER_RUNNING_OUT, _NOTABLE_CHANGE = 0.8, 0.05
 
@@ -125,26 +125,35 @@ class Budget:
         key = self.limit, controller.revision, controller.is_learning or controller.is_rehearsal
         known = self._plans.get(id(profile))
         if known is None or not (known[0] == key or controller.is_rehearsal):
-            plan = plan_for(profile, _AIM * self.limit, controller.width_for, key[2], self._form.offload)
+            plan = plan_for(profile, AIM * self.limit, controller.width_for, key[2], self._form.offload)
             known = self._plans[id(profile)] = key, plan
         return known[1]
 
-    def safest(self, block: str, ways: Sequence[Way], held: int, position: int) -> Way:
+    def safest(self, block: str, ways: Sequence[Way], position: int) -> Way:
         """Return the way with the least peak, if all the blocks to come are like this one."""
-        remaining, is_measured = max(1, len(self.blocks) - position), self._controller().is_learning
+        count, is_measured = max(2, len(self.blocks)), self._controller().is_learning
+        costs = [(cost_of(way, block, self.widths(), is_measured), way) for way in ways]
 
-        def peak(way: Way) -> tuple[float, float]:
-            cost = cost_of(way, block, self.widths(), is_measured)
-            most = max(cost.forward_peak, cost.backward_peak)
-            return held + (remaining - 1) * cost.held + max(most, cost.held), cost.seconds
+        def least(allows: Callable[[Way], bool], blocks: int) -> tuple[float, Way]:
+            peaks = [
+                ((blocks - 1) * cost.held + max(cost[:3]), cost.seconds, at)
+                for at, (cost, way) in enumerate(costs)
+                if allows(way)
+            ]
+            peak, _, at = min(peaks, default=(math.inf, 0, 0))
+            return peak, ways[at]
 
-        resident = min((x for x in ways if not x.offloads), key=peak)
         # Lossy values that much is recomputed from are the noisiest, and nothing is measured yet.
-        exact = min((x for x in ways if not (x.offloads or x.sites)), key=peak, default=resident)
-        if 2 * peak(exact)[0] <= self.limit:
-            return exact
-        may_offload = self._form.offload or (self._form.offload is None and peak(resident)[0] > self.limit)
-        return min(ways, key=peak) if may_offload else resident
+        peak, way = least(lambda x: not (x.offloads or x.sites), count)
+        if 4 * peak <= self.limit:
+            return way
+        peak, way = least(lambda x: not x.offloads, count)
+        if self._form.offload or (self._form.offload is None and peak > _ROOMY * self.limit):
+            peak, way = least(lambda _: True, count)
+        if peak <= _ROOMY * self.limit:
+            return way
+        # The last blocks can then hold more, if that lowers their own peak.
+        return least(lambda x: x.offloads == way.offloads, max(1, len(self.blocks) - position))[1]
 
     def end_round(self, current: Round, goes_on: bool) -> None:
         """Take in what a round has measured. It goes on if backward has retained its graph."""

@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from actnn._torch.autograd import clear_saved, direct_apply, lazy_zeros_behind, retains_graph
-from actnn._torch.compiler import never_compiled
+from actnn._torch.compiler import Backend, never_compiled
 from actnn._torch.dispatch import is_plain_gradient, torch_functions_off
 from actnn._torch.operators import below_autograd
 from actnn.codec import masks
+from actnn.codec.autocast import autocast_off
 from actnn.codec.format import NO_VECTORS, Format
 from actnn.codec.layout import DTYPES, with_strides
 from actnn.plan.entry import Entry
@@ -48,8 +49,9 @@ class Call:
         self.histories: dict[int, Callable[[], Tensor]] = {}
         self.parameters: dict[int, Tensor] = {}
 
-    def run(self, inputs: Sequence[Any]) -> Sequence[Any]:
-        """Return the outputs of Dynamo's graph."""
+    def run(self, inputs: Sequence[Any], backend: Backend | None) -> Sequence[Any]:
+        """Return the outputs of Dynamo's graph, whose operators `backend` compiles if there is one."""
+        self._backend = backend
         binding, code, graph = self.binding, self.binding.code, self.binding.schedule.graph
         self.runs_checks = bool(self._keys) and self.step.runs_checks(inputs[code.trained[0]])
         for at in code.trained:  # a double backward needs their history, but not their memory
@@ -76,10 +78,15 @@ class Call:
 
     def forward(self, ctx: Any, inputs: Sequence[Any]) -> tuple[Any, ...]:
         code, schedule = self.binding.code, self.binding.schedule
+        function, given = code.forward, [*inputs]
+        if self._backend is not None:
+            operators, function = code.compiled(self._backend)
+            with autocast_off(schedule.graph.device):
+                given += (x.data for x in operators(self.sizes, [*inputs]))
         with below_autograd(), torch_functions_off():
             if schedule.watched:
                 self._fingerprint = fingerprints.take([inputs[at] for at in schedule.watched], code.is_sampled)
-            results = code.forward(self, [*inputs])
+            results = function(self, given)
             count = len(schedule.graph.outputs)
             outputs, saved = results[:count], results[count:]
             for at, output in code.saved_outputs.items():

@@ -15,9 +15,12 @@ from actnn.rules import hazards
 _numbers = itertools.count()
 
 
-def emit(function: Function, symbols: Collection[str]) -> Callable[..., list[Any]]:
-    """Return `f(call, given)`, which empties the list of its parameters and frees each in time."""
-    scope: dict[str, Any] = dict(SIZE_FUNCTIONS)
+def emit(function: Function, symbols: Collection[str], is_traceable: bool = False) -> Callable[..., list[Any]]:
+    """Return `f(call, given)`, which empties the list of its parameters and frees each in time.
+
+    One that `is_traceable` is for a compiler, and takes the sizes in place of the call.
+    """
+    scope: dict[str, Any] = dict(SIZE_FUNCTIONS, __name__=__name__)
     names = {x: f"v{at}" for at, x in enumerate((*function.parameters, *function.lines))}
 
     def constant(value: object, stem: str = "c") -> str:
@@ -41,6 +44,7 @@ def emit(function: Function, symbols: Collection[str]) -> Callable[..., list[Any
             index = [str(line.op.index)] if line.op.index >= 0 else []
             return f"call.{line.op.method}({', '.join([*index, *args])})"
         callee = quickest_call(line.op, bool(line.args) and isinstance(line.args[0], Node))
+        callee = line.op if is_traceable else callee
         is_check = getattr(line.op, "__module__", "") == hazards.__name__
         return f"{'call.runs_checks and ' * is_check}{constant(callee, line.name or 'f')}({', '.join(args)})"
 
@@ -48,8 +52,8 @@ def emit(function: Function, symbols: Collection[str]) -> Callable[..., list[Any
     dying: dict[int, list[str]] = {}
     for node in names.keys() - set(nodes_in(function.results)):
         dying.setdefault(last.get(node, -1), []).append(names[node])
-    body = [f"{name} = call.sizes[{name!r}]" for name in symbols]
-    body += [f"[{', '.join(names[x] for x in function.parameters)}] = given", "given.clear()"]
+    body = [f"{name} = call{'' if is_traceable else '.sizes'}[{name!r}]" for name in symbols]
+    body += [f"[{', '.join(names[x] for x in function.parameters)}] = given", *["given.clear()"] * (not is_traceable)]
     for at, line in enumerate([None, *function.lines], -1):
         body += [f"{names[line]} = {call(line)}"] if line else []
         body += [f"del {', '.join(sorted(dying[at]))}"] if at in dying else []

@@ -85,7 +85,7 @@ class Round:
         if way and self.is_planned:
             way = next(x for x in found if (x.choice, x.offloads) == (way.choice, way.offloads))
         else:
-            way = budget.safest(block, found, self.held, len(self.visits))
+            way = budget.safest(block, found, len(self.visits))
         cost = cost_of(way, block, budget.widths(), self.is_measured)
         self.visits.append(Visit(Slot(block, turn, signature, input_bytes, [*found]), way, cost, self.held, is_traced))
         self.held += cost.held

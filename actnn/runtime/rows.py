@@ -58,6 +58,7 @@ def block_rows(
         if each.is_copy or each.value.role not in (Role.PARAMETER, Role.BUFFER):
             stored.setdefault(each.value, []).append(each)
     derived = {schedule.mirrors.source.get(x) for x in schedule.used if x in schedule.mirrors.lossy}
+    derived |= {x.root for x in derived if x}
     seen = {schedule.mirrors.source.get(x) for x in schedule.used}
     order = {x: at for at, x in enumerate(schedule.graph.users)}
     for value in sorted({*readers, *stored}, key=lambda x: order.get(x, order.get(x.inputs[0] if x.inputs else x, 0))):
