@@ -35,7 +35,7 @@ from actnn.runtime.budget import Budget
 from actnn.runtime.controller import Controller
 from actnn.runtime.step import Form, Step
 from actnn.runtime.tensors import tensors_in
-from actnn.scope import Block, Scope, thread
+from actnn.scope import Block, HeadHost, Scope, thread
 
 _Module = TypeVar("_Module", bound=nn.Module)
 _thread = threading.local()
@@ -195,6 +195,8 @@ class Compressor:
             self._enrol(module, member.name)
         if (root := self._root()) is not None and member.name and not entry_points.is_attached(root):
             entry_points.attach(root, is_root=True)  # TRL replaces it, to add a head of its own
+        if self._budget.is_on:
+            libraries.expect_head(partial(_head_host, weakref.ref(self)))
         if checkpointing and self._budget.is_on:
             libraries.take_over_checkpoints(checkpointing, self._has_taken_over)
             self._has_taken_over = True
@@ -307,6 +309,12 @@ def _controller_of(reference: Any) -> Controller:
     return reference()._controller  # type: ignore[no-any-return]
 
 
+def _head_host(reference: weakref.ref[Compressor]) -> HeadHost | None:
+    compressor = reference()
+    current = compressor and torch.is_grad_enabled() and compressor._budget.open_round()
+    return compressor and HeadHost(compressor, None, current or None, "")
+
+
 def _visits_of(reference: weakref.ref[Compressor]) -> int:
     compressor = reference()
     return compressor._controller.visits if compressor else 0
@@ -404,6 +412,7 @@ def remove(model: _Module) -> _Module:
             member.compressor._advice.remove_hooks()
             entry_points.detach(module)
             libraries.restore_checkpoints(module)
+    libraries.release_head()
     return model
 
 

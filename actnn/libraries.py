@@ -1,9 +1,10 @@
-"""What a budget must know of transformers and its relatives: their checkpoints and their cache."""
+"""What a budget must know of transformers and its relatives: checkpoints, caches and heads."""
 
 from __future__ import annotations
 
 import functools
 import inspect
+import sys
 import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from actnn.logits import Host
 from actnn.runtime import randomness
 from actnn.runtime.tensors import tensors_in
 
@@ -18,6 +20,10 @@ from actnn.runtime.tensors import tensors_in
 CHECKPOINT_SWITCHES = "gradient_checkpointing", "grad_checkpointing"
 _CACHE_NAMES = "cache", "past_key_values"  # the second until transformers 5.27
 _SWITCHED_OFF = "_actnn_switched_off"
+_TRL_MODULE, _TRL_HEAD = "trl.trainer.utils", "_ChunkedLogProbFunction"
+_TRL_ROWS, _LEAST_TILE_WIDTH = 4096, 256
+# For each logit of a tile. Without Triton, TRL's head makes about nine float32 temporaries.
+_TILE_BYTES_WITH_TRITON, _TILE_BYTES = 8, 40
 
 
 def take_over_checkpoints(modules: Iterable[nn.Module], is_quiet: bool) -> None:
@@ -36,6 +42,41 @@ def take_over_checkpoints(modules: Iterable[nn.Module], is_quiet: bool) -> None:
 def restore_checkpoints(module: nn.Module) -> None:
     if name := vars(module).pop(_SWITCHED_OFF, None):
         setattr(module, name, True)
+
+
+class _TrlHead:
+    """Stands in for TRL's head for one call, and gives it tiles that fit the budget.
+
+    TRL calls it after the model's body has returned, where no scope may be open.
+    """
+
+    def __init__(self, function: Any, host: Callable[[], Host | None]) -> None:
+        self.function, self._host = function, host
+
+    def apply(self, *args: Any) -> Any:
+        release_head()
+        given = dict(zip([*inspect.signature(self.function.forward).parameters][1:], args, strict=False))
+        if (host := self._host()) and given.keys() >= {"hidden", "weight", "chunk_size"}:
+            hidden, classes = given["hidden"], len(given["weight"])
+            each = _TILE_BYTES_WITH_TRITON if hidden.is_cuda else _TILE_BYTES
+            column, widest = each * min(max(len(hidden), 1), _TRL_ROWS), min(classes, given["chunk_size"])
+            host.note_head((len(hidden), classes), hidden.nbytes, column * min(widest, _LEAST_TILE_WIDTH), column * widest)
+            steps = (host.slice_bytes() or column * widest) // (column * _LEAST_TILE_WIDTH)
+            given["chunk_size"] = min(widest, max(1, steps) * _LEAST_TILE_WIDTH)
+        return self.function.apply(*given.values())
+
+
+def expect_head(host: Callable[[], Host | None]) -> None:
+    """If TRL is in use, size the tiles of its next head by what `host` returns then."""
+    if (module := sys.modules.get(_TRL_MODULE)) and hasattr(module, _TRL_HEAD):
+        release_head()
+        setattr(module, _TRL_HEAD, _TrlHead(getattr(module, _TRL_HEAD), host))
+
+
+def release_head() -> None:
+    module = sys.modules.get(_TRL_MODULE)
+    if isinstance(head := getattr(module, _TRL_HEAD, None), _TrlHead):
+        setattr(module, _TRL_HEAD, head.function)
 
 
 @functools.cache

@@ -181,10 +181,10 @@ class Scope:
         if heads is None or excluded or self.is_in_block:
             return None
         step = self.step if self.has_gradients else None
-        return heads.defer(func, args, kwargs, _HeadHost(self.compressor, step, self.round, module))
+        return heads.defer(func, args, kwargs, HeadHost(self.compressor, step, self.round, module))
 
 
-class _HeadHost:
+class HeadHost:
     """Tells lazy logits how much memory they may take, and notes what they do."""
 
     def __init__(self, compressor: Compressor, step: Step | None, current: Round | None, module: str) -> None:

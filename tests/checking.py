@@ -11,6 +11,31 @@ from measuring import bytes_left_by
 from torch.autograd.graph import get_gradient_edge
 
 import actnn
+from actnn import scope as scopes
+from actnn.capture import traces
+
+
+class _Calling(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *inputs):
+        return self.function(*inputs)
+
+
+def as_block(function):
+    """Inside a Compressor's scope, the function is traced as a model's block would be."""
+    module = _Calling(function)
+    block = scopes.Block("block", module, frozenset(), {})
+    traces._family.cache_clear()  # or each call would try the guards of all earlier functions
+
+    def run(*inputs):
+        if (scope := scopes.thread.scope) is None:
+            return function(*inputs)
+        return scope.run_block(block, module, _Calling.forward, inputs, {})
+
+    return run
 
 
 def same_bits(a, b):
@@ -73,19 +98,19 @@ def check_exact(function, *inputs, **options):
 
 
 def compressed_in(report):
-    return Counter(row["kept"] for row in report.rows if row["kept"] not in ("exact", "shared"))
+    return Counter(row["kept"] for row in report.rows if row["kept"] not in ("exact", "shared", "recomputed"))
 
 
-def check(function, *inputs, floor=math.inf, kept="packed", saves=1.5, bits=8, order=1, **options):
+def check(function, *inputs, floor=math.inf, kept="packed", saves=1.5, bits=8, order=1, traced=False, **options):
     """The same forward bits and random streams, and gradients at least `floor` dB above the noise.
 
     Plain PyTorch passes that too, so this also checks what became of the tensors. `kept` lists
     what must be among the report's rows, is empty if all must stay exact, and is None in a test
     that looks for itself. `saves` is the least factor by which the allocator's count of held bytes
-    must fall. A second run, which follows the recorded plan, must give the same bits.
+    must fall. A second run, which measures no noise, must give the same bits.
     """
     compressor = actnn.Compressor(bits=bits, adaptive=False, **options)
-    start = compressor.state_dict()
+    start, function = compressor.state_dict(), as_block(function) if traced else function
     plain, ours = (run(function, inputs, scope, order) for scope in (nullcontext(), compressor))
     assert same_bits(ours.output, plain.output)
     assert ours.strides == plain.strides
@@ -94,9 +119,9 @@ def check(function, *inputs, floor=math.inf, kept="packed", saves=1.5, bits=8, o
         assert decibels(*pair) >= floor, f"gradient {at}: {decibels(*pair):.1f} dB"
     report, wanted = compressor.report(), Counter((kept or "").split())
     found = compressed_in(report)
-    assert not found if kept == "" else found >= wanted, f"{dict(found)}, not {kept!r}\n{report}"
-    assert ours.held * saves <= plain.held + 60, f"{plain.held} -> {ours.held}\n{report}"
-    compressor.load_state_dict(start)  # the same noise again, but now from the tape
+    assert not found if kept == "" else found >= wanted, f"{dict(found)}, not {kept!r}\n{report.table()}"
+    assert ours.held * saves <= plain.held + 60, f"{plain.held} -> {ours.held}\n{report.table()}"
+    compressor.load_state_dict(start)  # the same noise again
     compressor.freeze()
     again = run(function, inputs, compressor, order)
     assert all(map(same_bits, (again.output, *again.gradients), (ours.output, *ours.gradients)))

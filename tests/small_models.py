@@ -83,17 +83,13 @@ def whole_gradient(model, batch, **options):
 def twins(kind=Transformer, **options):
     """A plain model, and a compressed copy: at 8 bits unless `options` say how."""
     plain = kind()
-    chooses = options.keys() & {"bits", "max_noise", "activation_budget"}
+    chooses = options.keys() & {"bits", "max_noise"}
     options = options if chooses else {"bits": 8, "adaptive": False} | options
     return plain, actnn.compress(copy.deepcopy(plain), **options)
 
 
 def memory(model, batch):
     return step_memory(lambda: model(batch), batch.device, requested=True)
-
-
-def ran_compiled(model):
-    return any(row["operator"] == "CompiledFunction" for row in actnn.report(model).rows)
 
 
 def settled(model, steps=12, size=8, **options):

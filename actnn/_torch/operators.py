@@ -18,7 +18,7 @@ _KEY = private("_C.DispatchKey", CAPTURE)
 _exclude_keys = private("_C._ExcludeDispatchKeyGuard", CAPTURE)
 # Their Python bindings take the schema's arguments, and cost half of a call through `torch.ops`.
 _METHODS = frozenset(
-    "view.default t.default transpose.int permute.default unsqueeze.default squeeze.dim "
+    "t.default transpose.int permute.default unsqueeze.default squeeze.dim "
     "select.int mm.default bmm.default addmm.default add.Tensor add_.Tensor mul.Tensor "
     "mul_.Tensor sub.Tensor neg.default rsqrt.default relu.default relu_.default copy_.default "
     "pow.Tensor_Scalar mean.dim sum.dim_IntList unbind.int expand.default".split()
@@ -75,6 +75,8 @@ def quickest_call(op: Any, starts_with_tensor: bool) -> Callable[..., Any]:
     if not is_operator(op):
         return op  # type: ignore[no-any-return]
     name = op.__name__.replace("_unsafe_view", "view")
+    if name == "view.default" and op.namespace == "aten":
+        return Tensor.reshape  # a kernel may lay out its result otherwise than tracing has predicted
     if starts_with_tensor and op.namespace == "aten" and name in _METHODS:
         return getattr(Tensor, name.partition(".")[0])  # type: ignore[no-any-return]
     return op._op  # type: ignore[no-any-return]

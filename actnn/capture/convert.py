@@ -75,6 +75,8 @@ def _convert(node: fx.Node, values: Mapping[fx.Node, Any], paths: Mapping[int, s
     modules, label = origin_of(node)
     module = next((paths[each] for each in modules if each in paths), "")
     found = Node(op, (*_plain([*args, *rest]),), kwargs, _spec_of(example), None, module, label)
+    if info.name == "bernoulli" and args[0].name == "empty_like" and args[0].tensor[:2] != found.tensor[:2]:
+        raise UnsuitableError("its dropout would draw in another order, on a transposed tensor")
     if is_in_backward(node) and is_random(found):  # it must draw in backward, and only once
         return Node(op, found.args, kwargs, found.spec, Role.GRADIENT, module, label)
     return found

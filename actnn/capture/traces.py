@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import gc
 import threading
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -123,4 +124,5 @@ class BlockTracer:
                 failures.append(str(error))
             except Exception as error:  # the eager run will raise again if the fault is the model's
                 failures.append(f"Dynamo cannot trace it: {str(error).strip().partition(chr(10))[0]}")
+            gc.collect()  # the frames of a failed trace are in cycles, and hold the block's inputs
         return self._refusals.setdefault((module.training, cache), failures[-1])

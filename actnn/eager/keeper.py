@@ -24,11 +24,10 @@ from actnn.eager.saved import AttentionAgain, Held, Saved, decoded
 from actnn.graph import Spec
 from actnn.plan.entry import Entry, Size
 from actnn.rules import hazards
-from actnn.rules.formulas import is_whole_power
 from actnn.rules.operators import blank
 from actnn.rules.pooling import GEOMETRY, Pooling
 from actnn.rules.styles import Statistics, scheme_for, with_options
-from actnn.rules.table import ATTENTION, LEAST_ELEMENTS, Kind, Rule, Style, linear_part, rule_for
+from actnn.rules.table import ATTENTION, LEAST_ELEMENTS, Kind, Rule, Style, has_smooth_slope, linear_part, rule_for, unread_operands
 from actnn.runtime.step import Step
 from actnn.runtime.storages import notes_of
 from actnn.runtime.usage import Row
@@ -36,6 +35,9 @@ from actnn.runtime.weights import is_held_anyway, is_weight
 
 _MOST_TURNS = 256  # in one module; later ones, as of a long loop, share a name
 _OF_A_FUNCTION = Rule(("lossy",), kind=Kind.CURVED)  # what it does with the values is not known
+# Their backward takes the exponential of this tensor, so what is packed is that: probabilities.
+_LOGARITHMS = {"_log_softmax": "result", "logsumexp": "self"}
+_PROBABILITIES = Rule(kind=Kind.UNEVEN, style=Style.PROBABILITIES)
 Load = Callable[[], Tensor]
 
 
@@ -51,8 +53,8 @@ class Origin(NamedTuple):
 @functools.cache
 def _operator_of(kind: type) -> str:
     """Return the ATen name for one of PyTorch's node classes, such as GeluBackward0."""
-    words = re.sub(r"Backward\d*$", "", kind.__name__)
-    name = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", words).lower().replace("2_d", "2d").replace("3_d", "3d").replace("1_d", "1d")
+    words = re.sub(r"(?<=\d)D", "d", re.sub(r"Backward\d*$", "", kind.__name__))
+    name = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", words).lower()
     is_private = hasattr(torch.ops.aten, f"_{name}") and (rule_for(f"_{name}") or not hasattr(torch.ops.aten, name))
     return f"_{name}" if is_private else name
 
@@ -152,7 +154,9 @@ class _NodeKeeper:
         rule, spec, operator = self._rule, Spec.of(x), self._operator
         if x.numel() < LEAST_ELEMENTS:
             return "small"
-        if rule and name in rule.shape_only:
+        weight = self._tensors.get("weight")
+        trains_weight = weight is not None and weight.requires_grad
+        if name in unread_operands(operator, self._argument("training", True), trains_weight):
             self._add_row(x, self._step.holder, "nothing", 0, 0)
             return partial(blank, *spec.compacted({}))
         if operator.startswith("max_pool") and name == "result1":
@@ -163,11 +167,15 @@ class _NodeKeeper:
             return mask
         if x.dtype is torch.bool:
             return "not floating point"
+        if _LOGARITHMS.get(operator) == name:
+            return self._why_not_packed(name, x, _PROBABILITIES) or self._logarithms(x)
         if rule is None:
             return "saved exact by its Function" if self._function else "no rule"
         is_result = name == "result" and "output" in rule.reads
         if not (is_result or name in rule.reads) or rule is ATTENTION:
             return "statistics" if rule.style is Style.NORM else "its reader needs it exact"
+        if rule.style is Style.PROBABILITIES and "attention" not in self._origin.label:
+            return "a later logarithm or quotient could magnify its noise"
         if is_result and not rule.is_result_packable:
             return self._derived_result(x)
         return self._why_not_packed(name, x, rule) or self._pack(x, rule)
@@ -179,12 +187,12 @@ class _NodeKeeper:
             return "a weight"
         if notes_of(x).counted_by is self._step.usage.token:
             return "another operator keeps it exact"
+        if not has_smooth_slope(self._operator, self._argument):
+            return "its reader needs it exact"
         if self._operator in ("mul", "div", "pow"):
             count, other = autograd.result_numel(self._node), self._tensors.get("other")
             if Spec.of(x).distinct < count:
                 return "broadcast"
-            if self._operator == "pow" and not is_whole_power(self._argument("exponent")):
-                return "its reader needs it exact"
             if self._operator == "div" and other is not None and other.numel() == count:
                 return "a small divisor would magnify its noise"
         return ""
@@ -220,6 +228,19 @@ class _NodeKeeper:
             return "its reader needs it exact"
         load = self._pack(x, Rule(kind=Kind.CURVED), result)
         return lambda: function(load())
+
+    def _logarithms(self, x: Tensor) -> Load | str:
+        """Each row's largest probability stays exact, or it would set the range of its group."""
+        dims, dtype = self._argument("dim"), x.dtype
+        dim, *others = (each - 2**64 * (each >= 2**63) for each in (dims if type(dims) is tuple else [dims]))
+        if others:
+            return "no rule"
+        shift: Tensor | float = 0.0
+        if self._operator == "logsumexp":
+            shift = self._tensors["result"].detach().view(x.narrow(dim, 0, 1).shape)
+        largest, place = x.detach().max(dim, keepdim=True)
+        load = self._pack((x.detach().float() - shift).exp_().scatter_(dim, place, 0), _PROBABILITIES, x)
+        return lambda: load().clamp_min_(0).log_().add_(shift).to(dtype).scatter_(dim, place, largest)
 
     def _statistics(self, x: Tensor) -> tuple[Statistics | None, Any]:
         mean, inverse = (self._tensors.get(f"result{at}") for at in (1, 2))

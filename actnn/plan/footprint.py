@@ -51,8 +51,10 @@ def _simulate(
     lines, last = function.lines, last_uses(function)
     nbytes = {x: known.get(x) or (x.spec.nbytes(sizes) if x.spec else 0) for x in lines}
     written = dict(nbytes)
+    allocated = dict(nbytes)
     for item in (x for x in lines if x.is_item):
         written[item.args[0]] += nbytes[item]
+        allocated[item.args[0]] += nbytes[item] * (owner_of(item) is item)
     freed = [0] * (len(lines) + 1)
     live = peak = sum(known.get(x, 0) for x in function.parameters)
     for x in function.parameters:
@@ -60,7 +62,7 @@ def _simulate(
     seconds = 0.0
     for at, line in enumerate(lines):
         if owner_of(line) is line:
-            live += 0 if line.is_item else written[line]
+            live += 0 if line.is_item else allocated[line]
             freed[last[line]] += nbytes[line]
         peak, live = max(peak, live), live - freed[at]
         codes = sum(known.get(x, 0) for x in line.inputs if not x.spec)

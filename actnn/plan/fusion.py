@@ -69,6 +69,12 @@ class Kernel:
         self.outputs, self._operands, self.count = [*outputs], [*outputs.values()], count
         self.leaves = [*dict.fromkeys(_leaves_in(self._operands, set()))]
 
+    def last_reads(self) -> list[list[int]]:
+        """For each output, the plain leaves that it reads and no later one does. It may overwrite one."""
+        reader = {x: at for at, each in enumerate(self._operands) for x in _leaves_in([each], set())}
+        plain = [(slot, reader[x]) for slot, x in enumerate(self.leaves) if x[1:] == (EACH, Storage.KEEP)]
+        return [[slot for slot, last in plain if last == at] for at in range(len(self.outputs))]
+
     def results(self, is_clamped: bool, *leaves: Term) -> list[Term]:
         """Return the program's terms, given one for each leaf."""
         known: dict[Any, Term] = dict(zip(self.leaves, leaves, strict=True))

@@ -7,8 +7,10 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import torch
+
 from actnn._torch.operators import in_place_form
-from actnn.graph import Node, Role, ancestors, nodes_in, users_in
+from actnn.graph import Node, Role, Spec, ancestors, nodes_in, users_in
 from actnn.plan.cut import Cut, Storage, is_shared_argument, is_small_state, pooling_of
 from actnn.plan.fusion import Fuser, Kernel
 from actnn.plan.sites import Site, sites_in
@@ -143,7 +145,7 @@ class Schedule:
 
     def function_for(self, wanted: Sequence[Node | None]) -> Function:
         """Return a function of the saved tensors and the outputs' gradients."""
-        return _with_reuse(_BackwardWriter(self, wanted).function)
+        return _with_reuse(_BackwardWriter(self, wanted).function, self.kernels)
 
 
 class _BackwardWriter:
@@ -255,9 +257,10 @@ class _BackwardWriter:
 
 def owner_of(node: Node) -> Node:
     """Return the line that has allocated the memory of a line's result."""
-    while node.is_view or node.info.is_mutable or node.op is laid_out:
-        node = node.args[0]
-    return node
+    if node.is_item and (overwritten := node.args[0].kwargs.get("into")) and overwritten[node.args[1]]:
+        return owner_of(overwritten[node.args[1]])
+    is_alias = node.is_view or node.info.is_mutable or node.op is laid_out
+    return owner_of(node.args[0]) if is_alias else node
 
 
 def last_uses(function: Function) -> dict[Node, int]:
@@ -268,38 +271,42 @@ def last_uses(function: Function) -> dict[Node, int]:
     return last | dict.fromkeys(map(owner_of, nodes_in(function.results)), len(function.lines))
 
 
-def _rewritten(function: Function, changes: dict[Node, list[Node]]) -> Function:
-    """Put lines in place of others. The first with a tensor stands for the line it replaces."""
+def _rewritten(function: Function, changes: dict[Node, Node]) -> Function:
+    """Put lines in place of others."""
     new: dict[Node, Node] = {}
-    lines = []
     for line in function.lines:
-        for each in changes.get(line, [line]):
-            new[each] = each.with_inputs(lambda x: new.get(x, x))
-            lines.append(new[each])
-            if each is not line and each.label == line.label and each.spec is line.spec:
-                new[line] = new[each]
+        new[line] = changes.get(line, line).with_inputs(lambda x: new.get(x, x))
     results = [new.get(x, x) if isinstance(x, Node) else x for x in function.results]
-    return Function(function.parameters, lines, results)
+    return Function(function.parameters, [*new.values()], results)
+
+
+def _is_spare(x: Node, line: Node, like: Spec, at: int, last: dict[Node, int]) -> bool:
+    """Whether an operand is the function's own, is as large as a result, and dies at this line."""
+    owner = owner_of(x)
+    is_read_again = any(owner_of(each) is owner for each in line.inputs if each is not x)
+    is_alike = all(y and y.is_dense and y.numel == like.numel and y.dtype is like.dtype for y in (x.spec, owner.spec))
+    return owner.op is not None and owner.name != "constant" and last[owner] == at and is_alike and not is_read_again
 
 
 def _can_overwrite(line: Node, at: int, last: dict[Node, int]) -> bool:
-    """Whether the first operand is the function's own, is like the result, and dies here."""
     first = line.args[0]
-    if not isinstance(first, Node) or first.spec != line.spec or not line.tensor.is_dense:
-        return False
-    owner = owner_of(first)
-    is_read_again = any(owner_of(x) is owner for x in line.inputs if x is not first)
-    is_whole = owner.spec is not None and owner.spec.numel == line.tensor.numel
-    return owner.op is not None and last[owner] == at and is_whole and not is_read_again
+    return isinstance(first, Node) and first.spec == line.spec and _is_spare(first, line, line.tensor, at, last)
 
 
-def _with_reuse(function: Function) -> Function:
+def _with_reuse(function: Function, kernels: Sequence[Kernel] = ()) -> Function:
     """Let pointwise operators overwrite an operand that dies, as the model's own code often did."""
     last, changes = last_uses(function), {}
     for at, line in enumerate(function.lines):
-        if line.info.is_pointwise and line.spec and _can_overwrite(line, at, last):
+        if isinstance(line.op, Step) and line.op.method == "launch":
+            kernel = kernels[line.op.index]
+            into = [
+                next((line.args[x] for x in slots if _is_spare(line.args[x], line, output.tensor, at, last)), None)
+                for output, slots in zip(kernel.outputs, kernel.last_reads(), strict=True)
+            ]
+            changes |= {line: replace(line, kwargs={"into": into})} if any(into) else {}
+        elif line.info.is_pointwise and line.spec and _can_overwrite(line, at, last):
             if in_place := in_place_form(line.op):
-                changes[line] = [replace(line, op=in_place)]
+                changes[line] = replace(line, op=in_place)
     return _rewritten(function, changes)
 
 
@@ -314,16 +321,11 @@ def _fuse_relus(function: Function) -> Function:
     moved = set(masks.values())
     lines = [x for line in function.lines if line not in moved for x in (line, masks.get(line)) if x]
     function = function._replace(lines=lines)
-    last, changes = last_uses(function), dict[Node, list[Node]]()
+    last, changes = last_uses(function), dict[Node, Node]()
     for at, relu in enumerate(lines):
         if relu in masks:
-            is_in_place = _can_overwrite(relu, at, last)
-            result = replace(relu, op=Step("empty_like"))
-            kept = relu.args[0] if is_in_place else result
-            layout = [*relu.tensor.shape], [*relu.tensor.strides], relu.tensor.dtype
-            same = replace(relu, op=laid_out, args=(kept, *layout))
-            changes[relu] = [same] if is_in_place else [replace(result, spec=relu.tensor._replace()), same]
-            if not is_in_place:
-                changes[relu][1] = replace(same, args=(changes[relu][0], *layout))
-            changes[masks[relu]] = [replace(masks[relu], op=Step("relu_with_mask"), args=(relu.args[0], relu))]
+            x, strides = relu.args[0], [*relu.tensor.strides]
+            out = torch.ops.aten.alias.default if _can_overwrite(relu, at, last) else Step("empty_like")
+            changes[relu] = replace(relu, op=out)
+            changes[masks[relu]] = replace(masks[relu], op=Step("relu_with_mask"), args=(x, relu, strides))
     return _rewritten(function, changes)

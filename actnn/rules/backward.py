@@ -10,6 +10,7 @@ whether it is stored or computed.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import Any
@@ -19,10 +20,9 @@ import torch
 from actnn.codec.layout import DTYPES
 from actnn.graph import Graph, Node, Sizes, ancestors, evaluate, map_nodes, nodes_in
 from actnn.rules import hazards, norms
-from actnn.rules.formulas import is_whole_power
-from actnn.rules.operators import blank, passes, scale_by_mask
-from actnn.rules.table import ATTENTION, LEAST_ELEMENTS, Kind, Style, is_backward, linear_part, rule_for
-from actnn.rules.values import is_random, unpackable_in, weights_in
+from actnn.rules.operators import blank, clamp_by_masks, passes, scale_by_mask
+from actnn.rules.table import ATTENTION, LEAST_ELEMENTS, Kind, Style, has_smooth_slope, is_backward, linear_part, rule_for, unread_operands
+from actnn.rules.values import is_random, magnified_in, unpackable_in, weights_in
 
 _ATTENTION_RESULTS = "out", "output", "logsumexp"
 
@@ -57,7 +57,7 @@ class Backward:
         self._is_lossy, self._reruns_attention = is_lossy, reruns_attention
         self._uses_masks = uses_masks
         self.weights, self.norms = weights_in(graph), norms.norms_in(graph)
-        self._unpackable = unpackable_in(graph)
+        self._unpackable, self._magnified = unpackable_in(graph), magnified_in(graph, sizes)
         self.source: dict[Node, Node] = {}  # the forward value that each mirror stands for
         self.lossy: set[Node] = set()
         self.must_compute: set[Node] = set()  # the mirrors that no stored value may replace
@@ -120,7 +120,7 @@ class Backward:
         return evaluate(node.tensor.distinct, self.sizes)
 
     def _may_be_lossy(self, node: Node) -> bool:
-        if not self._is_lossy or node in self.weights:
+        if not self._is_lossy or node in self.weights or node in self._magnified:
             return False
         if node.spec is None:
             return node.op is not None
@@ -156,6 +156,10 @@ class Backward:
             mask = self._mask(node if node.name == "relu" else x, *slopes[:2], node)
             mirror = replace(node, op=scale_by_mask, args=(self.tolerant(x), mask, 1, slopes[2]))
             return self._noted(mirror, node)
+        if node.name == "hardtanh" and (slopes := slopes_of(node)) and math.isfinite(sum(slopes)):
+            x, (low, high, _) = node.args[0], slopes
+            masks = self._mask(x, low, high, node), self._mask(x, (low + high) / 2, math.nan, node)
+            return replace(node, op=clamp_by_masks, args=(self.tolerant(x), *masks, low, high))
         if is_random(node) and rule is not ATTENTION:
             return None  # a dropout's noise takes a bit an element, exactly
         if rule and rule.derives_from and (rule is not ATTENTION or self._reruns_attention):
@@ -194,7 +198,7 @@ class Backward:
     def _relaxed(self, node: Node, operands: Collection[str]) -> Node:
         """Return a copy that reads lossy mirrors for those of the operands that bear it."""
         given = node.arguments
-        if node.name == "pow" and not is_whole_power(node.args[1]):
+        if not has_smooth_slope(node.name, given.get):
             operands = ()
         # A small divisor would magnify the noise, unless the whole row shares it.
         is_by_tensor = node.name == "div" and isinstance(given["other"], Node)
@@ -202,7 +206,8 @@ class Backward:
             operands = ()
 
         def read(x: Node) -> Node:
-            is_broadcast = node.info.is_pointwise and node.spec and self._count(x) < self._count(node)
+            is_joined = node.info.is_pointwise and node.spec and len(node.inputs) > 1
+            is_broadcast = is_joined and self._count(x) < self._count(node)
             return self._read(x) if x.is_gradient or is_broadcast else self.tolerant(x)
 
         changes = {name: map_nodes(read, given[name]) for name in operands if name in given}
@@ -247,12 +252,34 @@ class Backward:
         if rule is None:
             return node.with_inputs(self._read).with_arguments(changes)
         reads = rule.reads if is_backward(node.name) else rule.derives_from
-        unread = rule.shape_only if is_backward(node.name) else ()
-        if node.name == "convolution_backward" and not given["output_mask"][1]:
-            reads, unread = (), ("input",)
+        trains_weight = given.get("output_mask", (True, True))[1]
+        unread = unread_operands(node.name, given.get("train", True), trains_weight) * is_backward(node.name)
+        reads = tuple(x for x in reads if x not in unread)
         if rule is ATTENTION:
             results = [name for name in _ATTENTION_RESULTS if name in given]
             is_rerun = all(self.tolerant(given[name]) in self.must_compute for name in results)
             reads = (*reads, *results) if is_rerun else ()
         changes |= {name: self._blank(given[name]) for name in unread}
-        return self._noted(self._relaxed(node, reads).with_arguments(changes), node)
+        mirror = self._relaxed(node, reads).with_arguments(changes)
+        if node.name == "mm" and (found := self._scaled_afterwards(mirror)):
+            self._noted(found.args[0], node)
+            return found
+        return self._noted(mirror, node)
+
+    def _scaled_afterwards(self, product: Node) -> Node | None:
+        """Move a gradient's constant factor, such as LoRA's, to the product's smaller result."""
+        for at, operand in enumerate(product.args):
+            scaled = operand.root
+            is_scaled = scaled.name == "mul" and isinstance(scaled.args[1], (int, float))
+            is_same = is_scaled and scaled.is_gradient and scaled.args[0].spec == scaled.spec
+            if is_same and 4 * self._count(product) < self._count(scaled):
+                args = [*product.args]
+                args[at] = _viewing(operand, scaled.args[0])
+                inner = replace(product, args=(*args,))
+                return replace(scaled, args=(inner, scaled.args[1]), spec=product.spec)
+        return None
+
+
+def _viewing(view: Node, base: Node) -> Node:
+    """Return the same view of another tensor with the same layout."""
+    return replace(view, args=(_viewing(view.args[0], base), *view.args[1:])) if view.is_view else base

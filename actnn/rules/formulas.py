@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from actnn.codec.programs import terms
 from actnn.codec.programs.terms import Term
 from actnn.graph import Node, is_symbolic
+from actnn.rules.table import is_whole_power
 
 _CUBIC, _TWICE_ROOT = 0.044715, 2 * math.sqrt(2 / math.pi)  # of the GELU by tanh
 
@@ -79,12 +80,11 @@ FORMULAS: dict[str, Callable[..., Term]] = {
         terms.standardize(x, mean, inverse) if mean else x * inverse
     ),
     "affine": _affine,
+    "clamp_by_masks": lambda x, inside, upper, low, high: terms.choose(
+        inside, x, terms.choose(upper, high, low)
+    ),
     "scale_by_mask": lambda x, mask, on, off: terms.choose(mask, x * on, x * off if off else 0),
 }
-
-
-def is_whole_power(exponent: Any) -> bool:
-    return isinstance(exponent, (int, float)) and exponent in (1, 2, 3)
 
 
 def formula_for(node: Node) -> Callable[..., Term] | None:

@@ -18,6 +18,10 @@ def scale_by_mask(x: Tensor, mask: Tensor, on: float, off: float) -> Tensor:
     return torch.where(mask, x if on == 1 else x * on, x * off if off else 0)
 
 
+def clamp_by_masks(x: Tensor, inside: Tensor, upper: Tensor, low: float, high: float) -> Tensor:
+    return torch.where(inside, x, torch.where(upper, high, low).to(x.dtype))
+
+
 def standardize(x: Tensor, mean: Tensor | None, inverse: Tensor) -> Tensor:
     """Return the float32 result of a norm before its weight and bias."""
     return (x.float() if mean is None else x.float() - mean) * inverse
@@ -43,4 +47,4 @@ def blank(
 
 
 # What they return has PyTorch's choice of layout, and must be brought to the graph's.
-LOOSELY_LAID_OUT = passes, scale_by_mask, standardize, affine
+LOOSELY_LAID_OUT = passes, scale_by_mask, clamp_by_masks, standardize, affine

@@ -64,6 +64,7 @@ def _product(*operands: str, style: Style = Style.FEATURES) -> Rule:
 _CURVE = Rule(("self",), ("self",), Kind.CURVED)
 # Backward reads the result, and where that saturates, noise would dwarf the true slope.
 _SATURATING = Rule(("output",), ("self",), Kind.CURVED, is_result_packable=False)
+_SOFTMAX = Rule(("output",), ("self",), Kind.PRODUCT, Style.PROBABILITIES)
 _SHAPE_ONLY = Rule(derives_from=("self",), shape_only=("self",))
 _ROW_NORM = Rule(("input",), kind=Kind.PRODUCT, style=Style.NORM)
 _BATCH_NORM = Rule(("input",), style=Style.NORM)
@@ -74,7 +75,7 @@ RULES: Mapping[str, Rule] = {
     **dict.fromkeys(("add", "sub", "rsub"), _linear("self", "other")),
     **dict.fromkeys(("neg", "clone", "_to_copy", "sum", "mean", "roll", "flip"), _linear("self")),
     **dict.fromkeys(("constant_pad_nd", "repeat", "masked_fill", "pixel_shuffle"), _linear("self")),
-    **dict.fromkeys(("index", "index_select", "gather"), _linear("self")),
+    **dict.fromkeys(("index", "index_select"), _linear("self")),
     **dict.fromkeys(("cat", "stack"), _linear("tensors")),
     "where": _linear("self", "other"),
     "mul": Rule(("self", "other"), ("self", "other")),
@@ -86,12 +87,16 @@ RULES: Mapping[str, Rule] = {
     "mv": _product("self"),
     "convolution": _product("input", style=Style.CHANNELS),
     **dict.fromkeys(("gelu", "silu", "mish", "softplus", "glu", "hardswish"), _CURVE),
+    **dict.fromkeys(("elu", "celu"), _CURVE._replace(reads=("self", "self_or_result"))),
     **dict.fromkeys(("sigmoid", "tanh"), _SATURATING),
-    "_softmax": Rule(("output",), ("self",), Kind.PRODUCT, Style.PROBABILITIES),
-    "_safe_softmax": Rule((), ("self",), Kind.PRODUCT, Style.PROBABILITIES),
+    **dict.fromkeys(("_softmax", "_safe_softmax"), _SOFTMAX),
+    "_log_softmax": Rule(),  # the eager path packs its exponential
     **dict.fromkeys(("native_layer_norm", "native_group_norm", "_fused_rms_norm"), _ROW_NORM),
     **dict.fromkeys(("native_batch_norm", "cudnn_batch_norm"), _BATCH_NORM),
-    **dict.fromkeys(("avg_pool2d", "avg_pool3d", "_adaptive_avg_pool2d"), _SHAPE_ONLY),
+    **dict.fromkeys(("avg_pool2d", "avg_pool3d", "gather"), _SHAPE_ONLY),
+    **dict.fromkeys(("_adaptive_avg_pool2d", "_adaptive_avg_pool3d"), _SHAPE_ONLY),
+    **dict.fromkeys(("nll_loss", "nll_loss2d"), Rule(shape_only=("self",))),
+    **dict.fromkeys(("index_add", "index_copy"), Rule(shape_only=("source",))),
     **dict.fromkeys(("reflection_pad1d", "reflection_pad2d", "replication_pad2d"), _SHAPE_ONLY),
     **dict.fromkeys(("upsample_nearest2d", "upsample_bilinear2d"), _linear("self")),
     **{f"max_pool{rank}d_with_indices": Rule(shape_only=("self",)) for rank in (2, 3)},
@@ -112,6 +117,25 @@ def linear_part(name: str, argument: Callable[[str], Any]) -> tuple[float, float
     if name == "leaky_relu" and argument("negative_slope") >= 0:
         return 0.0, math.nan, argument("negative_slope")
     return (argument("min_val"), argument("max_val"), 0.0) if name == "hardtanh" else None
+
+
+def is_whole_power(exponent: Any) -> bool:
+    return isinstance(exponent, (int, float)) and exponent in (1, 2, 3)
+
+
+def has_smooth_slope(name: str, argument: Callable[[str], Any]) -> bool:
+    """Whether these arguments leave the slope without a jump or a pole, which noise would bias."""
+    name = _BACKWARD.sub("", name)
+    if name == "elu":
+        return math.isclose(argument("alpha") * argument("input_scale"), 1)
+    return name != "pow" or is_whole_power(argument("exponent"))
+
+
+def unread_operands(name: str, is_training: bool, trains_weight: bool) -> tuple[str, ...]:
+    """Return the operands of which an operator's backward needs only the shape."""
+    rule = rule_for(name)
+    is_linear = name.startswith("convolution") or (rule is _BATCH_NORM and not is_training)
+    return ("input",) if is_linear and not trains_weight else rule.shape_only if rule else ()
 
 
 def is_backward(name: str) -> bool:

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from actnn.graph import Graph, Node, Role, ancestors
+from actnn.graph import Graph, Node, Role, Sizes, ancestors, evaluate
 from actnn.rules.table import rule_for
 
 _PICKS = "index", "index_select", "gather"  # as `experts[chosen]` does
 _EXPONENTIALS = "_softmax", "_safe_softmax", "_log_softmax", "exp", "logsumexp"
 _CARRIERS = "add", "sub", "mul", "div", "where", "masked_fill", "_to_copy", "clone", "cat"
+_SOFTMAXES = "_softmax", "_safe_softmax"
+_POLES = "sqrt", "rsqrt", "log", "log2", "log10", "reciprocal"
 _LEAST_FILL = 1e4
+_MANY = 32  # a sum of so many squares is far from zero, unless all of them are
 
 
 def is_random(node: Node) -> bool:
@@ -35,6 +38,37 @@ def _numbers_in(node: Node) -> Iterator[float]:
 
 def _carries(node: Node) -> bool:
     return node.is_view or node.name in _CARRIERS
+
+
+def _operand_of_pole(node: Node) -> Node | None:
+    """Return the operand at whose zero the operator's slope is infinite, if it has one."""
+    is_root = node.name == "pow" and isinstance(node.args[1], (int, float)) and node.args[1] < 1
+    found = node.args[1] if node.name == "div" else node.args[0] if is_root or node.name in _POLES else None
+    return found if isinstance(found, Node) else None
+
+
+def magnified_in(graph: Graph, sizes: Sizes) -> set[Node]:
+    """Return the values that must stay exact because a small one may meet a huge gradient.
+
+    In `log(softmax(x))` or `sqrt(x * x)` the two factors cancel, and the noise of the small one
+    would not. Probabilities that leave the block may meet the same.
+    """
+
+    def count(node: Node) -> int:
+        return evaluate(node.spec.numel, sizes) if node.spec else 0
+
+    def is_opaque(node: Node) -> bool:
+        is_rearranged = node.is_view or node.name in (*_PICKS, "flip", "cat", "sum", "mean")
+        return not (node.info.is_pointwise or is_rearranged)
+
+    found, outputs = set[Node](), [x for x in graph.outputs if isinstance(x, Node)]
+    for operand in filter(None, map(_operand_of_pole, graph.forward)):
+        for node in ancestors([operand], is_opaque):
+            is_square = node.name == "pow" or (node.name == "mul" and node.args[0] is node.args[1])
+            if is_square and count(node) < _MANY * count(operand):
+                found.update(node.inputs)
+            found.update([node] if node.name in _SOFTMAXES else [])
+    return found | {x for x in ancestors(outputs, is_opaque) if x.name in _SOFTMAXES}
 
 
 def unpackable_in(graph: Graph) -> set[Node]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -107,13 +108,15 @@ class Launch:
         ]
         self._programs: dict[tuple[Format, ...], Program] = {}
 
-    def run(self, tensors: list[Tensor], formats: Sequence[Format]) -> list[Tensor]:
+    def run(self, tensors: list[Tensor], into: Sequence[Tensor | None], formats: Sequence[Format]) -> list[Tensor]:
         for at, spec in self._layouts:
             # A kernel's true result may be laid out otherwise than tracing has predicted.
             if (x := tensors[at]).stride() != spec.strides and not _is_laid_out(x, spec.strides):
                 tensors[at] = x.new_empty_strided(spec.shape, spec.strides).copy_(x)
         outputs = [
-            torch.empty_strided(x.shape, x.strides, dtype=x.dtype, device=x.device) for x in self._outputs
+            torch.empty_strided(x.shape, x.strides, dtype=x.dtype, device=x.device)
+            if spare is None else spare.as_strided(x.shape, x.strides)
+            for x, spare in zip_longest(self._outputs, into)
         ]
         key, inputs = tuple([formats[site] for site in self._sites]), Inputs(tensors)
         if (program := self._programs.get(key)) is None:

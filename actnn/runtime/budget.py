@@ -68,9 +68,13 @@ class Budget:
     def restore(self, profiles: list[Profile], rounds: int) -> None:
         self.profiles, self.rounds, self._plans = profiles, rounds, {}
 
+    def open_round(self) -> Round | None:
+        found = self._round()
+        return None if found is None or found.has_backward_begun else found
+
     def round_for(self, module: nn.Module, args: Any, kwargs: Any, is_measured: bool) -> Round:
         """Return the round of a forward pass: that of earlier ones, if they await backward."""
-        if (found := self._round()) is not None and not found.has_backward_begun:
+        if found := self.open_round():
             return found
         kind, extent = _described(module, args, kwargs)
         weights = [] if isinstance(self._form.peak_budget, int | None) else [*module.parameters()]

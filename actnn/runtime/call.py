@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -162,8 +163,8 @@ class Call:
         self._own_bytes[site] = 0 if is_shared else packed.format.nbytes
         return buffer
 
-    def launch(self, index: int, *tensors: Tensor) -> list[Tensor]:
-        return self.binding.launch(index).run([*tensors], self.formats)
+    def launch(self, index: int, *tensors: Tensor, into: Sequence[Tensor | None] = ()) -> list[Tensor]:
+        return self.binding.launch(index).run([*tensors], into, self.formats)
 
     copy = staticmethod(Tensor.clone)
     empty_like = staticmethod(torch.empty_like)
@@ -182,9 +183,11 @@ class Call:
         return masks.between(with_strides(x, tuple(strides)), low, high)
 
     @staticmethod
-    def relu_with_mask(x: Tensor, out: Tensor) -> Tensor:
+    def relu_with_mask(x: Tensor, out: Tensor, strides: list[int]) -> Tensor:
         """Write the ReLU of `x` to `out`, which may be `x` itself, and return the mask."""
-        return masks.relu(x if x.stride() == out.stride() else out.copy_(x), out)
+        if x.stride() == out.stride() == tuple(strides) and x.dtype in DTYPES:
+            return masks.relu(x, out)
+        return Call.mask_between(out.copy_(x).relu_(), 0.0, math.nan, strides)
 
     @staticmethod
     def mask_of(flags: Tensor, strides: list[int]) -> Tensor:

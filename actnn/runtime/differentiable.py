@@ -60,7 +60,7 @@ def differentiable_backward(
     """Return the inputs' gradients, given the forward values that the block's backward reads."""
     schedule, sizes, creates_graph = call.binding.schedule, call.sizes, torch.is_grad_enabled()
     graph, device = schedule.graph, schedule.graph.device
-    masks = {key[0]: known[x] for key, x in schedule.mirrors.masks.items() if x in known}
+    masks = {key[:2]: known[x] for key, x in schedule.mirrors.masks.items() if x in known}
     state = randomness.state_of(device)
     with torch.enable_grad(), autocast_off(device):
         values = {x: _input(call, at, x, known) for at, x in enumerate(graph.inputs)}
@@ -69,8 +69,9 @@ def differentiable_backward(
             if node.name in BATCH_NORMS and node.arguments["training"]:
                 line = node.with_arguments(dict.fromkeys(RUNNING_STATISTICS))
             args = _filled(line.args, values, sizes)
-            mask = masks.get(node if node.name == "relu" else node.inputs[0]) if node.inputs else None
-            if mask is not None and (slopes := slopes_of(node)):
+            slopes = slopes_of(node)
+            masked = slopes and (node if node.name == "relu" else node.inputs[0], slopes[0])
+            if slopes and (mask := masks.get(masked)) is not None:
                 result = torch.where(mask, args[0], args[0] * slopes[2])
             else:
                 kwargs = {key: _filled(x, values, sizes) for key, x in line.kwargs.items()}
