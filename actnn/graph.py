@@ -76,6 +76,16 @@ class Spec(NamedTuple):
     def is_dense(self) -> bool:
         return self.has_no_gaps and self.distinct == self.numel
 
+    @property
+    def is_contiguous(self) -> bool:
+        wanted = self.contiguous(self.shape).strides
+        return all(size == 1 or a == b for size, a, b in zip(self.shape, self.strides, wanted, strict=True))
+
+    def contiguous(self, shape: tuple[Dim, ...]) -> Spec:
+        """Return a contiguous tensor of the same type with this shape."""
+        strides = tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
+        return self._replace(shape=shape, strides=strides)
+
     def memory_order(self, sizes: Sizes) -> list[int]:
         """Return the moving dimensions, from the outermost in memory to the innermost."""
         return sorted(self.moving_dims, key=lambda dim: -evaluate(self.strides[dim], sizes))
@@ -248,6 +258,11 @@ class Graph:
     def arguments(self) -> list[int]:
         """The positions of the tensors that the block is called with."""
         return [at for at, x in enumerate(self.inputs) if x.role is Role.ARGUMENT and x.spec]
+
+    @functools.cached_property
+    def tokens(self) -> Dim:
+        """The number of rows of its first result, in which the last dimension has the features."""
+        return math.prod(next(filter(None, self.output_gradients)).tensor.shape[:-1])
 
     @functools.cached_property
     def labels(self) -> set[str]:

@@ -84,8 +84,10 @@ def checked_options(
     arguments.check_group_size(form.group_size)
     arguments.check_choice("rounding", form.rounding, [None, *ROUNDINGS])
     arguments.check_projection(form.project)
-    if form.offload is not None:
-        arguments.check_flag("offload", form.offload)
+    if form.offload is not None and not isinstance(form.offload, bool):
+        if not (isinstance(form.offload, str) or arguments.number("offload", form.offload) > 1):
+            raise TypeError(f"offload takes True, False or a size, not {form.offload!r}")
+        form = form._replace(offload=True, host_limit=bytes_in(form.offload, "offload"))
     if form.lazy_logits is not None:
         arguments.check_flag("lazy_logits", form.lazy_logits)
     if form.project is not None and goal.bits is None:

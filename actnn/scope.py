@@ -161,6 +161,7 @@ class Scope:
         self.is_in_block = True
         try:
             if is_checkpointed:
+                step.sender.close()  # no mode will see the block write to what is being sent
                 with without_mode(EagerMode):
                     output = checkpointed(step, block.name, module, forward, args, kwargs)
                 self.keeper.unseen = next_node_number()

@@ -26,8 +26,8 @@ class Held:
         if hooks is not None:
             self.get = partial(hooks[1], hooks[0](buffer))
         elif step.form.offload and step.form.peak_budget is None and step.form.is_accelerated(buffer.device):
-            parcel = step.sender.send([buffer], buffer.device)
-            self.get = lambda: parcel.fetch(not (step.is_trial or retains_graph()))[0]
+            step.sender.line_up([parcel := step.sender.send(buffer, 2 * buffer.nbytes)])
+            self.get = lambda: parcel.fetch(looks_ahead=not (step.is_trial or retains_graph()))
         else:
             self.get = lambda: buffer
 

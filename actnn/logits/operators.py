@@ -104,8 +104,9 @@ def _view(func: Any, arguments: Arguments) -> Any:
             raise RuntimeError(f"actnn: {_name(func)} cannot reshape lazy logits that share memory")
     if _name(func) in ("set_", "resize_", "resize_as_"):
         raise RuntimeError(f"actnn: {_name(func)} cannot give lazy logits other memory")
-    meta = within(torch.empty(x.memory.nbytes, dtype=torch.uint8, device="meta"), x)
-    out = _call(func, arguments | {next(iter(arguments)): meta})
+    with dispatch_off():  # a mode that counts memory must not see this stand-in
+        meta = within(torch.empty(x.memory.nbytes, dtype=torch.uint8, device="meta"), x)
+        out = _call(func, arguments | {next(iter(arguments)): meta})
     if is_in_place:
         with dispatch_off():
             return x.as_strided_(out.shape, out.stride(), out.storage_offset())

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+import math
+from collections.abc import Collection, Iterator
 from functools import cached_property
 from typing import NamedTuple
 
 from actnn.graph import Graph, Sizes, evaluate
 from actnn.plan.cut import Policy, Recompute, choose_cut
-from actnn.plan.footprint import Footprint, footprint_of
+from actnn.plan.footprint import Footprint, footprint_of, sizes_of_saved
 from actnn.plan.hardware import Hardware
-from actnn.plan.schedule import Schedule
+from actnn.plan.offloading import chosen_for, offloaded
+from actnn.plan.schedule import Schedule, Slicing
 from actnn.rules.backward import Backward
 from actnn.rules.table import ATTENTION, rule_for
 from actnn.rules.values import is_random
@@ -19,6 +21,8 @@ from actnn.rules.values import is_random
 # beats packing it. At the second, time only breaks ties.
 _USUAL_PRICE, _LEAST_PRICE = 1 / 200, 1e-6
 _BISECTIONS = 2
+# Shorter slices would leave a product waiting for its weight, or the device for the host.
+_LEAST_ROWS, _MOST_ROWS, _USUAL_SLICES = 512, 16384, 8
 
 
 class Choice(NamedTuple):
@@ -41,6 +45,7 @@ class Menu:
         excluded: the modules inside the block that keep what PyTorch keeps.
         replays_draws: whether backward can rewind a random stream.
         stores_last: whether the forward operators must run as one piece, for a compiler.
+        may_offload: whether saved tensors may wait on the host.
     """
 
     def __init__(
@@ -51,12 +56,13 @@ class Menu:
         is_lossy: bool,
         excluded: Collection[str],
         replays_draws: bool,
-        stores_last: bool = False,
+        stores_last: bool,
+        may_offload: bool,
     ) -> None:
         self.graph, self._sizes, self.hardware = graph, sizes, hardware
         self._is_lossy, self._excluded, self._replays_draws = is_lossy, excluded, replays_draws
         attention = [x for x in graph.forward if rule_for(x.name) is ATTENTION]
-        self._stores_last = stores_last
+        self._stores_last, self._may_offload = stores_last, may_offload
         self._has_attention = bool(attention)
         self._can_rerun = replays_draws or not any(map(is_random, attention))
 
@@ -69,9 +75,11 @@ class Menu:
         cut = choose_cut(backward, policy, self.hardware)
         return Schedule(backward, cut, recompute is not Recompute.NOTHING, self._stores_last)
 
+    def _packed_bytes(self, schedule: Schedule) -> list[int]:
+        return [evaluate(x.layout.numel, self._sizes) * 17 // 32 for x in schedule.sites]
+
     def _footprint(self, schedule: Schedule) -> Footprint:
-        packed = [evaluate(x.layout.numel, self._sizes) // 2 for x in schedule.sites]
-        return footprint_of(schedule, self._sizes, packed, self.hardware)
+        return footprint_of(schedule, self._sizes, self._packed_bytes(schedule), self.hardware)
 
     @cached_property
     def usual(self) -> Choice:
@@ -86,8 +94,40 @@ class Menu:
         return Choice("kept", self._schedule(backward, Recompute.NOTHING, _USUAL_PRICE))
 
     @cached_property
+    def usual_offloaded(self) -> Choice:
+        return next(self._offloaded(self.usual), self.usual)
+
+    @cached_property
     def choices(self) -> list[Choice]:
         """All that a budget chooses from."""
+        found = self._cuts()
+        found += [x for choice in found if "recomputed" in choice.name for x in self._sliced(choice)]
+        return found + [x for choice in found[1:] if self._may_offload for x in self._offloaded(choice)]
+
+    def _sliced(self, choice: Choice) -> Iterator[Choice]:
+        """Yield the same cut in slices, in backward and then in both directions, where that helps."""
+        tokens, last = evaluate(self.graph.tokens, self._sizes), choice.schedule
+        count = min(max(_USUAL_SLICES, tokens // _MOST_ROWS), tokens // _LEAST_ROWS)
+        options = {"in slices": Slicing(1, count), "in slices in both directions": Slicing(count, count)}
+        for name, slicing in [*options.items()][: 0 if count < 4 else 2 - self._stores_last]:
+            schedule = Schedule(last.mirrors, last.cut, True, self._stores_last, slicing)
+            before, after = self._footprint(last), self._footprint(schedule)
+            if max(after[1:3]) >= max(before[1:3]):
+                return
+            yield choice._replace(name=f"{choice.name}, {name}", schedule=(last := schedule))
+
+    def _offloaded(self, choice: Choice) -> Iterator[Choice]:
+        """Yield the cut with all on the host, and with as much as the bus moves in its forward pass."""
+        schedule = choice.schedule
+        nbytes = sizes_of_saved(schedule, self._sizes, self._packed_bytes(schedule))
+        nbytes = [0 if x.is_copy else count for x, count in zip(schedule.saved, nbytes, strict=True)]
+        hidden = self._footprint(schedule).forward_seconds * self.hardware.bus_rate
+        whole, part = chosen_for(nbytes, math.inf), chosen_for(nbytes, hidden)
+        for sent, name in reversed({part: "partly offloaded", whole: "offloaded"}.items()):
+            if sent:
+                yield choice._replace(name=f"{choice.name}, {name}", schedule=offloaded(schedule, sent))
+
+    def _cuts(self) -> list[Choice]:
         exact = self._backward(is_lossy=False)
         cheap = self._schedule(exact, Recompute.CHEAP, _USUAL_PRICE) if self._is_lossy else self.usual.schedule
         least = self._schedule(exact, Recompute.ANYTHING, _LEAST_PRICE)

@@ -8,6 +8,8 @@ is the measured peak less what the graphs explain, and which is the same under a
 
 from __future__ import annotations
 
+import enum
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -20,22 +22,43 @@ from actnn.plan.entry import Size
 Widths = Callable[[str], int]
 AIM = 0.98  # of a budget; kernels allocate a little that no operator's result shows
 _MUCH_SMALLER = 1.25  # a batch so much smaller than a profile's deserves one of its own
+_ROOMY, _TIGHT = 0.75, 0.9  # of a budget, for the blocks alone, while all else is unknown
+TYPICAL_BITS = 4
+_HOST_PRICES = 0.0, *(10.0**x for x in range(-12, -5))  # in seconds for each byte on the host
+
+
+class Resort(enum.IntEnum):
+    """A plan turns to the later of these only if nothing else fits."""
+
+    USUAL = 0
+    OFFLOADING = 1
+    SLICING_FORWARD = 2  # which may change the last bits of the outputs
 
 
 class Way(NamedTuple):
-    """One way to run a block. The bytes leave out its codes, whose widths change."""
+    """One way to run a block. Its bytes are those with codes of `TYPICAL_BITS` bits."""
 
     name: str
     choice: int  # in the block's menu
-    offloads: bool
     held: int
     forward_peak: int
     backward_peak: int
     forward_seconds: float
     backward_seconds: float
-    sites: dict[str, Size]  # by their keys within the block
+    sites: dict[str, Size]  # that stay on the device, by their keys within the block
+    sent_sites: dict[str, Size]
+    sent: int = 0
+    slices_forward: bool = False
     trial_bytes: int = 0  # that a measured step takes beyond what it holds
     bus_rate: float = 1.0
+
+    @property
+    def is_lossy(self) -> bool:
+        return bool(self.sites or self.sent_sites)
+
+    def is_allowed(self, resort: Resort, offload: bool | None) -> bool:
+        may_offload = resort >= Resort.OFFLOADING if offload is None else offload
+        return (may_offload or not self.sent) and (resort is Resort.SLICING_FORWARD or not self.slices_forward)
 
 
 class Cost(NamedTuple):
@@ -43,6 +66,7 @@ class Cost(NamedTuple):
     forward_peak: int
     backward_peak: int
     seconds: float
+    sent: int
 
 
 def key_of(block: str, site: str) -> str:
@@ -51,16 +75,18 @@ def key_of(block: str, site: str) -> str:
 
 
 def cost_of(way: Way, block: str, widths: Widths, is_measured: bool) -> Cost:
-    codes = round(sum(size.bytes_at(widths(key_of(block, x))) for x, size in way.sites.items()))
-    held, seconds = way.held + codes, way.forward_seconds + way.backward_seconds
+    """Return what a way takes with the controller's widths."""
+    here, away = (
+        round(sum(size.bytes_at(widths(key_of(block, x))) - size.bytes_at(TYPICAL_BITS) for x, size in sites.items()))
+        for sites in (way.sites, way.sent_sites)
+    )
+    held, sent, more = way.held + here, way.sent + away, here + max(away, 0)
     # A trial frees nothing as it goes, and keeps errors as tensors.
-    extra = codes + (held + way.trial_bytes if is_measured and way.sites else 0)
-    if not way.offloads:
-        return Cost(held, way.forward_peak + codes, way.backward_peak + extra, seconds)
-    # A neighbour's parcel is under way meanwhile. The bus hides behind the block's own work.
-    copying = held / way.bus_rate
-    seconds = max(copying, way.forward_seconds) + max(copying, way.backward_seconds) + copying / 100
-    return Cost(0, way.forward_peak + codes + held, way.backward_peak + extra + held, seconds)
+    trial = held + way.trial_bytes if is_measured and way.is_lossy else 0
+    # The bus hides behind the block's own work, but takes a little of the memory's bandwidth.
+    copying = sent / way.bus_rate
+    seconds = max(copying, way.forward_seconds) + max(copying, way.backward_seconds) + copying / 25
+    return Cost(held, way.forward_peak + more, way.backward_peak + more + trial, seconds, sent)
 
 
 @dataclass
@@ -108,17 +134,19 @@ class Profile:
             place = at + 1
         self.slots = merged
 
+    def costs(self, widths: Widths, is_measured: bool) -> list[list[Cost]]:
+        return [[cost_of(way, x.block, widths, is_measured) for way in x.ways] for x in self.slots]
+
     def stages(
-        self, widths: Widths, is_measured: bool, allows: Callable[[Way], bool], head: int
+        self, costs: list[list[Cost]], allows: Callable[[Way], bool], head: int, host_price: float = 0.0
     ) -> list[list[Option]]:
         """Return each slot's options, in the order of its ways, and last the end of the model."""
         stages = []
-        for slot in self.slots:
-            costs = [cost_of(way, slot.block, widths, is_measured) for way in slot.ways]
-            peaks = [max(slot.before, slot.in_forward + x.forward_peak, slot.in_backward + x.backward_peak) for x in costs]
+        for slot, options in zip(self.slots, costs, strict=True):
+            peaks = [max(slot.before, slot.in_forward + x.forward_peak, slot.in_backward + x.backward_peak) for x in options]
             stages.append([
-                Option(cost.held, peak if allows(way) else _NEVER, cost.seconds)
-                for way, cost, peak in zip(slot.ways, costs, peaks, strict=True)
+                Option(cost.held, peak if allows(way) else _NEVER, cost.seconds + host_price * cost.sent)
+                for way, cost, peak in zip(slot.ways, options, peaks, strict=True)
             ])  # fmt: skip
         return [*stages, [Option(0, self.after + head, 0.0)]]
 
@@ -132,18 +160,62 @@ class Plan(NamedTuple):
     least_peak: int  # of any plan, if this one does not fit; otherwise 0
 
 
-def plan_for(profile: Profile, limit: float, widths: Widths, is_measured: bool, offload: bool | None) -> Plan:
-    """Return the quickest plan that fits, or else the one with the least peak."""
+def host_bytes(costs: list[list[Cost]], chosen: Sequence[int]) -> int:
+    return sum(options[at].sent for options, at in zip(costs, chosen, strict=False))
+
+
+def plan_for(
+    profile: Profile, costs: list[list[Cost]], limit: float, offload: bool | None, host_limit: float
+) -> Plan:
+    """Return the quickest plan that fits the device and the host, or else the one with the least peak."""
     least_head, usual_head = profile.head
-    # Unless it is asked for, offloading is the last resort.
-    for may_offload in {None: (False, True), True: (True,), False: (False,)}[offload]:
-        for head in dict.fromkeys((usual_head, (usual_head + least_head) // 2, least_head)):
-            stages = profile.stages(widths, is_measured, lambda way: may_offload or not way.offloads, head)  # noqa: B023
-            room = limit - profile.margin
-            if chosen := budget.quickest_plan(stages, room - profile.reserve):
-                spare = room - profile.reserve - budget.peaks_of(stages, chosen)[-1]
+    room, heads = limit - profile.margin - profile.reserve, (usual_head, sum(profile.head) // 2, least_head)
+    for resort, head in itertools.product(Resort, dict.fromkeys(heads)):
+        for price in _HOST_PRICES:
+            stages = profile.stages(costs, lambda way: way.is_allowed(resort, offload), head, price)  # noqa: B023
+            if not (chosen := budget.quickest_plan(stages, room)):
+                break
+            if host_bytes(costs, chosen) <= host_limit:
+                spare = room - budget.peaks_of(stages, chosen)[-1]
                 return _plan(profile, chosen, min(usual_head, head + math.floor(spare)), 0)
+    share = host_limit / max(1, len(costs))
+    stages = profile.stages(costs, lambda way: way.is_allowed(resort, offload) and way.sent <= share, least_head)
     return _plan(profile, budget.least_plan(stages), least_head, budget.least_peak(stages))
+
+
+def safest_way(
+    ways: Sequence[Way], costs: Sequence[Cost], blocks: tuple[int, int], limit: float, offload: bool | None, host_limit: float
+) -> Way:
+    """Return the way with the least peak, for a step of which nothing is known yet.
+
+    Args:
+        ways: those of one block. All the others are taken to be like it.
+        costs: one for each way.
+        blocks: how many the model has, and how many are still to come.
+        limit: the budget.
+        offload: the user's choice.
+        host_limit: the most bytes that may wait on the host.
+    """
+
+    def least(resort: Resort, count: int, is_exact: bool = False) -> tuple[float, Way]:
+        peaks = [
+            ((count - 1) * cost.held + max(cost[:3]), cost.seconds, at)
+            for at, (cost, way) in enumerate(zip(costs, ways, strict=True))
+            if way.is_allowed(resort, offload) and blocks[0] * cost.sent <= host_limit and not (is_exact and way.is_lossy)
+        ]
+        peak, _, at = min(peaks, default=(math.inf, 0, 0))
+        return peak, ways[at]
+
+    # Lossy values that much is recomputed from are the noisiest, and nothing is measured yet.
+    peak, way = least(Resort.USUAL, blocks[0], is_exact=True)
+    if 4 * peak <= limit:
+        return way
+    for resort in (Resort.USUAL, Resort.OFFLOADING):
+        peak, way = least(resort, blocks[0])
+        if peak <= _ROOMY * limit:
+            return way
+    # The last blocks can then hold more, if that lowers their own peak.
+    return least(resort if peak <= _TIGHT * limit else Resort.SLICING_FORWARD, blocks[1])[1]
 
 
 def _plan(profile: Profile, chosen: Sequence[int], head_room: int, least_peak: int) -> Plan:

@@ -4,27 +4,19 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-import torch
-
-from actnn._torch.operators import in_place_form
-from actnn.graph import Node, Role, Spec, ancestors, nodes_in, users_in
+from actnn.graph import Node, Role, ancestors, users_in
 from actnn.plan.cut import Cut, Storage, is_shared_argument, is_small_state, pooling_of
+from actnn.plan.functions import Function, Step, fuse_relus, with_reuse
 from actnn.plan.fusion import Fuser, Kernel
 from actnn.plan.sites import Site, sites_in
+from actnn.plan.slices import Region, in_slices
 from actnn.rules.backward import Backward
 from actnn.rules.operators import LOOSELY_LAID_OUT, laid_out, passes
 from actnn.rules.values import is_random
 
 
-@dataclass(frozen=True, eq=False)
-class Step:
-    """An operator that the runtime supplies: a method of the running call, by its name."""
-
-    method: str
-    index: int = -1  # of the site or the kernel
 
 
 class Saved(NamedTuple):
@@ -37,12 +29,13 @@ class Saved(NamedTuple):
     is_held_anyway: bool  # by the model, or on behalf of all blocks
 
 
-class Function(NamedTuple):
-    """A straight-line function. Its lines read its parameters and earlier lines."""
 
-    parameters: Sequence[Node]
-    lines: Sequence[Node]
-    results: Sequence[object]
+
+class Slicing(NamedTuple):
+    """In how many slices each direction runs what treats each token alone."""
+
+    forward: int = 1
+    backward: int = 1
 
 
 class Schedule:
@@ -56,10 +49,13 @@ class Schedule:
         cut: the mirrors that are stored.
         fuses: whether elementwise chains of backward become programs.
         stores_last: whether the forward function starts with the graph's operators, unchanged.
+        slicing: the numbers of slices.
     """
 
-    def __init__(self, backward: Backward, cut: Cut, fuses: bool = True, stores_last: bool = False) -> None:
-        self.graph, self.mirrors, self.cut, self._fuses = backward.graph, backward, cut, fuses
+    def __init__(self, backward: Backward, cut: Cut, fuses: bool = True, stores_last: bool = False, slicing: Slicing = Slicing()) -> None:  # noqa: B008
+        self.graph, self.mirrors, self.cut, self._fuses = backward.graph, backward, cut, fuses and slicing.backward == 1
+        self.stores_last, self.slicing, self.regions = stores_last, slicing, list[Region]()
+        self.sent = frozenset[int]()  # the saved tensors that wait on the host, by position
         sites = sites_in(backward, cut)
         self.sites: list[Site] = [*sites.values()]
         self.site_numbers = {mirror: at for at, mirror in enumerate(sites)}
@@ -77,8 +73,18 @@ class Schedule:
         self.watched = [at for at, x in enumerate(self.graph.inputs) if x in state and x not in self._copied and backward.exact(x) in cut]
         self._saved_as = {x: self._describe(x) for x in stored}
         self.saved: list[Saved] = [*dict.fromkeys(self._saved_as.values())]
-        self.forward = self._stores_after_forward() if stores_last else _with_reuse(self._forward())
-        self.backward = self.function_for(backward.results)
+        weights = backward.weights
+        if stores_last:
+            self.forward = self._stores_after_forward()
+        else:
+            self.forward = with_reuse(fuse_relus(self._sliced(self._forward(), weights, slicing.forward)))
+        whole = _BackwardWriter(self, backward.results).function
+        weights = {x for x, saved in zip(whole.parameters, self.saved, strict=False) if saved.value in weights}
+        self.backward = with_reuse(self._sliced(whole, weights, slicing.backward), self.kernels)
+
+    def _sliced(self, function: Function, weights: Collection[Node], count: int) -> Function:
+        sizes = self.mirrors.sizes
+        return function if count == 1 else in_slices(function, self.graph.tokens, count, weights, sizes, self.regions)
 
     def _used(self, wanted: Sequence[Node | None]) -> list[Node]:
         aliases = [self._target(x) for x, storage in self.cut.items() if storage is Storage.ALIAS]
@@ -139,13 +145,13 @@ class Schedule:
         for at, node in enumerate(graph.forward):
             lines += [*([states[node]] if node in states else []), node, *after.get(at, ())]
         results = [*graph.outputs, *stores, *states.values()]
-        return _fuse_relus(Function(graph.inputs, [*dict.fromkeys(lines)], results))
+        return Function(graph.inputs, [*dict.fromkeys(lines)], results)
 
     # ---- Backward
 
     def function_for(self, wanted: Sequence[Node | None]) -> Function:
         """Return a function of the saved tensors and the outputs' gradients."""
-        return _with_reuse(_BackwardWriter(self, wanted).function, self.kernels)
+        return with_reuse(_BackwardWriter(self, wanted).function, self.kernels)
 
 
 class _BackwardWriter:
@@ -163,7 +169,7 @@ class _BackwardWriter:
         self._kernels: dict[Node, Kernel | None] = {}
         used = schedule._used(wanted)
         self._users, self._wanted = users_in(x for x in used if x not in self._cut), set(wanted)
-        self._fuser = Fuser(backward, self._cut, self._done, self._users) if schedule._fuses else None
+        self._fuser = Fuser(backward, self._cut, self._done, self._users)
         gradients = [x for x in backward.gradients.values() if x in self._users and x.op]
         # A comparison or an index that is computed again must come out as it did the first time.
         strict = [x for x in used if x.spec and not (x.is_gradient or x in self._cut or x.spec.dtype.is_floating_point)]
@@ -173,7 +179,7 @@ class _BackwardWriter:
             if node in fused or node in self._done or node.is_view:
                 continue
             later = [x for x in gradients[at + 1 :] if x not in fused and x not in self._done]
-            group = self._fuser and self._fuser.for_gradients(node, later, self._is_read_outside)
+            group = schedule._fuses and self._fuser.for_gradients(node, later, self._is_read_outside)
             if group:
                 fused.update(group[1])
                 self._compute(self._leaves_of(group[0]))
@@ -198,8 +204,8 @@ class _BackwardWriter:
         if self._cut.get(node) is Storage.ALIAS:
             return [self._schedule._target(node)]
         if node not in self._kernels:
-            fuser = None if node.is_gradient else self._fuser
-            self._kernels[node] = fuser and fuser.for_value(node, node not in self._bit_exact)
+            may_round = self._schedule._fuses and node not in self._bit_exact
+            self._kernels[node] = None if node.is_gradient else self._fuser.for_value(node, may_round)
         if kernel := self._kernels[node]:
             return self._leaves_of(kernel)
         return [] if node in self._cut else node.inputs
@@ -255,77 +261,3 @@ class _BackwardWriter:
                 self._add(node, Node(laid_out, (line, *layout), spec=node.spec))
 
 
-def owner_of(node: Node) -> Node:
-    """Return the line that has allocated the memory of a line's result."""
-    if node.is_item and (overwritten := node.args[0].kwargs.get("into")) and overwritten[node.args[1]]:
-        return owner_of(overwritten[node.args[1]])
-    is_alias = node.is_view or node.info.is_mutable or node.op is laid_out
-    return owner_of(node.args[0]) if is_alias else node
-
-
-def last_uses(function: Function) -> dict[Node, int]:
-    """Return the last line that reads the memory of each owner. Results outlive all lines."""
-    last = {owner_of(x): at for at, x in enumerate(function.lines)}
-    for at, line in enumerate(function.lines):
-        last |= {owner_of(x): max(at, last.get(owner_of(x), at)) for x in line.inputs}
-    return last | dict.fromkeys(map(owner_of, nodes_in(function.results)), len(function.lines))
-
-
-def _rewritten(function: Function, changes: dict[Node, Node]) -> Function:
-    """Put lines in place of others."""
-    new: dict[Node, Node] = {}
-    for line in function.lines:
-        new[line] = changes.get(line, line).with_inputs(lambda x: new.get(x, x))
-    results = [new.get(x, x) if isinstance(x, Node) else x for x in function.results]
-    return Function(function.parameters, [*new.values()], results)
-
-
-def _is_spare(x: Node, line: Node, like: Spec, at: int, last: dict[Node, int]) -> bool:
-    """Whether an operand is the function's own, is as large as a result, and dies at this line."""
-    owner = owner_of(x)
-    is_read_again = any(owner_of(each) is owner for each in line.inputs if each is not x)
-    is_alike = all(y and y.is_dense and y.numel == like.numel and y.dtype is like.dtype for y in (x.spec, owner.spec))
-    return owner.op is not None and owner.name != "constant" and last[owner] == at and is_alike and not is_read_again
-
-
-def _can_overwrite(line: Node, at: int, last: dict[Node, int]) -> bool:
-    first = line.args[0]
-    return isinstance(first, Node) and first.spec == line.spec and _is_spare(first, line, line.tensor, at, last)
-
-
-def _with_reuse(function: Function, kernels: Sequence[Kernel] = ()) -> Function:
-    """Let pointwise operators overwrite an operand that dies, as the model's own code often did."""
-    last, changes = last_uses(function), {}
-    for at, line in enumerate(function.lines):
-        if isinstance(line.op, Step) and line.op.method == "launch":
-            kernel = kernels[line.op.index]
-            into = [
-                next((line.args[x] for x in slots if _is_spare(line.args[x], line, output.tensor, at, last)), None)
-                for output, slots in zip(kernel.outputs, kernel.last_reads(), strict=True)
-            ]
-            changes |= {line: replace(line, kwargs={"into": into})} if any(into) else {}
-        elif line.info.is_pointwise and line.spec and _can_overwrite(line, at, last):
-            if in_place := in_place_form(line.op):
-                changes[line] = replace(line, op=in_place)
-    return _rewritten(function, changes)
-
-
-def _fuse_relus(function: Function) -> Function:
-    """Write a ReLU's mask in the same pass as its result."""
-    masks = {
-        line.args[0]: line
-        for line in function.lines
-        if isinstance(line.op, Step) and line.op.method == "mask_between" and line.args[0].name == "relu"
-        and line.args[1] == 0 and line.args[2] != line.args[2] and line.args[0].tensor.is_dense
-    }
-    moved = set(masks.values())
-    lines = [x for line in function.lines if line not in moved for x in (line, masks.get(line)) if x]
-    function = function._replace(lines=lines)
-    last, changes = last_uses(function), dict[Node, Node]()
-    for at, relu in enumerate(lines):
-        if relu in masks:
-            x, strides = relu.args[0], [*relu.tensor.strides]
-            out = torch.ops.aten.alias.default if _can_overwrite(relu, at, last) else Step("empty_like")
-            changes[relu] = replace(relu, op=out)
-            changes[masks[relu]] = replace(masks[relu], op=Step("relu_with_mask"), args=(x, relu, strides))
-    return _rewritten(function, changes)

@@ -9,9 +9,10 @@ from actnn.codec.format import Scheme
 from actnn.graph import Node, Sizes, Spec, ancestors, evaluate, users_in
 from actnn.plan.cut import Cut, Storage
 from actnn.rules.backward import Backward
+from actnn.rules.hazards import has_outliers
 from actnn.rules.norms import Norm
 from actnn.rules.styles import Statistics, scheme_for
-from actnn.rules.table import Kind, Style
+from actnn.rules.table import Kind, Style, rule_for
 
 
 class Site(NamedTuple):
@@ -51,19 +52,22 @@ def sites_in(backward: Backward, cut: Cut) -> dict[Node, Site]:
         value = backward.source[mirror]
         layout = view = value.tensor.compacted(backward.sizes)
         style, kind, checks = Style.BY_RANK, Kind.PLAIN, {}
-        pending, seen, gradients = [mirror], {mirror}, []
+        pending, seen, gradients, mixed = [mirror], {mirror}, [], set[Node]()
         while pending:
             node = pending.pop()
             is_same = node.root is mirror and node.spec and node.spec.is_dense and node.spec.numel == layout.numel
             for reader, its_kind, its_style in backward.readers.get(node, ()):
                 if reader in users.get(node, ()):
                     kind = max(kind, its_kind)
-                    checks |= {backward.checks[reader]: None} if reader in backward.checks else {}
+                    # An outlier that a product makes is not among the values that are packed.
+                    if (check := backward.checks.get(reader)) and not (node in mixed and check.op is has_outliers):
+                        checks[check] = None
                     if is_same and its_style > style:
                         style, view = its_style, node.tensor
             gradients += [x for x in users.get(node, ()) if x.is_gradient]
             further = [x for x in users.get(node, ()) if not x.is_gradient and x not in seen]
             seen.update(further)
+            mixed.update(x for x in further if node in mixed or getattr(rule_for(x.name), "is_product", False))
             pending += further
         if kind < Kind.PRODUCT and _follow_one_another(gradients):
             kind = Kind.PRODUCT

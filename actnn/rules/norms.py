@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from actnn.graph import Dim, Graph, Node, Spec
+from actnn.graph import Dim, Graph, Node
 from actnn.rules.operators import affine, standardize
 
 _VIEW = torch.ops.aten.view.default
@@ -34,11 +34,6 @@ class Norm(NamedTuple):
         return self.call.inputs[0]
 
 
-def _is_contiguous(spec: Spec) -> bool:
-    dims = spec.moving_dims
-    return spec.is_dense and all(
-        spec.strides[a] == spec.strides[b] * spec.shape[b] for a, b in zip(dims, dims[1:], strict=False)
-    )
 
 
 def norms_in(graph: Graph) -> dict[Node, Norm]:
@@ -55,23 +50,17 @@ def norms_in(graph: Graph) -> dict[Node, Norm]:
         if call.name in BATCH_NORMS:
             if call.arguments["training"] and spec.is_dense and spec.shape[1] != 1:
                 found[call] = Norm(call, mean, inverse, count, spec.strides[1])
-        elif _is_contiguous(spec):
+        elif spec.is_contiguous:
             inner = spec.numel / count if type(count) is not int else spec.numel // count
             inner = int(inner) if getattr(inner, "is_Integer", False) else inner
             found[call] = Norm(call, mean, inverse, count, inner)
     return found
 
 
-def _contiguous(shape: tuple[Dim, ...], like: Spec) -> Spec:
-    strides, step = [], 1
-    for size in reversed(shape):
-        strides.append(step)
-        step *= size
-    return like._replace(shape=shape, strides=tuple(reversed(strides)))
 
 
 def _viewed(x: Node | None, shape: tuple[Dim, ...]) -> Node | None:
-    return x and Node(_VIEW, (x, list(shape)), spec=_contiguous(shape, x.tensor))
+    return x and Node(_VIEW, (x, list(shape)), spec=x.tensor.contiguous(shape))
 
 
 def derive_result(norm: Norm, result: Node, x: Node, exact: Callable[[Node], Node]) -> Node:
@@ -88,7 +77,7 @@ def derive_result(norm: Norm, result: Node, x: Node, exact: Callable[[Node], Nod
     else:
         rows, column = (norm.count, norm.inner), (norm.count, 1)
         in_rows = _viewed(x, rows), _viewed(mean, column), _viewed(inverse, column)
-        normalized = _viewed(Node(standardize, in_rows, spec=_contiguous(rows, wide)), spec.shape)
+        normalized = _viewed(Node(standardize, in_rows, spec=wide.contiguous(rows)), spec.shape)
     if not norm.is_by_row:
         weight, bias = _viewed(weight, by_channel), _viewed(bias, by_channel)
     return Node(affine, (normalized, weight, bias), spec=result.spec)

@@ -19,10 +19,14 @@ from actnn.codec.programs.terms import Formula
 from actnn.graph import Node, Role, Sizes, ancestors, evaluate, nodes_in
 from actnn.plan.cut import Storage
 from actnn.plan.entry import Size
-from actnn.plan.footprint import Footprint, footprint_of, saved_bytes
+from actnn.plan.footprint import saved_bytes, sizes_of_saved
+from actnn.plan.functions import Function, is_step
 from actnn.plan.fusion import EACH, Kernel
 from actnn.plan.hardware import Hardware
-from actnn.plan.schedule import Function, Schedule
+from actnn.plan.schedule import Schedule
+from actnn.plan.slices import ROWS
+from actnn.plan.offloading import window_for
+from actnn.plan.profiles import TYPICAL_BITS
 from actnn.rules.styles import with_options
 from actnn.runtime.emit import emit
 from actnn.runtime.step import Form
@@ -35,10 +39,8 @@ class Code:
 
     def __init__(self, schedule: Schedule) -> None:
         graph, self.schedule = schedule.graph, schedule
-        self.forward = emit(schedule.forward, graph.symbols)
-        self.backward = emit(schedule.backward, graph.symbols)
         outputs = {x.root: at for at, x in enumerate(graph.outputs) if isinstance(x, Node)}
-        kept = {at: x.value for at, x in enumerate(schedule.saved) if x.storage is Storage.KEEP}
+        kept = {at: x.value for at, x in enumerate(schedule.saved) if x.storage is Storage.KEEP and at not in schedule.sent}
         is_own = [not (x.is_held_anyway or (x.value.op is None and at in kept and not x.is_copy)) for at, x in enumerate(schedule.saved)]
         # Saved in the form of the output, they share its version, and autograd sees writes to it.
         self.saved_outputs = {at: outputs[x] for at, x in kept.items() if x in outputs}
@@ -46,7 +48,7 @@ class Code:
             at for at, x in kept.items()
             if x in outputs or not (is_own[at] or schedule.saved[at].is_held_anyway)
         ]  # fmt: skip
-        self.movable = [at for at, x in enumerate(schedule.saved) if not (x.is_held_anyway or x.is_copy)]
+        self.fetched = [x.op.index for x in schedule.backward.lines if is_step(x, "fetch")]
         self.packed_at = {x.site: at for at, x in enumerate(schedule.saved) if x.site >= 0}
         self.trained = [at for at, x in enumerate(graph.input_gradients) if x]
         places = {x.value: at for at, x in enumerate(schedule.saved)}
@@ -58,6 +60,18 @@ class Code:
         ]
         self._compiled: Any = None
         self.binding = functools.lru_cache(_MOST_BINDINGS)(functools.partial(Binding, self))
+
+    @functools.cached_property
+    def forward(self) -> Callable[..., list[Any]]:
+        return emit(self.schedule.forward, self.schedule.graph.symbols)
+
+    @functools.cached_property
+    def backward(self) -> Callable[..., list[Any]]:
+        return emit(self.schedule.backward, self.schedule.graph.symbols)
+
+    @functools.cached_property
+    def regions(self) -> list[Callable[..., list[Any]]]:
+        return [emit(x.function, [*self.schedule.graph.symbols, ROWS]) for x in self.schedule.regions]
 
     def compiled(self, backend: Backend) -> tuple[Callable[..., list[Any]], Callable[..., list[Any]]]:
         """Return the forward function in two parts: the compiled operators, and then the stores."""
@@ -166,6 +180,13 @@ class Binding:
         others = [x for x in schedule.saved if x.site < 0 and not x.is_held_anyway]
         self.unpacked_bytes = sum(saved_bytes(x, sizes, ()) for x in others)
         self._launches: dict[int, Launch] = {}
+
+    @functools.cached_property
+    def window(self) -> int:
+        """The bytes that may be on their way to the host, or back."""
+        packed = [format_for(x, TYPICAL_BITS, self.schedule.graph.device).nbytes for x in self.schemes]
+        each = sizes_of_saved(self.schedule, self.sizes, packed)
+        return window_for([each[at] for at in self.schedule.sent])
 
     def launch(self, index: int) -> Launch:
         if (found := self._launches.get(index)) is None:

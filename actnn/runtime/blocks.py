@@ -15,16 +15,15 @@ from actnn._torch.compiler import Backend
 from actnn.codec.format import format_for
 from actnn.codec.noise import is_capturing
 from actnn.graph import Graph
+from actnn.plan.entry import Size
 from actnn.plan.footprint import footprint_of
 from actnn.plan.hardware import Hardware, hardware_for
 from actnn.plan.menu import Choice, Menu
-from actnn.plan.profiles import Way, key_of
+from actnn.plan.profiles import TYPICAL_BITS, Way, key_of
 from actnn.runtime.binding import code_for
 from actnn.runtime.call import Call
 from actnn.runtime.rounds import Round
 from actnn.runtime.step import Form, Step
-
-_TYPICAL_BITS = 4
 
 
 class _Menus:
@@ -59,31 +58,21 @@ def _signature(menu: Menu) -> int:
 
 
 def _way(choice: Choice, at: int, values: tuple[int, ...], form: Form, hardware: Hardware) -> Way:
-    binding, device = code_for(choice.schedule).binding(values, form), choice.schedule.graph.device
-    packed = [format_for(x, _TYPICAL_BITS, device).nbytes for x in binding.schemes]
+    schedule = choice.schedule
+    binding, device = code_for(schedule).binding(values, form), schedule.graph.device
+    packed = [format_for(x, TYPICAL_BITS, device).nbytes for x in binding.schemes]
     footprint = footprint_of(choice.schedule, binding.sizes, packed, hardware)
-    sites = {x.name + choice.key_suffix: size for x, size in zip(choice.schedule.sites, binding.site_sizes, strict=True)}
-    codes = round(sum(size.bytes_at(_TYPICAL_BITS) for size in sites.values()))
-    gradients = sum(x.nbytes({}) for x in binding.gradients)
-    return Way(
-        choice.name,
-        at,
-        False,
-        *(x - codes for x in footprint[:3]),
-        footprint.forward_seconds,
-        footprint.backward_seconds,
-        sites,
-        3 * gradients + max(packed, default=0),
-        hardware.bus_rate,
-    )
+    sites: list[dict[str, Size]] = [{}, {}]
+    for site, (x, size) in enumerate(zip(schedule.sites, binding.site_sizes, strict=True)):
+        sites[binding.code.packed_at[site] in schedule.sent][x.name + choice.key_suffix] = size
+    trial_bytes = 3 * sum(x.nbytes({}) for x in binding.gradients) + max(packed, default=0)
+    extras = footprint.sent, schedule.slicing.forward > 1, trial_bytes, hardware.bus_rate
+    return Way(choice.name, at, *footprint[:5], *sites, *extras)
 
 
 @functools.lru_cache(maxsize=256)
 def _ways(menu: Menu, values: tuple[int, ...], form: Form) -> list[Way]:
-    ways = [_way(x, at, values, form, menu.hardware) for at, x in enumerate(menu.choices)]
-    if form.offload is not False and form.is_accelerated(menu.graph.device):
-        ways += [x._replace(name=f"{x.name}, offloaded", offloads=True) for x in ways]
-    return ways
+    return [_way(x, at, values, form, menu.hardware) for at, x in enumerate(menu.choices)]
 
 
 def input_bytes(tensors: Sequence[Any]) -> int:
@@ -106,20 +95,20 @@ def run_graph(
     form, device = step.form, graph.device
     values = tuple([inputs[at] if dim is None else inputs[at].shape[dim] for at, dim in graph.symbols.values()])
     options = hardware_for(device, form.plan_for), not step.controller.is_exact, excluded
-    menu = _menus_of(graph).get(values, *options, not (backend or is_capturing(device)), backend is not None)
+    may_offload = form.offload is not False and form.is_accelerated(device)
+    menu = _menus_of(graph).get(values, *options, not (backend or is_capturing(device)), backend is not None, may_offload)
     current: Round | None = step.round
     if current is not None and form.peak_budget is not None:
         nbytes = sum([inputs[at].numel() * inputs[at].element_size() for at in graph.arguments])
         way = current.choose(block, _signature(menu), nbytes, partial(_ways, menu, values, form), True)
-        choice, offloads, name = menu.choices[way.choice], way.offloads, way.name
+        choice = menu.choices[way.choice]
     else:
-        choice, offloads = menu.usual, bool(form.offload) and form.is_accelerated(device)
-        name = choice.name + ", offloaded" * offloads
+        choice = menu.usual_offloaded if form.offload and may_offload else menu.usual
         if current is not None and current.watcher is not None:
             current.choose(block, 0, 0, lambda: [_way(choice, 0, values, form, menu.hardware)], True)
-    step.usage.ways[block] = name
+    step.usage.ways[block] = choice.name
     binding = code_for(choice.schedule).binding(values, form)
-    outputs = Call(step, binding, block, _keys(choice, block), offloads).run(inputs, None if current and current.watcher else backend)
+    outputs = Call(step, binding, block, _keys(choice, block)).run(inputs, None if current and current.watcher else backend)
     if current is not None and current.watcher is not None:
         current.after_block(x for x in outputs if isinstance(x, Tensor))
     return outputs

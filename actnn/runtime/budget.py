@@ -13,9 +13,9 @@ from torch import nn
 
 from actnn._torch.dispatch import is_faking
 from actnn.codec.noise import is_capturing
-from actnn.plan.profiles import AIM, Plan, Profile, Way, Widths, cost_of, plan_for
+from actnn.plan.profiles import AIM, Plan, Profile, Way, Widths, cost_of, plan_for, safest_way
 from actnn.runtime.controller import Controller
-from actnn.runtime.free_memory import room_on
+from actnn.runtime.free_memory import host_room_for, room_on
 from actnn.runtime.rounds import Round
 from actnn.runtime.step import Form
 from actnn.runtime.tensors import tensors_in
@@ -25,7 +25,6 @@ from actnn.runtime.weights import local_bytes
 PROMISE = 1.02  # a step may pass the budget by so much
 _MUCH_WORSE = 1.25
 _WATCH_PERIOD, _FIRST_WATCHES = 128, (2, 18)  # in rounds; the first is inflated by measuring noise
-_ROOMY = 0.75  # of the budget, while the head and the loss are unknown
 _MOST_PROFILES = 24
 _AFTER_RUNNING_OUT, _NOTABLE_CHANGE = 0.8, 0.05
 
@@ -60,6 +59,7 @@ class Budget:
         self._round: Callable[[], Round | None] = lambda: None
         self._cause, self._caution, self._worst_warned = "", 1.0, 0.0
         self._is_in_backward = self._must_watch = False
+        self._host_limit = math.inf
         self._allocator_start: tuple[int, int] | None = None
 
     def widths(self) -> Widths:
@@ -85,6 +85,7 @@ class Budget:
         if isinstance(self._form.peak_budget, str) and not is_capturing(device):
             missing = local_bytes(x for x in weights if x.requires_grad and x.grad is None)
             self._follow(*room_on(device, self._form.peak_budget, missing))
+        self._host_limit = self._form.host_limit or host_room_for(device)
         found = Round(self, kind, extent, device)
         self._round, found.is_measured = weakref.ref(found), is_measured
         if self._is_watched(kind, extent) and not is_capturing(device):
@@ -129,35 +130,16 @@ class Budget:
         key = self.limit, controller.revision, controller.is_learning or controller.is_rehearsal
         known = self._plans.get(id(profile))
         if known is None or not (known[0] == key or controller.is_rehearsal):
-            plan = plan_for(profile, AIM * self.limit, controller.width_for, key[2], self._form.offload)
+            costs = profile.costs(controller.width_for, key[2])
+            plan = plan_for(profile, costs, AIM * self.limit, self._form.offload, self._host_limit)
             known = self._plans[id(profile)] = key, plan
         return known[1]
 
     def safest(self, block: str, ways: Sequence[Way], position: int) -> Way:
-        """Return the way with the least peak, if all the blocks to come are like this one."""
-        count, is_measured = max(2, len(self.blocks)), self._controller().is_learning
-        costs = [(cost_of(way, block, self.widths(), is_measured), way) for way in ways]
-
-        def least(allows: Callable[[Way], bool], blocks: int) -> tuple[float, Way]:
-            peaks = [
-                ((blocks - 1) * cost.held + max(cost[:3]), cost.seconds, at)
-                for at, (cost, way) in enumerate(costs)
-                if allows(way)
-            ]
-            peak, _, at = min(peaks, default=(math.inf, 0, 0))
-            return peak, ways[at]
-
-        # Lossy values that much is recomputed from are the noisiest, and nothing is measured yet.
-        peak, way = least(lambda x: not (x.offloads or x.sites), count)
-        if 4 * peak <= self.limit:
-            return way
-        peak, way = least(lambda x: not x.offloads, count)
-        if self._form.offload or (self._form.offload is None and peak > _ROOMY * self.limit):
-            peak, way = least(lambda _: True, count)
-        if peak <= _ROOMY * self.limit:
-            return way
-        # The last blocks can then hold more, if that lowers their own peak.
-        return least(lambda x: x.offloads == way.offloads, max(1, len(self.blocks) - position))[1]
+        """Return the way for a block that no plan covers."""
+        costs = [cost_of(way, block, self.widths(), self._controller().is_learning) for way in ways]
+        blocks = max(2, len(self.blocks)), max(1, len(self.blocks) - position)
+        return safest_way(ways, costs, blocks, self.limit, self._form.offload, self._host_limit)
 
     def end_round(self, current: Round, goes_on: bool) -> None:
         """Take in what a round has measured. It goes on if backward has retained its graph."""
@@ -210,7 +192,7 @@ class Budget:
         is_over = (self.peak or 0) > self.limit and current.plan is not None and not current.plan.least_peak
         profile.watches = profile.watches + 1 if current.is_planned and not is_over else 0
         # A layer that was dropped this time may run the next time, and then takes its safest way.
-        least = {self.blocks.get(x.block): min(way.held for way in x.ways if not way.offloads) for x in profile.slots}
+        least = {self.blocks.get(x.block): min(way.held for way in x.ways if not way.sent) for x in profile.slots}
         absent = self.blocks.keys() - {x.block for x in profile.slots}
         profile.reserve = sum(least.get(self.blocks[name], 0) for name in absent)
         self._plans = {key: x for key, x in self._plans.items() if key in map(id, self.profiles) and key != id(profile)}

@@ -25,6 +25,7 @@ from actnn.runtime.binding import Binding
 from actnn.runtime.differentiable import differentiable_backward
 from actnn.runtime.offloading import Parcel
 from actnn.runtime.rows import block_rows
+from actnn.runtime.slices import run_region
 from actnn.runtime.step import Step
 
 
@@ -36,16 +37,15 @@ class Call:
         binding: the cut, at this call's sizes.
         name: the block's name in the model.
         keys: the controller's name for each site.
-        offloads: whether what is saved waits on the host.
     """
 
-    def __init__(self, step: Step, binding: Binding, name: str, keys: Sequence[str], offloads: bool) -> None:
+    def __init__(self, step: Step, binding: Binding, name: str, keys: Sequence[str]) -> None:
         self.step, self.binding, self.name, self.sizes = step, binding, name, binding.sizes
-        self._keys, self._offloads, self.runs_checks = keys, offloads, False
+        self._keys, self.runs_checks, self._is_last = keys, False, False
         self.formats: list[Format] = [None] * len(keys)  # type: ignore[list-item]
         self.entries: list[Entry] = [None] * len(keys)  # type: ignore[list-item]
         self._own_bytes = [0] * len(keys)
-        self._parcel: Parcel | None = None
+        self._parcels: dict[int, Parcel] = {}
         self._fingerprint: Tensor | None = None
         self.histories: dict[int, Callable[[], Tensor]] = {}
         self.parameters: dict[int, Tensor] = {}
@@ -65,7 +65,7 @@ class Call:
         tensors = {graph.inputs[at]: inputs[at] for at in graph.arguments}
         tensors |= {graph.outputs[at].root: outputs[at] for at in code.differentiable}
         notes = {value: storages.notes_of(x) for value, x in tensors.items()}
-        for at in code.borrowed if self._parcel is None else ():
+        for at in code.borrowed:
             if (x := tensors.get(binding.schedule.saved[at].value)) is not None:
                 storages.borrow(x, node, at)
         rows = partial(block_rows, binding, self.name, self.entries, self._own_bytes, notes)
@@ -80,6 +80,8 @@ class Call:
     def forward(self, ctx: Any, inputs: Sequence[Any]) -> tuple[Any, ...]:
         code, schedule = self.binding.code, self.binding.schedule
         function, given = code.forward, [*inputs]
+        if not schedule.sent:  # its plan has no room for what earlier blocks are still sending
+            self.step.sender.close()
         if self._backend is not None:
             operators, function = code.compiled(self._backend)
             with autocast_off(schedule.graph.device):
@@ -92,10 +94,7 @@ class Call:
             outputs, saved = results[:count], results[count:]
             for at, output in code.saved_outputs.items():
                 saved[at] = outputs[output]
-            if self._offloads:
-                self._parcel = self.step.sender.send([saved[at] for at in code.movable], schedule.graph.device)
-                for at in code.movable:
-                    saved[at] = None
+            self.step.sender.line_up([self._parcels[at] for at in code.fetched])
         ctx.call = self
         ctx.save_for_backward(*saved)
         ctx.set_materialize_grads(False)
@@ -106,19 +105,21 @@ class Call:
     def backward(self, ctx: Any, gradients: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
         code, step, formats = self.binding.code, self.step, self.formats
         given: list[Any] = [*ctx.saved_tensors]
-        is_last = not (step.is_trial or retains_graph())
-        if is_last:  # so that each saved tensor is freed after its last reader
+        self._is_last = not (step.is_trial or retains_graph())
+        if self._is_last:  # so that each saved tensor is freed after its last reader
             clear_saved(ctx)
             ctx.call = None
         incoming = [gradients[at] for at in code.differentiable]
         try:
             with below_autograd(), torch_functions_off():
-                self._restore(given, is_last)
+                self._restore(given)
                 is_simple = not torch.is_grad_enabled() and all(x is None or is_plain_gradient(x) for x in incoming)
                 if is_simple:
                     given += map(_as_traced, incoming, self.binding.gradients)
                     results = code.backward(self, given)
                 else:
+                    for at in code.fetched:
+                        given[at] = self.fetch(at)
                     values, rebuild = code.rebuild
                     known = dict(zip(values, rebuild(self, given + [None] * len(incoming)), strict=True))
             if not is_simple:
@@ -130,11 +131,8 @@ class Call:
             return [x if used & each else None for x, each in zip(results, code.reached_by, strict=True)]
         return results
 
-    def _restore(self, saved: list[Any], is_last: bool) -> None:
+    def _restore(self, saved: list[Any]) -> None:
         code, schedule, step = self.binding.code, self.binding.schedule, self.step
-        if self._parcel is not None:
-            for at, x in zip(code.movable, self._parcel.fetch(is_last), strict=True):
-                saved[at] = x
         for at in code.saved_outputs:
             spec = schedule.saved[at].value.tensor.at(self.sizes)
             saved[at] = saved[at].as_strided(spec.shape, spec.strides, 0)
@@ -144,7 +142,11 @@ class Call:
         if step.disturbed is not None:
             self.formats = [*self.formats]
             for site, at in code.packed_at.items():
-                self.formats[site], saved[at] = step.disturb(self.formats[site], saved[at], self.entries[site])
+                saved[at] = saved[at] if at in schedule.sent else self._disturbed(site, saved[at])
+
+    def _disturbed(self, site: int, buffer: Tensor) -> Tensor:
+        self.formats[site], buffer = self.step.disturb(self.formats[site], buffer, self.entries[site])
+        return buffer
 
     # ---- What the generated functions call
 
@@ -165,6 +167,18 @@ class Call:
 
     def launch(self, index: int, *tensors: Tensor, into: Sequence[Tensor | None] = ()) -> list[Tensor]:
         return self.binding.launch(index).run([*tensors], into, self.formats)
+
+    def send(self, at: int, x: Tensor) -> None:
+        self._parcels[at] = self.step.sender.send(x, self.binding.window)
+
+    def fetch(self, at: int, _: None = None) -> Tensor:
+        parcel = self._parcels.pop(at) if self._is_last else self._parcels[at]
+        x, site = parcel.fetch(looks_ahead=self._is_last), self.binding.schedule.saved[at].site
+        return x if site < 0 else self._disturbed(site, x)
+
+    def in_slices(self, index: int, *tensors: Tensor) -> list[Tensor]:
+        binding = self.binding
+        return run_region(binding.schedule.regions[index], binding.code.regions[index], tensors, self.sizes)
 
     copy = staticmethod(Tensor.clone)
     empty_like = staticmethod(torch.empty_like)

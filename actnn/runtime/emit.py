@@ -9,7 +9,7 @@ from typing import Any
 
 from actnn._torch.operators import python_source, quickest_call
 from actnn.graph import SIZE_FUNCTIONS, Node, is_symbolic, nodes_in
-from actnn.plan.schedule import Function, Step
+from actnn.plan.functions import Function, Step
 from actnn.rules import hazards
 
 _numbers = itertools.count()

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+import math
+import os
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -10,6 +13,7 @@ import torch
 
 AUTO = "auto"
 _USABLE = 0.9  # of what is free; the rest allows for fragmentation and for kernels' workspaces
+_PINNABLE = 0.6  # of the host's available memory; pinned pages cannot give way to anything else
 _CGROUP = Path("/sys/fs/cgroup")
 
 
@@ -39,6 +43,14 @@ def _free_and_total(device: torch.device) -> tuple[int, int, str]:
         (free + cached, total, "the device's free memory"),
         (allowed - allocated, total, "set_per_process_memory_fraction"),
     )
+
+
+@functools.cache
+def host_room_for(device: torch.device) -> float:
+    """Return the bytes that this process may offload, as its share among the ranks of the node."""
+    if device.type == "cpu":  # then an accelerator is only being modelled
+        return math.inf
+    return _PINNABLE * min(_host_limits())[0] / int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
 
 
 def room_on(device: torch.device, budget: str, missing_gradients: int) -> tuple[int, str]:

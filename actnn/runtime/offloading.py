@@ -1,110 +1,86 @@
-"""Moves saved tensors to the host and back, beside the device's work where that is possible."""
+"""Keeps a window of saved tensors on their way to the host, and later on their way back."""
 
 from __future__ import annotations
 
-import functools
+import warnings
 import weakref
+from collections import deque
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from actnn._torch.autograd import top_saved_tensor_hooks
-from actnn.codec.noise import is_capturing
-from actnn.codec.operators import operator
-
-
-def is_worthwhile(x: Tensor) -> bool:
-    return not x.is_cpu
-
-
-@operator("(Tensor x) -> Tensor", lambda x: torch.empty_like(x, device="cpu"))
-def to_host(x: Tensor) -> Tensor:
-    host = torch.empty_like(x, device="cpu", pin_memory=x.is_cuda)
-    # Only pinned memory is known to outlive a queued copy, and a hook may read it at once.
-    return host.copy_(x, non_blocking=x.is_cuda and top_saved_tensor_hooks(False) is None)
-
-
-@operator("(Tensor x, Device device) -> Tensor", lambda x, device: torch.empty_like(x, device=device))
-def to_device(x: Tensor, device: torch.device) -> Tensor:
-    return x.to(device, non_blocking=device.type == "cuda", copy=True)
-
-
-@functools.cache
-def _copy_stream(device: torch.device) -> torch.cuda.Stream:
-    """One serves both directions, so that a tensor has arrived before it is fetched."""
-    return torch.cuda.Stream(device)
-
-
-class _Copies:
-    """Copies that run after all that the current stream has been given so far.
-
-    This object keeps their memory on the device, which belongs to that stream, until they end.
-    """
-
-    def __init__(self, tensors: Sequence[Tensor], device: torch.device, is_leaving: bool) -> None:
-        self._done: Any = None
-        if device.type != "cuda" or top_saved_tensor_hooks(False) or is_capturing(device):
-            self.results = [to_host(x) if is_leaving else to_device(x, device) for x in tensors]
-            self._on_device = tensors if is_leaving else self.results
-            return
-        side, self._owner = _copy_stream(device), torch.cuda.current_stream(device)
-        self._on_device = tensors if is_leaving else [torch.empty_like(x, device=device) for x in tensors]
-        side.wait_stream(self._owner)
-        with torch.cuda.stream(side):
-            self.results = [
-                to_host(x) if is_leaving else target.copy_(x, non_blocking=True)
-                for x, target in zip(tensors, self._on_device, strict=True)
-            ]
-        self._done = side.record_event()
-
-    def __del__(self) -> None:
-        if self._done is not None:  # the stream that owns the memory may reuse it from now on
-            self._owner.wait_event(self._done)
-
-    def arrived(self) -> list[Tensor]:
-        """Return the results, for the current stream to read."""
-        if self._done is not None:
-            reader = torch.cuda.current_stream(self._owner.device)
-            reader.wait_event(self._done)
-            for x in self.results if reader != self._owner else ():
-                x.record_stream(reader)
-        return self.results
+from actnn.codec.layout import is_dense
+from actnn.runtime import bus
+from actnn.runtime.bus import Arena, Copy
+from actnn.runtime.free_memory import host_room_for
+from actnn.runtime.storages import notes_of
 
 
 class Parcel:
-    """The saved tensors of one node, on the host."""
+    """One saved tensor, which waits on the host unless there was no room for it."""
 
-    def __init__(self, on_host: list[Tensor], device: torch.device, earlier: Parcel | None) -> None:
-        self._on_host, self._device = on_host, device
-        self._earlier = earlier and weakref.ref(earlier)
-        self._coming: _Copies | None = None
+    def __init__(self, x: Tensor, on_host: list[Tensor] | Tensor | None, window: int) -> None:
+        self.nbytes, self._window, self._on_host = x.nbytes, window, on_host
+        self._layout, self._dtype, self._device = (x.shape, x.stride()), x.dtype, x.device
+        self._coming = Copy(x) if on_host is None else None
+        self.next: weakref.ref[Parcel] | None = None  # the one that backward reads after it
 
-    def start(self) -> _Copies:
-        self._coming = self._coming or _Copies(self._on_host, self._device, is_leaving=False)
+    def _start(self) -> Copy:
+        if self._coming is None:
+            if isinstance(self._on_host, Tensor):
+                self._coming = Copy(bus.to_device(self._on_host, self._device))
+            else:
+                x = torch.empty_strided(*self._layout, dtype=self._dtype, device=self._device)
+                self._coming = Copy(x, self._on_host, is_leaving=False)
         return self._coming
 
-    def fetch(self, is_last: bool) -> list[Tensor]:
-        """Return the tensors. Backward runs in reverse, so the earlier parcel starts on its way."""
-        copies, self._coming = self.start(), None
-        if is_last and self._earlier and (earlier := self._earlier()):
-            earlier.start()
-        return copies.arrived()
+    def fetch(self, looks_ahead: bool) -> Tensor:
+        """Return the tensor on its device, and start those that follow it."""
+        coming, room, parcel = self._start(), self._window, self
+        self._coming = coming if self._on_host is None else None
+        while looks_ahead and parcel.next and (following := parcel.next()):
+            if following.nbytes > room and parcel is not self:
+                break
+            parcel, room = following, room - following.nbytes
+            parcel._start()
+        return coming.finish()
 
 
 class Sender:
-    """Sends the parcels of one step. Each has until the next one to leave the device."""
+    """Sends the parcels of one step, up to `limit` bytes or the host's safe share."""
 
-    def __init__(self) -> None:
-        self._leaving: _Copies | None = None
+    def __init__(self, limit: int | None) -> None:
+        self.sent, self._limit, self._arena = 0, limit, Arena()
+        self._leaving: deque[Copy] = deque()
         self._latest: weakref.ref[Parcel] | None = None
+        self._has_failed = False
 
-    def send(self, tensors: Sequence[Tensor], device: torch.device) -> Parcel:
-        self._leaving = _Copies([x.detach() for x in tensors], device, is_leaving=True)
-        parcel = Parcel(self._leaving.results, device, self._latest and self._latest())
-        self._latest = weakref.ref(parcel)
-        return parcel
+    def send(self, x: Tensor, window: int) -> Parcel:
+        """Start a copy. The device waits for earlier ones until at most `window` bytes are left."""
+        x, streams = x.detach(), bus.streams_of(x.device)
+        if self._has_failed or self.sent + x.nbytes > (self._limit or host_room_for(x.device)):
+            return Parcel(x, None, window)
+        dense = x if is_dense(x) else x.contiguous()
+        try:
+            on_host = self._arena.take(dense.nbytes) if streams else bus.to_host(dense)
+        except RuntimeError as error:
+            self._has_failed = True
+            warnings.warn(f"actnn goes on without offloading, since it cannot pin host memory: {error}", stacklevel=2)
+            return Parcel(x, None, window)
+        self.sent += dense.nbytes
+        self._leaving.append(copy := Copy(dense, on_host if isinstance(on_host, list) else None))
+        notes_of(dense).copies.append(weakref.ref(copy))
+        while len(self._leaving) > 1 and sum(each.tensor.nbytes for each in self._leaving) > window:
+            self._leaving.popleft().finish()
+        return Parcel(dense, on_host, window)
+
+    def line_up(self, parcels: Sequence[Parcel]) -> None:
+        """Note the order in which a node reads its parcels. Those of earlier nodes follow them."""
+        for parcel in reversed(parcels):
+            parcel.next, self._latest = self._latest, weakref.ref(parcel)
 
     def close(self) -> None:
-        self._leaving = None
+        """Let the device wait for all copies, and free their sources."""
+        while self._leaving:
+            self._leaving.popleft().finish()

@@ -83,7 +83,7 @@ class Round:
             return way
         found = slot.ways if slot and not is_traced else ways()
         if way and self.is_planned:
-            way = next(x for x in found if (x.choice, x.offloads) == (way.choice, way.offloads))
+            way = next(x for x in found if x.choice == way.choice)
         else:
             way = budget.safest(block, found, len(self.visits))
         cost = cost_of(way, block, budget.widths(), self.is_measured)
@@ -201,6 +201,6 @@ UNKNOWN = 2**50  # the bytes of a way that has not been measured
 
 def untraced_ways(input_bytes: int, can_recompute: bool) -> list[Way]:
     """Return the two ways of a block that has no graph: the eager path, and a checkpoint."""
-    eager = Way("eager", 0, False, UNKNOWN if can_recompute else 0, 0, 0, 0.0, 0.0, {})
-    again = Way("checkpointed", 1, False, input_bytes, 0, 0, 0.0, 1e-9 * input_bytes, {})
+    eager = Way("eager", 0, UNKNOWN if can_recompute else 0, 0, 0, 0.0, 0.0, {}, {})
+    again = Way("checkpointed", 1, input_bytes, 0, 0, 0.0, 1e-9 * input_bytes, {}, {})
     return [eager, again] if can_recompute else [eager]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from copy import deepcopy
 from dataclasses import asdict
 from typing import Any
@@ -45,7 +45,7 @@ _MEASUREMENT = {
     "sensitivities": Maybe(Items((_AMOUNT,) * 3, is_dict=True)),
 }
 _BYTES, _SECONDS = Number(int, -(2**62), 2**62), Number(float, 0, 1e15)
-_WAY = str, _COUNT, bool, _BYTES, _BYTES, _BYTES, _SECONDS, _SECONDS, SIZES, _BYTES, _SECONDS
+_WAY = str, _COUNT, *[_BYTES] * 3, _SECONDS, _SECONDS, SIZES, SIZES, _COUNT, bool, _COUNT, Number(float, 1, 1e15)
 _SLOT = {"block": str, "turn": _COUNT, "signature": _COUNT, "input_bytes": _COUNT, "ways": Where(Items(_WAY), bool)}
 _SLOT |= dict.fromkeys(("before", "in_forward", "in_backward"), _BYTES)
 _PROFILE = {"kind": str, "extent": Items(_BYTES), "signature": _COUNT, "slots": Items(_SLOT)}
@@ -135,9 +135,13 @@ def _tracking(tracker: Tracker) -> dict[str, Any]:
     }
 
 
+def _with_sizes(convert: Callable[[Any], Any], way: Iterable[Any]) -> list[Any]:
+    return [convert(x) if isinstance(x, dict) else x for x in way]
+
+
 def _plain_profile(profile: Profile) -> dict[str, Any]:
     slots = [
-        vars(slot) | {"ways": [[*x._replace(sites=plain_sizes(x.sites))] for x in slot.ways]}  # type: ignore[arg-type]
+        vars(slot) | {"ways": [_with_sizes(plain_sizes, x) for x in slot.ways]}
         for slot in profile.slots
     ]
     return vars(profile) | {"slots": slots, "head": [*profile.head]}
@@ -145,7 +149,7 @@ def _plain_profile(profile: Profile) -> dict[str, Any]:
 
 def _profile(plain: dict[str, Any]) -> Profile:
     slots = [
-        Slot(**slot | {"ways": [x._replace(sites=sizes_from(x.sites)) for x in map(Way._make, slot["ways"])]})  # type: ignore[arg-type]
+        Slot(**slot | {"ways": [Way(*_with_sizes(sizes_from, x)) for x in slot["ways"]]})
         for slot in plain["slots"]
     ]
     return Profile(**plain | {"slots": slots, "head": tuple(plain["head"])})

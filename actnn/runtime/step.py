@@ -43,6 +43,7 @@ class Form(NamedTuple):
     plan_for: str | None = None
     lazy_logits: bool | None = None
     peak_budget: int | str | None = None
+    host_limit: int | None = None  # a size that was given as `offload`
 
     @property
     def wants_lazy_logits(self) -> bool:
@@ -69,7 +70,7 @@ class Step:
         self.controller, self.form = controller, form
         self.usage = controller.usage_for(opener)
         self.entries: list[Entry] = []
-        self.sender = Sender()
+        self.sender = Sender(form.host_limit)
         self.round: Any = None  # of the budget, which lasts for as long as its steps do
         self.holder: Any = _Holder()  # of the rows of exact tensors, until backward frees them
         # While a node's backward is being repeated: the entry to disturb, if any.
@@ -159,6 +160,7 @@ class Step:
         usage = self.usage
         self.sender.close()
         usage.entries += self.entries
+        usage.sent += self.sender.sent
         usage.peak = max(usage.peak, self.controller.meter.count())
         if not has_failed:
             self.controller.close_scope(self.entries)

@@ -16,12 +16,13 @@ _ATTRIBUTE = "actnn_notes"
 class Notes:
     """They live as long as the memory does, and also stand for it in the report's rows."""
 
-    __slots__ = "borrowers", "counted_by", "packed"
+    __slots__ = "borrowers", "copies", "counted_by", "packed"
 
     def __init__(self) -> None:
         self.counted_by: object = None  # the latest step in which some node holds it exact
         self.packed: dict[Hashable, Any] = {}
         self.borrowers: list[tuple[weakref.ref[Any], int]] = []
+        self.copies: list[weakref.ref[Any]] = []  # to the host, which may still be reading it
 
 
 def notes_of(x: Tensor) -> Notes:
@@ -44,6 +45,9 @@ def before_write(x: Tensor) -> None:
     """Give each borrower a copy of its own, and let no one share the codes of the old values."""
     if (notes := vars(x.untyped_storage()).get(_ATTRIBUTE)) is not None:
         notes.packed.clear()
+        while notes.copies:
+            if (copy := notes.copies.pop()()) is not None:
+                copy.finish()
         while notes.borrowers:
             reference, index = notes.borrowers.pop()
             if (node := reference()) is not None:
