@@ -95,6 +95,7 @@ class Scope:
                 ends = tensors_in(outputs)
                 if keeper:
                     keeper.catch_up(x.grad_fn for x in ends)
+                    keeper.settle()
                 if self.round:
                     self.round.end_pass(ends)
             has_failed = False
@@ -115,6 +116,7 @@ class Scope:
             tensors = tensors_in([args, kwargs])
             self.mode.flush()
             self.keeper.catch_up([x.grad_fn for x in tensors])
+            self.keeper.settle()
             self.step.usage.blocks += 1
             if not (any(x.requires_grad for x in tensors) or any(x.requires_grad for x in module.parameters())):
                 return forward(module, *args, **kwargs)

@@ -92,6 +92,12 @@ def backend(request, device, monkeypatch):
     return chosen
 
 
+@pytest.fixture(params=[False, True], ids=["eager", "traced"])
+def traced(request):
+    """Whether a function runs operator by operator, or as a block."""
+    return request.param
+
+
 @pytest.fixture
 def counter():
     """A back end for a fresh Dynamo, which counts its compilations and builds no code."""
@@ -112,5 +118,5 @@ def inductor():
 
 @pytest.fixture
 def tiny_slices(monkeypatch):
-    """Makes backward run in slices even on the small tensors of the tests."""
+    """Makes a loss run in slices even on the small tensors of the tests."""
     monkeypatch.setattr(hardware.Hardware, "slice_bytes", 4096)

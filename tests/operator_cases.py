@@ -10,6 +10,7 @@ from checking import activation as A
 from checking import weight as W
 
 EXACT, ROUND_OFF = math.inf, 110
+BOTH, EAGER, TRACED = ("eager", "traced"), ("eager",), ("traced",)
 # Eight bits over the range of 256 normal values give 44 dB; a nonlinear backward loses some.
 LINEAR, SMOOTH, CHAINED = 40, 34, 28
 
@@ -20,16 +21,16 @@ class Case(NamedTuple):
     floor: float
     saves: float
     kept: str  # what the report must show
-    family: str  # the file of rules that it is about
+    paths: tuple  # on which it saves that much; the traced one alone derives values
 
 
 CASES = {}
 _usual = {}
 
 
-def section(family, kept):
+def section(kept, paths=BOTH):
     """For the cases that follow, unless they say otherwise."""
-    _usual.update(family=family, kept=kept)
+    _usual.update(kept=kept, paths=paths)
 
 
 def case(name, function, inputs, floor, saves, **unusual):
@@ -53,7 +54,7 @@ def alone(name, function, floor, saves, make=image, **unusual):
     case(name, function, lambda: [make()], floor, saves, **unusual)
 
 
-section("products", "packed")
+section("packed")
 
 case("linear", F.linear, lambda: [tokens(), W(40, 96), W(40)], LINEAR, 3.5)
 case(
@@ -96,7 +97,7 @@ case(
     LINEAR,
     3.5,
 )
-case("matmul, vector", torch.matmul, lambda: [tokens(), W(96)], EXACT, 1, kept="")
+case("matmul, vector", torch.matmul, lambda: [tokens(), W(96)], LINEAR, 3.5)
 case(
     "einsum",
     lambda a, b: torch.einsum("bid,bjd->bij", a, b),
@@ -112,7 +113,7 @@ case(
     3.5,
 )
 
-section("convolution", "packed")
+section("packed")
 
 for dims in (1, 2, 3):
     forward, backward = (getattr(F, f"conv{kind}{dims}d") for kind in ("", "_transpose"))
@@ -164,10 +165,10 @@ case(
     lambda: [image(), W(8, 16, 3, 3, frozen=True)],
     ROUND_OFF,
     100,
-    kept="nothing",
+    kept=None,
 )
 
-section("normalization", "packed")
+section("packed")
 
 
 def batch_norm(training):
@@ -228,7 +229,7 @@ case(
 alone("layer norm, two dimensions", lambda x: F.layer_norm(x, [21, 19]), LINEAR, 3)
 case("rms norm", lambda x, w: F.rms_norm(x, [96], w), lambda: [tokens(), W(96)], SMOOTH, 3.3)
 
-section("masking", "mask")
+section("mask")
 
 for label, function in {
     "relu": F.relu,
@@ -236,7 +237,7 @@ for label, function in {
     "relu, method": lambda x: x.relu(),
     "relu, in place": lambda x: F.relu(x, inplace=True),
     "relu_": torch.relu_,
-    "relu_ on a view": lambda x: x.flatten(2).relu_(),
+    "relu_ on a view": lambda x: (x * 2).flatten(2).relu_(),
     "relu, transposed": lambda x: x.mT.relu(),
     "relu6": lambda x: F.relu6(x * 4),
     "ReLU6 module, in place": lambda x: torch.nn.ReLU6(inplace=True)(x * 4),
@@ -249,7 +250,7 @@ for label, function in {
     "clamp": lambda x: x.clamp(-0.5, 1),
     "clamp, on its bounds": lambda x: (x + (x.round() - x).detach()).clamp(-1, 1),
     "clamp_min": lambda x: (x + (x.round() - x).detach()).clamp_min(0),
-    "clamp_max_": lambda x: x.clamp_max_(0.5),
+    "clamp_max_": lambda x: (x * 2).clamp_max_(0.5),
     "masked_fill": lambda x: x.masked_fill(x > 0.3, 2.0),
     "masked_fill_": lambda x: x.masked_fill_(x > 0.3, 0),
     "where": lambda x: torch.where(x > 0.3, x, x * 2),
@@ -257,12 +258,12 @@ for label, function in {
     "where, method": lambda x: x.where(x > 0.3, 0.0),
 }.items():
     keeps_bools = any(word in label for word in ("fill", "where", "dropout"))
-    alone(label, function, EXACT, 7.5 if keeps_bools else 30)
+    alone(label, function, EXACT, 7.5 if keeps_bools else 30, paths=TRACED if "clamp" in label or "view" in label else BOTH)
 alone("relu, channels last", F.relu, EXACT, 30, channels_last)
 alone("relu of a slice", lambda x: x[:, ::2].relu(), EXACT, 30)
-alone("hardsigmoid", lambda x: F.hardsigmoid(x * 3), ROUND_OFF, 30)
+alone("hardsigmoid", F.hardsigmoid, EXACT, 1, kept="")
 
-section("max_pooling", "positions")
+section("positions")
 
 for dims in (1, 2, 3):
     for label, name, arguments, saves in [
@@ -272,7 +273,7 @@ for dims in (1, 2, 3):
         ("adaptive average pool", f"adaptive_avg_pool{dims}d", (3,), 1000),
     ]:
         function = lambda x, name=name, arguments=arguments: getattr(F, name)(x, *arguments)  # noqa: E731
-        unusual = {} if "max" in name else {"family": "resampling", "kept": "nothing"}
+        unusual = {} if "max" in name else {"kept": "nothing"}
         make = lambda dims=dims: image(dims)  # noqa: E731
         alone(f"{label} {dims}d", function, ROUND_OFF, saves, make, **unusual)
 alone(
@@ -295,7 +296,7 @@ alone(
     EXACT,
     3,
 )
-section("resampling", "")
+section("")
 for mode in ("nearest", "bilinear", "bicubic", "area"):
     alone(
         f"interpolate, {mode}",
@@ -308,25 +309,25 @@ for mode in ("constant", "reflect", "replicate", "circular"):
     kept = "nothing" if mode in ("reflect", "replicate") else ""
     alone(f"pad, {mode}", lambda x, m=mode: F.pad(x, (1, 2, 3, 0), m), ROUND_OFF, 1000, kept=kept)
 
-section("activations", "packed")
+section("packed")
 
 for name in ("gelu", "silu", "tanh", "sigmoid", "elu", "celu", "mish", "softplus", "glu"):
     alone(name, getattr(F, name), SMOOTH, 3.5, tokens)
-alone("selu", F.selu, SMOOTH, 3.1, tokens)  # it also keeps its sign
-alone("elu, steep", lambda x: F.elu_(x[:, 1:], 2.0), SMOOTH, 2.9)
+# Their slopes jump at 0, where noise would be a bias.
+alone("selu", F.selu, EXACT, 1, tokens, kept="")
+alone("elu, steep", lambda x: F.elu(x, 2.0), EXACT, 1, kept="")
 alone("gelu, tanh", lambda x: F.gelu(x, approximate="tanh"), SMOOTH, 3.5)
 alone("hardswish", F.hardswish, CHAINED, 3.5)
 alone("silu, in place", lambda x: F.silu(x, inplace=True), SMOOTH, 3.5)
-alone("sigmoid_", torch.sigmoid_, SMOOTH, 3.5)
-alone("elu_", lambda x: F.elu_(x, 1.0), SMOOTH, 3.5)
+alone("sigmoid_", torch.sigmoid_, SMOOTH, 3.5, paths=TRACED)
+alone("elu_", lambda x: F.elu_(x * 1, 1.0), SMOOTH, 3.5, paths=TRACED)
 alone("softplus, options", lambda x: F.softplus(x, 2, 10), SMOOTH, 3.5)
-case("prelu", F.prelu, lambda: [image(), W(16)], SMOOTH, 3.1)
-case("prelu, one slope", F.prelu, lambda: [tokens(), W(1)], 20, 3.1)
-alone("square", lambda x: (x**2).mean(-1), LINEAR, 3.5, tokens, family="squares")
+case("prelu", F.prelu, lambda: [image(), W(16)], EXACT, 1, kept="")
+alone("square", lambda x: (x**2).mean(-1), LINEAR, 3.5, tokens)
 alone("cube", lambda x: torch.pow(x, 3.0), SMOOTH, 3.5)
 alone("root", lambda x: x.abs() ** 0.5, EXACT, 1, kept="")
 
-section("arithmetic", "packed")
+section("packed")
 case("mul", torch.mul, lambda: [tokens(), tokens()], LINEAR, 3.5)
 case("mul_", torch.Tensor.mul_, lambda: [tokens(), tokens()], LINEAR, 3.5)
 case("mul, gate", lambda g, x: g * x, lambda: [A(8, 16, 1, 1), image()], LINEAR, 3.5)
@@ -349,7 +350,7 @@ case(
     kept="",
 )
 
-section("softmax", "packed")
+section("packed", TRACED)
 
 case("softmax", lambda x, w: F.linear(x.softmax(-1), w), lambda: [tokens(), W(8, 96)], SMOOTH, 3.5)
 case(
@@ -359,7 +360,7 @@ case(
     SMOOTH,
     3.5,
 )
-alone("softmax, alone", lambda x: x.softmax(-1), 120, 1, tokens, kept="")
+alone("softmax, alone", lambda x: x.softmax(-1), 120, 1, tokens, kept="", paths=BOTH)
 
 
 def heads(groups=4):
@@ -374,14 +375,14 @@ def attend(**options):
     return lambda *tensors: F.scaled_dot_product_attention(*tensors, **options)
 
 
-section("attention", "packed packed packed")
+section("packed packed packed")
 case("attention", attend(), heads, SMOOTH, 4.4)
 case("attention, causal", attend(is_causal=True, scale=0.1), heads, SMOOTH, 4.4)
-case("attention, dropout", attend(dropout_p=0.4), heads, SMOOTH, 4.4)
+case("attention, dropout", attend(dropout_p=0.4), heads, SMOOTH, 4.4, paths=TRACED)
 case("attention, grouped", attend(enable_gqa=True), lambda: heads(2), SMOOTH, 4.4)
-case("attention, mask", attend(), lambda: [*heads(), ~future()], SMOOTH, 4.4)
-case("attention, learnt bias", attend(), lambda: [*heads(), W(4, 128, 128)], SMOOTH, 4.4)
-section("softmax", "packed packed packed derived derived")
+case("attention, mask", attend(), lambda: [*heads(), ~future()], SMOOTH, 4.4, paths=TRACED)
+case("attention, learnt bias", attend(), lambda: [*heads(), W(4, 128, 128)], SMOOTH, 3.5, paths=TRACED)
+section("packed packed packed derived", TRACED)
 case(
     "attention by hand",
     lambda q, k, v: F.dropout((q @ k.mT / 6).masked_fill(future(), -math.inf).softmax(-1), 0.2) @ v,
@@ -407,7 +408,7 @@ case(
 )
 
 
-section("cross_entropy", "packed")
+section("packed", EAGER)
 
 
 def loss(shape=(200,), weighted=False, **options):
@@ -438,7 +439,6 @@ for reduction in ("mean", "sum", "none"):
         )
 alone("cross entropy, positions", loss((4, 50)), LINEAR, 3.5, lambda: A(4, 300, 50, scale=3))
 
-section("log_softmax", "packed")
 
 
 def logits():
@@ -459,7 +459,7 @@ for name, function in {
 }.items():
     alone(name, function, LINEAR, 3.4, logits)
 
-section("indexing", "")
+section(None)
 
 
 def edges(count=3000):
@@ -498,7 +498,6 @@ for label, turn in (("", lambda w: w), (", transposed", lambda w: w.mT)):
         lambda: [A(512, 64), W(3, 64, 64)],
         LINEAR,
         3.4,
-        family="products",
         kept="packed",
     )
 case(
@@ -508,6 +507,7 @@ case(
     LINEAR,
     8,
     kept="packed",
+    paths=TRACED,
 )
 for layout in ("coo", "csr"):
     alone(
@@ -518,8 +518,8 @@ for layout in ("coo", "csr"):
         nodes,
     )
 
-# ---- Recipes: the Linear or convolution at the end must add nothing to what is held
-section("normalization", "packed derived")
+# The Linear or convolution at the end must add nothing to what is held.
+section("packed derived", TRACED)
 
 
 def then_linear(name, function, saves, floor=CHAINED, width=96, **unusual):
@@ -550,20 +550,16 @@ def gelu_by_hand(x, *_):
 
 then_linear("derived: layer norm", lambda x, _, w: F.layer_norm(x, [96], w, w), 6.5)
 then_linear("derived: rms norm", lambda x, _, w: F.rms_norm(x, [96], w), 6.5)
-section("squares", "packed derived")
 then_linear("derived: rms norm by hand", rms_by_hand, 9.5)
 then_linear("derived: layer norm by hand", layer_norm_by_hand, 12)
 then_linear("derived: squared relu", lambda x, *_: x.relu().square(), 6)
-section("activations", "packed derived")
 then_linear("derived: gelu", lambda x, *_: F.gelu(x), 7)
 then_linear("derived: gelu by hand", gelu_by_hand, 17)
-then_linear("derived: gelu by erf", lambda x, *_: x * 0.5 * (1 + torch.erf(x / 2**0.5)), 14)
 then_linear("derived: quick gelu", lambda x, *_: x * torch.sigmoid(1.702 * x), 10)
 then_linear("derived: swiglu", lambda x, y, _: F.silu(x) * y, 7)
 then_linear("derived: glu", lambda x, *_: F.glu(x), 5.2, width=48)
 then_linear("derived: chunk", lambda x, *_: F.gelu(x).chunk(2, -1)[1], 7, width=48)
-then_linear("derived: dropout", lambda x, *_: F.dropout(F.gelu(x), 0.2), 7, family="masking")
-section("copies", "packed derived")
+then_linear("derived: dropout", lambda x, *_: F.dropout(F.gelu(x), 0.2), 7)
 then_linear(
     "derived: concatenation",
     lambda x, y, _: torch.cat([F.gelu(x), y], -1),
@@ -576,17 +572,15 @@ then_linear(
     "derived: copy", lambda x, *_: F.gelu(x).transpose(0, 1).contiguous().transpose(0, 1), 7
 )
 then_linear(
-    "derived: masked_fill", lambda x, y, _: F.gelu(x).masked_fill(y > 0, 0.5), 7, family="masking"
+    "derived: masked_fill", lambda x, y, _: F.gelu(x).masked_fill(y > 0, 0.5), 7
 )
 then_linear(
-    "derived: sum", lambda x, y, _: F.gelu(x).add_(F.silu(y), alpha=2), 5.2, family="arithmetic"
+    "derived: sum", lambda x, y, _: F.gelu(x).add_(F.silu(y), alpha=2), 5.2
 )
-section("normalization", "packed derived")
 for label, function, saves in [
     ("relu", F.relu_, 6.5),
     ("relu6", lambda x: F.relu6(x * 4, inplace=True), 6.5),
     ("leaky relu", F.leaky_relu, 9),
-    ("prelu", lambda x: F.prelu(x, torch.full((16,), 0.25)), 9),
     ("upsampled", lambda x: F.interpolate(x, scale_factor=2), 17),
     ("padded", lambda x: F.pad(x, (1, 1, 1, 1), "reflect"), 11),
 ]:
@@ -594,7 +588,7 @@ for label, function, saves in [
         ("batch", lambda x, w: F.batch_norm(x, None, None, w, w, True)),
         ("group", lambda x, w: F.group_norm(x, 4, w, w)),
     ]:
-        for layout, make in [("", image), (", channels last", channels_last)]:
+        for layout, make in [("", image), (", channels last", channels_last)][: 1 + (kind == "batch")]:
             case(
                 f"derived: {kind} norm, {label}{layout}",
                 lambda x, w, last, function=function, norm=norm: F.conv2d(
@@ -604,7 +598,7 @@ for label, function, saves in [
                 CHAINED,
                 saves,
             )
-section("copies", "packed packed packed")
+section("packed packed packed", TRACED)
 case(
     "derived: repeated heads",
     lambda q, *pair: attend()(

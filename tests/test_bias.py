@@ -2,30 +2,19 @@
 
 import pytest
 import torch
+from checking import as_block
 from operator_cases import CASES
 from torch import nn
 
 import actnn
-from actnn.rules.registry import RULES
 
-# For each family of rules, cases in which noise passes through it.
-NOISY = {
-    "activations": ["gelu", "tanh", "selu", "elu, steep", "derived: swiglu"],
-    "arithmetic": ["mul, by itself", "div, by a statistic"],
-    "attention": ["attention, dropout"],
-    "convolution": ["conv 2d"],
-    "copies": ["derived: concatenation"],
-    "cross_entropy": ["cross entropy, mean, smoothed"],
-    "indexing": ["messages"],
-    "log_softmax": ["log_softmax, gathered", "logsumexp"],
-    "masking": ["derived: dropout"],
-    "normalization": ["layer norm", "derived: batch norm, relu"],
-    "products": ["linear", "einsum, three"],
-    "resampling": ["derived: batch norm, upsampled"],
-    "softmax": ["softmax", "attention by hand"],
-    "squares": ["derived: rms norm by hand"],
-}
-EXACT_FAMILIES = {"max_pooling"}
+NOISY = [
+    *("gelu", "tanh", "elu", "mul, by itself", "div, by a statistic", "conv 2d", "layer norm", "linear"),
+    *("einsum, three", "cross entropy, mean, smoothed", "log_softmax, gathered", "logsumexp", "softmax"),
+    *("attention", "attention, dropout", "attention by hand", "messages"),
+    *(f"derived: {name}" for name in ("swiglu", "concatenation", "dropout", "rms norm by hand")),
+    *(f"derived: batch norm, {name}" for name in ("relu", "relu6", "upsampled")),
+]
 
 
 class Case(nn.Module):
@@ -34,6 +23,8 @@ class Case(nn.Module):
     def __init__(self, name):
         super().__init__()
         self.function, self.inputs = CASES[name].function, CASES[name].inputs()
+        if "eager" not in CASES[name].paths:
+            self.function = as_block(self.function)
         self.offsets = nn.ParameterDict()
         for at, x in enumerate(self.inputs):
             if x.requires_grad:
@@ -53,12 +44,9 @@ def audited(name, draws, **options):
     return actnn.audit(model, lambda: model(), draws=draws)
 
 
-def test_every_family_is_tried():
-    families = {each.function.__module__.rpartition(".")[2] for each in RULES.values()}
-    assert families == NOISY.keys() | EXACT_FAMILIES
 
 
-@pytest.mark.parametrize("name", [name for names in NOISY.values() for name in names])
+@pytest.mark.parametrize("name", NOISY)
 def test_the_noise_averages_out(name):
     audit = audited(name, 24)
     assert audit.error > 0.02

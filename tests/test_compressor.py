@@ -64,7 +64,7 @@ def packed_modules(model):
 
 def is_plain_pytorch():
     y = torch.randn(4096, requires_grad=True).clone().relu()
-    return "Relu" in y.grad_fn.name()
+    return y.grad_fn.name() == "ReluBackward0"
 
 
 def test_the_model_and_its_forward_pass_are_untouched(model, batch):
@@ -122,8 +122,8 @@ def test_the_report_is_a_table_and_plain_data(model, batch):
     assert first["bytes_before"] == batch.nbytes
     left = {(row["module"], row["kept"]) for row in report.rows if row["reason"] == "no rule"}
     assert left == {(f"blocks.{len(model.blocks) - 1}", "exact")}
-    for word in ("blocks.1.norm", "8x8x30x30", "derived", "mask", "Total:", "(no rule)"):
-        assert word in str(report)
+    for word in ("blocks.1.norm", "8x8x30x30", "derived", "mask", "no rule"):
+        assert word in report.table()
     model(batch)
     assert actnn.report(model).rows == report.rows  # the latest step, not the sum of all
 
@@ -132,7 +132,7 @@ def test_control_characters_in_a_name_do_not_reach_the_terminal():
     model = nn.Sequential()
     model.add_module("a\x1b[2J\nb", nn.Linear(64, 8))
     actnn.compress(model)(torch.randn(64, 64))
-    assert "\x1b" not in str(actnn.report(model))
+    assert "\x1b" not in str(actnn.report(model)) + actnn.report(model).table()
 
 
 @pytest.mark.parametrize(
@@ -279,8 +279,8 @@ def test_steps_have_fresh_noise_and_a_state_resumes_them(model, batch):
     assert torch.equal(gradient(model, batch), second)
     compressor.load_state_dict(start)
     assert torch.equal(gradient(model, batch), first)
-    with pytest.raises(ValueError, match="version 1, not 2"):
-        compressor.load_state_dict({"version": 2})
+    with pytest.raises(ValueError, match="versions 1 to 2, not 3"):
+        compressor.load_state_dict({"version": 3})
 
 
 def test_a_block_covers_code_outside_the_model(model, batch):

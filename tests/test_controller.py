@@ -20,7 +20,7 @@ import actnn
 from actnn.plan.estimates import Estimates, Measurement
 
 pytestmark = pytest.mark.filterwarnings("error")
-GOALS = [{}, {"bits": 2.5}, {"activation_budget": "1MB"}, {"bits": 4, "adaptive": False}]
+GOALS = [{}, {"bits": 2.5}, {"peak_budget": "3MB"}, {"bits": 4, "adaptive": False}]
 
 
 both_models = pytest.mark.parametrize("plain", [Transformer, ConvNet], indirect=True)
@@ -45,7 +45,7 @@ def test_max_noise_is_met_without_waste(plain, max_noise, size):
 
 def test_tensors_stay_exact_if_they_must(plain):
     model = settled(copy.deepcopy(plain), max_noise=1e-9)
-    assert "the controller's choice" in str(actnn.report(model))
+    assert "the controller's choice" in actnn.report(model).table()
     assert true_noise(model, plain)[0] < 1e-9
 
 
@@ -246,7 +246,7 @@ def test_a_resumed_run_continues_bit_for_bit(options, stop):
 
 def test_a_saved_state_of_version_1_opens_under_any_goal():
     state = torch.load(Path(__file__).parent / "data/compressor_v1.pt")
-    model = actnn.compress(Transformer(), max_noise=0.1, activation_budget="1MB")
+    model = actnn.compress(Transformer(), max_noise=0.1)
     actnn.compressor_of(model).load_state_dict(state)
     assert actnn.compressor_of(model).state_dict() == state
     actnn.compressor_of(actnn.compress(model, bits=2.5)).load_state_dict(state)
@@ -296,7 +296,7 @@ def damaged(value, path, new):
     return value
 
 
-@pytest.mark.parametrize("options", [{}, {"activation_budget": "30kB"}])
+@pytest.mark.parametrize("options", [{}, {"peak_budget": "1MB"}])
 def test_a_state_that_loads_also_trains(options):
     warnings.simplefilter("ignore")  # a figure may be absurd, and still a figure
     tries = 100
@@ -355,7 +355,7 @@ def test_it_is_freed_without_the_collector():
     gc.collect()
     gc.disable()
     try:
-        model = actnn.compress(Transformer(), activation_budget="1MB")
+        model = actnn.compress(Transformer(), peak_budget="8MB")
         counts = []
         for number in range(48):
             gradients(model, model.batch(number))
@@ -393,7 +393,6 @@ def test_one_warning_when_nothing_is_compressed(model, cause):
     ("options", "cause"),
     [
         ({"bits": 4, "max_noise": 0.1}, "bits and max_noise"),
-        ({"bits": 4, "activation_budget": 10**9}, "bits and activation_budget"),
         ({"adaptive": False}, "whole number of bits"),
         ({"adaptive": False, "bits": 2.5}, "whole number of bits"),
         ({"adaptive": False, "max_noise": 0.1}, "max_noise needs to choose"),

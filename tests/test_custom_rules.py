@@ -4,10 +4,10 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from torch.nn.modules._functions import SyncBatchNorm
 from checking import activation, check, check_exact, weight
 
 import actnn
-from actnn._torch.autograd import SYNC_BATCH_NORM
 
 
 class Snake(torch.autograd.Function):
@@ -65,14 +65,14 @@ def test_a_registered_rule_replaces_an_operator():
     check_exact(torch.sin, x)
 
 
-@pytest.mark.parametrize("function", [lambda x: x.sin(), Sine.apply, torch.Tensor.size])
+@pytest.mark.parametrize("function", [lambda x: x.sin(), Sine.apply])
 def test_a_rule_that_would_be_ignored_warns(function):
     with pytest.warns(UserWarning, match="will be ignored"):
         actnn.register_rule(function, Sine.apply)
     actnn.register_rule(function, None)
 
 
-def test_a_second_order_that_would_be_wrong_is_an_error():
+def test_a_second_order_through_a_result_that_is_packed():
     class Exponential(Sine):
         @staticmethod
         def forward(ctx, x):
@@ -80,14 +80,14 @@ def test_a_second_order_that_would_be_wrong_is_an_error():
             actnn.save_for_backward(ctx, y, lossy=[y])
             return y
 
-    x = activation(64, 64)
-    with actnn.Compressor():
-        y = Exponential.apply(x.clone())
-    with pytest.raises(RuntimeError, match="create_graph"):
-        torch.autograd.grad(y.sum(), x, create_graph=True)
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * actnn.saved_tensors(ctx)[0]
+
+    check(Exponential.apply, activation(64, 64, scale=0.3), floor=34, order=2)
 
 
-def test_what_a_foreign_function_keeps_is_reported_and_is_no_root_of_a_recipe():
+def test_what_a_foreign_function_keeps_is_reported():
     def function(x, w):
         return F.linear(x * 2, w).sum() + F.relu(Scribbler.apply(x)).sum()
 
@@ -134,7 +134,7 @@ def one_process(tmp_path, device, monkeypatch):
 @pytest.mark.cpu
 def test_sync_batch_norm_across_processes(one_process):
     def function(x, w, b):
-        return SYNC_BATCH_NORM.apply(x, w, b, None, None, 1e-5, 0.1, one_process, 1).relu_()
+        return SyncBatchNorm.apply(x, w, b, None, None, 1e-5, 0.1, one_process, 1).relu_()
 
     check(function, activation(8, 16, 20, 20), weight(16), weight(16), floor=34, saves=6)
 

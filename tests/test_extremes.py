@@ -7,30 +7,31 @@ from contextlib import nullcontext
 import pytest
 import torch
 import torch.nn.functional as F
-from checking import activation, as_activation, check_exact, decibels, weight
+from checking import activation, as_activation, as_block, check_exact, decibels, weight
 from torch import nn
 
 import actnn
-from actnn.run import step
+from actnn.runtime.step import Form
 
-SATURATING = [torch.tanh, torch.sigmoid, F.elu, F.softplus, torch.erf]
+SATURATING = [torch.tanh, torch.sigmoid, F.elu, F.softplus]
 
 
 @pytest.fixture(params=["read freely", "as on an accelerator"], autouse=True)
 def reading(request, monkeypatch):
     if request.param != "read freely":
-        monkeypatch.setattr(step, "READ_FREELY", ())
+        monkeypatch.setattr(Form, "is_accelerated", lambda *_: True)
 
 
-def both(function, x, *weights):
+def both(function, x, *weights, traced=False):
     """Our gradients and PyTorch's."""
     compressor, found = actnn.Compressor(bits=8, adaptive=False), []
+    function = as_block(function) if traced else function
     for scope in (compressor, nullcontext()):
         with scope:
             out = function(*map(as_activation, (x, *weights)))
         grad = torch.linspace(-1, 1, out.numel()).view(out.shape).to(out.dtype)
         found.append(torch.autograd.grad(out, (x, *weights), grad))
-    assert compressor.report().average_bits
+    assert compressor._controller.usage.entries
     return zip(*found, strict=True)
 
 
@@ -42,19 +43,19 @@ def assert_agree(found, exact, floor=30):
 
 @pytest.mark.parametrize("value", [math.inf, -math.inf])
 @pytest.mark.parametrize("function", SATURATING)
-def test_an_infinity_before_a_function_that_saturates(function, value):
+def test_an_infinity_before_a_function_that_saturates(function, value, traced):
     x = activation(64, 64)
     x.data[3, 5] = value
-    for found, exact in both(function, x):
+    for found, exact in both(function, x, traced=traced):
         assert_agree(found, exact)
 
 
 @pytest.mark.parametrize("value", [65504, -65504, -900])
 @pytest.mark.parametrize("function", [F.gelu, F.silu, torch.tanh, F.mish])
-def test_a_float16_outlier_spares_its_neighbours(function, value):
+def test_a_float16_outlier_spares_its_neighbours(function, value, traced):
     x, w = activation(64, 64, dtype=torch.float16), weight(8, 64, dtype=torch.float16)
     x.data[3, 5] = value
-    (found, exact), of_weight = both(lambda x, w: F.linear(function(x), w) / 64, x, w)
+    (found, exact), of_weight = both(lambda x, w: F.linear(function(x), w) / 64, x, w, traced=traced)
     assert_agree(found[3], exact[3], floor=26)
     assert_agree(*of_weight)
 
@@ -81,9 +82,9 @@ def by_hand(q, k, v):
 
 
 @pytest.mark.parametrize("attend", [F.scaled_dot_product_attention, by_hand])
-def test_large_scores_keep_their_precision(attend):
+def test_large_scores_keep_their_precision(attend, traced):
     inputs = [activation(4, 2, 32, 16, scale=scale) for scale in (8, 8, 1)]
-    for found, exact in both(lambda *xs: attend(*xs) * F.gelu(xs[2] + 1), *inputs):
+    for found, exact in both(lambda *xs: attend(*xs) * F.gelu(xs[2] + 1), *inputs, traced=traced):
         assert_agree(found, exact)
 
 
@@ -91,11 +92,9 @@ def test_large_scores_keep_their_precision(attend):
 def test_a_few_large_tokens_are_enough(attend):
     sizes = torch.ones(64, 1)
     sizes[1:8] = 30
-    q, k, v = (activation(4, 2, 64, 16) for _ in range(3))
-    with actnn.Compressor(bits=8, adaptive=False) as compressor:
-        attend(q * sizes, k * sizes, v * 2) * F.gelu(v + 1)
-    rows = [x for x in compressor.report().rows if x["operator"].startswith(("softmax", "Scaled"))]
-    assert {x["kept"] for x in rows} == {"packed" if attend is by_hand else "exact"}
+    inputs = (activation(4, 2, 64, 16) for _ in range(3))
+    for found, exact in both(lambda q, k, v: attend(q * sizes, k * sizes, v * 2), *inputs, traced=True):
+        assert_agree(found, exact, floor=36)
 
 
 @pytest.mark.parametrize(
@@ -108,8 +107,8 @@ def test_a_few_large_tokens_are_enough(attend):
     ],
 )
 @pytest.mark.filterwarnings("ignore:actnn has compressed nothing")
-def test_a_norm_of_one_or_two_elements(norm, shape):
-    check_exact(norm, activation(*shape))
+def test_a_norm_of_one_or_two_elements(norm, shape, traced):
+    check_exact(norm, activation(*shape), traced=traced)
 
 
 def test_batch_norm_with_a_weight_that_has_gaps():
@@ -130,4 +129,4 @@ def test_peaked_attention_is_not_biased():
     assert decibels(ours.self_attn.in_proj_weight.grad, plain.self_attn.in_proj_weight.grad) > 40
     report = actnn.report(ours)
     assert report.bytes_after < 0.7 * report.bytes_before
-    assert "scores are large" in str(report)
+    assert "extreme values" in report.table()

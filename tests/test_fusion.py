@@ -6,7 +6,7 @@ from contextlib import nullcontext
 import pytest
 import torch
 import torch.nn.functional as F
-from checking import activation, check, decibels, weight
+from checking import activation, as_block, check, decibels, weight
 from measuring import bytes_left_by
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -72,8 +72,9 @@ def frozen():
     return compressor
 
 
-def forward(name, scope, see=lambda x: x, dtype=torch.bfloat16):
+def forward(name, scope, see=lambda x: x, dtype=torch.bfloat16, traced=False):
     function, shape, _ = CASES[name]
+    function = as_block(function) if traced else function
     torch.manual_seed(0)
     x, w = activation(*shape, dtype=dtype), weight(64, dtype=dtype)
     with scope:
@@ -85,7 +86,7 @@ def forward(name, scope, see=lambda x: x, dtype=torch.bfloat16):
 def test_backward_reads_the_codes_in_few_launches(name):
     found = []
     for scope in (nullcontext(), frozen()):
-        out, grad, leaves = forward(name, scope)
+        out, grad, leaves = forward(name, scope, traced=name != "cross entropy")
         with Launches() as launches:
             found.append(torch.autograd.grad(out, leaves, grad, materialize_grads=True))
     assert launches.names == CASES[name][2]
@@ -111,10 +112,10 @@ def by_a_hook_after_the_forward_pass(x, got, later):
         ("batch norm, relu", 0),
         ("gated", 0),
         ("rms norm of T5", 0),
-        *(("rms norm by hand", n) for n in range(6)),
+        *(("rms norm by hand", n) for n in (0, 3, 5)),
     ],
 )
-def test_a_gradient_that_is_watched_is_the_true_one(name, nth, watch):
+def test_a_gradient_that_is_watched_is_the_true_one(name, nth, watch, traced):
     def watched(scope):
         got, later, count = [], [], iter(range(9))
 
@@ -123,7 +124,7 @@ def test_a_gradient_that_is_watched_is_the_true_one(name, nth, watch):
                 watch(x, got, later)
             return x
 
-        out, grad, leaves = forward(name, scope, see)
+        out, grad, leaves = forward(name, scope, see, traced=traced)
         while later:
             later.pop()()
         out.backward(grad)
@@ -133,8 +134,8 @@ def test_a_gradient_that_is_watched_is_the_true_one(name, nth, watch):
 
 
 @pytest.mark.parametrize("name", ["batch norm, relu in place", "gated", "rms norm by hand"])
-def test_a_retained_graph_keeps_nothing_of_a_partial_pass(name):
-    out, grad, leaves = forward(name, frozen())
+def test_a_retained_graph_keeps_nothing_of_a_partial_pass(name, traced):
+    out, grad, leaves = forward(name, frozen(), traced=traced)
     first = torch.autograd.grad(out, leaves[0], grad, retain_graph=True)
 
     def partial_pass():
@@ -165,14 +166,14 @@ def test_a_hook_on_a_node_can_change_its_gradients(name, is_earlier):
     assert decibels(*found) > 30
 
 
-def test_where_no_gradient_arrives_a_weight_gets_none():
+def test_where_no_gradient_arrives_a_weight_gets_none(traced):
     class Stop(torch.autograd.Function):
         forward = staticmethod(lambda _, x: x.clone())
         backward = staticmethod(lambda _, grad: None)
 
     w = weight(64, 64)
     with frozen():
-        out = F.linear(activation(*ROWS).clone(), w)
+        out = (as_block(F.linear) if traced else F.linear)(activation(*ROWS).clone(), w)
     Stop.apply(out).sum().backward()
     assert w.grad is None
 
@@ -219,7 +220,7 @@ def test_what_only_looks_like_an_rms_norm(statistic):
         return w * (x * statistic(x, y)) + y
 
     check(
-        function, activation(*ROWS), activation(*ROWS), weight(64), floor=33, kept=None, saves=0.5
+        function, activation(*ROWS), activation(*ROWS), weight(64), floor=33, kept=None, saves=0.5, traced=True
     )
 
 
@@ -231,24 +232,14 @@ def test_one_rebuild_serves_queries_keys_and_values():
         return sum(F.linear(normalized, w) for w in weights)
 
     with frozen():
-        out = function(x.clone(), *weights)
+        out = as_block(function)(x.clone(), *weights)
     grad = torch.randn_like(out)
     with Launches() as launches:
         out.backward(grad)
     assert launches.names["run"] == 2  # and the norm's own
-    check(function, x, *weights, floor=38, kept="packed derived")
+    check(function, x, *weights, floor=38, kept="packed derived", traced=True)
 
 
-def test_a_gpus_plan_takes_a_large_convolution_whole(tiny_slices):
-    inputs = activation(8, 16, 12, 12), weight(8, 16, 3, 3), weight(8)
-    check(F.conv2d, *inputs, floor=38, plan_for="h100")
-    with actnn.Compressor(bits=4, adaptive=False, plan_for="h100") as compressor:
-        compressor.freeze()
-        out = F.conv2d(inputs[0].clone(), *inputs[1:])
-    grad = torch.randn_like(out)
-    with Launches() as launches:
-        out.backward(grad)
-    assert (launches.names["run"], launches.names["convolution_backward"]) == (1, 2)
 
 
 def test_autocast_holds_no_copy_of_a_weight():

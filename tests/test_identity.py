@@ -106,13 +106,18 @@ def test_a_forward_that_others_set_on_the_instance(compress_first):
     assert "Mul" in inner(x).grad_fn.name()
 
 
+needs_script = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
+
+
+@needs_script
 def test_a_model_can_still_be_scripted():
     model, x = actnn.compress(Annotated()), torch.randn(64, 64)
     assert same_bits(torch.jit.script(model)(x), model(x))
 
 
+@needs_script
 def test_scripting_finds_a_forwards_globals_and_leaves_the_model_compressed():
     layer = nn.TransformerEncoderLayer(32, 2, 64, 0.0, batch_first=True)
     model, x = actnn.compress(nn.Sequential(layer)), torch.randn(4, 16, 32)
     assert same_bits(torch.jit.script(model)(x), model(x))
-    assert "Compressed" in model[0](x).grad_fn.name()
+    assert model[0](x).grad_fn.name() == "BlockBackward"

@@ -139,7 +139,7 @@ def test_training_under_torch_func_warns_once():
         {"group_size": 1},
         {"group_size": 3, "bits": 8},
         {"group_size": 9, "bits": 8},
-        {"activation_budget": "1GB"},
+        {"peak_budget": "1GB"},
         {"max_noise": 1e-12},
     ],
     ids=str,
@@ -164,7 +164,7 @@ LOSSES = {
 @pytest.mark.parametrize("loss", LOSSES)
 @pytest.mark.parametrize("function", [F.relu, torch.tanh, F.gelu])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_nor_does_a_budget_with_room_for_everything(function, loss, dtype, device):
+def test_nor_does_a_compressor_without_noise(function, loss, dtype, device):
     """Beyond a few numbers for each row of a loss."""
     layers = nn.Sequential(*(nn.Linear(256, 256) for _ in range(40))).to(dtype)
     batch, labels = torch.randn(64, 256, dtype=dtype), torch.randint(256, (64,))
@@ -177,7 +177,7 @@ def test_nor_does_a_budget_with_room_for_everything(function, loss, dtype, devic
 
     before = step_memory(step, device, True).held
     exact = torch.autograd.grad(step(), layers[-3].weight)[0]
-    with actnn.Compressor(activation_budget="1GB"):
+    with actnn.Compressor(max_noise=0):
         assert step_memory(step, device, True).held <= before + 32 * len(labels)
         found = torch.autograd.grad(step(), layers[-3].weight)[0]
     assert decibels(found, exact) > (40 if dtype is torch.bfloat16 else 100)

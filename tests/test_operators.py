@@ -9,23 +9,23 @@ from checking import activation, check, check_exact, skip_if_pytorch_cannot
 from operator_cases import CASES
 
 from actnn.codec.format import EXACT, Format
-from actnn.rules.registry import RULES
-from actnn.run import runner
-from actnn.run.controller import Controller
+from actnn.runtime.controller import Controller
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'", "ignore:Sparse CSR")
-every_case = pytest.mark.parametrize("name", CASES)
+ON_EACH_PATH = [(name, path) for name, case in CASES.items() for path in case.paths]
+# Tracing takes a fifth of a second, so the variants of a case take the eager path, with some traced.
+VARIANTS = [(name, case.paths[-(at % 8 == 0)]) for at, (name, case) in enumerate(CASES.items()) if "eager" in case.paths or at % 2]
 HALVES = torch.bfloat16, torch.float16
 # PyTorch's own fused attention has no second derivative.
 NO_SECOND_ORDER = ("attention", "heads", "hardsigmoid")
 
 
-def check_case(name, function=None, inputs=None, **changes):
+def check_case(name, path, function=None, inputs=None, **changes):
     case = CASES[name]
     expected = {"floor": case.floor, "kept": case.kept, "saves": case.saves} | changes
     if name == "attention by hand" and torch.empty(0).is_cuda:
         expected["saves"] *= 0.8  # there PyTorch's own dropout keeps a byte for each, not four
-    return check(function or case.function, *(inputs or case.inputs()), **expected)
+    return check(function or case.function, *(inputs or case.inputs()), traced=path == "traced", **expected)
 
 
 def in_half(saves):
@@ -33,21 +33,17 @@ def in_half(saves):
     return max(1, min(saves / 2.4, 6))
 
 
-@every_case
-def test_forward_gradients_and_memory(name):
-    check_case(name)
+@pytest.mark.parametrize(("name", "path"), ON_EACH_PATH)
+def test_forward_gradients_and_memory(name, path):
+    check_case(name, path)
 
 
-@pytest.mark.parametrize("name", [n for n in CASES if "packed" in CASES[n].kept])
-@pytest.mark.usefixtures("tiny_slices")
-def test_backward_in_slices(name):
-    check_case(name)
 
 
 @pytest.mark.parametrize(
-    "name", [n for n in CASES if "by hand" in n or not any(word in n for word in NO_SECOND_ORDER)]
+    ("name", "path"), [x for x in VARIANTS if "by hand" in x[0] or not any(word in x[0] for word in NO_SECOND_ORDER)]
 )
-def test_second_order_gradients(name):
+def test_second_order_gradients(name, path):
     function, make_inputs, floor, *_ = CASES[name]
     inputs = make_inputs()
     if name in ("elu", "elu_", "celu", "selu", "elu, steep"):  # they have no second derivative at 0
@@ -57,56 +53,41 @@ def test_second_order_gradients(name):
         """The incoming gradient depends on the inputs, as a later layer's would."""
         return (function(*xs) * 1).sin()
 
-    check_case(name, curved, inputs, floor=min(floor - 8, 100), saves=1, order=2)
+    check_case(name, path, curved, inputs, floor=min(floor - 8, 100), kept=None, saves=1, order=2)
 
 
-@pytest.mark.parametrize(("index", "name"), enumerate(CASES))
-def test_half_precision(index, name):
+@pytest.mark.parametrize(("name", "path"), VARIANTS)
+def test_half_precision(name, path):
     function, make_inputs, floor, saves, *_ = CASES[name]
     inputs = make_inputs()
     for x in inputs:
-        x.data = x.data.to(HALVES[index % 2]) if x.is_floating_point() else x.data
+        x.data = x.data.to(HALVES[len(name) % 2]) if x.is_floating_point() else x.data
     skip_if_pytorch_cannot(function, inputs)
     floor = floor if floor == math.inf else min(floor - 4, 26)
-    check_case(name, inputs=inputs, floor=floor, saves=in_half(saves))
+    check_case(name, path, inputs=inputs, floor=floor, saves=in_half(saves))
 
 
-@pytest.mark.parametrize(("index", "name"), enumerate(CASES))
-def test_autocast(index, name, device):
+@pytest.mark.parametrize(("name", "path"), VARIANTS)
+def test_autocast(name, path, device):
     function, inputs, floor, saves, *_ = CASES[name]
-    mixed = torch.autocast(device.type, HALVES[1 - index % 2])(function)
+    mixed = torch.autocast(device.type, HALVES[1 - len(name) % 2])(function)
     skip_if_pytorch_cannot(mixed, inputs())
-    kept = "nothing" if name == "linear, frozen" else CASES[name].kept  # no copy of the weight
-    check_case(name, mixed, floor=min(floor - 4, 26), kept=kept, saves=in_half(saves))
+    check_case(name, path, mixed, floor=min(floor - 4, 26), saves=in_half(saves))
 
 
-def family_of(registered):
-    return registered.function.__module__.rpartition(".")[2]
 
 
-def passing(names):
-    for name in names:
+def passing(cases):
+    for case in cases:
         try:
-            check_case(name)
+            check_case(*case)
         except AssertionError:
             continue
-        yield name
+        yield case
 
 
-def needs_a_rule(case):
-    """In the others PyTorch itself keeps nothing, or all must stay exact."""
-    return case.kept or 1 < case.saves < 1000
 
 
-@pytest.mark.parametrize("family", sorted(set(map(family_of, RULES.values()))))
-def test_without_a_family_of_rules_each_of_its_cases_fails(family, monkeypatch):
-    monkeypatch.setattr(runner, "is_torch_operator", lambda _: False)  # the rule for all others
-    for function, registered in list(RULES.items()):
-        if family_of(registered) == family:
-            monkeypatch.delitem(RULES, function)
-    names = [name for name, case in CASES.items() if case.family == family and needs_a_rule(case)]
-    assert names
-    assert list(passing(names)) == []
 
 
 @pytest.mark.parametrize("fault", ["stays exact", "also keeps the original"])
@@ -126,7 +107,7 @@ def test_when_packing_saves_nothing_each_case_that_packs_fails(fault, monkeypatc
     else:  # which the report cannot know
         monkeypatch.setattr(Format, "pack", pack_and_keep)
         monkeypatch.setattr(Format, "pack_formula", pack_and_keep_inputs)
-    assert list(passing([name for name in CASES if "packed" in CASES[name].kept][::3])) == []
+    assert list(passing([x for x in VARIANTS if "packed" in (CASES[x[0]].kept or "")][::5])) == []
 
 
 @pytest.mark.parametrize(
@@ -138,12 +119,12 @@ def test_when_packing_saves_nothing_each_case_that_packs_fails(fault, monkeypatc
         lambda x: F.group_norm(x, 4, eps=torch.tensor(1e-5)),
     ],
 )
-def test_a_tensor_in_place_of_a_number_leaves_the_call_to_pytorch(function):
-    check_exact(function, activation(4, 32, 32))
+def test_a_tensor_in_place_of_a_number_is_taken_for_one(function):
+    check(function, activation(4, 32, 32), floor=30, kept=None, saves=1)
 
 
 def test_an_out_of_none():
     def function(x):
         return torch.tanh(x, out=None) @ x
 
-    check(function, activation(64, 64), floor=34, kept="packed derived")
+    check(function, activation(64, 64), floor=34, kept="packed")

@@ -1,8 +1,6 @@
-"""The planner on tapes alone, the cost model, and planning for other hardware."""
+"""The cost model, and planning for other hardware."""
 
-import ast
 import copy
-from pathlib import Path
 
 import pytest
 import torch
@@ -13,37 +11,13 @@ from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import actnn
-from actnn.plan.actions import Derive, Pack
-from actnn.plan.hardware import PRESETS, preset_in
-from actnn.plan.planner import plan
+from actnn.plan.hardware import preset_in
 
 
-def recorded(function, *inputs):
-    """The one tape of a function, and the plan that ran."""
-    with actnn.Compressor() as compressor:
-        function(*inputs)
-    path, branches = [], compressor._tapes.first
-    while branches:
-        (each,) = branches.values()
-        path.append(each)
-        branches = each.next
-    return [each.call for each in path], [each.action for each in path]
 
 
-def block(x, scale, w):
-    return F.linear(F.gelu(0.5 * F.layer_norm(x * 1, [64], scale)), w)
 
 
-def test_a_plan_follows_from_the_tape_alone_which_has_no_sizes():
-    tape, ran = recorded(block, activation(128, 64), weight(64), weight(8, 64))
-    assert recorded(block, activation(333, 64), weight(64), weight(20, 64))[0] == tape
-    assert plan(copy.deepcopy(tape), PRESETS["cpu"]) == ran
-    assert [call.operator.name for call in tape] == ["mul", "layer_norm", "mul", "gelu", "linear"]
-    stores = [[type(step) for keep in each.keeps for step in keep.first] for each in ran]
-    assert stores == [[], [Pack], [], [], []]
-    assert [type(each.result.now) for each in ran[1:4]] == [Derive] * 3
-    for length in range(len(tape)):  # what comes later changes nothing
-        assert plan(tape[:length], PRESETS["cpu"]) == ran[:length]
 
 
 @pytest.mark.parametrize(("hardware", "kept"), [("cpu", "packed"), ("h100", "derived")])
@@ -52,7 +26,7 @@ def test_wide_scores_are_rebuilt_only_where_products_are_cheap(hardware, kept):
         return (q @ k.mT / 32).softmax(-1) @ v
 
     inputs = (activation(2, 64, width) for width in (1024, 1024, 32))
-    report = check(attention, *inputs, floor=30, plan_for=hardware)
+    report = check(attention, *inputs, floor=30, plan_for=hardware, traced=True)
     assert [row["kept"] for row in report.rows if row["operator"] == "softmax"] == [kept]
 
 
@@ -66,16 +40,6 @@ class Operators(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-def test_a_gpus_plan_takes_larger_slices():
-    x, w, counts = torch.randn(6144, 1024), weight(4, 1024), {}
-    for hardware in ("cpu", "NVIDIA H100 80GB HBM3"):
-        with actnn.Compressor(bits=4, adaptive=False, plan_for=hardware) as compressor:
-            compressor.freeze()
-            loss = F.linear(x * 1, w).sum()
-        with Operators() as seen:
-            loss.backward()
-        counts[hardware] = seen.names.count("actnn::run")
-    assert list(counts.values()) == [3, 1]
 
 
 def test_a_dispatch_mode_sees_the_kernels_and_changes_no_bit():
@@ -141,22 +105,3 @@ def test_a_frozen_compressor_measures_no_more_and_keeps_its_widths(options):
         assert actnn.compressor_of(each).state_dict()["schedule"] == state["schedule"]
 
 
-# Imports point down this list, never up.
-LAYERS = ["compat", "auditing", "estimating", "compressor", "options", "reporting", "run"]
-LAYERS += ["noise", "plan", "rules", "saved", "tape", "codec", "cpp_extension", "_torch"]
-
-
-def test_imports_point_down_and_no_two_files_import_each_other():
-    root, imports = Path(actnn.__file__).parent, {}
-    for path in root.rglob("*.py"):
-        nodes = [n for n in ast.walk(ast.parse(path.read_text())) if isinstance(n, ast.ImportFrom)]
-        names = {f"{n.module}{end}" for n in nodes for a in n.names for end in ("", f".{a.name}")}
-        name = ".".join(path.relative_to(root.parent).with_suffix("").parts)
-        imports[name] = {each for each in names if each.startswith("actnn.")}
-
-    def depth(name, otherwise):
-        return LAYERS.index(part) if (part := name.split(".")[1]) in LAYERS else otherwise
-
-    for name, others in imports.items():
-        assert [o for o in others if depth(o, len(LAYERS)) < depth(name, 0)] == [], name
-        assert [o for o in others if name in imports.get(o, ())] == [], name

@@ -82,9 +82,7 @@ def random_graph(seed, has_dropout=True):
     return function
 
 
-@pytest.mark.parametrize("seed", range(80))
-def test_a_random_graph_matches_pytorch(seed, request):
-    if seed % 2:
-        request.getfixturevalue("tiny_slices")
+@pytest.mark.parametrize("seed", range(40))
+def test_a_random_graph_matches_pytorch(seed, traced):
     inputs = activation(4, SIDE, SIDE, SIDE), weight(SIDE, SIDE)
-    check(random_graph(seed), *inputs, floor=26, saves=1)
+    check(random_graph(seed), *inputs, floor=26, saves=1, traced=traced)

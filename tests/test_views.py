@@ -45,13 +45,14 @@ VIEWS = {
 
 
 # Each case on a crop, and on one view of a tensor that another operator has packed.
-CHOSEN = [(name, "cropped", False) for name in CASES]
-CHOSEN += [(name, view, True) for name, view in zip(CASES, cycle(VIEWS))]
+NAMES = [name for name in CASES if "on its bounds" not in name]  # its gradient would be zero here
+CHOSEN = [(name, "cropped", False) for name in NAMES if "eager" in CASES[name].paths]
+CHOSEN += [(name, view, True) for name, view in zip(NAMES, cycle(VIEWS))]
 
 
 @pytest.mark.parametrize(("name", "view", "is_stored"), CHOSEN)
 def test_a_rule_on_a_view(name, view, is_stored):
-    function, make_inputs, floor, *_ = CASES[name]
+    function, make_inputs, floor, *_, paths = CASES[name]
 
     def on_views(*inputs):
         operands, others = [], 0
@@ -65,7 +66,8 @@ def test_a_rule_on_a_view(name, view, is_stored):
 
     inputs = make_inputs()
     skip_if_pytorch_cannot(on_views, inputs)
-    report = check(on_views, *inputs, floor=min(floor, 24), kept=None, saves=1)
+    traced = "eager" not in paths or (is_stored and len(name) % 4 == 0)
+    report = check(on_views, *inputs, floor=min(floor, 24), kept=None, saves=1, traced=traced)
     if view != "repeated" and CASES[name].kept:  # a broadcast is smaller as it is
         assert report.bytes_after < 0.9 * report.bytes_before
 

@@ -102,6 +102,17 @@ def _own_kernels() -> Iterator[None]:
 
 
 @contextmanager
+def _keeping_unused_operators() -> Iterator[None]:
+    """A dropout whose result is unused still draws, and such a batch norm still learns."""
+    original = fx.Graph.eliminate_dead_code
+    fx.Graph.eliminate_dead_code = lambda *_, **__: False  # type: ignore[method-assign]
+    try:
+        yield
+    finally:
+        fx.Graph.eliminate_dead_code = original  # type: ignore[method-assign]
+
+
+@contextmanager
 def _quietly() -> Iterator[None]:
     """A block that cannot be traced is no error, so Dynamo must not log it as one."""
     level = logging.root.manager.disable
@@ -123,7 +134,7 @@ def joint_graph(module: fx.GraphModule, examples: Sequence[Any]) -> fx.GraphModu
     from torch._functorch import aot_autograd, config
 
     with ExitStack() as stack:
-        for context in (_own_kernels(), _known(config, _AOT_SETTINGS), fx.traceback.preserve_node_meta()):
+        for context in (_lock, _own_kernels(), _keeping_unused_operators(), _known(config, _AOT_SETTINGS), fx.traceback.preserve_node_meta()):
             stack.enter_context(context)
         exported = aot_autograd.aot_export_joint_with_descriptors(stack, module, tuple(examples))
         return exported.graph_module  # type: ignore[no-any-return]

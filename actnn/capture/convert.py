@@ -13,7 +13,8 @@ from actnn._torch.compiler import formula_of, has_size_from_data, hint
 from actnn._torch.dispatch import is_fake
 from actnn._torch.operators import describe, is_operator
 from actnn._torch.tracing import description_of, is_in_backward, origin_of
-from actnn.graph import Graph, Node, Role, SizeSource, Spec, ancestors, is_symbolic
+from actnn.graph import Graph, Node, Role, SizeSource, Spec, ancestors, is_symbolic, nodes_in
+from actnn.rules.norms import BATCH_NORMS, ROW_NORMS, RUNNING_STATISTICS
 from actnn.rules.values import is_random
 
 _SYMBOLIC = torch.SymInt, torch.SymFloat, torch.SymBool
@@ -74,6 +75,12 @@ def _convert(node: fx.Node, values: Mapping[fx.Node, Any], paths: Mapping[int, s
     kwargs = {key: _plain(x) for key, x in kwargs.items() if key not in info.names[: info.positional]}
     modules, label = origin_of(node)
     module = next((paths[each] for each in modules if each in paths), "")
+    if info.name in ROW_NORMS and not (x := args[0]).tensor.is_contiguous:
+        # The kernel would make this copy itself. As a value of the graph, it can be packed by rows.
+        layout = {"memory_format": torch.contiguous_format}
+        args = Node(torch.ops.aten.clone.default, (x,), layout, x.tensor.contiguous(x.tensor.shape), None, module, label), *args[1:]
+    if info.name.startswith("unsafe_"):
+        raise UnsuitableError(f"{op} hides that its results are views")
     found = Node(op, (*_plain([*args, *rest]),), kwargs, _spec_of(example), None, module, label)
     if info.name == "bernoulli" and args[0].name == "empty_like" and args[0].tensor[:2] != found.tensor[:2]:
         raise UnsuitableError("its dropout would draw in another order, on a transposed tensor")
@@ -99,6 +106,14 @@ def _check_symbols(values: Sequence[Any], known: Mapping[str, SizeSource]) -> No
     sizes = {*(x for x in values if is_symbolic(x)), *(x for s in specs for x in (*s.shape, *s.strides))}
     if any(str(each) not in known for x in sizes if is_symbolic(x) for each in x.free_symbols):
         raise UnsuitableError("it has a size that its inputs do not tell")
+
+
+def _check_statistics(graph: Graph) -> None:
+    """A batch norm updates its running statistics, though its schema does not say so."""
+    updating = {x for x in graph.forward if x.name in BATCH_NORMS and x.arguments["training"]}
+    running = {x.root for node in updating for x in nodes_in(node.arguments[name] for name in RUNNING_STATISTICS)}
+    if any(x.root in running for node in graph.forward if node not in updating for x in node.inputs):
+        raise UnsuitableError("it reads running statistics that it also updates")
 
 
 def _check_outputs(graph: Graph, may_nest: bool) -> None:
@@ -132,6 +147,7 @@ def to_graph(
     values: dict[fx.Node, Any] = {}
     given, inputs, tangents = list[fx.Node](), list[Node](), dict[Any, Node]()
     forward, backward = dict[Node, None](), dict[Node, None]()
+    copies: dict[Node, Node] = {}  # the contiguous input of each norm
     for node in joint.graph.nodes:
         example = node.meta.get("val")
         if node.op == "placeholder":
@@ -151,6 +167,11 @@ def to_graph(
             forward[values.setdefault(node, Node(_Constant(constant), spec=Spec.of(constant)))] = None
         elif node.op == "call_function" and "_assert_tensor_metadata" not in str(node.target):
             found = values[node] = _convert(node, values, paths)
+            if isinstance(found, Node) and found.name in ROW_NORMS and found.args[0].op:
+                forward.setdefault(copies.setdefault(values[node.args[0]], found.args[0]))
+            elif isinstance(found, Node) and found.name.removesuffix("_backward") in ROW_NORMS:
+                x = found.arguments["input"]
+                found = values[node] = found.with_arguments({"input": copies.get(x, x)})
             if isinstance(found, Node) and found.op and found not in forward:
                 (backward if is_in_backward(node) or found.is_gradient else forward)[found] = None
     end = joint.graph.output_node()
@@ -167,10 +188,15 @@ def to_graph(
             output_gradients.append(tangents.get(description))
         elif description is not None:
             raise UnsuitableError(f"it has an output of the kind {kind}")
+    effects = [x for x in forward if is_random(x) or (x.name in BATCH_NORMS and x.arguments["training"])]
+    used = set(ancestors([*nodes_in([outputs, input_gradients]), *effects]))
+    used |= {x for x in (*forward, *backward) if x.is_item and x.args[0] in used}
+    forward, backward = ({x: None for x in each if x in used} for each in (forward, backward))
     symbols, examples = _symbols_in(given)
     _check_symbols([*values.values()], symbols)
     graph = Graph(
         inputs, [*forward], outputs, output_gradients, [*backward], input_gradients, mutated, symbols, examples
     )
+    _check_statistics(graph)
     _check_outputs(graph, may_nest)
     return graph

@@ -24,6 +24,16 @@ aten = torch.ops.aten
 Gradients = tuple[Tensor | None, ...]
 
 
+def _unless_unused(backward: Callable[[Any, Tensor], Gradients]) -> Callable[[Any, Tensor | None], Gradients]:
+    """As with PyTorch's own nodes, a result that gets no gradient gives none to the weights."""
+    return lambda ctx, grad: (None,) * len(ctx.needs_input_grad) if grad is None else backward(ctx, grad)
+
+
+def _save(ctx: Any, *tensors: Tensor | None) -> None:
+    ctx.save_for_backward(*tensors)
+    ctx.set_materialize_grads(False)
+
+
 class Linear(torch.autograd.Function):
     """Under autocast it keeps no copy of the weight."""
 
@@ -31,10 +41,11 @@ class Linear(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.save_for_backward(x if weight.requires_grad else None, weight)
-        return _unviewed(F.linear(x, weight, bias))
+        _save(ctx, x if weight.requires_grad else None, weight)
+        return _unviewed(_uncached(F.linear, x, weight, bias))
 
     @staticmethod
+    @_unless_unused
     def backward(ctx: Any, grad: Tensor) -> Gradients:
         (x, weight), needs, rows = ctx.saved_tensors, ctx.needs_input_grad, grad.reshape(-1, grad.shape[-1])
         with autocast_off(grad.device):
@@ -51,11 +62,12 @@ class Convolution(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, function: Any, options: Any) -> Tensor:
-        ctx.save_for_backward(x if weight.requires_grad else None, weight)
+        _save(ctx, x if weight.requires_grad else None, weight)
         ctx.options, ctx.layout = options, (x.shape, x.stride())
-        return _unviewed(function(x, weight, bias, *options))
+        return _unviewed(_uncached(function, x, weight, bias, *options))
 
     @staticmethod
+    @_unless_unused
     def backward(ctx: Any, grad: Tensor) -> Gradients:
         (x, weight), (stride, padding, dilation, groups) = ctx.saved_tensors, ctx.options
         x = grad.new_empty_strided(*ctx.layout) if x is None else x.to(grad.dtype)
@@ -73,7 +85,7 @@ class ReLU(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, in_place: bool) -> Tensor:
         out = x if in_place else torch.empty_like(x)
-        ctx.save_for_backward(masks.relu(x, out))
+        _save(ctx, masks.relu(x, out))
         ctx.strides = x.stride()
         if in_place:
             ctx.mark_dirty(x)
@@ -81,6 +93,7 @@ class ReLU(torch.autograd.Function):
         return out
 
     @staticmethod
+    @_unless_unused
     def backward(ctx: Any, grad: Tensor) -> Gradients:
         (mask,) = ctx.saved_tensors
         if torch.is_grad_enabled() or not is_plain_gradient(grad):
@@ -97,11 +110,12 @@ class BatchNorm(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, running: Any, momentum: float, eps: float) -> Tensor:
         found = aten._batch_norm_impl_index(x, weight, bias, *running, True, momentum, eps, torch.backends.cudnn.enabled)
         out, mean, inverse, reserve, ctx.kernel = found
-        ctx.save_for_backward(x, weight, mean, inverse, reserve)
+        _save(ctx, x, weight, mean, inverse, reserve)
         ctx.eps = eps
         return _unviewed(out)
 
     @staticmethod
+    @_unless_unused
     def backward(ctx: Any, grad: Tensor) -> Gradients:
         x, weight, mean, inverse, reserve = ctx.saved_tensors
         needs = ctx.needs_input_grad[:3]
@@ -109,6 +123,16 @@ class BatchNorm(torch.autograd.Function):
             ctx.kernel, x, grad, weight, None, None, mean, inverse, True, ctx.eps, needs, reserve
         )
         return *(each if is_needed else None for each, is_needed in zip(found, needs, strict=True)), None, None, None
+
+
+def _uncached(function: Callable[..., Tensor], *args: Any) -> Tensor:
+    """Autocast would keep its copy of the weight until its block ends."""
+    was_caching = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        return function(*args)
+    finally:
+        torch.set_autocast_cache_enabled(was_caching)
 
 
 def _unviewed(x: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -24,6 +24,7 @@ from actnn.eager.saved import AttentionAgain, Held, Saved, decoded
 from actnn.graph import Spec
 from actnn.plan.entry import Entry, Size
 from actnn.rules import hazards
+from actnn.rules.conditioning import LEAST_SAMPLE, is_by_long_rows
 from actnn.rules.operators import blank
 from actnn.rules.pooling import GEOMETRY, Pooling
 from actnn.rules.styles import Statistics, scheme_for, with_options
@@ -38,6 +39,7 @@ _OF_A_FUNCTION = Rule(("lossy",), kind=Kind.CURVED)  # what it does with the val
 # Their backward takes the exponential of this tensor, so what is packed is that: probabilities.
 _LOGARITHMS = {"_log_softmax": "result", "logsumexp": "self"}
 _PROBABILITIES = Rule(kind=Kind.UNEVEN, style=Style.PROBABILITIES)
+_MAGNIFIED = "a later operator could magnify its noise"
 Load = Callable[[], Tensor]
 
 
@@ -45,7 +47,7 @@ class Origin(NamedTuple):
     """The call that has made some nodes."""
 
     label: str = ""
-    operand: Tensor | None = None  # its first argument, unless it has overwritten that
+    operands: Sequence[Tensor] = ()  # none if it has overwritten the first
     drop_rate: float | None = None
     hooks: Hooks | None = None  # the user's, which were suspended so that we come first
 
@@ -59,6 +61,12 @@ def _operator_of(kind: type) -> str:
     return f"_{name}" if is_private else name
 
 
+def _dims_of(node: Node) -> list[int]:
+    """Return the dimensions that a node's operator has reduced. Python gets them as unsigned."""
+    dims = saved_argument(node, "dim", ())
+    return [dim - 2**64 * (dim >= 2**63) for dim in ([dims] if type(dims) is int else dims or ())]
+
+
 class Keeper:
     """Serves one step. `locate` returns the running module's name, and why it stays exact."""
 
@@ -66,6 +74,7 @@ class Keeper:
         self.step, self.locate = step, locate
         self.unseen = next_node_number()  # nodes from this number on have not been looked into
         self._turns: dict[str, int] = {}
+        self._square: _NodeKeeper | None = None  # the latest node, if it waits to see its reader
 
     def key_for(self, module: str, label: str) -> str:
         """Return the name of the next tensor there. It depends on no shape."""
@@ -83,7 +92,18 @@ class Keeper:
                 pending += (each for each, _ in node.next_functions)
         self.unseen = stop
         for node in sorted(found, key=node_number):
-            _NodeKeeper(self, node, origin if node_number(node) >= first else Origin()).run()
+            self.settle(node)
+            keeper = _NodeKeeper(self, node, origin if node_number(node) >= first else Origin())
+            if keeper.is_square():
+                self._square = keeper
+            else:
+                keeper.run()
+
+    def settle(self, reader: Node | None = None) -> None:
+        """A square's operand is packed only if long rows of it are summed. See conditioning.py."""
+        square, self._square = self._square, None
+        if square is not None:
+            square.run("" if reader and square.is_summed_by(reader) else _MAGNIFIED)
 
 
 class _NodeKeeper:
@@ -92,15 +112,29 @@ class _NodeKeeper:
         self._function: Any = function_of(node)
         self._entries: list[Entry] = []
         self._loads: dict[str, Load] = {}
+        self._operator = _operator_of(type(node)) if self._function is None else getattr(self._function, "OPERATOR", "")
+        self._module, self._excluded = keeper.locate()
 
-    def run(self) -> None:
+    def is_square(self) -> bool:
+        if self._operator == "pow":
+            return bool(self._argument("exponent") == 2)
+        return self._operator == "mul" and len({*self._node.next_functions}) == 1
+
+    def is_summed_by(self, reader: Node) -> bool:
+        if _operator_of(type(reader)) not in ("mean", "sum") or reader.next_functions[0][0] is not self._node:
+            return False
+        if (x := autograd.tensor_in(autograd.saved_slots(self._node)[0][1])) is None:
+            return False
+        dims = {dim % x.dim() for dim in _dims_of(reader) or range(x.dim())}
+        return is_by_long_rows(tuple(1 if dim in dims else size for dim, size in enumerate(x.shape)), Spec.of(x))
+
+    def run(self, why_exact: str = "") -> None:
         node, function, slots = self._node, self._function, autograd.saved_slots(self._node)
-        self._operator = _operator_of(type(node)) if function is None else getattr(function, "OPERATOR", "")
+        self._excluded = self._excluded or why_exact
         names = getattr(node, "actnn_saved", None) or getattr(function, "SAVED", None) or [x for x, _ in slots]
         found = [(name, slot, autograd.tensor_in(slot)) for name, (_, slot) in zip(names, slots, strict=False)]
         if saved := [(name, slot, x) for name, slot, x in found if x is not None]:
             self._tensors = {name: x for name, _, x in saved}
-            self._module, self._excluded = self._keeper.locate()
             is_foreign = function is not None and not self._operator
             self._label = function.__name__ if is_foreign else self._origin.label or self._operator
             self._rule = _OF_A_FUNCTION if hasattr(node, "actnn_saved") else rule_for(self._operator)
@@ -175,7 +209,7 @@ class _NodeKeeper:
         if not (is_result or name in rule.reads) or rule is ATTENTION:
             return "statistics" if rule.style is Style.NORM else "its reader needs it exact"
         if rule.style is Style.PROBABILITIES and "attention" not in self._origin.label:
-            return "a later logarithm or quotient could magnify its noise"
+            return _MAGNIFIED
         if is_result and not rule.is_result_packable:
             return self._derived_result(x)
         return self._why_not_packed(name, x, rule) or self._pack(x, rule)
@@ -193,8 +227,15 @@ class _NodeKeeper:
             count, other = autograd.result_numel(self._node), self._tensors.get("other")
             if Spec.of(x).distinct < count:
                 return "broadcast"
+            is_scaled = other is not None and other.requires_grad and 1 < other.numel() < count and not is_weight(other)
+            if is_scaled and other is not None and not is_by_long_rows(other.shape, Spec.of(x)):
+                return _MAGNIFIED
             if self._operator == "div" and other is not None and other.numel() == count:
-                return "a small divisor would magnify its noise"
+                return _MAGNIFIED
+        if rule.is_product and not x.requires_grad and any(y.requires_grad and not is_weight(y) for y in self._origin.operands):
+            return _MAGNIFIED  # as a graph's adjacency is
+        if rule.style is Style.NORM and x.numel() < LEAST_SAMPLE * self._tensors.get("result1", x[:0]).numel():
+            return _MAGNIFIED
         return ""
 
     def _mask(self, name: str, x: Tensor) -> Load | None:
@@ -222,7 +263,7 @@ class _NodeKeeper:
         return lambda: pooling.unpack(held.get(), pooled, *layout)
 
     def _derived_result(self, result: Tensor) -> Load | str:
-        x, function = self._origin.operand, getattr(torch, self._operator)
+        x, function = next(iter(self._origin.operands), None), getattr(torch, self._operator)
         is_whole_call = self._origin.label == self._operator and x is not None and x.dtype is result.dtype
         if x is None or not is_whole_call or not is_ordinary(x) or self._step.controller.is_exact:
             return "its reader needs it exact"
@@ -231,10 +272,9 @@ class _NodeKeeper:
 
     def _logarithms(self, x: Tensor) -> Load | str:
         """Each row's largest probability stays exact, or it would set the range of its group."""
-        dims, dtype = self._argument("dim"), x.dtype
-        dim, *others = (each - 2**64 * (each >= 2**63) for each in (dims if type(dims) is tuple else [dims]))
-        if others:
+        if len(dims := _dims_of(self._node)) != 1:
             return "no rule"
+        dim, dtype = dims[0], x.dtype
         shift: Tensor | float = 0.0
         if self._operator == "logsumexp":
             shift = self._tensors["result"].detach().view(x.narrow(dim, 0, 1).shape)
@@ -258,7 +298,9 @@ class _NodeKeeper:
         if form.project is not None and self._operator == "mm" and self._function:
             projection = Projection.of(x.shape[-1], form.project, step.next_seed())
             view = Spec.of(x := projection.down(x).contiguous())
-        if not is_dense(x):
+        if rule.style is Style.NORM and "batch" not in self._operator:
+            x = x.contiguous()  # so that its statistics go by rows
+        elif not is_dense(x):
             x = x[tuple(slice(None if stride else 1) for stride in x.stride())]
             x = x.contiguous() if rule.style is Style.NORM else copied(x, *Spec.of(x).compacted({})[:3])
         layout = Spec.of(x)

@@ -74,10 +74,10 @@ class EagerMode(TorchFunctionMode):
             result = self._replacement(keeper, func, args, kwargs)
             result = func(*args, **kwargs) if result is None else result
             if next_node_number() != first:
-                operand = args[0] if args and isinstance(args[0], Tensor) and not is_in_place else None
+                operands = [] if is_in_place else tensors_in(args)
                 rate = kwargs.get("p", args[1] if len(args) > 1 else None) if func in _DROPOUTS else None
                 ends = tensors_in([args[0] if result is None and args else result])
-                keeper.catch_up([x.grad_fn for x in ends], Origin(label, operand, rate, hooks), first)
+                keeper.catch_up([x.grad_fn for x in ends], Origin(label, operands, rate, hooks), first)
         return result
 
     def _replacement(self, keeper: Keeper, func: Any, args: Sequence[Any], kwargs: Any) -> Any:

@@ -140,6 +140,8 @@ class _Prices:
             return recompute is Recompute.ANYTHING and self._policy.replays_draws
         if recompute is Recompute.ANYTHING:
             return True
+        if mirror in backward.lossy and any(x.input.root is node for x in backward.norms.values()):
+            return False  # only the norm's own statistics keep its input's noise in proportion
         weights = [x.root for x in node.inputs if x in backward.weights]
         if rule is ATTENTION or node.info.namespace not in ("aten", "") or (weights and rule and rule.is_product):
             return False

@@ -19,6 +19,7 @@ import torch
 from actnn.graph import Dim, Node, Sizes, Spec, nodes_in
 from actnn.plan.functions import Function, Step, is_step, rewritten, with_reuse
 from actnn.rules.formulas import FORMULAS
+from actnn.rules.norms import ROW_NORMS
 from actnn.rules.operators import laid_out
 from actnn.rules.values import is_random
 
@@ -28,7 +29,6 @@ _ROWS = sympy.Symbol(ROWS, integer=True, positive=True)
 _SUM, _COLUMNS, _SEVERAL = 0, -1, -2
 _RESHAPES = "view", "_unsafe_view", "unsqueeze", "squeeze"
 _ALONG_A_DIMENSION = "slice", "slice_backward", "split", "split_with_sizes", "cat", "sum", "mean"
-_NORMS = "native_layer_norm", "_fused_rms_norm"
 _STORES = "pack", "mask_of", "mask_between"
 aten = torch.ops.aten
 
@@ -95,7 +95,7 @@ class _RegionBuilder:
                 return own or _SEVERAL, line.inputs
             is_over_rows = all(dim in dims or first.tensor.shape[dim] == 1 for dim in range(leading))
             return (_SUM, [first]) if name == "sum" and is_over_rows else None
-        if name.removesuffix("_backward") in _NORMS and leading:
+        if name.removesuffix("_backward") in ROW_NORMS and leading:
             whole = given["weight"], given.get("bias")
             has_room = len(first.tensor.shape) - len(given["normalized_shape"]) >= leading
             return (_SEVERAL, [x for x in line.inputs if x not in whole]) if has_room else None

@@ -7,6 +7,7 @@ import json
 import math
 import os
 from collections import Counter, defaultdict
+from collections.abc import Collection
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -46,17 +47,17 @@ _SHARE_WORTH_COMPRESSING = 0.25
 _LEEWAY = 1.25  # for the scatter of the estimates
 
 
-def _described(row: Row, is_live: bool, shares: dict[str, float]) -> dict[str, Any]:
+def _described(row: Row, is_live: bool, shares: dict[str, float], hazards: Collection[str]) -> dict[str, Any]:
     kept, bits, reason, entry = row.kept, row.bits, row.reason, row.entry
     if entry and kept == "packed" and entry.bits == EXACT:
-        kept, bits, reason = "exact", 8 * entry.size.itemsize, "the controller's choice"
+        kept, bits, reason = "exact", 8 * entry.size.itemsize, "extreme values" if entry.key in hazards else "the controller's choice"
     fields = row.module, row.operator, row.shape, kept, bits, row.before, row.after, row.after * is_live, reason
     share = shares.get(entry.key) if entry and kept != "shared" else None
     return dict(zip(_FIELDS, fields, strict=True)) | {"noise_share": share}
 
 
 def rows_of(usage: Usage, shares: dict[str, float]) -> list[dict[str, Any]]:
-    return [_described(row, is_live, shares) for row, is_live in usage.rows()]
+    return [_described(row, is_live, shares, usage.hazards) for row, is_live in usage.rows()]
 
 
 def exact_bytes(rows: tables.Rows) -> Counter[str]:

@@ -20,9 +20,10 @@ import torch
 from actnn.codec.layout import DTYPES
 from actnn.graph import Graph, Node, Sizes, ancestors, evaluate, map_nodes, nodes_in
 from actnn.rules import hazards, norms
+from actnn.rules.conditioning import magnified_in
 from actnn.rules.operators import blank, clamp_by_masks, passes, scale_by_mask
 from actnn.rules.table import ATTENTION, LEAST_ELEMENTS, Kind, Style, has_smooth_slope, is_backward, linear_part, rule_for, unread_operands
-from actnn.rules.values import is_random, magnified_in, unpackable_in, weights_in
+from actnn.rules.values import is_random, unpackable_in, weights_in
 
 _ATTENTION_RESULTS = "out", "output", "logsumexp"
 
@@ -57,7 +58,7 @@ class Backward:
         self._is_lossy, self._reruns_attention = is_lossy, reruns_attention
         self._uses_masks = uses_masks
         self.weights, self.norms = weights_in(graph), norms.norms_in(graph)
-        self._unpackable, self._magnified = unpackable_in(graph), magnified_in(graph, sizes)
+        self._unpackable, self._magnified = unpackable_in(graph), magnified_in(graph, sizes, self.weights)
         self.source: dict[Node, Node] = {}  # the forward value that each mirror stands for
         self.lossy: set[Node] = set()
         self.must_compute: set[Node] = set()  # the mirrors that no stored value may replace

@@ -11,7 +11,7 @@ from actnn.graph import Dim, Graph, Node
 from actnn.rules.operators import affine, standardize
 
 _VIEW = torch.ops.aten.view.default
-_BY_ROW = "native_layer_norm", "_fused_rms_norm"
+ROW_NORMS = "native_layer_norm", "_fused_rms_norm"
 BATCH_NORMS = "native_batch_norm", "cudnn_batch_norm"
 RUNNING_STATISTICS = "running_mean", "running_var"
 
@@ -27,7 +27,7 @@ class Norm(NamedTuple):
 
     @property
     def is_by_row(self) -> bool:
-        return self.call.name in _BY_ROW
+        return self.call.name in ROW_NORMS
 
     @property
     def input(self) -> Node:
@@ -40,7 +40,7 @@ def norms_in(graph: Graph) -> dict[Node, Norm]:
     """Return the norms that compute their own statistics, on an input whose layout suits them."""
     found = {}
     for call in graph.forward:
-        if call.name not in (*_BY_ROW, *BATCH_NORMS, "native_group_norm"):
+        if call.name not in (*ROW_NORMS, *BATCH_NORMS, "native_group_norm"):
             continue
         items, spec = {x.args[1]: x for x in graph.users[call]}, call.inputs[0].tensor
         mean, inverse = (None, items.get(1)) if "rms" in call.name else (items.get(1), items.get(2))

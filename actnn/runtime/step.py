@@ -103,6 +103,8 @@ class Step:
         controller = self.controller
         if is_hazard and self.form.is_accelerated(device):
             controller.note_hazard(key)
+        if is_hazard or key in controller.tracker.hazards:
+            self.usage.hazards.add(key)
         return EXACT if is_hazard else controller.width_for(key)
 
     def add_entry(self, key: str, size: Size, bits: int, dense: Tensor | None) -> Entry:

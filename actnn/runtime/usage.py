@@ -40,6 +40,7 @@ class Usage:
         self.peak = 0  # of the bytes that all steps held while this one ran
         self.openers: set[int] = set()  # the ids of what has opened a scope for it
         self.sent = 0  # the bytes that have gone to the host
+        self.hazards: set[str] = set()  # the keys of the tensors that a check has kept exact
         self.backward_has_run = False
         self.blocks = self.checkpointed_blocks = 0
         self.ways: dict[str, str] = {}  # how each block ran

@@ -14,7 +14,6 @@ from test_random_graphs import SIDE, STEPS
 from torch import nn
 
 import actnn
-from actnn.run import tapes
 
 pytestmark = pytest.mark.filterwarnings("ignore:actnn has compressed nothing")
 
@@ -75,7 +74,7 @@ def changing_program(seed):
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_a_program_that_changes_gets_what_it_would_with_no_tape(seed):
+def test_a_program_that_changes_gets_what_it_would_with_no_history(seed):
     options = {"bits": 8, "adaptive": False}
     veteran, saved = actnn.Compressor(**options), 0
     veteran.freeze()
@@ -108,20 +107,8 @@ def least_decibels(ours, plain, batch, **options):
     return min(decibels(a, b) for a, b in zip(found, exact, strict=True) if b.dim() > 1)
 
 
-def tapes_of(model):
-    return actnn.compressor_of(model)._tapes
 
 
-def test_new_lengths_and_skipped_blocks_need_no_new_tape():
-    plain, ours = twins(lambda: Transformer(depth=6))
-    for skip in ([], [5]):
-        gradients(ours, ours.batch(0, 8, 40), skip=skip)
-    calls, choose = tapes_of(ours).calls, random.Random(0)
-    assert calls < 30  # of six blocks that are alike
-    for number in range(12):
-        batch, skip = ours.batch(number, 8, 41 + number), choose.sample(range(6), 2)
-        assert 30 < least_decibels(ours, plain, batch, skip=skip) < 70
-    assert tapes_of(ours).calls == calls
 
 
 class Experts(nn.Module):
@@ -141,18 +128,13 @@ class Experts(nn.Module):
         return out.square().mean()
 
 
-def test_experts_and_loops_of_varying_length_stay_right_and_bounded(monkeypatch):
-    monkeypatch.setattr(tapes, "LONGEST_TAPE", 16)
-    monkeypatch.setattr(tapes, "MOST_CALLS", 64)
-    monkeypatch.setattr(tapes, "MOST_RULES", 32)
+def test_experts_and_loops_of_varying_length_stay_right():
     (plain, ours), choose = twins(Experts), random.Random(0)
     for _ in range(30):
         x, rounds = torch.randn(choose.randrange(100, 600), 64), choose.randrange(1, 30)
         assert 28 < least_decibels(ours, plain, x, rounds=rounds) < 70
         report = actnn.report(ours)
         assert report.bytes_after < report.bytes_before / 2
-        assert tapes_of(ours).calls <= 64
-        assert len(tapes_of(ours).rules) <= 32
 
 
 def test_layers_that_are_unfrozen_later_and_train_and_eval_in_turn():

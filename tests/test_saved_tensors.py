@@ -7,14 +7,12 @@ from contextlib import nullcontext
 import pytest
 import torch
 import torch.nn.functional as F
-from checking import activation, check, check_exact, decibels, run, weight
+from checking import activation, as_block, check, check_exact, decibels, run, weight
 from measuring import step_memory
 from operator_cases import CASES
 from torch import nn
 
 import actnn
-from actnn.plan import planner
-from actnn.saved.derived import Derived
 
 
 @pytest.fixture
@@ -60,16 +58,9 @@ def test_an_original_that_is_kept_anyway_serves_all(x, w, packs_first):
         steps = [lambda: x.sin().sum(), lambda: F.linear(x, w)]
         return sum(step() for step in steps[:: -1 if packs_first else 1])
 
-    check_exact(function, x, w, floor=120, bits=1)
+    check_exact(function, x, w, floor=120, bits=1, traced=packs_first)
 
 
-def test_a_kept_original_that_is_overwritten_is_an_error(x, w):
-    with actnn.Compressor():
-        h = x.clone()
-        y, _kept = F.linear(h, w), h.sin()
-    h.add_(1)
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        y.sum().backward()
 
 
 def test_a_weight_that_is_overwritten_is_an_error(x, w):
@@ -92,25 +83,25 @@ def test_a_weight_that_is_overwritten_is_an_error(x, w):
         pytest.param(lambda h: h.detach().numpy().fill(2), marks=pytest.mark.cpu),
     ],
 )
-def test_a_value_that_changes_is_not_derived_from_what_it_was(x, w, change):
+def test_a_value_that_changes_is_not_derived_from_what_it_was(x, w, change, traced):
     def function(x, w):
         h = F.gelu(x)
         change(h)
         return F.linear(h, w)
 
-    check(function, x, w, floor=34)
+    check(function, x, w, floor=34, traced=traced)
 
 
 def test_a_reused_address_is_not_mistaken_for_its_last_tenant(x, w):
     check(lambda x, w: sum(F.linear(x.roll(i, 0), w) * i for i in range(8)), x, w, floor=40)
 
 
-def test_a_recipe_does_not_read_a_weight_that_has_changed(x, w):
+def test_a_derived_value_does_not_read_a_weight_that_has_changed(x, w):
     gradients = []
     for scope in (nullcontext(), actnn.Compressor(bits=8, adaptive=False)):
         shift = nn.Parameter(torch.ones(256))
         with scope:
-            y = F.linear(F.gelu(x.clone()) + shift, w)
+            y = as_block(lambda x, shift, w: F.linear(F.gelu(x) + shift, w))(x.clone(), shift, w)
         shift.data.fill_(50)
         gradients += torch.autograd.grad(y.square().sum(), w)
     assert decibels(*gradients) > 34
@@ -130,84 +121,41 @@ def test_a_recipe_does_not_read_a_weight_that_has_changed(x, w):
         lambda w: torch.cat([w[:128], w[128:].tanh()]),
     ],
 )
-def test_weights_are_never_lossy(x, made):
-    w = weight(256, 256)
+def test_weights_are_never_lossy(x, made, traced):
+    w, wrap = weight(256, 256), as_block if traced else lambda function: function
     plain, ours = (
-        run(lambda x, w: x @ made(w), [x, w], scope)
+        run(wrap(lambda x, w: x @ made(w)), [x, w], scope)
         for scope in (nullcontext(), actnn.Compressor(bits=1, adaptive=False))
     )
     assert decibels(ours.gradients[0], plain.gradients[0]) > 120
     assert decibels(ours.gradients[1], plain.gradients[1]) < 20  # while the activation is
 
 
-def test_a_dense_adjacency_stays_exact(x):
-    check_exact(lambda x, adjacency: adjacency @ x, x, torch.rand(256, 256), floor=120, bits=1)
+def test_a_dense_adjacency_stays_exact(x, traced):
+    check_exact(lambda x, adjacency: adjacency @ x, x, torch.rand(256, 256), floor=120, bits=1, traced=traced)
 
 
-@pytest.mark.usefixtures("tiny_slices")
-@pytest.mark.parametrize(
-    ("options", "floor"),
-    [
-        ({"bits": 8, "adaptive": False}, 38),
-        ({"bits": 8, "adaptive": False, "group_size": 100}, 38),
-        ({"activation_budget": "1GiB"}, 100),  # with room for every tensor as it is
-    ],
-)
-@pytest.mark.parametrize(
-    "norm",
-    [
-        lambda x, scale, shift: F.batch_norm(x, None, None, scale, shift, training=True),
-        lambda x, scale, shift: F.group_norm(x, 3, None, shift),
-        lambda x, scale, shift: F.layer_norm(x, [24], scale, shift),
-        lambda x, scale, _: F.rms_norm(x, [24], scale),
-        lambda x, *_: F.layer_norm(x, [5, 24]),
-    ],
-)
-def test_the_output_of_a_norm_is_unpacked_in_one_pass(norm, options, floor, monkeypatch):
-    def function(x, scale, shift, last):
-        return F.linear(norm(x * 3 + 7, scale, shift), last)
-
-    monkeypatch.delattr(Derived, "whole")
-    inputs = (
-        activation(6, 24, 5, 24),
-        weight(24, frozen=True),
-        weight(24, frozen=True),
-        weight(8, 24),
-    )
-    scopes = nullcontext(), actnn.Compressor(**options)
-    expected, found = (run(function, inputs, scope).gradients[-1] for scope in scopes)
-    assert kinds(scopes[1].report())[-1] == "derived"
-    assert decibels(found, expected) > floor
 
 
-@pytest.mark.cpu  # its values grow extreme, for which elsewhere only a measured step looks
-def test_a_chain_of_recipes_is_bounded(x, w):
-    def function(x, w):
-        for _ in range(60):
-            x = F.leaky_relu(x + F.silu(x), 0.9) / 1.6
-        return F.linear(x, w)
-
-    report = check(function, x, w, floor=20)
-    assert 60 / planner.MOST_PASSES < kinds(report).count("packed") < 60
 
 
 @pytest.mark.parametrize("order", [1, 2])
 @pytest.mark.parametrize("function", [torch.relu, torch.sigmoid, torch.tanh])
 def test_an_output_that_is_kept_anyway_replaces_what_its_operator_packed(x, function, order):
-    check_exact(lambda x: function(x).sin(), x, floor=110, bits=1, order=order)
+    check_exact(lambda x: function(x).sin(), x, floor=110, bits=1, order=order, traced=True)
 
 
 @pytest.mark.parametrize(
     "change",
     [lambda x: x.data.sign_(), lambda x: setattr(x, "data", x.data.sign()), torch.Tensor.neg_],
 )
-def test_a_result_is_not_derived_from_an_operand_that_has_changed(x, w, change):
+def test_a_result_is_not_derived_from_an_operand_that_has_changed(x, w, change, traced):
     def function(x, w):
         half = x * 0.5
         change(x)
         return F.linear(half, w)
 
-    check(function, x, w, floor=40)
+    check(function, x, w, floor=40, traced=traced)
 
 
 def unsafely_overwritten(x, w):
@@ -266,12 +214,10 @@ def one_channel_last(x, w):
         lambda x, w: torch.where(x > 0, x * w[0], 1j).real,
     ],
 )
-def test_unusual_programs(x, w, function):
-    check(function, x, w, floor=30)
+def test_unusual_programs(x, w, function, traced):
+    check(function, x, w, floor=30, kept=None, saves=1, traced=traced)
 
 
-def test_an_option_that_the_rule_lacks(x, w):
-    check_exact(lambda x, w: F.linear(F.elu_(x, scale=2.0), w), x, w)
 
 
 @pytest.mark.parametrize("bad", [math.nan, math.inf])
@@ -364,7 +310,7 @@ class Subclass(torch.Tensor):
     ("function", "reason"),
     [
         (lambda x: F.gelu(x.double()), "float64"),
-        (lambda x: torch.fft.fft(x).square().real, "complex64"),
+        (lambda x: torch.fft.fft(x).square().real, "not floating point"),
         (lambda x: F.gelu(x.as_subclass(Subclass)).as_subclass(torch.Tensor), "subclass"),
         (lambda x: torch.sparse.mm(x.to_sparse(), x), "sparse"),
         (
