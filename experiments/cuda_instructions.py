@@ -2,34 +2,39 @@
 
     python experiments/cuda_instructions.py [models...] [--architecture 90] [--output FILE]
 
-Each kernel is compiled at 4 bits with its rare paths cut out. What is left runs straight through
-once for 32 elements, so its length is the count, set-up included; the few short loops of a sum
-count once. For a model, a step at full size is run on tensors that have no memory, and each of
-actnn's launches is given the longer of two times on an H100: its bytes', and its instructions'.
+Each kernel is compiled for one width, with the bodies of its rare paths cut out; the tests and
+branches that lead to them stay. What is left runs straight through once for 32 elements, so its
+length is the count, set-up included; the few short loops of a sum count once. A format's figure is
+that of its dearest width from 2 to 8 bits. For a model, a step at full size is run on tensors that
+have no memory, and each of actnn's launches is given the longer of two times on an H100: its
+bytes', and its instructions'. The cold cache is timed, not modelled: it is NVRTC on this machine.
 """
 
 from __future__ import annotations
 
 import functools
 import importlib.util
+import os
 import re
 import shutil
 import tempfile
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 import loading
 import torch
 from arguments import parser_for
 from measuring import write_results
-from methods import FOUR_BITS
 from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import actnn
+from actnn.codec.cuda.backend import FIXED_KERNELS, compile_ahead
 from actnn.codec.cuda.source import can_be_wide, source_of
-from actnn.codec.format import INVERSE_SCALES, LENGTHS, Format, Scheme
+from actnn.codec.format import AFFINE, INVERSE_SCALES, LENGTHS, SCALES, VALUE, Format, Scheme
 from actnn.codec.programs.program import BY_NUMBER, Program
 from actnn.codec.programs.tiling import ELEMENTS_A_THREAD
 from actnn.cpp_extension import build, nvrtc
@@ -37,20 +42,37 @@ from actnn.cpp_extension import build, nvrtc
 BANDWIDTH = 2.8e12
 BUDGET = 19  # what an H100 issues while it moves a bfloat16 element and its 4-bit code
 _INSTRUCTIONS_A_SECOND = BUDGET * BANDWIDTH / (2 + 4.19 / 8)
-_USUAL_PATH = "#define ACTNN_USUALLY(condition) true\n#define ACTNN_WIDTH(bits) 4\n"
+UNPACK_BUDGET = 16
+# A thread that would leave the usual path exits instead, which keeps each test and its branch.
+_USUAL_PATH = """
+#define ACTNN_USUALLY(condition) usually(condition)
+#define ACTNN_AT_MOST(bits, limit) at_most(bits, limit)
+#define EXIT_IF(test) \\
+  asm volatile("{.reg .pred p; setp." test ".s32 p, %0, %1; @p exit;}" ::"r"(bits), "r"(limit))
+inline bool usually(bool condition) {
+  if (!condition) asm volatile("exit;");
+  return true;
+}
+inline bool at_most(int bits, int limit) {
+  if (WIDTH <= limit) EXIT_IF("gt"); else EXIT_IF("le");
+  return WIDTH <= limit;
+}
+"""
+_MATRIX = {"channels": 784, "inner": 1024, "has_columns": True, "rotate": True}
 FORMATS: dict[str, dict[str, Any]] = {
     "plain": {},
+    "probabilities": {"rounding": "stochastic"},
     "channels of 56x56": {"outer": INVERSE_SCALES, "channels": 64, "inner": 3136},
     "channels of 14x14": {"outer": INVERSE_SCALES, "channels": 64, "inner": 196},
+    "channels of 7x7": {"outer": INVERSE_SCALES, "channels": 64, "inner": 49},
+    "channels of 7x7, by their ranges": {"outer": SCALES, "channels": 64, "inner": 49},
     "rotated": {"rotate": True},
     "channels last": {"outer": INVERSE_SCALES, "channels": 256, "rotate": True},
-    "rows, columns, rotated": {
-        "outer": LENGTHS,
-        "channels": 784,
-        "inner": 1024,
-        "has_columns": True,
-        "rotate": True,
-    },
+    "narrow rows": _MATRIX | {"channels": 784 * 64, "inner": 16},
+    "rows, columns, rotated": _MATRIX | {"outer": LENGTHS},
+    "rows of 896": _MATRIX | {"outer": LENGTHS, "channels": 896, "inner": 896},
+    "a norm's input, read as its output": _MATRIX
+    | {"outer": INVERSE_SCALES, "affine_channels": 1024},
 }
 
 
@@ -100,7 +122,10 @@ def text_of(program: Program) -> str:
 
 
 def per_element(program: Program, architecture: str) -> float:
-    listing = machine_code(_USUAL_PATH + text_of(program), architecture).kernels["program"]
+    """Counted at the width of its widest codes."""
+    bits = max((x.step.coding.bits for x in program.lines if x.step.coding), default=4)
+    source = f"#define WIDTH {bits}{_USUAL_PATH}{text_of(program)}"
+    listing = machine_code(source, architecture).kernels["program"]
     # Behind the last EXIT lie rare subroutines.
     return (
         max(at for at, line in enumerate(listing) if line.startswith("EXIT")) + 1
@@ -125,38 +150,44 @@ def launches_of(work: Callable[[], object]) -> list[tuple[Program, int]]:
     return recorder.launches
 
 
-def format_programs(name: str) -> list[Program]:
+def format_programs(name: str, bits: int = 4) -> list[Program]:
     """That which packs, and that which unpacks."""
     scheme = Scheme(784 * 1024, torch.bfloat16, **FORMATS[name])
 
     def work() -> None:
-        format, x = (
-            Format(scheme, 4, torch.device("cpu")),
-            torch.empty(scheme.elements, dtype=scheme.dtype),
-        )
-        moments = [(torch.empty(scheme.channels), torch.empty(scheme.channels))] * (
-            scheme.outer == INVERSE_SCALES
-        )
-        format.unpack(format.pack(x, 0, *moments), x)
+        format = Format(scheme, bits, torch.device("cpu"))
+        x = torch.empty(scheme.elements, dtype=scheme.dtype)
+        sizes = scheme.channels * (scheme.outer >= SCALES), scheme.affine_channels
+        vectors = [(torch.empty(size), torch.empty(size)) for size in sizes if size]
+        format.unpack(format.pack(x, 0, *vectors), x, stage=AFFINE if sizes[1] else VALUE)
 
-    return [program for program, _ in launches_of(work)]
+    return [program for program, _ in launches_of(work)[-2:]]
 
 
 def step_launches(name: str, size: str) -> list[tuple[Program, int]]:
     with loading.without_memory(name, size) as (model, loss), _Recorder() as recorder:
-        actnn.compressor_of(actnn.compress(model, plan_for="h100", **FOUR_BITS)).freeze()
-        loss(model).backward()
+        loss(actnn.compress(model, bits=4, adaptive=False, plan_for="h100")).backward()
     return recorder.launches
 
 
 def _format_row(name: str, architecture: str) -> dict[str, Any]:
-    pack, unpack = format_programs(name)
+    packs, unpacks = zip(*(format_programs(name, bits) for bits in range(2, 9)), strict=True)
     return {
         "format": name,
-        "pack": per_element(pack, architecture),
-        "unpack": per_element(unpack, architecture),
-        "registers": machine_code(text_of(pack), architecture).registers,
+        "pack": max(per_element(each, architecture) for each in packs),
+        "unpack": max(per_element(each, architecture) for each in unpacks),
+        "registers": machine_code(text_of(packs[0]), architecture).registers,
     }
+
+
+def cold_seconds(programs: list[Program], architecture: str) -> float:
+    """Until all their kernels and the fixed ones are there, from an empty cache."""
+    with tempfile.TemporaryDirectory() as empty, mock.patch.dict(os.environ, ACTNN_CACHE_DIR=empty):
+        start, target = time.perf_counter(), f"sm_{architecture}"
+        compile_ahead(target, programs)
+        for source in dict.fromkeys([*FIXED_KERNELS.values(), *map(text_of, programs)]):
+            nvrtc.image_of(source, target)
+        return time.perf_counter() - start
 
 
 def _model_row(name: str, architecture: str) -> dict[str, Any]:
@@ -165,15 +196,21 @@ def _model_row(name: str, architecture: str) -> dict[str, Any]:
         instructions = per_element(program, architecture) * (program.stop - program.first)
         moving += size / BANDWIDTH
         both += max(size / BANDWIDTH, instructions / _INSTRUCTIONS_A_SECOND)
-    kernels = len({text_of(program) for program, _ in launches})
-    return {"model": name, "kernels": kernels, "by_bytes": 1e3 * moving, "in_all": 1e3 * both}
+    programs = [*dict.fromkeys(program for program, _ in launches)]
+    return {
+        "model": name,
+        "kernels": len({*map(text_of, programs)}),
+        "by_bytes": 1e3 * moving,
+        "in_all": 1e3 * both,
+        "cold": cold_seconds(programs, architecture),
+    }
 
 
 def table(results: dict[str, Any]) -> Iterator[str]:
-    yield "| model | kernels | modelled ms, by bytes | with the arithmetic |"
-    yield "|---" * 4 + "|"
+    yield "| model | kernels | modelled ms, by bytes | with the arithmetic | s to compile |"
+    yield "|---" * 5 + "|"
     for row in results["models"]:
-        yield "| {model} | {kernels} | {by_bytes:.1f} | {in_all:.1f} |".format(**row)
+        yield "| {model} | {kernels} | {by_bytes:.1f} | {in_all:.1f} | {cold:.1f} |".format(**row)
 
 
 def main() -> None:

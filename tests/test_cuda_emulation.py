@@ -28,9 +28,9 @@ def check_packing(size=3 * GROUP):
     check_against_reference(normal(size), 4, True, False, [], 0)
 
 
-def check_a_long_index():
-    """The last elements of a broadcast of more than 2^32."""
-    first, table, inputs = 2**32 + 2**20, torch.arange(7.0), Inputs()
+def check_a_long_index(first):
+    """The last elements of a long broadcast."""
+    table, inputs = torch.arange(7.0), Inputs()
     formula = terms.store, inputs.vector(table, 1000), torch.float32
     inputs.run(formula, first, first + 4096, out := torch.empty(4096))
     assert torch.equal(out, table[torch.arange(first, first + 4096) // 1000 % 7])
@@ -58,10 +58,7 @@ FAULTS = {
     ),
     "a shuffle that part of a warp misses": (
         "cpp_extension/cuda/coding.cuh",
-        (
-            "  const Range range = group_range(x);",
-            "if (!at.has(0)) return;\nconst Range range = group_range(x);",
-        ),
+        ("    high = low = x[0];", "if (!at.is_live) return;\nhigh = low = x[0];"),
         lambda _: check_packing(),
     ),
     "NaN lost in a minimum and a maximum": (
@@ -97,7 +94,7 @@ FAULTS = {
     "a 32-bit index": (
         "codec/cuda/source.py",
         ("64 if has_long_index(program) else 32", "32"),
-        lambda _: check_a_long_index(),
+        lambda _: check_a_long_index(2**31 + 2**20),
     ),
     "the device not restored": (
         "cpp_extension/driver.py",
@@ -170,6 +167,11 @@ def test_a_planted_fault_is_caught(name, emulator, device, tmp_path, monkeypatch
     # The warning is that of a self-check, which the tests make an error.
     with pytest.raises((AssertionError, RuntimeError, UserWarning)):
         check(faulty)
+
+
+def test_elements_beyond_32_bits_have_their_channels(emulator, device, monkeypatch):
+    monkeypatch.setitem(backends._chosen, device, emulator.backend(monkeypatch))
+    check_a_long_index(2**32 + 2**20)
 
 
 def test_the_emulated_kernels_pass_the_self_check(emulator, monkeypatch):

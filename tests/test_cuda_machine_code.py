@@ -42,7 +42,7 @@ def check_clean(source, architecture="90"):
 
 
 def test_the_fixed_kernels_have_no_spills_local_memory_or_atomics():
-    listings = check_clean(FIXED_KERNELS)
+    listings = {name: check_clean(text)[name] for name, text in FIXED_KERNELS.items()}
     assert set(listings) == set(loader.KERNELS)
     for name in ("pack_mask", "apply_mask"):
         assert all(f"{access}.E.128" in listings[name] for access in ("LDG", "STG"))

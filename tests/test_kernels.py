@@ -208,11 +208,10 @@ def test_all_back_ends_agree_across_threads_and_blocks():
 
 
 def scaled_columns(x, how, centres=None, sizes=None):
-    table, terms = torch.empty(2, x.shape[1], dtype=torch.bfloat16), torch.empty(2, x.shape[1])
-    operators.scale_columns(
-        x, how, centres, sizes, table.view(-1).view(torch.uint8), terms.view(-1)
-    )
-    assert torch.equal(terms, torch.stack([table[0], 1 / table[1].float()]))
+    scales, terms = torch.empty(x.shape[1]), torch.empty(2, x.shape[1])
+    operators.scale_columns(x, how, centres, sizes, scales.view(torch.uint8), terms.view(-1))
+    table = torch.stack([scales.view(torch.bfloat16)[::2].float(), scales])
+    assert torch.equal(terms, torch.stack([table[0], 1 / table[1]]))
     return table
 
 

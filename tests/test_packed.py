@@ -124,8 +124,8 @@ def test_a_file_of_format_1_opens():
 
 
 def test_a_later_format_is_refused_by_name():
-    state = actnn.quantize(torch.randn(9), 3).__getstate__() | {"version": 2}
-    with pytest.raises(ValueError, match="version 2"):
+    state = actnn.quantize(torch.randn(9), 3).__getstate__() | {"version": 3}
+    with pytest.raises(ValueError, match="version 3"):
         object.__new__(actnn.Packed).__setstate__(state)
 
 

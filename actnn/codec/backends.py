@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import threading
 import warnings
+from collections.abc import Iterable
+from contextlib import suppress
 from types import ModuleType
 
 import torch
 
 from actnn.codec import noise, reference, self_check
-from actnn.codec.cuda.backend import Cuda
+from actnn.codec.cuda.backend import Cuda, compile_ahead
 from actnn.codec.native import Cpu, Native
+from actnn.codec.programs.program import Program
 from actnn.cpp_extension import loader
-from actnn.cpp_extension.driver import Gpu
+from actnn.cpp_extension.driver import Gpu, target_of
 
 Backend = Native | ModuleType
 
@@ -42,6 +45,17 @@ def open_native(device: torch.device) -> Native:
             raise
         raise loader.UnavailableError(f"they do not run here ({error})") from None
     raise loader.UnavailableError("their self-check disagrees with the reference")
+
+
+def prepare(device: torch.device, programs: Iterable[Program] = ()) -> None:
+    """Starts to compile a GPU's kernels in parallel, and returns without waiting for them.
+
+    Give the programs in the order in which they will run. Calling this is optional, since a kernel
+    is otherwise compiled at its first launch, which is also where any failure is reported.
+    """
+    if device.type == "cuda" and torch.cuda.is_available() and not torch.version.hip:
+        with suppress(loader.UnavailableError):
+            compile_ahead(target_of(device.index), programs)
 
 
 def explain(device_type: str, error: loader.UnavailableError) -> str:

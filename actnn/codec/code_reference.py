@@ -8,19 +8,36 @@ import torch
 from torch import Tensor
 
 from actnn.codec import noise
-from actnn.codec.layout import BLOCK, GROUP, ceil_div, sections_of
+from actnn.codec.layout import GROUP, LANES, ceil_div, sections_of
 from actnn.codec.programs.terms import Coding
+
+_ROTATED, _FLIPPED = 16, 0xB848  # how many elements are rotated together, and their signs
+_NOT_FINITE = 0xFF80  # the span of such a group
 
 
 def groups_of(start: int, stop: int) -> slice:
     return slice(start // GROUP, ceil_div(stop, GROUP))
 
 
-def _hadamard(x: Tensor) -> Tensor:
-    for stage in range(6):
-        a, b = x.view(-1, 2, 2**stage).unbind(1)
+def hadamard(x: Tensor, size: int) -> Tensor:
+    """The unnormalised transform of each `size` elements, in the kernels' order of additions."""
+    shape = x.shape
+    for stage in range(size.bit_length() - 1):
+        a, b = x.reshape(-1, 2, 2**stage).unbind(1)
         x = torch.stack([a + b, a - b], dim=1)
-    return x.view(-1, BLOCK)
+    return x.view(shape)
+
+
+def _signs(device: torch.device) -> Tensor:
+    return 1 - 2 * ((_FLIPPED >> torch.arange(32, device=device) % _ROTATED) & 1).float()
+
+
+def _by_lane(x: Tensor) -> Tensor:
+    return x.view(-1, 4, LANES, 8).transpose(1, 2).reshape(-1, LANES, 32)
+
+
+def _in_order(x: Tensor) -> Tensor:
+    return x.view(-1, LANES, 4, 8).transpose(1, 2).reshape(-1, GROUP)
 
 
 def squeeze(codes: Tensor, bits: int | Tensor, count: int) -> Tensor:
@@ -44,7 +61,7 @@ def _last_repeated(places: Tensor, bits: int | Tensor) -> Tensor:
     return places if isinstance(bits, int) else torch.minimum(places, bits - 1)
 
 
-def _places(starts: Tensor | None, bits: int, groups: slice, words: Tensor) -> tuple[Any, Tensor]:
+def places_of(starts: Tensor | None, bits: int, groups: slice, words: Tensor) -> tuple[Any, Tensor]:
     """The width of each group, and the rows of `words` that hold its codes."""
     places = torch.arange(bits if starts is None else 8, device=words.device)
     if starts is None:
@@ -55,7 +72,7 @@ def _places(starts: Tensor | None, bits: int, groups: slice, words: Tensor) -> t
     return widths[:, None], first + _last_repeated(places, widths)
 
 
-def _parts(payload: Tensor, count: int, bits: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def parts_of(payload: Tensor, count: int, bits: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Views of the words, of the offsets and spans with a row for each group, and of the seed."""
     at = sections_of(count, bits)
     return (
@@ -66,22 +83,39 @@ def _parts(payload: Tensor, count: int, bits: int) -> tuple[Tensor, Tensor, Tens
     )
 
 
-def _range_of(x: Tensor) -> tuple[Tensor, Tensor]:
-    low, high = x.amin(1, keepdim=True), x.amax(1, keepdim=True)
-    half = (high * 0.5 - low * 0.5) + (high > low).float() * 2.0**-148
-    finite = half <= float.fromhex("0x1.ffp127")
-    span = (half.where(finite, 0.0).view(torch.int32) + 0x7FFF) >> 15
-    return (low + 0.0).where(finite, torch.nan), span.short()
-
-
-def _grid(span: Tensor, bits: int | Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Half the range after its boost, the boost, and the 256ths of a step in half the range."""
-    half = ((span.int() & 0xFFFF) << 15).view(torch.float32)
+def boost_of(half: Tensor) -> Tensor:
+    """A power of two that brings a huge or tiny half range to where nothing overflows."""
     boost = torch.ones_like(half).masked_fill(half > 2.0**100, 2.0**-32)
-    boost = boost.masked_fill((half > 0) & (half < 2.0**-64), 2.0**64)
-    # A tensor, because torch divides by a number through its reciprocal, which rounds twice.
-    levels = 128 * (2 ** (bits if isinstance(bits, int) else bits[:, 0]) - 1)
-    return half * boost, boost, torch.ones_like(half) * levels
+    return boost.masked_fill((half > 0) & (half < 2.0**-64), 2.0**64)
+
+
+def half_of(span: Tensor) -> Tensor:
+    return ((span.int() & 0xFFFF) << 15).view(torch.float32)
+
+
+def _span_of(half: Tensor) -> Tensor:
+    is_finite = half <= float.fromhex("0x1.ffp127")
+    return ((half.view(torch.int32) + 0x7FFF) >> 15).where(is_finite, _NOT_FINITE).short()
+
+
+def _levels(bits: int | Tensor, half: Tensor) -> tuple[Tensor, Tensor]:
+    """The 256ths of a step in half the range, and how many bits an encoder keeps below those."""
+    widths = torch.zeros_like(half, dtype=torch.int32) + bits
+    return (128 * (2**widths - 1)).int(), (8 * (widths < 8)).int()
+
+
+def _rotated_unit(half: Tensor, drops: Tensor, levels: Tensor) -> Tensor:
+    unit = (half.view(torch.int32) - (drops << 20)).view(torch.float32) * (1 / levels.float())
+    return ((unit.view(torch.int32) + 0xFFFF) & -0x10000).view(torch.float32)
+
+
+def _fine_noise(keys: Tensor, below: Tensor) -> Tensor:
+    """In 256ths of a level. Where there is no room for it, rounding to nearest stands in."""
+    return ((keys >> 24 & 0xF8) + 4).where(below > 0, 128)
+
+
+def _nibbles(device: torch.device) -> Tensor:
+    return 4 * torch.arange(LANES, dtype=torch.int32, device=device)[:, None]
 
 
 def mask_bits(mask: Tensor, start: int, stop: int) -> Tensor:
@@ -92,7 +126,7 @@ def mask_bits(mask: Tensor, start: int, stop: int) -> Tensor:
 
 def begin(payload: Tensor, coding: Coding, seed: int, salt: Tensor | None) -> None:
     """Before the first group is packed."""
-    *_, spans, stored_seed = _parts(payload, coding.elements, coding.bits)
+    *_, spans, stored_seed = parts_of(payload, coding.elements, coding.bits)
     spans.zero_()
     stored_seed.fill_(seed)
     if salt is not None:
@@ -103,31 +137,53 @@ def pack(
     x: Tensor, payload: Tensor, coding: Coding, starts: Tensor | None, start: int, stop: int
 ) -> None:
     """`x` has the elements `start` to `stop` in float32."""
-    words, offsets, spans, seed = _parts(payload, coding.elements, coding.bits)
-    groups, x = groups_of(start, stop), torch.cat([x, x[-1:].expand(-stop % GROUP)])
+    words, offsets, spans, seed = parts_of(payload, coding.elements, coding.bits)
+    groups, x = groups_of(start, stop), _by_lane(torch.cat([x, x[-1:].expand(-stop % GROUP)]))
     if coding.rotate:
-        x = _hadamard(x.view(-1, BLOCK) * (noise.rotation_signs(seed) / BLOCK))
-    x = x.view(-1, GROUP)
-    offsets[groups], spans[groups] = offset, span = _range_of(x)
-    widths, rows = _places(starts, coding.bits, groups, words)
-    half, boost, levels = _grid(span, widths)
-    keys = noise.group_keys(seed, groups.start, groups.stop)
-    level = (x * boost - offset * boost) * (levels / half) + noise.fine_noise(keys)
-    codes = (level.where(span != 0, 0.0).round().int() + noise.noise_bytes(keys)) >> 8
-    words[rows] = squeeze(codes, widths, rows.shape[1])
+        x = hadamard(x * (_signs(x.device) / _ROTATED), _ROTATED)
+        half = x.abs().amax((1, 2), keepdim=True)
+        low = torch.zeros_like(half)
+    else:
+        low, high = x.amin((1, 2), keepdim=True), x.amax((1, 2), keepdim=True)
+        half = (high * 0.5 - low * 0.5) + (high > low).float() * 2.0**-148
+    span = _span_of(half)
+    spans[groups], half = span[:, 0], half_of(span)
+    offsets[groups] = (low + 0.0).where(half >= 0, torch.nan)[:, 0]
+    # A constant or non-finite group is packed as zeros in a half range of 1.
+    boost, has_grid = boost_of(half), half > 0
+    x, half = (x * boost - low * boost).where(has_grid, 0.0), (half * boost).where(has_grid, 1.0)
+    widths, rows = places_of(starts, coding.bits, groups, words)
+    (levels, below), keys = _levels(widths, half), noise.lane_keys(seed, groups)
+    lift = 2**23 + _fine_noise(keys, below) * (below > 0)
+    if coding.rotate:
+        sizes = x.abs().amax(2, keepdim=True).where(has_grid, 1.0)
+        drops = ((half.view(torch.int32) - sizes.view(torch.int32)) >> 20).clamp_max(15)
+        offsets.view(torch.int32)[groups] = (drops << _nibbles(x.device)).sum(1).int()
+        gain, lift = 1 / _rotated_unit(half, drops, levels) * 2**below, lift + (levels << below)
+    else:
+        gain = 1 / half * (levels << below)
+    level = ((x * gain + lift).view(torch.int32) >> below) & 0xFFFF
+    codes = (level + (255 - noise.lane_noise(keys))) >> 8
+    words[rows] = squeeze(_in_order(codes), widths, rows.shape[1])
 
 
 def unpack(payload: Tensor, coding: Coding, starts: Tensor | None, start: int, stop: int) -> Tensor:
-    words, offsets, spans, seed = _parts(payload, coding.elements, coding.bits)
+    words, offsets, spans, seed = parts_of(payload, coding.elements, coding.bits)
     groups = groups_of(start, stop)
-    widths, rows = _places(starts, coding.bits, groups, words)
-    half, boost, levels = _grid(spans[groups], widths)
-    level, unit, base = spread(words[rows], widths) * 256, half / levels, offsets[groups] * boost
-    if coding.dither:
-        keys = noise.group_keys(seed, groups.start, groups.stop)
-        level = level + (255 - noise.noise_bytes(keys))
-        base = base - (127.5 + noise.fine_noise(keys)) * unit
-    x = (level.float() * unit + base) / boost
+    widths, rows = places_of(starts, coding.bits, groups, words)
+    half, offset = half_of(spans[groups, None]), offsets[groups, None]
+    boost, has_grid = boost_of(half), half > 0
+    (levels, below), keys = _levels(widths, half), noise.lane_keys(seed, groups)
+    level = _by_lane(spread(words[rows], widths)) * 256
     if coding.rotate:
-        x = _hadamard(x) * noise.rotation_signs(seed)
-    return x.view(-1)[: stop - start]
+        drops = (offset.view(torch.int32) >> _nibbles(half.device)) & 15
+        unit = _rotated_unit(half * boost, drops, levels).where(has_grid, half)
+        level = level + (noise.lane_noise(keys) | 1 if coding.dither else 128)
+        x = hadamard((level - (levels + 128)) * unit / boost, _ROTATED) * _signs(half.device)
+    else:
+        unit, base = (half * boost * (1 / levels.float())).where(has_grid, 0.0), offset * boost
+        if coding.dither:
+            level = level + noise.lane_noise(keys)
+            base = base - (127 + _fine_noise(keys, below) / 256) * unit
+        x = (level * unit + base) / boost
+    return _in_order(x).view(-1)[: stop - start]

@@ -107,6 +107,8 @@ class Format:
         buffer = torch.empty(self.nbytes, dtype=torch.uint8, device=self.device)
         if self._outer == LENGTHS and not self._finds_lengths:
             axis = None, _lengths(flat(dense.detach()).view(-1, scheme.inner))
+        elif self._outer == SCALES:
+            axis = self._tabled(axis, buffer)
         vectors: list[Formula | None] = [None] * 4
         if axis is not NO_VECTORS and self._outer:
             for nth, x in enumerate((*axis, *affine)):
@@ -184,6 +186,24 @@ class Format:
 
     # ---- Packing
 
+    def _tabled(self, axis: Vectors, buffer: Tensor) -> Vectors:
+        """Writes given centres and scales, made safe. Returns those centres and inverse scales.
+
+        A launch of its own does that once for each channel, where packing would for each run.
+        """
+        inputs, wide = Inputs(), buffer.new_empty(2, self.scheme.channels, dtype=_FLOAT)
+        given = [
+            (terms.number, default) if x is None else inputs.vector(x, 1)
+            for default, x in enumerate(axis)
+        ]
+        inputs.run((Format._safe_scales, self, *given), 0, self.scheme.channels, buffer, *wide)
+        return wide[0], wide[1]
+
+    def _safe_scales(self, centre: Term, size: Term) -> list[Term]:
+        centre, scale = map(terms.finite_or_one, (centre, terms.clamp(size, LEAST_SCALE)))
+        places = (centre, -1, 0), (scale, -1, self._scales_at), (centre, -2, 0), (1 / scale, -3, 0)
+        return [terms.store(x, _FLOAT, slot, at) for x, slot, at in places]
+
     def _scale_columns(self, dense: Tensor, moments: list[Tensor], buffer: Tensor) -> Tensor:
         """Fills their table from a sample of rows. Returns their centres and inverse scales.
 
@@ -218,21 +238,24 @@ class Format:
     ) -> _Evened:
         scheme, given, entries = self.scheme, x, []
         if self._outer == LENGTHS:
-            length = size or terms.sqrt(terms.row_sum(scheme.inner, x, x))
-            scale = terms.finite_or_one(terms.clamp(length, LEAST_LENGTH))
-            x, entries = x * (1 / scale), [(scale, self._scales_at)]
-        elif self._outer:
-            centre, size = centre or terms.number(0), size or terms.number(1)
-            if self._outer == SCALES:
-                centre, scale = map(terms.finite_or_one, (centre, terms.clamp(size, LEAST_SCALE)))
-                factor = 1 / scale
-            else:  # a norm's output is made from these, so a NaN stays
-                factor = terms.clamp(size, 1 / LARGEST_SCALE, 1 / LEAST_SCALE)
-                scale = 1 / factor
-            x, entries = (
-                terms.standardize(x, centre, factor),
-                [(centre, 0), (scale, self._scales_at)],
-            )
+            if size:
+                scale = terms.clamp(terms.finite_or_one(size), LEAST_LENGTH, LARGEST_SCALE)
+                factor = terms.reciprocal(scale)
+            else:
+                squares = terms.row_sum(scheme.inner, x, x)
+                squares = terms.finite_or_one(terms.clamp(squares, LEAST_LENGTH**2))
+                factor = terms.inverse_sqrt(squares)
+                scale = squares * factor
+            x, entries = x * factor, [(scale, self._scales_at)]
+        elif self._outer == SCALES:  # `_tabled` has written their tables
+            assert centre is not None
+            assert size is not None
+            x = terms.standardize(x, centre, size)
+        elif self._outer:  # a norm's output is made from these, so a NaN stays
+            centre = centre or terms.number(0)
+            factor = terms.clamp(size or terms.number(1), 1 / LARGEST_SCALE, 1 / LEAST_SCALE)
+            x = terms.standardize(x, centre, factor)
+            entries = [(centre, 0), (1 / factor, self._scales_at)]
         tables = [
             terms.table(value, Place(-1, at), scheme.channels, scheme.inner)
             for value, at in entries
@@ -242,7 +265,10 @@ class Format:
             tables.append(terms.table(bias or 0, Place(-1, self._affine_at), *shape))
             tables.append(terms.table(weight or 1, Place(-1, self._weight_at), *shape))
         if self._has_columns:
-            x = terms.standardize(x, *self._column_terms(columns, 0, _FLOAT))
+            width = scheme.inner
+            x = terms.standardize(
+                x, *(terms.vector(columns, at, _FLOAT, width, 1) for at in (0, 4 * width))
+            )
         return _Evened(given if self.bits == EXACT else x, tables)
 
     def _fill(self, buffer: Tensor, inputs: Inputs, evened: Formula, seed: int) -> None:
@@ -279,7 +305,7 @@ class Format:
         if stage != EVENED:
             return self._finished(x, slot, stage)
         if self._has_columns:
-            centre, scale = self._column_terms(slot, self._columns_at, torch.bfloat16)
+            centre, scale = self._column_terms(slot)
             x = (x - centre) / scale
         return x
 
@@ -287,7 +313,7 @@ class Format:
         if stage == EVENED:
             return x
         if self._has_columns:
-            centre, scale = self._column_terms(slot, self._columns_at, torch.bfloat16)
+            centre, scale = self._column_terms(slot)
             x = terms.multiply_add(x, scale, centre)
         if stage != VALUE or not self._outer:
             return self._finished(x, slot, stage)
@@ -310,12 +336,10 @@ class Format:
             for at in (0, self._scales_at)
         ]
 
-    def _column_terms(self, slot: int, first: int, dtype: torch.dtype) -> list[Term]:
-        width = self.scheme.inner
-        return [
-            terms.vector(slot, at, dtype, width, 1)
-            for at in (first, first + width * dtype.itemsize)
-        ]
+    def _column_terms(self, slot: int) -> list[Term]:
+        """The centres and the scales, which share their words."""
+        scale = terms.vector(slot, self._columns_at, _FLOAT, self.scheme.inner, 1)
+        return [terms.low_half(scale), scale]
 
 
 class _Evened(NamedTuple):

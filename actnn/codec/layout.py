@@ -12,6 +12,7 @@ from actnn._torch.dispatch import is_traced
 
 GROUP = 256
 BLOCK = 64
+LANES = 8  # a lane owns 8 neighbouring elements of each block of a group
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)  # in the order of the C enum
 Rounding = Literal["dither", "stochastic", "nearest"]
 ROUNDINGS = ("dither", "stochastic", "nearest")  # likewise

@@ -1,4 +1,4 @@
-"""The counter-based hash behind all rounding noise, as arithmetic.h defines it."""
+"""The counter-based hash behind all rounding noise, as arithmetic.h and grids.h define it."""
 
 from __future__ import annotations
 
@@ -9,10 +9,20 @@ import torch
 from torch import Tensor
 
 from actnn._torch.dispatch import is_faking
-from actnn.codec.layout import BLOCK, GROUP, ceil_div
+from actnn.codec.layout import GROUP, LANES, ceil_div
 
 # As signed numbers: torch has no unsigned 32-bit arithmetic, and the bits come out the same.
 _GOLDEN, _MIX_FIRST, _MIX_SECOND = (c - 2**32 for c in (0x9E3779B9, 0x85EBCA6B, 0xC2B2AE35))
+_ROOTS = (
+    0x6A09E667,
+    0xBB67AE85,
+    0x3C6EF373,
+    0xA54FF53B,
+    0x510E527F,
+    0x9B05688D,
+    0x1F83D9AB,
+    0x5BE0CD19,
+)
 _REPLAY_STRIDE = 0x2545F4914F6CDD1D  # odd, so that 2^64 replays give 2^64 seeds
 
 _replay_counters: dict[torch.device, Tensor] = {}
@@ -32,7 +42,7 @@ def fresh_seed() -> int:
 
 def seed_from_group(seed: int, group: int) -> int:
     """The seed whose group 0 has the noise that `group` has under `seed`."""
-    return (seed >> 32 << 32) | ((seed + group) & 0xFFFFFFFF)
+    return (seed >> 32 << 32) | ((seed + LANES * group) & 0xFFFFFFFF)
 
 
 def is_capturing(device: torch.device | None = None) -> bool:
@@ -75,23 +85,28 @@ def group_keys(seed: Tensor, first: int, end: int) -> Tensor:
     return _mix(low + (seed >> 32).int() + (groups >> 32).int() * _GOLDEN)
 
 
-def noise_bytes(keys: Tensor) -> Tensor:
-    quads = torch.arange(GROUP // 4, dtype=torch.int32, device=keys.device)
-    return _mix(keys + quads * _GOLDEN).view(torch.uint8)
+def hashed(seed: Tensor, first: int, end: int, count: int) -> Tensor:
+    """`count` random int32 for each of these groups."""
+    places = torch.arange(count, dtype=torch.int32, device=seed.device)
+    return _mix(group_keys(seed, first, end) + places * _GOLDEN)
 
 
 def fractions(seed: Tensor, start: int, stop: int) -> Tensor:
     """The general format's noise: 16 bits for each element, between 0 and 1."""
-    keys = group_keys(seed, start // GROUP, ceil_div(stop, GROUP))
-    places = torch.arange(GROUP, dtype=torch.int32, device=seed.device)
-    hashed = _mix(keys + places * _GOLDEN).view(-1)[start % GROUP :][: stop - start]
-    return (_shifted(hashed, 16).float() + 0.5) * 2.0**-16
+    words = hashed(seed, start // GROUP, ceil_div(stop, GROUP), GROUP).view(-1)
+    return (_shifted(words[start % GROUP :][: stop - start], 16).float() + 0.5) * 2.0**-16
 
 
-def fine_noise(keys: Tensor) -> Tensor:
-    return (_shifted(keys, 27).float() - 15.5) / 32
+def lane_keys(seed: Tensor, groups: slice) -> Tensor:
+    """The fast format's keys, as [group, lane, 1]."""
+    lanes = torch.arange(LANES * groups.start, LANES * groups.stop, device=seed.device)
+    x = (seed.int() + lanes.int()) * _MIX_FIRST + _GOLDEN
+    x = (x ^ _shifted(x, 16) ^ (seed >> 32).int()) * _MIX_SECOND
+    return (x ^ _shifted(x, 15)).view(-1, LANES, 1)
 
 
-def rotation_signs(seed: Tensor) -> Tensor:
-    bits = group_keys(seed, -2, 0).flip(0) >> torch.arange(32, device=seed.device)
-    return 1 - 2 * (bits & 1).float().view(BLOCK)
+def lane_noise(keys: Tensor) -> Tensor:
+    """A byte for each of a lane's 32 elements."""
+    wide = keys.long() & 0xFFFFFFFF
+    products = torch.cat([wide * (root | 2**31) for root in _ROOTS], -1)
+    return (products ^ (products >> 32)).int().view(torch.uint8)

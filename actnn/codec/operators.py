@@ -97,7 +97,8 @@ def _coding(
     if starts is not None:
         _check("starts", starts, _INDICES, inputs[0], ceil_div(count, GROUP) + 1)
         inputs.append(starts)
-    return Coding(count, bits, dither, rotate, None if starts is None else len(inputs) - 1)
+    slot = None if starts is None else len(inputs) - 1
+    return Coding(count, bits, dither, rotate, slot, is_stored=True)
 
 
 def _check_windows(origins: Tensor, offsets: Tensor, inner: int, beside: Tensor) -> None:
@@ -228,7 +229,10 @@ def scale_columns(
     table: Tensor,
     terms: Tensor,
 ) -> None:
-    """Fills two rows each: of centres and scales, and of the same centres and inverse scales."""
+    """Fills `table` with float32 scales whose low halves are the centres, as bfloat16.
+
+    `terms` gets two rows: the same centres, and the inverse scales.
+    """
     if (
         sample.dim() != 2
         or sample.dtype not in DTYPES

@@ -8,14 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from actnn.codec import operators
+from actnn.codec import operators, version_1
 from actnn.codec.axes import mapped
 from actnn.codec.general import Layout
 from actnn.codec.group_widths import starts_of
 from actnn.codec.layout import GROUP, Axis, Rounding, flat, is_dense, sections_of, with_strides
+from actnn.codec.programs.terms import Coding
 from actnn.codec.projection import Projection
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _RECORDS: dict[str, Any] = {"general": Layout, "projection": Projection}
 
 
@@ -35,6 +36,7 @@ class Packed:
     general: Layout | None = None  # else it has the fast format
     projection: Projection | None = None
     exponent: int | None = None  # with scale="pow2", a value is its code times 2 ** -exponent
+    version: int = FORMAT_VERSION  # of the release that packed it
 
     @property
     def nbytes(self) -> int:
@@ -97,13 +99,13 @@ class Packed:
     def __getstate__(self) -> dict[str, Any]:
         state = {field.name: getattr(self, field.name) for field in fields(self)}
         records = {name: state[name] and tuple(state[name]) for name in _RECORDS}
-        return state | records | {"version": FORMAT_VERSION, "axes": list(map(tuple, self.axes))}
+        return state | records | {"axes": list(map(tuple, self.axes))}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if state.get("version") != FORMAT_VERSION:
+        if state.get("version") not in range(1, FORMAT_VERSION + 1):
             raise ValueError(
                 f"this Packed has format version {state.get('version')!r}, and this actnn reads "
-                f"version {FORMAT_VERSION}; upgrade actnn"
+                f"versions 1 to {FORMAT_VERSION}; upgrade actnn"
             )
         vars(self).update({f.name: state[f.name] for f in fields(self) if f.name in state})
         vars(self).update({k: kind(*state[k]) for k, kind in _RECORDS.items() if state.get(k)})
@@ -170,20 +172,24 @@ def has_rows_apart(dense: Tensor) -> bool:
 def unpack_into(packed: Packed, first: int, out: Tensor) -> None:
     """Fills `out`, in memory order from `first`, which begins a group."""
     payload, count, axes, starts = packed.payload, packed.shape.numel(), packed.axes, None
+    is_dithered = packed.rounding == "dither"
+    if packed.per_group:
+        end = sections_of(count, packed.bits).end
+        payload, starts = payload[:end], starts_of(payload[end:])
     if packed.general is not None:
         grids, codes = packed.general.grids(payload, count, packed.bits, packed.rounding)
         values = torch.empty_like(out, dtype=torch.float32) if axes else out
         operators.decode(*grids, codes, first, values)
+    elif packed.version == 1:
+        values = torch.empty_like(out, dtype=torch.float32)
+        coding = Coding(count, packed.bits, is_dithered, packed.rotated)
+        version_1.decode(payload, coding, starts, first, values)
+    else:
+        tables, inners = [axis.table.float() for axis in axes], [axis.inner for axis in axes]
+        style = packed.bits, is_dithered, packed.rotated, tables, inners
+        return operators.unpack(payload, count, *style, first, out, starts)
+    if values is not out:
         for axis in reversed(axes):
-            largest = torch.finfo(out.dtype).max
-            values = mapped(values, axis, first).clamp_(-largest, largest)
-        if axes:
-            out.copy_(values)
-        return
-    tables = [axis.table.float() for axis in axes]
-    inners = [axis.inner for axis in axes]
-    style = packed.bits, packed.rounding == "dither", packed.rotated, tables, inners
-    if packed.per_group:
-        end = sections_of(count, packed.bits).end
-        payload, starts = payload[:end], starts_of(payload[end:])
-    operators.unpack(payload, count, *style, first, out, starts)
+            values = mapped(values, axis, first)
+        largest = torch.finfo(out.dtype).max
+        out.copy_(values.clamp_(-largest, largest))

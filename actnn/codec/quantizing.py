@@ -72,7 +72,7 @@ def quantize(
             with `scale`, `clip` or `qparams`, else "stochastic" with `keep_zero`, else "dither".
         group_size: how many elements share a grid: a number (256), "row" or "tensor".
         channel_dim: centre and scale each slice along this dimension first.
-        rotate: spread outliers over blocks of 64 with a random Hadamard rotation first.
+        rotate: spread each outlier over 16 elements with a Hadamard rotation first.
         per_group: give groups with a wide range more bits and others fewer, `bits` on average.
         keep_zero: use an integer zero point, so that zeros come back exactly.
         scale: "pow2" for signed fixed point with one exponent.

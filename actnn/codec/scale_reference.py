@@ -36,5 +36,8 @@ def scale_columns(
         )
     mean = x.mean(0)
     moments = torch.stack([mean, (x - mean).square_().mean(0).sqrt_().clamp_min_(floor)])
-    stored = table.view(torch.bfloat16).view(2, width).copy_(moments).nan_to_num_(1.0, 1.0, 1.0)
-    terms.view(2, width).copy_(stored)[1].reciprocal_()
+    is_finite = moments.abs() <= torch.finfo(torch.bfloat16).max
+    centre, wanted = moments.where(is_finite, 1.0)
+    low = (centre := centre.bfloat16()).view(torch.int16).int() & 0xFFFF
+    table.view(torch.int32).copy_((wanted.view(torch.int32) - low + 0x8000) & -0x10000 | low)
+    torch.cat([centre.float(), table.view(torch.float32).reciprocal()], out=terms)

@@ -100,11 +100,9 @@ def _column_tables(backend: Any, device: torch.device) -> Tensor:
             moments[:, 0] if how > BY_LENGTHS else None,
             moments[:, 1] if how >= BY_LENGTHS else None,
         ]
-        table, wide = (
-            sample.new_zeros(2 * sample.shape[1], dtype=x) for x in (torch.bfloat16, torch.float32)
-        )
+        table, wide = (sample.new_zeros(n * sample.shape[1], dtype=torch.float32) for n in (1, 2))
         backend.scale_columns(sample, how, *given, table.view(torch.uint8), wide)
-        found += [table.float(), wide]
+        found += [table, table.view(torch.bfloat16)[::2].float(), wide]
     return torch.cat(found).cpu()
 
 
@@ -117,12 +115,12 @@ def fixed_kernels_agree(native: Native) -> bool:
 
 def _coded(dtype: torch.dtype, rotate: bool, inner: int, count: int) -> list[Term]:
     """The steps that must give the reference's very bits."""
-    coding = Coding(count, 3 + DTYPES.index(dtype), True, rotate, None if rotate else 3)
+    coding = Coding(count, 3 + DTYPES.index(dtype), True, rotate, None if rotate else 3, True)
     scale, x = terms.vector(1, 0, dtype, 24, inner), terms.dense(0, 0, dtype)
     y = terms.masked(terms.multiply_add(terms.codes(1, 0, coding), scale, x), 2)
     return [
         terms.pack(terms.standardize(x, scale, 1 / scale), -1, 0, coding),
-        terms.table(terms.finite_or_one(scale), Place(-1, 0, dtype), 24, inner),
+        terms.table(terms.finite_or_one(terms.clamp(scale, 2.0)), Place(-1, 0, dtype), 24, inner),
         terms.store_finite(
             terms.choose(terms.equal(terms.position(24), scale), terms.rounded(y, dtype) - y, y),
             dtype,
@@ -134,7 +132,11 @@ def _summed(width: int) -> list[Term]:
     x = terms.dense(0, 0, torch.float32)
     y = terms.sigmoid(x) + terms.tanh(x) * terms.normal_cdf(x)
     length = terms.sqrt(terms.clamp(terms.row_sum(width, x, x), 1.0))
-    return [terms.store(y / length, torch.float32), terms.column_sums(Place(-1), width, y, y)]
+    y = y * terms.inverse_sqrt(length) + terms.low_half(terms.vector(1, 0, torch.float32, 24, 1))
+    return [
+        terms.store(y * terms.reciprocal(length), torch.float32),
+        terms.column_sums(Place(-1), width, y, y),
+    ]
 
 
 def interpreter_agrees(native: Native) -> bool:

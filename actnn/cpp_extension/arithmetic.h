@@ -1,5 +1,6 @@
 // The arithmetic that decides the codes, shared by every native back end and mirrored by
-// codec/code_reference.py. Multiplies and adds must not be fused, or the back ends would disagree.
+// codec/code_reference.py. All give the same bits unless multiplies and adds are fused, which only
+// a GPU does, and only for payloads that are never stored.
 #pragma once
 
 #include "jobs.h"
@@ -7,17 +8,27 @@
 #ifdef __CUDACC__
 #define ACTNN_INLINE __device__ __forceinline__
 #define ACTNN_UNROLL _Pragma("unroll")
+#define ACTNN_TABLE __constant__ const
 #elif !defined(ACTNN_INLINE)
 #define ACTNN_INLINE inline __attribute__((always_inline))
 #define ACTNN_UNROLL _Pragma("GCC unroll 8")
+#endif
+#ifndef ACTNN_TABLE
+#define ACTNN_TABLE constexpr
+#endif
+
+// experiments/cuda_instructions.py defines these, to count the usual path at one width alone.
+#ifndef ACTNN_USUALLY
+#define ACTNN_USUALLY(condition) __builtin_expect(bool(condition), 1)
+#define ACTNN_AT_MOST(bits, limit) (bits <= limit)
 #endif
 
 // No linkage: the linker must never give the portable path a copy compiled for AVX2.
 namespace {
 
 constexpr int kGroup = 256;  // elements that share a range
-constexpr int kBlock = 64;   // elements that are rotated together
-constexpr int kLanes = 8;    // a lane owns 8 neighbouring elements of each block in a group
+constexpr int kBlock = 64;   // a quarter of a group
+constexpr int kLanes = 8;    // a lane owns 8 neighbouring elements of each block: 32 in all
 constexpr int kSeedBytes = 8;
 constexpr float kRounder = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
 constexpr uint32_t kGolden = 0x9E3779B9u;
@@ -30,6 +41,20 @@ ACTNN_INLINE To bit_cast(From from) {
   memcpy(&to, &from, sizeof to);
   return to;
 }
+
+#ifdef __CUDA_ARCH__
+ACTNN_INLINE float unfused_difference(float a, float b) { return __fsub_rn(a, b); }
+
+// For a normal number of at most 9 significant bits, one step of Newton's method rounds correctly.
+ACTNN_INLINE float short_reciprocal(float x) {
+  float guess;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(guess) : "f"(x));
+  return fmaf(guess, fmaf(-x, guess, 1.0f), guess);
+}
+#else
+ACTNN_INLINE float unfused_difference(float a, float b) { return a - b; }
+ACTNN_INLINE float short_reciprocal(float x) { return 1 / x; }
+#endif
 
 ACTNN_INLINE int64_t ceil_div(int64_t count, int64_t size) { return (count + size - 1) / size; }
 ACTNN_INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
@@ -103,69 +128,163 @@ ACTNN_INLINE Place place_of(const int64_t* starts, int64_t count, int bits, int6
 
 // ---- Noise
 
-ACTNN_INLINE uint32_t mix(uint32_t x) {
-  x = (x ^ (x >> 16)) * kMixFirst;
-  x = (x ^ (x >> 13)) * kMixSecond;
-  return x ^ (x >> 16);
+// Of the nth lane of a tensor. For any seed, no two of 2^32 lanes have the same key.
+ACTNN_INLINE uint32_t lane_key(uint64_t seed, uint32_t nth) {
+  uint32_t x = (uint32_t(seed) + nth) * kMixFirst + kGolden;
+  x = (x ^ (x >> 16) ^ uint32_t(seed >> 32)) * kMixSecond;
+  return x ^ (x >> 15);
 }
 
-ACTNN_INLINE uint32_t group_key(uint64_t seed, int64_t group) {
-  const uint32_t low = mix(uint32_t(seed) + uint32_t(group));
-  return mix(low + uint32_t(seed >> 32) + uint32_t(group >> 32) * kGolden);
+// Odd numbers with no simple ratios: the fractions of the square roots of the first primes.
+ACTNN_INLINE constexpr uint32_t quad_multiplier(int quad) {
+  constexpr uint32_t kRoots[8] = {0x6A09E667u, 0xBB67AE85u, 0x3C6EF373u, 0xA54FF53Bu,
+                                  0x510E527Fu, 0x9B05688Du, 0x1F83D9ABu, 0x5BE0CD19u};
+  return kRoots[quad] | 0x80000000u;
 }
 
-// One byte of noise for each of the elements 4 * quad ... 4 * quad + 3 of a group.
-ACTNN_INLINE uint32_t quad_noise(uint32_t key, uint32_t quad) { return mix(key + quad * kGolden); }
-
-// Five more bits of noise below the byte, shared by a group. Without them, values under
-// 1/512 of a step, such as most probabilities of a large softmax, would always round to zero.
-ACTNN_INLINE float fine_noise(uint32_t key) { return (float(key >> 27) - 15.5f) * (1.0f / 32); }
-
-// Bit i says whether element 32 * half + i of every block changes sign before the rotation.
-ACTNN_INLINE uint32_t rotation_signs(uint64_t seed, int half) { return group_key(seed, -1 - half); }
+// One byte of noise for each of the four elements of a lane's quad, in two instructions.
+ACTNN_INLINE uint32_t quad_noise(uint32_t key, int quad) {
+  const uint64_t product = uint64_t(key) * quad_multiplier(quad);
+  return uint32_t(product) ^ uint32_t(product >> 32);
+}
 
 // ---- The grid of a group
 
-struct Range {
-  float offset;   // the least value, or NaN if any value is not finite
-  uint16_t span;  // half of the range, which cannot overflow: 8 exponent and 8 fraction bits
+// A level is a 256th of a step. It is computed as a whole number in the low bits of the float 2^23:
+// on a GPU, a conversion would run at an eighth of the speed of an addition.
+constexpr uint32_t kLifted = 0x4B000000u;
+
+// What follows from a width. Up to 7 bits, that float has room for 8 more bits below the level.
+// They take five more bits of noise, shared by a lane. Without those, values under 1/512 of a step,
+// such as most probabilities of a large softmax, would always round to zero.
+struct Levels {
+  float unit;        // a level, as a share of half the range
+  float gain;        // the reciprocal of that, with the bits below the level
+  float below;       // 256 if there are such bits, else 1
+  float middle;      // 2^(bits + 7): the middle of the levels, and half a step
+  uint32_t fine;     // the mask of the five bits
+  uint32_t lift[2];  // the least value's level, and a rotated zero's, as lifted floats
+  uint32_t bytes;    // picks the levels of two such floats, as `__byte_perm` takes it
 };
 
-ACTNN_INLINE Range range_of(float low, float high) {
+ACTNN_INLINE constexpr Levels levels_for(int bits) {
+  const uint32_t half = 128 * ((1 << bits) - 1), shift = bits < 8 ? 8 : 0;
+  const uint32_t lift = kLifted + (shift ? 4 : 0);
+  return {1.0f / float(half), float(half << shift),           float(1 << shift), float(128 << bits),
+          shift ? 0xF8u : 0,  {lift, lift + (half << shift)}, shift ? 0x6521u : 0x5410u};
+}
+
+ACTNN_TABLE Levels kLevels[9] = {{},            levels_for(1), levels_for(2),
+                                 levels_for(3), levels_for(4), levels_for(5),
+                                 levels_for(6), levels_for(7), levels_for(8)};
+
+// A span is half of a group's range, which cannot overflow, with 8 exponent and 8 fraction bits.
+constexpr uint32_t kNotFinite = 0xFF80u;
+
+ACTNN_INLINE uint32_t rounded_up(float half) { return (bit_cast<uint32_t>(half) + 0x7FFFu) >> 15; }
+
+ACTNN_INLINE uint32_t span_of(float half) {
+  return half <= 0x1.ffp127f ? rounded_up(half) : kNotFinite;
+}
+
+ACTNN_INLINE float half_range(float low, float high) {
   // The tiny term makes up for the bits that halving a subnormal drops.
-  const float half = (high * 0.5f - low * 0.5f) + (high > low ? 0x1p-148f : 0.0f);
-  if (!(half <= 0x1.ffp127f)) return {bit_cast<float>(0x7FC00000u), 0};
-  return {low + 0.0f, uint16_t((bit_cast<uint32_t>(half) + 0x7FFFu) >> 15)};
+  return (high * 0.5f - low * 0.5f) + (high > low ? 0x1p-148f : 0.0f);
 }
 
-ACTNN_INLINE float half_range(Range range) { return bit_cast<float>(uint32_t(range.span) << 15); }
+ACTNN_INLINE float span_value(uint32_t span) { return bit_cast<float>(span << 15); }
 
-// A power of two that brings a huge or tiny group to where nothing overflows or underflows.
-ACTNN_INLINE float boost_of(float half) {
-  return half > 0x1p100f ? 0x1p-32f : half > 0 && half < 0x1p-64f ? 0x1p64f : 1.0f;
+// Whether it lies from 2^-64 to 2^100, where nothing overflows or underflows.
+ACTNN_INLINE bool is_ordinary(uint32_t span) { return span - 0x3F00u <= 0xE300u - 0x3F00u; }
+
+// The power of two that brings any other group there.
+ACTNN_INLINE float boost_of(uint32_t span) {
+  return is_ordinary(span) || !span ? 1.0f : span < 0x3F00u ? 0x1p64f : 0x1p-32f;
 }
 
-// code = (rint((x * boost - offset) * gain + fine) + noise byte) >> 8
+// A constant or non-finite group is packed as zeros in a half range of 1.
+ACTNN_INLINE bool has_grid(uint32_t span) { return span && span != kNotFinite; }
+
+// Rotated values lie around 0, so they need no offset. In its place each lane has four bits: by how
+// many eighths of an octave its own largest magnitude lies below the group's.
+ACTNN_INLINE uint32_t drop_of(float half, float own) {
+  const uint32_t drop = (bit_cast<uint32_t>(half) - bit_cast<uint32_t>(own)) >> 20;
+  return drop < 15 ? drop : 15;
+}
+
+// Rounded up to 8 significant bits, so that its product with any level is exact.
+ACTNN_INLINE float rotated_unit(float half, uint32_t drop, const Levels& levels) {
+  const float unit = bit_cast<float>(bit_cast<uint32_t>(half) - (drop << 20)) * levels.unit;
+  return bit_cast<float>((bit_cast<uint32_t>(unit) + 0xFFFFu) & 0xFFFF0000u);
+}
+
+// The level is in the bits of (x - offset) * gain + lift, and the code is
+// (level + 255 - noise byte) >> 8.
 struct Encoder {
-  float boost, offset, gain, fine;
+  float gain, lift;
 };
 
-ACTNN_INLINE Encoder encoder_of(Range range, int bits, uint32_t key) {
-  const float half = half_range(range), boost = boost_of(half);
-  const float gain = half > 0 ? float(128 * ((1 << bits) - 1)) / (half * boost) : 0.0f;
-  return {boost, range.offset * boost, gain, fine_noise(key)};
+template <bool Rotate>
+ACTNN_INLINE Encoder encoder_of(float half, uint32_t drop, const Levels& levels, uint32_t key) {
+  const float gain = Rotate ? short_reciprocal(rotated_unit(half, drop, levels)) * levels.below
+                            : short_reciprocal(half) * levels.gain;
+  return {gain, bit_cast<float>(levels.lift[Rotate] + (key >> 24 & levels.fine))};
 }
 
-// x = ((256 * code + 255 - noise byte) * unit + base) / boost; without dither, 256 * code alone.
+// x = (256 * code + fraction) * unit + base
 struct Decoder {
-  float boost, base, unit;
+  float unit, base;
 };
 
-ACTNN_INLINE Decoder decoder_of(Range range, int bits, bool dither, uint32_t key) {
-  const float half = half_range(range), boost = boost_of(half);
-  const float unit = half * boost / float(128 * ((1 << bits) - 1));
-  const float lead = dither ? 127.5f + fine_noise(key) : 0.0f;
-  return {boost, range.offset * boost - lead * unit, unit};
+// Rotated fractions have a mean of 128, which a base can cancel exactly.
+template <bool Rotate, class Word>
+ACTNN_INLINE Word fractions_of(Word noise, bool dither) {
+  if constexpr (Rotate) return dither ? noise | 0x01010101u : Word{} + 0x80808080u;
+  return dither ? noise : Word{};
+}
+
+ACTNN_INLINE Decoder rotated_decoder(float half, uint32_t drop, const Levels& levels) {
+  const float unit = rotated_unit(half, drop, levels);
+  return {unit, -levels.middle * unit};
+}
+
+ACTNN_INLINE Decoder plain_decoder(float half, float offset, const Levels& levels, bool dither,
+                                   uint32_t key) {
+  const float unit = half * levels.unit;
+  // 127.5, plus what the finer noise has added beyond half a level.
+  const uint32_t fine = (key >> 24 & levels.fine) | (~levels.fine & 0x80u) | (levels.lift[0] & 4);
+  const float lead = bit_cast<float>(0x42FE0000u + (fine << 9));
+  return {unit, dither ? offset - lead * unit : offset};
+}
+
+// Of a group that has no grid: it gives the offset, or 0 if rotated, or NaN.
+template <bool Rotate>
+ACTNN_INLINE Decoder constant_decoder(uint32_t span, float offset) {
+  return {0.0f, Rotate ? span_value(span) : offset};
+}
+
+// ---- Rotation
+
+// Each half of a lane is multiplied by these signs, then by the Hadamard matrix over 16. They are
+// the Rudin-Shapiro sequence, whose spectrum is flat: no constant, and no pattern with a period of
+// 2, 4 or 8, can pile up in one place.
+constexpr int kRotated = 16;
+
+ACTNN_INLINE constexpr bool is_flipped(int nth) { return 0xB848 >> nth % kRotated & 1; }
+
+// The stages of the Hadamard transform that pair values from `First` to below `End` places apart.
+template <int First, int End, class Value, int Count>
+ACTNN_INLINE void butterflies(Value (&v)[Count]) {
+  if constexpr (First < End) {
+    ACTNN_UNROLL
+    for (int nth = 0; nth < Count / 2; ++nth) {
+      const int i = nth / First * 2 * First + nth % First;
+      const Value a = v[i], b = v[i + First];
+      v[i] = a + b;
+      v[i + First] = a - b;
+    }
+    butterflies<2 * First, End>(v);
+  }
 }
 
 // ---- Codes to words and back
@@ -180,10 +299,21 @@ template <int Low = 1, int High = 8, class Body>
 ACTNN_INLINE void with_bits(int bits, Body body) {
   if constexpr (Low == High)
     body(Width<Low>{});
-  else if (bits <= (Low + High) / 2)
+  else if (ACTNN_AT_MOST(bits, (Low + High) / 2))
     with_bits<Low, (Low + High) / 2>(bits, body);
   else
     with_bits<(Low + High) / 2 + 1, High>(bits, body);
+}
+
+// The bits of `a` where the mask is set, and those of `b` elsewhere.
+template <class Word>
+ACTNN_INLINE Word selected(uint32_t mask, Word a, Word b) {
+#ifdef __CUDA_ARCH__  // the compiler would make two instructions of it
+  asm("lop3.b32 %0, %1, %0, %2, 0xCA;" : "+r"(a) : "r"(mask), "r"(b));
+  return a;
+#else
+  return (a & mask) | (b & ~mask);
+#endif
 }
 
 // A lane's 32 codes are 8 quads, a code a byte. Each byte column of the quads becomes one
@@ -191,17 +321,17 @@ ACTNN_INLINE void with_bits(int bits, Body body) {
 template <int Bits, class Word>
 ACTNN_INLINE void squeeze(const Word (&quads)[8], Word (&words)[Bits]) {
   ACTNN_UNROLL
-  for (int w = 0; w < Bits; ++w) words[w] = Word{};
-  ACTNN_UNROLL
   for (int q = 0; q < 8; ++q) {
     const int word = q * Bits / 8, shift = q * Bits % 8, room = 8 - shift;
-    if (room >= Bits) {
-      words[word] |= quads[q] << shift;
-    } else {
-      const uint32_t fits = 0x01010101u * ((1u << room) - 1);
-      words[word] |= (quads[q] & fits) << shift;
-      words[(word + 1) % Bits] |= (quads[q] & ~fits) >> room;
-    }
+    // Above what a word holds so far lie stray bits, which the next quad replaces.
+    const uint32_t held = 0x01010101u * ((1u << shift) - 1);
+    if (!shift)
+      words[word] = quads[q];
+    else if (8 % Bits == 0)
+      words[word] += quads[q] << shift;
+    else
+      words[word] = selected(held, words[word], quads[q] << shift);
+    if (room < Bits) words[(word + 1) % Bits] = quads[q] >> room;
   }
 }
 
@@ -217,9 +347,9 @@ ACTNN_INLINE void spread(const Word (&words)[Bits], Word (&quads)[8]) {
   }
 }
 
-ACTNN_INLINE void store_lane(const uint32_t (&quads)[8], uint32_t* codes, Place place, int lane) {
-  uint32_t* out = codes + place.row * kLanes + lane;
-  with_bits(place.bits, [&](auto width) {
+// `out` is the lane's word in the first of the group's rows.
+ACTNN_INLINE void store_lane(const uint32_t (&quads)[8], uint32_t* out, int bits) {
+  with_bits(bits, [&](auto width) {
     constexpr int kBits = decltype(width)::kBits;
     uint32_t words[kBits];
     squeeze<kBits>(quads, words);
@@ -228,33 +358,14 @@ ACTNN_INLINE void store_lane(const uint32_t (&quads)[8], uint32_t* codes, Place 
   });
 }
 
-ACTNN_INLINE void load_lane(const uint32_t* codes, Place place, int lane, uint32_t (&quads)[8]) {
-  const uint32_t* in = codes + place.row * kLanes + lane;
-  with_bits(place.bits, [&](auto width) {
+ACTNN_INLINE void load_lane(const uint32_t* in, int bits, uint32_t (&quads)[8]) {
+  with_bits(bits, [&](auto width) {
     constexpr int kBits = decltype(width)::kBits;
     uint32_t words[kBits];
     ACTNN_UNROLL
     for (int w = 0; w < kBits; ++w) words[w] = in[w * kLanes];
     spread<kBits>(words, quads);
   });
-}
-
-// Which four elements of the group a lane's quad holds, counted in fours.
-ACTNN_INLINE int quad_index(int lane, int quad) { return quad / 2 * 16 + lane * 2 + quad % 2; }
-
-// The three stages of the Hadamard transform within 8 values, or across 8 vectors.
-template <class Value>
-ACTNN_INLINE void butterflies(Value (&v)[8]) {
-  ACTNN_UNROLL
-  for (int reach = 1; reach < 8; reach *= 2) {
-    ACTNN_UNROLL
-    for (int i = 0; i < 8; ++i) {
-      if (i & reach) continue;
-      const Value a = v[i], b = v[i + reach];
-      v[i] = a + b;
-      v[i + reach] = a - b;
-    }
-  }
 }
 
 // ---- Masks

@@ -25,13 +25,18 @@ def open_driver() -> Any:
         raise UnavailableError(f"the CUDA driver does not load: {error}") from None
 
 
+def target_of(index: int | None) -> str:
+    """What to compile for, to run on this device."""
+    major, minor = torch.cuda.get_device_capability(index)
+    return nvrtc.target_for(10 * major + minor)
+
+
 class Gpu:
     """One device, with the context that torch uses on it."""
 
     def __init__(self, index: int) -> None:
         self._driver, self._index = open_driver(), index
-        major, minor = torch.cuda.get_device_capability(index)
-        self.target = nvrtc.target_for(10 * major + minor)
+        self.target = target_of(index)
         device, self._context = c_int(), c_void_p()
         self._call("cuDeviceGet", byref(device), index)
         self._call("cuDevicePrimaryCtxRetain", byref(self._context), device)

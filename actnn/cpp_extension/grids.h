@@ -7,6 +7,17 @@
 
 namespace {
 
+ACTNN_INLINE uint32_t mix(uint32_t x) {
+  x = (x ^ (x >> 16)) * kMixFirst;
+  x = (x ^ (x >> 13)) * kMixSecond;
+  return x ^ (x >> 16);
+}
+
+ACTNN_INLINE uint32_t group_key(uint64_t seed, int64_t group) {
+  const uint32_t low = mix(uint32_t(seed) + uint32_t(group));
+  return mix(low + uint32_t(seed >> 32) + uint32_t(group >> 32) * kGolden);
+}
+
 // The elements of one octet in turn, each with its grid and its noise.
 class Octet {
  public:
@@ -37,7 +48,7 @@ class Octet {
   ACTNN_INLINE float factor() const { return grids_.table[groups_ + group_]; }
 
   ACTNN_INLINE float noise() const {
-    return (float(quad_noise(key_, uint32_t(element) % kGroup) >> 16) + 0.5f) * 0x1p-16f;
+    return (float(mix(key_ + uint32_t(element) % kGroup * kGolden) >> 16) + 0.5f) * 0x1p-16f;
   }
 
   // A NaN becomes 0.

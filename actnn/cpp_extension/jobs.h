@@ -52,13 +52,13 @@ struct PositionsJob {
 // How the rows of a sample are brought to one size before its columns are measured.
 enum { kAsTheyAre, kByOwnLengths, kByLengths, kByMoments };
 
-// `table` gets centres and then scales in bfloat16, `terms` the same centres and inverse scales.
+// `table` gets the scales, whose low halves are the centres; `terms` the centres and inverse scales.
 struct ColumnsJob {
   int64_t rows, width, stride, moment_stride;
   const void* values;
   const void* centres;  // null for 0
   const void* sizes;    // lengths, or inverse deviations
-  uint16_t* table;
+  float* table;
   float* terms;
   int32_t dtype, moment_dtype, how;
 };

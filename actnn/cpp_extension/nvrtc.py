@@ -8,6 +8,7 @@ import hashlib
 import os
 import uuid
 from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
 from pathlib import Path
@@ -17,11 +18,15 @@ import torch
 from actnn.cpp_extension.build import SOURCES
 from actnn.cpp_extension.loader import UnavailableError
 
-# A fused multiply-add rounds differently, and the back ends must give the same codes.
-_OPTIONS = "--std=c++17", "--fmad=false", "--device-as-default-execution-space"
+_OPTIONS = "--std=c++17", "--device-as-default-execution-space"
+# A fused multiply-add rounds differently, so a source must allow it by having this line.
+MAY_FUSE = "// Multiplies and adds may be fused.\n"
 _DIGEST_BYTES = 32
 # Machine code is not compatible between these chips (Jetson, Drive) and their desktop neighbours.
 _TEGRA = frozenset({53, 62, 72, 87, 88, 101, 110})
+_MOST_THREADS = 8  # the ranks of a job share the cores
+
+_ahead: dict[tuple[str, str], Future[bytes]] = {}  # by source and target
 
 
 @functools.cache
@@ -75,6 +80,7 @@ def compiled(source: str, target: str, options: Sequence[str] = ()) -> tuple[byt
     """What the driver loads, and the compiler's log."""
     library, program = _library(), c_void_p()
     words = [*_OPTIONS, f"--gpu-architecture={target}", f"--include-path={SOURCES}", *options]
+    words.append(f"--fmad={str(MAY_FUSE in source).lower()}")
     library.nvrtcCreateProgram(byref(program), source.encode(), b"actnn.cu", 0, None, None)
     try:
         listed = (c_char_p * len(words))(*map(os.fsencode, words))
@@ -100,7 +106,26 @@ def cache_folder() -> Path:
     return Path(os.environ.get("ACTNN_CACHE_DIR") or usual)
 
 
+@functools.cache
+def _pool() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS), "actnn-nvrtc")
+
+
+def compile_ahead(source: str, target: str) -> None:
+    """Starts on another thread what `image_of` will be asked for, which reports any failure."""
+    if (source, target) not in _ahead:
+        _ahead[source, target] = _pool().submit(_cached_image, source, target)
+
+
 def image_of(source: str, target: str) -> bytes:
+    """What the driver loads. It never waits behind other kernels that are compiled ahead."""
+    started = _ahead.pop((source, target), None)
+    if started is None or started.cancel():
+        return _cached_image(source, target)
+    return started.result()
+
+
+def _cached_image(source: str, target: str) -> bytes:
     """From the cache if it is there and whole. A cache that cannot be written costs only time."""
     path = cache_folder() / hashlib.sha256(_fingerprint() + (target + source).encode()).hexdigest()
     with suppress(OSError):

@@ -51,13 +51,13 @@ ACTNN_INLINE void pack_positions_of(const PositionsJob& windows, int64_t group, 
     quads[2 * block] = uint32_t(eight);
     quads[2 * block + 1] = uint32_t(eight >> 32);
   }
-  store_lane(quads, windows.codes, {group * windows.bits, windows.bits}, lane);
+  store_lane(quads, windows.codes + group * windows.bits * kLanes + lane, windows.bits);
 }
 
 ACTNN_INLINE void unpack_positions_of(const PositionsJob& windows, int64_t group, int lane) {
   int64_t first = group * kGroup + lane * 8;
   uint32_t quads[8];
-  load_lane(windows.codes, {group * windows.bits, windows.bits}, lane, quads);
+  load_lane(windows.codes + group * windows.bits * kLanes + lane, windows.bits, quads);
   ACTNN_UNROLL
   for (int block = 0; block < 4; ++block, first += kBlock) {
     Cursor at(first, windows.inner, windows.places);

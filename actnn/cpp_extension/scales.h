@@ -44,20 +44,19 @@ ACTNN_INLINE float floor_of(const ColumnsJob& job, float all_squares) {
   return size > 0 ? size / 3 : 1.0f;
 }
 
-// The nearest bfloat16, or 1 if that is not finite.
-ACTNN_INLINE uint16_t table_entry(float x) {
-  return nearest_bfloat16(fabsf(x) <= kLargest<BFloat16> ? x : 1.0f);
-}
+ACTNN_INLINE float finite_or_one(float x) { return fabsf(x) <= kLargest<BFloat16> ? x : 1.0f; }
 
-// What cancels in the variance lies far below the floor.
+// A column's scale is a float32 whose low half is its centre, as a bfloat16. So a GPU unpacks both
+// with one shift. What cancels in the variance lies far below the floor.
 ACTNN_INLINE void store_column(const ColumnsJob& job, int64_t column, float sum, float squares,
                                float floor) {
   const float mean = sum / float(job.rows), variance = squares / float(job.rows) - mean * mean;
-  const uint16_t centre = table_entry(mean);
-  const uint16_t scale = table_entry(variance <= floor * floor ? floor : sqrtf(variance));
-  job.table[column] = centre, job.table[job.width + column] = scale;
-  job.terms[column] = bit_cast<float>(uint32_t(centre) << 16);
-  job.terms[job.width + column] = 1 / bit_cast<float>(uint32_t(scale) << 16);
+  const uint32_t centre = nearest_bfloat16(finite_or_one(mean));
+  const float wanted = finite_or_one(variance <= floor * floor ? floor : sqrtf(variance));
+  const uint32_t high = (bit_cast<uint32_t>(wanted) - centre + 0x8000u) & 0xFFFF0000u;
+  job.table[column] = bit_cast<float>(high | centre);
+  job.terms[column] = bit_cast<float>(centre << 16);
+  job.terms[job.width + column] = 1 / job.table[column];
 }
 
 }  // namespace

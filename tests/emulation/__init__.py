@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from actnn.codec.cuda import backend
-from actnn.cpp_extension import build, driver, loader, nvrtc
+from actnn.cpp_extension import build, driver, nvrtc
 
 HERE = Path(__file__).parent
 _ERRORS = {
@@ -83,8 +83,8 @@ class Driver:
 
 
 class Emulator:
-    def __init__(self, folder, sources=build.SOURCES, edit=str):
-        """`edit` may change the text of a generated kernel."""
+    def __init__(self, folder, sources=build.SOURCES, edit=str, flags=()):
+        """`edit` may change the text of a kernel, and `flags` are the compiler's."""
         folder.mkdir(exist_ok=True)
         self.folder, self._edit, self._backend = folder, edit, None
         self._command = [
@@ -95,7 +95,7 @@ class Emulator:
             "-fno-strict-aliasing",
         ]
         self._command += ["-shared", "-w", f"-I{HERE}"]
-        self._flags = [f"-I{sources}", "-fsanitize=alignment"]
+        self._flags = [f"-I{sources}", "-fsanitize=alignment", *flags]
         self._runtime = self._compiled(
             f'#include "{HERE / "runtime.cpp"}"', "-O2", f"-I{build.SOURCES}"
         )
@@ -112,7 +112,7 @@ class Emulator:
         return path
 
     def _image(self, source, _):
-        names = re.findall(r"(\w+)\(const Job job\)", source) or loader.KERNELS
+        names = re.findall(r"(\w+)\(const Job job\)", source)
         entries = (
             f'extern "C" void enter_{x}(const void* job) {{ call({x}, job); }}' for x in names
         )
@@ -132,6 +132,7 @@ class Emulator:
         monkeypatch.setattr(driver, "open_driver", lambda: self.driver)
         monkeypatch.setattr(driver, "cuda_stream", lambda index: index + 7)
         monkeypatch.setattr(nvrtc, "image_of", self._image)
+        monkeypatch.setattr(nvrtc, "compile_ahead", lambda *_: None)
         monkeypatch.setattr(nvrtc, "target_for", lambda _: "the host")
         monkeypatch.setattr(nvrtc, "version", lambda: "none")
         # So that small tensors already go round the fixed kernels' loops.

@@ -36,8 +36,6 @@ uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t selector);
 
 inline uint32_t __umulhi(uint32_t a, uint32_t b) { return uint64_t(a) * b >> 32; }
 inline uint64_t __umul64hi(uint64_t a, uint64_t b) { return (unsigned __int128)a * b >> 64; }
-#define __expf expf
-#define __fdividef(a, b) ((a) / (b))
 
 namespace {
 

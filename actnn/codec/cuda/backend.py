@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import functools
 import operator
+import struct
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from ctypes import c_void_p
 from typing import NamedTuple
 
@@ -23,10 +24,25 @@ from actnn.codec.self_check import NOT_WARMED_UP, undisturbed
 from actnn.cpp_extension import loader, nvrtc
 from actnn.cpp_extension.driver import Gpu
 
-FIXED_KERNELS = '#include "cuda/kernels.cu"\n'
-_THREADS, _COLUMN_THREADS = 256, 1024  # as in kernels.cu
+_FIXED_KERNEL = """#include "cuda/kernels.cu"
+typedef decltype(fixed::job_of(fixed::{0})) Job;
+extern "C" __global__ void __launch_bounds__({1}) {0}(const Job job) {{ fixed::{0}(job); }}
+"""
+_THREADS = dict.fromkeys(loader.KERNELS, 256) | {"scale_columns": 1024}  # as in kernels.cu
+FIXED_KERNELS = {
+    name: _FIXED_KERNEL.format(name, f"{size}, {512 // size or 1}")
+    for name, size in _THREADS.items()
+}
 MOST_BLOCKS = 65535  # the fixed kernels stride over the rest
 _MOST_ARGUMENT_BYTES = 4096
+
+
+def compile_ahead(target: str, programs: Iterable[Program]) -> None:
+    """Starts to compile the fixed kernels, then those of the programs for aligned tensors."""
+    for text in FIXED_KERNELS.values():
+        nvrtc.compile_ahead(text, target)
+    for program in programs:
+        nvrtc.compile_ahead(source_of(program, can_be_wide(program)).text, target)
 
 
 class _Launch(NamedTuple):
@@ -34,6 +50,8 @@ class _Launch(NamedTuple):
     blocks: int
     threads: int
     shared: int
+    places: list[tuple[int, int]]
+    call: struct.Struct  # the seed, then where its salt and the places lie
     constants: bytes
 
     @classmethod
@@ -45,6 +63,8 @@ class _Launch(NamedTuple):
             blocks,
             tiling.threads_for(tile),
             shared_bytes(program),
+            places := source.places(program),
+            struct.Struct(f"2Q{len(places)}q"),
             source.constants(program),
         )
 
@@ -53,17 +73,17 @@ class Cuda(Native):
     def __init__(self, device: torch.device, gpu: Gpu) -> None:
         super().__init__(device, f"{gpu.target}, by NVRTC {nvrtc.version()}")
         self._gpu = gpu
-        self._fixed = dict(
-            zip(loader.KERNELS, gpu.load(FIXED_KERNELS, *loader.KERNELS), strict=True)
-        )
+        self._fixed: dict[str, c_void_p] = {}
+        compile_ahead(gpu.target, ())
+        self._no_salt = torch.zeros(1, dtype=torch.int64, device=device)
         self.generated: dict[str, c_void_p | None] = {}  # by source; None if it has failed
 
     def _start(self, kernel: str, threads: int, job: bytes) -> None:
-        size = _COLUMN_THREADS if kernel == "scale_columns" else _THREADS
+        if kernel not in self._fixed:
+            self._fixed[kernel] = self._gpu.load(FIXED_KERNELS[kernel], kernel)[0]
         if threads:
-            self._gpu.launch(
-                self._fixed[kernel], min(ceil_div(threads, size), MOST_BLOCKS), size, 0, job
-            )
+            blocks = min(ceil_div(threads, _THREADS[kernel]), MOST_BLOCKS)
+            self._gpu.launch(self._fixed[kernel], blocks, _THREADS[kernel], 0, job)
 
     def run(
         self, program: Program, tensors: Sequence[Tensor], seed: int, salt: Tensor | None
@@ -75,15 +95,14 @@ class Cuda(Native):
             if (kernel := self._kernel(source, program)) is None:
                 return reference.run(program, tensors, seed, salt)
             launch = program.prepared[key] = _Launch.of(kernel, source, program)
-        self._launch(
-            launch,
-            program.call.pack(seed % 2**64, 0 if salt is None else salt.data_ptr(), *addresses),
-        )
+        self._launch(launch, addresses, seed, salt)
 
-    def _launch(self, launch: _Launch, call: bytes) -> None:
-        self._gpu.launch(
-            launch.kernel, launch.blocks, launch.threads, launch.shared, call + launch.constants
-        )
+    def _launch(self, launch: _Launch, tensors: list[int], seed: int, salt: Tensor | None) -> None:
+        kernel, blocks, threads, shared, places, call, constants = launch
+        pointers = [tensors[slot] + at for slot, at in places]
+        salt = self._no_salt if salt is None else salt
+        job = call.pack(seed % 2**64, salt.data_ptr(), *pointers) + constants
+        self._gpu.launch(kernel, blocks, threads, shared, job)
 
     def _kernel(self, source: Source, program: Program) -> c_void_p | None:
         if source.text in self.generated:
@@ -106,12 +125,12 @@ class Cuda(Native):
         return None
 
     def _checked(self, source: Source, small: Program) -> c_void_p:
-        if small.call.size + len(source.constants(small)) > _MOST_ARGUMENT_BYTES:
+        if 16 + 8 * len(source.places(small)) + len(source.constants(small)) > _MOST_ARGUMENT_BYTES:
             raise loader.UnavailableError("it has too many arguments")
         launch = _Launch.of(self._gpu.load(source.text, "program")[0], source, small)
 
         def run(tensors: Sequence[Tensor], seed: int) -> None:
-            self._launch(launch, small.call.pack(seed, 0, *map(Tensor.data_ptr, tensors)))
+            self._launch(launch, [*map(Tensor.data_ptr, tensors)], seed, None)
 
         if not agrees(run, small, self.device):
             raise loader.UnavailableError("its self-check disagrees with the reference")

@@ -9,6 +9,7 @@ from __future__ import annotations
 import ctypes
 import struct
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -17,20 +18,20 @@ from actnn.codec.layout import BLOCK, GROUP, sections_of
 from actnn.codec.programs import tiling
 from actnn.codec.programs.program import ALL, EACH, Line, Program
 from actnn.codec.programs.terms import FUNCTIONS, RESULTS, Step
+from actnn.cpp_extension.nvrtc import MAY_FUSE
 
 _TYPES = {torch.float32: "float", torch.bfloat16: "BFloat16", torch.float16: "Float16"}
-_MOST_CODES_AT_ONCE = 3  # each holds a dozen registers
 _LONGEST_SHORT_INDEX = 2**31 - 2**24  # all threads of a grid can step beyond it
-_KERNEL = """#include "cuda/coding.cuh"
+_KERNEL = """{fusing}#include "cuda/coding.cuh"
 #include "cuda/sums.cuh"
 
-typedef Tile<{index}, {wide}> Here;
+typedef Tile<{index}, {ending}> Here;
 typedef DeviceFunctions F;
 
 struct Job {{
   uint64_t seed;
-  const uint64_t* salt;
-  char* tensors[{tensors}];
+  const uint64_t* salt;  // never null
+  char* places[{places}];
   int64_t constants[{constants}];
 }};
 
@@ -50,21 +51,32 @@ Getter = Callable[[Program, Step], Sequence[int]]
 
 
 class Source(NamedTuple):
+    """A kernel's text, and how to make its argument. That works for a miniature too."""
+
     text: str
     getters: list[tuple[Getter, int]]  # of the constants, each with its line
+    pointers: list[int]  # the lines that have any
 
     def constants(self, program: Program) -> bytes:
-        """For the program that it was written for, or for a miniature of that."""
         numbers = [x for get, at in self.getters for x in get(program, program.lines[at].step)]
         return struct.pack(f"{len(numbers)}Q", *(x % 2**64 for x in numbers))
+
+    def places(self, program: Program) -> list[tuple[int, int]]:
+        """The slot and the offset of each pointer. The host adds them up once for all threads."""
+        return [each for at in self.pointers for each in _places(program, program.lines[at].step)]
+
+
+def _places(program: Program, step: Step) -> list[tuple[int, int]]:
+    assert step.place is not None
+    slot, at, dtype = step.place
+    if (coding := step.coding) is None:
+        return [(slot, at - program.first * dtype.itemsize * (step.op == "store"))]
+    parts = [(slot, at + part) for part in (0, *sections_of(coding.elements, coding.bits)[:3])]
+    return parts if coding.starts is None else [*parts, (coding.starts, 0)]
 
 
 def _stretch(program: Program, _: Step) -> Sequence[int]:
     return program.first, program.stop, tiling.gpu_tile(program.width)
-
-
-def _offset(_: Program, step: Step) -> Sequence[int]:
-    return [step.place.at if step.place else 0]
 
 
 def _number(_: Program, step: Step) -> Sequence[int]:
@@ -72,23 +84,27 @@ def _number(_: Program, step: Step) -> Sequence[int]:
 
 
 def _payload(_: Program, step: Step) -> Sequence[int]:
-    assert step.place is not None
     assert step.coding is not None
-    count, bits, dither, *_others = step.coding
-    return *(step.place.at + at for at in (0, *sections_of(count, bits)[:3])), count, bits, dither
+    return step.coding.bits, step.coding.elements
 
 
-def _axis(index_bits: int, program: Program, step: Step) -> Sequence[int]:
-    inner, largest = step.inner, 2**index_bits - 1
-    channels = step.channels or tiling.gpu_tile(program.width) // inner  # or the rows of a tile
-    return (
-        inner,
-        largest // inner,
-        channels,
-        largest // channels,
-        BLOCK % inner,
-        BLOCK // inner % channels,
-    )
+def _reach(program: Program, _: Step) -> Sequence[int]:
+    return [max(each or 0 for each in program.reaches())]
+
+
+def _divisor(index_bits: int, size: int) -> Sequence[int]:
+    """For `divided` of tiles.cuh, after Granlund and Montgomery (1994)."""
+    shift = (size - 1).bit_length()
+    return size, -(-(2 ** (index_bits - 1 + shift)) // size), shift
+
+
+def _by_inner(index_bits: int, _: Program, step: Step) -> Sequence[int]:
+    return *_divisor(index_bits, step.inner), BLOCK % step.inner
+
+
+def _by_channels(index_bits: int, program: Program, step: Step) -> Sequence[int]:
+    channels = step.channels or tiling.gpu_tile(program.width) // step.inner  # the rows of a tile
+    return *_divisor(index_bits, channels), BLOCK // step.inner % channels
 
 
 def _shared_bytes(step: Step) -> int:
@@ -121,6 +137,16 @@ def has_long_index(program: Program) -> bool:
     return max(program.stop, *periods) > _LONGEST_SHORT_INDEX
 
 
+def axis_kind(step: Step, is_wide: bool) -> str:
+    """The `Kind` of tiles.cuh by which a step's elements fall into channels."""
+    if step.inner >= tiling.SHORTEST_RUN:
+        kinds = {GROUP: "kGroupRuns", 8: "kOctetRuns", 4: "kQuadRuns", 1: "kSplitRuns"}
+        return next(kind for size, kind in kinds.items() if step.inner % size == 0)
+    if is_wide and _is_by_columns(step):
+        return "kOctetColumns" if step.channels % GROUP else "kGroupColumns"
+    return "kAnyhow"
+
+
 def source_of(program: Program, is_wide: bool) -> Source:
     return _Writer(program, is_wide).source()
 
@@ -140,12 +166,41 @@ def _depths(lines: Sequence[Line]) -> list[int]:
     return depths
 
 
+def early_and_usual(program: Program) -> tuple[set[int], set[int]]:
+    """The lines that the first tiles need to fill tables from vectors, and those that all need.
+
+    A line in both runs twice in the first tiles, so that no register is held for their sake.
+    """
+    lines, reaches = program.lines, program.reaches()
+    is_plain: list[bool] = []
+    for step, operands, _ in lines:
+        is_own = step.op in (*FUNCTIONS, "number", "vector", "table")
+        is_plain.append(is_own and all(is_plain[each] for each in operands))
+    results = {at for at, line in enumerate(lines) if line.step.op in RESULTS}
+    early = {at for at in results if is_plain[at] and reaches[at] is not None}
+    usual = results - early
+    for at in reversed(range(len(lines))):
+        for needed in (early, usual):
+            needed.update(lines[at].operands if at in needed else ())
+    return early, usual
+
+
+def _over_blocks(statements: list[str]) -> list[str]:
+    return ["ACTNN_EACH(b, 4) {", *(f"  {x}" for x in statements), "}"] if statements else []
+
+
 class _Writer:
-    """Line n gives the value `vn`, and tensor n is `tn`."""
+    """Line n gives the value `vn`, and pointer n is `pn`."""
 
     def __init__(self, program: Program, is_wide: bool) -> None:
         self._program, self._lines, self._is_wide = program, program.lines, is_wide
-        self._index_bits, self._reaches = 64 if has_long_index(program) else 32, program.reaches()
+        self._index_bits = 64 if has_long_index(program) else 32
+        self._early_lines, self._usual_lines = early_and_usual(program)
+        self._ending = "kOctets" if program.stop % GROUP else "kGroups"
+        self._ending = self._ending if is_wide else "kElements"
+        self._pointers: list[int] = []
+        self._parameters: list[str] = []
+        self._inners: dict[int, int] = {}  # the number of the first of each one's constants
         self._getters: list[tuple[Getter, int]] = [(_stretch, 0)]
         self._constants, self._shared = 3, 0
         self._axes: dict[tuple[int, int], str] = {}
@@ -154,65 +209,72 @@ class _Writer:
         self._closing: list[str] = []
         self._tile: list[str] = []
         self._loop: list[str] = []
+        self._declarations: list[str] = []
+        self._early: list[str] = []  # of the first tiles alone, which copy vectors to tables
         self._sums: list[int] = []
 
     def source(self) -> Source:
         lines, depths = self._lines, _depths(self._lines)
         for depth in range(max(depths) + 1):
-            held = 0
             for at in (at for at, each in enumerate(depths) if each == depth):
-                if lines[at].step.op == "codes" and (held := held + 1) > _MOST_CODES_AT_ONCE:
-                    self._end_loop()
+                if lines[at].step.op == "codes":
+                    self._end_loop()  # it decodes all blocks at once, which takes 32 registers
                 self._write(at, lines[at])
             self._end_loop()
             self._finish_sums()
-        return Source(self._text(), self._getters)
+        return Source(self._text(), self._getters, self._pointers)
 
     def _text(self) -> str:
         program, tile = self._program, self._tile
+        if self._early:
+            condition = f"!ACTNN_USUALLY(at.start >= Here::Index(k[{self._constant(_reach, 0)}]))"
+            tile[:0] = [f"if ({condition}) {{", *_over_blocks(self._early), "}"]
+        tile[:0] = self._declarations
         for at, line in enumerate(self._lines):
             if line.step.op == "pack":
-                seed = "job.seed + (job.salt ? *job.salt : 0)"
+                seed = "job.seed + *job.salt"
                 arguments = f"at, {self._payload(at)}, {seed}, v{line.operands[0]}"
-                tile.append(f"pack{self._coding(line)}({arguments});")
+                operand = self._lines[line.operands[0]].step.op
+                is_tame = program.may_fuse and operand == "standardize"
+                tile.append(f"pack{self._coding(line, is_tame)}({arguments});")
         if program.parts:
             if program.row_width > 1:
                 tile.append(
                     "__syncthreads();  // the next tile overwrites the sums of this one's rows"
                 )
             tile = ["for (; at.is_left(); at.advance()) {", *tile, "}", "__syncthreads();"]
-        written = {x.step.place.slot for x in self._lines if x.step.op in RESULTS and x.step.place}
-        slots = range(len(program.sizes))
+        count = len(self._parameters)
         return _KERNEL.format(
+            fusing=MAY_FUSE * program.may_fuse,
             index=f"uint{self._index_bits}_t",
-            wide=str(self._is_wide).lower(),
-            tensors=len(slots),
+            ending=self._ending,
+            places=count,
             constants=self._constants,
-            parameters=", ".join(
-                f"{'' if n in written else 'const '}char* __restrict__ t{n}" for n in slots
-            ),
+            parameters=", ".join(self._parameters),
             statements="\n  ".join([*self._opening, *tile, *self._closing]),
             bounds=self._bounds(),
-            arguments=", ".join(f"job.tensors[{n}]" for n in slots),
+            arguments=", ".join(f"job.places[{n}]" for n in range(count)),
         )
 
     def _bounds(self) -> str:
         """The most threads, and the blocks that must fit at once, which limits their registers."""
         ops = [line.step.op for line in self._lines]
         if "row_sum" in ops or "column_sums" in ops:
-            return f"{tiling.threads_for(tiling.LARGEST_TILE)}, 1"
+            is_light = ops.count("dense") + ops.count("codes") == 1 and "column_sums" not in ops
+            # 896 threads leave 72 registers, with which two blocks fit even for rows of 14,336.
+            is_light &= self._ending == "kGroups"
+            return f"{896 if is_light else tiling.threads_for(tiling.LARGEST_TILE)}, 1"
         held = max(1, ops.count("codes")) + (not self._is_wide or self._index_bits > 32)
         return f"{tiling.threads_for(tiling.USUAL_TILE)}, {max(2, 6 - held)}"
 
     def _end_loop(self) -> None:
-        if self._loop:
-            self._tile += ["ACTNN_EACH(b, 4) {", *(f"  {each}" for each in self._loop), "}"]
+        self._tile += _over_blocks(self._loop)
         self._loop = []
 
     def _finish_sums(self) -> None:
         if sums := self._sums:
             self._tile += [*(f"sum{at}.publish();" for at in sums), "__syncthreads();"]
-            self._tile += [f"sum{at}.combine();" for at in sums]
+            self._tile += [f"sum{at}.combine(at);" for at in sums]
             if self._program.row_width % GROUP:
                 self._tile.append("__syncthreads();")
             self._loop, self._sums = [f"sum{at}.load(b, v{at}[b]);" for at in sums], []
@@ -227,43 +289,39 @@ class _Writer:
         return first
 
     def _memory(self, at: int) -> str:
-        place = self._lines[at].step.place
-        assert place is not None
-        return f"t{place.slot} + k[{self._constant(_offset, at)}]"
+        """The names of the line's pointers."""
+        step, first = self._lines[at].step, len(self._parameters)
+        names = [f"p{first + n}" for n in range(len(_places(self._program, step)))]
+        const = "" if step.op in RESULTS else "const "
+        self._parameters += [f"{const}char* __restrict__ {name}" for name in names]
+        self._pointers.append(at)
+        return ", ".join(names)
 
     def _payload(self, at: int) -> str:
-        _, place, *_, coding = self._lines[at].step
-        assert place is not None
+        coding = self._lines[at].step.coding
         assert coding is not None
-        starts = "nullptr" if coding.starts is None else f"t{coding.starts}"
-        return f"{{t{place.slot}, {starts}, k + {self._constant(_payload, at)}}}"
+        starts = ", nullptr" if coding.starts is None else ""
+        return f"{{{self._memory(at)}{starts}, k + {self._constant(_payload, at)}}}"
 
     @staticmethod
-    def _coding(line: Line) -> str:
+    def _coding(line: Line, last: bool) -> str:
         coding = line.step.coding
         assert coding is not None
-        return f"<{coding.rotate:d}, {coding.starts is not None:d}>"
+        return f"<{coding.rotate:d}, {coding.starts is not None:d}, {last:d}>"
 
     def _axis(self, at: int) -> str:
         step, bits = self._lines[at].step, self._index_bits
         if (key := (step.inner, step.channels)) not in self._axes:
             name = self._axes[key] = f"axis{len(self._axes)}"
-            first = self._constant(lambda program, step: _axis(bits, program, step), at)
-            self._tile.append(f"const Axis<Here, {self._kind(step)}> {name}(at, k + {first});")
+            if step.inner not in self._inners:  # shared, so that the compiler divides once
+                self._inners[step.inner] = self._constant(partial(_by_inner, bits), at)
+            constants = self._inners[step.inner], self._constant(partial(_by_channels, bits), at)
+            is_by_row = step.inner > 1 and step.inner * step.channels >= self._program.stop
+            wraps = not (is_by_row and self._ending == "kGroups")
+            kind = f"Axis<Here, {axis_kind(step, self._is_wide)}, {wraps:d}>"
+            arguments = "at, k + {}, k + {}".format(*constants)
+            self._declarations.append(f"const {kind} {name}({arguments});")
         return self._axes[key]
-
-    def _kind(self, step: Step) -> str:
-        if step.inner >= tiling.SHORTEST_RUN:
-            return (
-                "kSplitRuns"
-                if step.inner % 8
-                else "kOctetRuns"
-                if step.inner % GROUP
-                else "kGroupRuns"
-            )
-        if self._is_wide and _is_by_columns(step):
-            return "kOctetColumns" if step.channels % GROUP else "kGroupColumns"
-        return "kAnyhow"
 
     def _operand(self, at: int, run: int) -> str:
         """As a line whose values have runs of this length sees it."""
@@ -290,17 +348,13 @@ class _Writer:
             )
             return self._opening.append(f"const float v{at} = {value};")
         if step.op not in RESULTS:
-            self._tile.append(f"{'Share' if run == EACH else 'Runs'} v{at};")
+            self._declarations.append(f"{'Share' if run == EACH else 'Runs'} v{at};")
         if statement := self._statement(at, line):
-            if self._reaches[at] is not None:
-                reach = self._constant(lambda program, _: [program.reaches()[at] or 0], at)
-                statement = (
-                    f"if (!ACTNN_USUALLY(at.start >= Here::Index(k[{reach}]))) {{ {statement} }}"
-                )
-            self._loop.append(statement)
+            self._early += [statement] * (at in self._early_lines)
+            self._loop += [statement] * (at in self._usual_lines)
 
     def _statement(self, at: int, line: Line) -> str:
-        (op, place, *_), operands, run = line
+        (op, place, *_, coding), operands, run = line
         own, given = f"v{at}[b]", [f"v{each}[b]" for each in operands]
         kind, factors = place and _TYPES.get(place.dtype), ", ".join([*given, "ones"][:2])
         if op in FUNCTIONS:
@@ -314,9 +368,9 @@ class _Writer:
             case "position":
                 return f"{self._axis(at)}.position(b, {own});"
             case "codes":
-                self._tile.append(
-                    f"const Codes{self._coding(line)} codes{at}(at, {self._payload(at)});"
-                )
+                assert coding is not None
+                kind = f"Codes{self._coding(line, coding.dither)}"
+                self._tile.append(f"const {kind} codes{at}(at, {self._payload(at)});")
                 return f"codes{at}.decode(b, {own});"
             case "masked":
                 return f"at.mask({self._memory(at)}, b, {given[0]}, {own});"

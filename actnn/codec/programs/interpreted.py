@@ -38,7 +38,7 @@ def described(program: Program) -> bytes:
         program.lines, rooms, program.reaches(), strict=True
     ):
         slot, at, dtype = step.place or Place(0)
-        count, *style, starts = step.coding or Coding(0, 0, False, False)
+        count, *style, starts, _ = step.coding or Coding(0, 0, False, False)
         sizes = at, step.channels, step.inner, run, reach or program.stop, count
         kinds = OPS.index(step.op), DTYPES.index(dtype) if dtype in DTYPES else 0
         slots, links = (slot, -1 if starts is None else starts), (*operands, -1, -1, -1)[:3]

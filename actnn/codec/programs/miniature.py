@@ -17,26 +17,30 @@ from actnn.codec.programs.terms import RESULTS, Step
 
 # Back ends sum in orders of their own, and have their own approximations.
 _INEXACT = {"row_sum", "column_sums", "sqrt", "exp", "sigmoid", "tanh", "normal_cdf"}
+_INEXACT |= {"reciprocal", "inverse_sqrt"}
+_FUSABLE = {"multiply", "multiply_add", "standardize", "codes", "pack"}
+_ROUNDINGS = {"to_bfloat16": torch.bfloat16, "to_float16": torch.float16}
 _SEED, _CHANNELS = 0x1234567890ABCDEF, 5
 _NON_FINITE = {300: math.nan, 1100: math.inf, 1900: -math.inf}  # from the first element on
 
 
 def _small(size: int) -> int:
     """Of the same kind, for every kernel. A row of five groups spans two warps."""
-    return size if size < 8 else 5 * GROUP if size % GROUP == 0 else 24 if size % 8 == 0 else 11
+    kinds = {GROUP: 5 * GROUP, 8: 24, 4: 12, 1: 11}
+    return size if size < 8 else next(x for unit, x in kinds.items() if size % unit == 0)
 
 
 def miniature_of(program: Program) -> Program:
-    """With a few tiles, a ragged end, and each step's memory in a place of its own."""
+    """With a few tiles, an end as ragged as its own, and each step's memory in a place apart."""
     width, first = _small(program.width), 0 if program.must_start_at_0 else GROUP
-    unit = math.lcm(width, 1 if program.stop % 8 else 8)
-    stop = first + ceil_div(2 * tiling.gpu_tile(width) + 531, unit) * unit
+    unit = math.lcm(width, next(size for size in (GROUP, 8, 1) if program.stop % size == 0))
+    stop = ceil_div(first + 2 * tiling.gpu_tile(width) + 531, unit) * unit
     lines, ends = [], [0] * len(program.sizes)
     for step, operands, run in program.lines:
         inner, channels = _small(step.inner), _small(step.channels)
         if step.inner > 1 and channels:
-            is_by_row = step.inner * step.channels == program.stop
-            channels = stop // inner if is_by_row else _CHANNELS
+            is_by_row = step.inner * step.channels >= program.stop
+            channels = ceil_div(stop, inner) if is_by_row else _CHANNELS
         place, coding = step.place, step.coding and step.coding._replace(elements=stop)
         if place:
             place = place._replace(at=ends[place.slot])
@@ -64,7 +68,8 @@ def _samples(program: Program) -> list[Tensor]:
         x[[program.first + at for at in _NON_FINITE]] = x.new_tensor([*_NON_FINITE.values()])
         return x
 
-    for step, *_ in program.lines:
+    halved = {line.operands[0] for line in program.lines if line.step.op == "low_half"}
+    for at, (step, *_) in enumerate(program.lines):
         starts = None
         if (coding := step.coding) and coding.starts is not None:
             swing = min(coding.bits - 1, 8 - coding.bits)
@@ -81,6 +86,8 @@ def _samples(program: Program) -> list[Tensor]:
         else:  # whole numbers, so that some equal a position
             bounds = (0, 256) if step.op == "masked" else (1, 4)
             memory.copy_(torch.from_numpy(generator.integers(*bounds, len(memory))))
+            if at in halved and memory.dtype == torch.float32:
+                memory.view(torch.bfloat16)[::2] = memory.flip(0)
     return tensors
 
 
@@ -96,18 +103,26 @@ def are_equal(found: Tensor, expected: Tensor) -> bool:
     return bool(((found == expected) | (found.isnan() & expected.isnan())).all())
 
 
-def _are_close(found: Tensor, expected: Tensor, is_exact: bool, is_packed: bool) -> bool:
-    if is_exact:
+def _are_close(found: Tensor, expected: Tensor, tolerance: float, is_packed: bool) -> bool:
+    if not tolerance:
         return are_equal(found, expected)
-    finite, tolerance = expected.isfinite(), max(2 * torch.finfo(found.dtype).eps, 1e-4)
+    finite, tolerance = expected.isfinite(), max(2 * torch.finfo(found.dtype).eps, tolerance)
     if not torch.equal(found.isfinite(), finite):
         return False
     found, expected = found[finite].double(), expected[finite].double()
     sizes = expected.abs()
     usual = sizes[sizes > 0].median().nan_to_num()  # against which a cancelled result is judged
     is_close = (found - expected).abs() <= tolerance * (sizes + usual)
-    # A last bit can tip a code or a group's range, and the rotation spreads that over a block.
-    return bool(is_close.sum() >= len(is_close) * (0.8 if is_packed else 1))
+    # A last bit can tip a code or a group's range, and the rotation spreads that around.
+    return bool(is_close.sum() >= len(is_close) * (0.9 if is_packed else 1))
+
+
+def _tolerance(program: Program) -> float:
+    """0 if all back ends must give the same bits. A last bit can tip a rounding on the way."""
+    ops = {line.step.op for line in program.lines}
+    if not (ops & _INEXACT or (program.may_fuse and ops & _FUSABLE)):
+        return 0.0
+    return max([1e-4, *(2 * torch.finfo(x).eps for op, x in _ROUNDINGS.items() if op in ops)])
 
 
 def agrees(
@@ -118,13 +133,10 @@ def agrees(
     on_device = [x.to(device, copy=True) for x in expected]
     run(on_device, _SEED)
     reference.run(small, expected, _SEED, None)
-    found, is_exact = (
-        [x.cpu() for x in on_device],
-        not any(x.step.op in _INEXACT for x in small.lines),
-    )
+    found, tolerance = [x.cpu() for x in on_device], _tolerance(small)
     for step in (line.step for line in small.lines if line.step.op in RESULTS):
         outcomes = (_outcome(small, step, tensors) for tensors in (found, expected))
-        if not _are_close(next(outcomes), next(outcomes), is_exact, step.op == "pack"):
+        if not _are_close(next(outcomes), next(outcomes), tolerance, step.op == "pack"):
             return False
         for tensors in (found, expected):
             reference.region(small, step, tensors).zero_()

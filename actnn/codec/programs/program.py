@@ -45,6 +45,8 @@ class Program:
         self.width = math.lcm(self.row_width, columns or 1)
         self.parts = tiling.parts_of(stop, columns) if columns else 0
         self.packs = any(x.op == "pack" for x in steps)
+        # A fused multiply-add rounds differently, and saves a GPU an instruction.
+        self.may_fuse = not any(x.coding and x.coding.is_stored for x in steps)
         self.must_start_at_0 = any(
             x.op in ("row_sum", "table", "column_sums", "pack") for x in steps
         )

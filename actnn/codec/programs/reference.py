@@ -23,6 +23,7 @@ _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "multiply_add": lambda a, b, c: a * b + c,
     "standardize": lambda x, centre, factor: (x - centre) * factor,
     "clamp": torch.clamp,
+    "at_least": torch.clamp_min,
     "choose": lambda flag, a, b: torch.where(flag != 0, a, b),
     "equal": lambda a, b: (a == b).float(),
     "finite_or_one": lambda x: x.nan_to_num(1.0, 1.0, 1.0),
@@ -33,6 +34,9 @@ _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "normal_cdf": lambda x, _: torch.special.ndtr(x),
     "to_bfloat16": lambda x: x.bfloat16().float(),
     "to_float16": lambda x: x.half().float(),
+    "reciprocal": torch.reciprocal,
+    "inverse_sqrt": torch.rsqrt,
+    "low_half": lambda x: (x.view(torch.int32) << 16).view(torch.float32),
 }
 
 

@@ -31,6 +31,10 @@ FUNCTIONS = (
     "normal_cdf",
     "to_bfloat16",
     "to_float16",
+    "reciprocal",
+    "inverse_sqrt",
+    "low_half",
+    "at_least",
 )
 OPS = (
     "number",
@@ -57,6 +61,8 @@ class Coding(NamedTuple):
     dither: bool
     rotate: bool
     starts: int | None = None  # the slot of those widths' running sums
+    # It belongs to a `Packed`, so every back end must give the same bits for its whole program.
+    is_stored: bool = False
 
 
 class Place(NamedTuple):
@@ -166,7 +172,7 @@ def standardize(x: Term, centre: Term | float, factor: Term | float) -> Term:
 
 def clamp(x: Term, low: float, high: float = math.inf) -> Term:
     """A NaN stays."""
-    return Term(Step("clamp"), x, low, high)
+    return Term(Step("at_least"), x, low) if high == math.inf else Term(Step("clamp"), x, low, high)
 
 
 def choose(flag: Term, a: Term | float, b: Term | float) -> Term:
@@ -188,6 +194,21 @@ def rounded(x: Term, dtype: torch.dtype) -> Term:
 
 def sqrt(x: Term) -> Term:
     return Term(Step("sqrt"), x)
+
+
+def reciprocal(x: Term) -> Term:
+    """Of a magnitude from 2^-126 to 2^126. It costs a GPU one instruction, and `1 / x` nine."""
+    return Term(Step("reciprocal"), x)
+
+
+def inverse_sqrt(x: Term) -> Term:
+    """Of a number that is not subnormal. It costs a GPU one instruction."""
+    return Term(Step("inverse_sqrt"), x)
+
+
+def low_half(x: Term) -> Term:
+    """The last 16 bits of a float32, read as a bfloat16."""
+    return Term(Step("low_half"), x)
 
 
 def exp(x: Term) -> Term:

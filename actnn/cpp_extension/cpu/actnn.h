@@ -4,7 +4,7 @@
 
 #include "../jobs.h"
 
-#define ACTNN_ABI_VERSION 4
+#define ACTNN_ABI_VERSION 5
 #ifdef _WIN32
 #define ACTNN_API extern "C" __declspec(dllexport)
 #else

@@ -33,12 +33,42 @@ ACTNN_INLINE void store(Float16* out, __m256 x) {
   _mm_storeu_si128((__m128i*)out, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
 }
 
-// The noise of 32 elements, in the order in which two rounds of packus leave their codes.
-ACTNN_INLINE __m256i noise_of(uint32_t key, int first_quad) {
-  Words x = (Words{0, 2, 4, 6, 1, 3, 5, 7} + uint32_t(first_quad)) * kGolden + key;
-  x = (x ^ (x >> 16)) * kMixFirst;
-  x = (x ^ (x >> 13)) * kMixSecond;
-  return (__m256i)(x ^ (x >> 16));
+// The noise of one quad of each lane: `quad_noise` on a vector.
+ACTNN_INLINE Words noise_of(const Lanes& lanes, int quad) {
+  const __m256i keys = _mm256_load_si256((const __m256i*)lanes.keys), zero = _mm256_setzero_si256();
+  const __m256i by = _mm256_set1_epi32(quad_multiplier(quad));
+  const __m256 front = (__m256)_mm256_mul_epu32(_mm256_unpacklo_epi32(keys, zero), by);
+  const __m256 back = (__m256)_mm256_mul_epu32(_mm256_unpackhi_epi32(keys, zero), by);
+  return (Words)_mm256_shuffle_ps(front, back, 0x88) ^ (Words)_mm256_shuffle_ps(front, back, 0xDD);
+}
+
+// Swaps between two quads of eight lanes each, and two sets of four lanes with both their quads.
+ACTNN_INLINE void swap_halves(Words& a, Words& b) {
+  const Words first = (Words)_mm256_permute2x128_si256((__m256i)a, (__m256i)b, 0x20);
+  b = (Words)_mm256_permute2x128_si256((__m256i)a, (__m256i)b, 0x31), a = first;
+}
+
+// The signs of a lane's elements from `first` on, times a magnitude.
+ACTNN_INLINE __m256 signs_from(int first, float magnitude) {
+  __m256 signs = {};
+  ACTNN_UNROLL
+  for (int i = 0; i < 8; ++i) signs[i] = is_flipped(first + i) ? -magnitude : magnitude;
+  return signs;
+}
+
+// Element i of the result is the largest element of vector i.
+ACTNN_INLINE __m256i largest_of_each(const __m256i (&v)[8]) {
+  __m256i pairs[4], quads[2];
+  ACTNN_UNROLL
+  for (int i = 0; i < 4; ++i)
+    pairs[i] = _mm256_max_epu32(_mm256_unpacklo_epi32(v[2 * i], v[2 * i + 1]),
+                                _mm256_unpackhi_epi32(v[2 * i], v[2 * i + 1]));
+  ACTNN_UNROLL
+  for (int i = 0; i < 2; ++i)
+    quads[i] = _mm256_max_epu32(_mm256_unpacklo_epi64(pairs[2 * i], pairs[2 * i + 1]),
+                                _mm256_unpackhi_epi64(pairs[2 * i], pairs[2 * i + 1]));
+  return _mm256_max_epu32(_mm256_permute2x128_si256(quads[0], quads[1], 0x20),
+                          _mm256_permute2x128_si256(quads[0], quads[1], 0x31));
 }
 
 // The stages of the Hadamard transform within one vector. Exact products may be fused.
@@ -125,19 +155,40 @@ struct Avx : VectorAccess {
     for (int i = 0; i < kGroup; i += 8) sink(i, load(values + i));
   }
 
-  template <bool Packing, class Sink>
-  static ACTNN_INLINE void rotate(const float* in, const float* signs, Sink sink) {
-    for (int block = 0; block < kGroup; block += kBlock) {
-      __m256 rows[8];
+  // Gives the largest magnitude, and puts each lane's in `sizes`. As whole numbers they keep a NaN.
+  static ACTNN_INLINE float rotate(const float* in, float* out, float* sizes) {
+    const __m256 signs[2] = {signs_from(0, 1.0f / kRotated), signs_from(8, 1.0f / kRotated)};
+    __m256i largest[kLanes] = {};
+    ACTNN_UNROLL
+    for (int lane = 0; lane < kLanes; ++lane) {
+      __m256 rows[4];
       ACTNN_UNROLL
-      for (int row = 0; row < 8; ++row) {
-        const __m256 x = load(in + block + row * 8);
-        rows[row] = butterflies_within(Packing ? x * load(signs + row * 8) : x);
+      for (int b = 0; b < 4; ++b)
+        rows[b] = butterflies_within(load(in + b * kBlock + lane * 8) * signs[b % 2]);
+      butterflies<1, 2>(rows);
+      ACTNN_UNROLL
+      for (int b = 0; b < 4; ++b) {
+        store(out + b * kBlock + lane * 8, rows[b]);
+        largest[lane] = _mm256_max_epu32(largest[lane], (__m256i)((Words)rows[b] & 0x7FFFFFFFu));
       }
-      butterflies(rows);
+    }
+    const __m256 each = (__m256)largest_of_each(largest);
+    store(sizes, each);
+    return reduce(each, [](__m256 a, __m256 b) {
+      return (__m256)_mm256_max_epu32((__m256i)a, (__m256i)b);
+    });
+  }
+
+  static ACTNN_INLINE void rotate_back(float* values) {
+    const __m256 signs[2] = {signs_from(0, 1.0f), signs_from(8, 1.0f)};
+    for (int half = 0; half < 2; ++half, values += 2 * kBlock) {
       ACTNN_UNROLL
-      for (int row = 0; row < 8; ++row)
-        sink(block + row * 8, Packing ? rows[row] : rows[row] * load(signs + row * 8));
+      for (int at = 0; at < kBlock; at += 8) {
+        __m256 rows[2] = {butterflies_within(load(values + at)),
+                          butterflies_within(load(values + kBlock + at))};
+        butterflies<1, 2>(rows);
+        store(values + at, rows[0] * signs[0]), store(values + kBlock + at, rows[1] * signs[1]);
+      }
     }
   }
 
@@ -156,25 +207,33 @@ struct Avx : VectorAccess {
     if (_mm256_movemask_ps(nan)) lowest = NAN;
   }
 
-  static ACTNN_INLINE void encode(const float* x, Encoder e, uint32_t key, int bits,
+  template <bool Rotate>
+  static ACTNN_INLINE void encode(const float* x, float offset, const Lanes& lanes, int bits,
                                   uint32_t* out) {
-    const auto level = [&](int i) {
-      return _mm256_cvtps_epi32((load(x + i) - e.offset) * e.gain + e.fine);
+    // Moves the levels of four floats to the front, as 16-bit numbers.
+    const __m256i levels_first = _mm256_set1_epi64x(bits < 8 ? 0x0E0D0A0906050201 : 0x0D0C090805040100);
+    const auto levels = [&](int b, int lane) {
+      const auto of = [&](int one) {
+        const __m256 value = load(x + b * kBlock + one * 8);
+        const __m256 lifted = (Rotate ? value : value - offset) * lanes.factors[Rotate ? one : 0] +
+                              lanes.addends[one];
+        return _mm256_shuffle_epi8((__m256i)lifted, levels_first);
+      };
+      return _mm256_blend_epi32(of(lane), of(lane + 1), 0xCC);
     };
-    const auto codes = [&](int i) {
-      const __m256i noise = noise_of(key, i / 4), zero = _mm256_setzero_si256();
-      const __m256i low = _mm256_add_epi16(_mm256_packus_epi32(level(i), level(i + 8)),
-                                           _mm256_unpacklo_epi8(noise, zero));
-      const __m256i high = _mm256_add_epi16(_mm256_packus_epi32(level(i + 16), level(i + 24)),
-                                            _mm256_unpackhi_epi8(noise, zero));
-      return _mm256_packus_epi16(_mm256_srli_epi16(low, 8), _mm256_srli_epi16(high, 8));
+    const auto codes = [&](int b, int lane, Words noise) {
+      const __m256i bytes = (__m256i)~noise, zero = _mm256_setzero_si256();
+      const __m256i low = _mm256_add_epi16(levels(b, lane), _mm256_unpacklo_epi8(bytes, zero));
+      const __m256i high = _mm256_add_epi16(levels(b, lane + 2), _mm256_unpackhi_epi8(bytes, zero));
+      return (Words)_mm256_packus_epi16(_mm256_srli_epi16(low, 8), _mm256_srli_epi16(high, 8));
     };
     Words quads[8];
     ACTNN_UNROLL
-    for (int block = 0; block < 4; ++block) {
-      const __m256i front = codes(block * kBlock), back = codes(block * kBlock + 32);
-      quads[2 * block] = (Words)_mm256_permute2x128_si256(front, back, 0x20);
-      quads[2 * block + 1] = (Words)_mm256_permute2x128_si256(front, back, 0x31);
+    for (int b = 0; b < 4; ++b) {
+      Words front = noise_of(lanes, 2 * b), back = noise_of(lanes, 2 * b + 1);
+      swap_halves(front, back);
+      quads[2 * b] = codes(b, 0, front), quads[2 * b + 1] = codes(b, 4, back);
+      swap_halves(quads[2 * b], quads[2 * b + 1]);
     }
     with_bits(bits, [&](auto width) {
       constexpr int kBits = decltype(width)::kBits;
@@ -184,9 +243,9 @@ struct Avx : VectorAccess {
     });
   }
 
-  template <class Sink>
-  static ACTNN_INLINE void decode(const uint32_t* in, int bits, Decoder d, bool dither,
-                                  uint32_t key, Sink sink) {
+  template <bool Rotate>
+  static ACTNN_INLINE void decode(const uint32_t* in, int bits, const Lanes& lanes, bool dither,
+                                  float* out) {
     Words quads[8];
     with_bits(bits, [&](auto width) {
       constexpr int kBits = decltype(width)::kBits;
@@ -195,20 +254,24 @@ struct Avx : VectorAccess {
       spread<kBits>(words, quads);
     });
     const __m256i zero = _mm256_setzero_si256();
-    const auto write = [&](int i, __m256i levels) {
-      sink(i, _mm256_cvtepi32_ps(_mm256_unpacklo_epi16(levels, zero)) * d.unit + d.base);
-      sink(i + 8, _mm256_cvtepi32_ps(_mm256_unpackhi_epi16(levels, zero)) * d.unit + d.base);
+    const auto write = [&](int b, int lane, __m256i levels) {
+      const auto one = [&](int at, __m256i wide) {
+        store(out + b * kBlock + at * 8,
+              _mm256_cvtepi32_ps(wide) * lanes.factors[Rotate ? at : 0] + lanes.addends[at]);
+      };
+      one(lane, _mm256_unpacklo_epi16(levels, zero));
+      one(lane + 1, _mm256_unpackhi_epi16(levels, zero));
     };
-    const auto expand = [&](int i, __m256i codes) {
-      const __m256i fraction = dither ? ~noise_of(key, i / 4) : zero;
-      write(i, _mm256_unpacklo_epi8(fraction, codes));
-      write(i + 16, _mm256_unpackhi_epi8(fraction, codes));
+    const auto expand = [&](int b, int lane, Words fractions, Words codes) {
+      write(b, lane, _mm256_unpacklo_epi8((__m256i)fractions, (__m256i)codes));
+      write(b, lane + 2, _mm256_unpackhi_epi8((__m256i)fractions, (__m256i)codes));
     };
     ACTNN_UNROLL
-    for (int block = 0; block < 4; ++block) {
-      const __m256i even = (__m256i)quads[2 * block], odd = (__m256i)quads[2 * block + 1];
-      expand(block * kBlock, _mm256_permute2x128_si256(even, odd, 0x20));
-      expand(block * kBlock + 32, _mm256_permute2x128_si256(even, odd, 0x31));
+    for (int b = 0; b < 4; ++b) {
+      Words front = fractions_of<Rotate>(noise_of(lanes, 2 * b), dither);
+      Words back = fractions_of<Rotate>(noise_of(lanes, 2 * b + 1), dither);
+      swap_halves(front, back), swap_halves(quads[2 * b], quads[2 * b + 1]);
+      expand(b, 0, front, quads[2 * b]), expand(b, 4, back, quads[2 * b + 1]);
     }
   }
 

@@ -48,8 +48,6 @@ class Interpreter {
       const uint64_t* salt = job.call->salt;
       states_[j].seed =
           step.op == kCodes ? *Payload(step, tensors_).seed : job.call->seed + (salt ? *salt : 0);
-      if (step.rotate)
-        fill_signs(states_[j].seed, step.op == kCodes ? 1.0f : 1.0f / kBlock, states_[j].signs);
     }
   }
 
@@ -142,6 +140,11 @@ class Interpreter {
     fetched_ += share;
   }
 
+  struct Pause {
+    Interpreter* of;
+    ACTNN_INLINE void operator()() const { of->prefetch(); }
+  };
+
   template <class T>
   static ACTNN_INLINE void widen(const T* in, int count, float* out) {
     int at = 0;
@@ -171,12 +174,12 @@ class Interpreter {
     }
   }
 
-  __attribute__((flatten)) void unpack(const Step& step, const StepState& state, float* out) {
-    unpack_tile<Isa>(step, Payload(step, tensors_), state, out, start_, end_,
-                     [this] { prefetch(); });
+  void unpack(const Step& step, const StepState& state, float* out) {
+    const auto tile = step.rotate ? unpack_tile<Isa, true, Pause> : unpack_tile<Isa, false, Pause>;
+    tile(step, Payload(step, tensors_), state.seed, out, start_, end_, Pause{this});
   }
 
-  __attribute__((flatten)) void pack(const Step& step, const StepState& state) {
+  void pack(const Step& step, const StepState& state) {
     const Payload to(step, tensors_);
     if (start_ == 0) {
       for (uint16_t* pad = to.spans + ceil_div(step.count, kGroup);
@@ -184,7 +187,8 @@ class Interpreter {
         *pad = 0;
       *to.seed = state.seed;
     }
-    pack_tile<Isa>(step, to, state, operand(step, 0), start_, end_, [this] { prefetch(); });
+    const auto tile = step.rotate ? pack_tile<Isa, true, Pause> : pack_tile<Isa, false, Pause>;
+    tile(step, to, state.seed, operand(step, 0), start_, end_, Pause{this});
   }
 
   void masked(const Step& step, float* out) const {

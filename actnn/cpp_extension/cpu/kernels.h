@@ -5,7 +5,6 @@
 
 // What an interpreter keeps for each step.
 struct StepState {
-  alignas(32) float signs[64];
   const float* values;
   uint64_t seed;
 };

@@ -3,6 +3,9 @@
 
 namespace {
 
+typedef float Quad __attribute__((vector_size(16)));
+typedef int32_t QuadBits __attribute__((vector_size(16)));
+
 struct Portable {
   template <class T>
   static auto to(T* out) {
@@ -35,68 +38,110 @@ struct Portable {
     for (int i = 0; i < kGroup; ++i) sink(i, to_float(values[i]));
   }
 
-  template <bool Packing, class Sink>
-  static void rotate(const float* in, const float* signs, Sink sink) {
-    for (int block = 0; block < kGroup; block += kBlock) {
-      float rows[8][8];
-      for (int row = 0; row < 8; ++row) {
-        for (int i = 0; i < 8; ++i)
-          rows[row][i] = in[block + row * 8 + i] * (Packing ? signs[row * 8 + i] : 1.0f);
-        butterflies(rows[row]);
+  // Where a lane's quad lies in its group.
+  static int place_of_quad(int lane, int quad) { return quad / 2 * kBlock + lane * 8 + quad % 2 * 4; }
+
+  // Rotates the four quads from `first` on. Packing multiplies by the signs before, unpacking after.
+  template <bool Packing>
+  static ACTNN_INLINE void rotate_half(const float* in, int lane, int first, Quad (&x)[4]) {
+    Quad signs[4];
+    ACTNN_UNROLL
+    for (int q = 0; q < 4; ++q) {
+      for (int i = 0; i < 4; ++i) signs[q][i] = is_flipped(4 * q + i) ? -1.0f : 1.0f;
+      Quad v;
+      memcpy(&v, in + place_of_quad(lane, first + q), sizeof v);
+      if (Packing) v *= signs[q] / kRotated;
+      v = v * Quad{1, -1, 1, -1} + Quad{v[1], v[0], v[3], v[2]};
+      x[q] = v * Quad{1, 1, -1, -1} + Quad{v[2], v[3], v[0], v[1]};
+    }
+    butterflies<1, 4>(x);
+    for (int q = 0; q < 4 && !Packing; ++q) x[q] *= signs[q];
+  }
+
+  // Gives the largest magnitude, and puts each lane's in `sizes`. As whole numbers they keep a NaN.
+  static float rotate(const float* in, float* out, float* sizes) {
+    const auto larger = [](auto a, auto b) { return a > b ? a : b; };
+    int32_t largest = 0;
+    for (int lane = 0; lane < kLanes; ++lane) {
+      QuadBits each = {};
+      for (int first = 0; first < 8; first += 4) {
+        Quad x[4];
+        rotate_half<true>(in, lane, first, x);
+        for (int q = 0; q < 4; ++q) {
+          memcpy(out + place_of_quad(lane, first + q), &x[q], sizeof(Quad));
+          each = larger(each, QuadBits(x[q]) & 0x7FFFFFFF);
+        }
       }
-      for (int i = 0; i < 8; ++i) {
-        float column[8];
-        for (int row = 0; row < 8; ++row) column[row] = rows[row][i];
-        butterflies(column);
-        for (int row = 0; row < 8; ++row)
-          sink(block + row * 8 + i, column[row] * (Packing ? 1.0f : signs[row * 8 + i]));
+      const int32_t own = larger(larger(each[0], each[1]), larger(each[2], each[3]));
+      sizes[lane] = bit_cast<float>(own), largest = larger(own, largest);
+    }
+    return bit_cast<float>(largest);
+  }
+
+  static void rotate_back(float* values) {
+    for (int lane = 0; lane < kLanes; ++lane) {
+      for (int first = 0; first < 8; first += 4) {
+        Quad x[4];
+        rotate_half<false>(values, lane, first, x);
+        for (int q = 0; q < 4; ++q)
+          memcpy(values + place_of_quad(lane, first + q), &x[q], sizeof(Quad));
       }
     }
   }
 
   static void extremes(const float* x, float& lowest, float& highest) {
-    float low = x[0], high = x[0];
-    bool any_nan = false;
-    for (int i = 0; i < kGroup; ++i) {
-      low = x[i] < low ? x[i] : low;
-      high = x[i] > high ? x[i] : high;
-      any_nan |= x[i] != x[i];
+    Quad low = Quad{} + x[0], high = low, v;
+    QuadBits is_nan = {};
+    for (int i = 0; i < kGroup; i += 4) {
+      memcpy(&v, x + i, sizeof v);
+      low = v < low ? v : low, high = v > high ? v : high, is_nan |= v != v;
     }
-    lowest = any_nan ? NAN : low, highest = high;
+    lowest = low[0], highest = high[0];
+    for (int i = 0; i < 4; ++i) {
+      lowest = is_nan[i] ? NAN : low[i] < lowest ? low[i] : lowest;
+      highest = high[i] > highest ? high[i] : highest;
+    }
   }
 
-  static void noise(uint32_t key, uint8_t* bytes) {
-    uint32_t quads[kGroup / 4];
-    for (int quad = 0; quad < kGroup / 4; ++quad) quads[quad] = quad_noise(key, quad);
-    memcpy(bytes, quads, kGroup);
-  }
-
-  static void encode(const float* x, Encoder e, uint32_t key, int bits, uint32_t* out) {
-    uint8_t codes[kGroup];
-    noise(key, codes);
-    for (int i = 0; i < kGroup; ++i) {
-      const float level = (x[i] - e.offset) * e.gain + e.fine;
-      codes[i] = uint8_t((bit_cast<uint32_t>(level + kRounder) + codes[i]) >> 8);
-    }
+  template <bool Rotate>
+  static void encode(const float* x, float offset, const Lanes& lanes, int bits, uint32_t* out) {
+    const int shift = bits < 8 ? 8 : 0;
     for (int lane = 0; lane < kLanes; ++lane) {
-      uint32_t quads[8];
-      for (int q = 0; q < 8; ++q) memcpy(&quads[q], codes + 4 * quad_index(lane, q), 4);
-      store_lane(quads, out, {0, bits}, lane);
+      uint32_t quads[8], lifted[32];
+      uint8_t codes[32];
+      ACTNN_UNROLL
+      for (int q = 0; q < 8; ++q) {
+        Quad v;
+        memcpy(&v, x + place_of_quad(lane, q), sizeof v);
+        v = (v - offset) * lanes.factors[lane] + lanes.addends[lane];
+        memcpy(lifted + 4 * q, &v, sizeof v);
+        quads[q] = ~quad_noise(lanes.keys[lane], q);
+      }
+      memcpy(codes, quads, sizeof codes);
+      for (int i = 0; i < 32; ++i) codes[i] = uint16_t((lifted[i] >> shift) + codes[i]) >> 8;
+      memcpy(quads, codes, sizeof codes);
+      store_lane(quads, out + lane, bits);
     }
   }
 
-  template <class Sink>
-  static void decode(const uint32_t* in, int bits, Decoder d, bool dither, uint32_t key,
-                     Sink sink) {
-    uint8_t codes[kGroup], bytes[kGroup];
+  template <bool Rotate>
+  static void decode(const uint32_t* in, int bits, const Lanes& lanes, bool dither, float* out) {
+    uint8_t codes[kLanes][32], fractions[kLanes][32];
     for (int lane = 0; lane < kLanes; ++lane) {
       uint32_t quads[8] = {};
-      load_lane(in, {0, bits}, lane, quads);
-      for (int q = 0; q < 8; ++q) memcpy(codes + 4 * quad_index(lane, q), &quads[q], 4);
+      load_lane(in + lane, bits, quads);
+      memcpy(codes[lane], quads, sizeof quads);
+      for (int q = 0; q < 8; ++q)
+        quads[q] = fractions_of<Rotate>(quad_noise(lanes.keys[lane], q), dither);
+      memcpy(fractions[lane], quads, sizeof quads);
     }
-    dither ? noise(key, bytes) : void(memset(bytes, 255, kGroup));
-    for (int i = 0; i < kGroup; ++i)
-      sink(i, float(codes[i] * 256 + 255 - bytes[i]) * d.unit + d.base);
+    for (int lane = 0; lane < kLanes; ++lane) {
+      float x[32];
+      for (int i = 0; i < 32; ++i)
+        x[i] = float(uint16_t(codes[lane][i] << 8 | fractions[lane][i])) * lanes.factors[lane] +
+               lanes.addends[lane];
+      for (int b = 0; b < 4; ++b) memcpy(out + b * kBlock + lane * 8, x + 8 * b, 8 * sizeof(float));
+    }
   }
 
   static void compare(const float* x, float low, float high, uint8_t* bits) {

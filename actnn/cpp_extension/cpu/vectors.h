@@ -52,6 +52,10 @@ struct VectorBasics {
     return x;
   }
 
+  static ACTNN_INLINE Floats inverse_sqrt(Floats x) { return 1.0f / sqrt(x); }
+  static ACTNN_INLINE Floats low_half(Floats x) { return Floats(Bits(x) << 16); }
+  static ACTNN_INLINE Floats at_least(Floats x, Floats low) { return low > x ? low : x; }
+
   static ACTNN_INLINE Floats to_bfloat16(Floats x) {
     const Bits bits = Bits(x);
     return x == x ? Floats((bits + 0x7FFFu + (bits >> 16 & 1)) & 0xFFFF0000u) : x;

@@ -5,151 +5,177 @@
 
 namespace {
 
-// The parts of a payload. The constants are where its codes, offsets, spans and seed lie, then its
-// number of elements, its width, and whether it has dither.
+// The parts of a payload. The constants are its width and its number of elements.
 template <class Byte>
 struct Payload {
-  Byte* bytes;
+  Byte *codes, *offsets, *spans, *seed;
   const char* starts;  // null if all groups have one width
   const int64_t* k;
 
-  template <class T>
-  ACTNN_INLINE T* part(int nth) const {
-    return reinterpret_cast<T*>(bytes + k[nth]);
-  }
-
-  template <bool Uneven>
-  ACTNN_INLINE Place place(int64_t group) const {
-    if constexpr (Uneven)
-      return place_of(reinterpret_cast<const int64_t*>(starts), k[4], int(k[5]), group);
-    return {group * int(ACTNN_WIDTH(k[5])), int(ACTNN_WIDTH(k[5]))};
+  // Gives a group's width, and the number of the first of its rows of words.
+  template <bool Uneven, class Index>
+  ACTNN_INLINE int place(Index group, Index& row) const {
+    if constexpr (Uneven) {
+      const Place own = place_of(reinterpret_cast<const int64_t*>(starts), k[1], int(k[0]), group);
+      return row = Index(own.row), own.bits;
+    }
+    return row = group * Index(k[0]), int(k[0]);
   }
 };
 
-// The signs of the eight elements that a lane has in every block.
-ACTNN_INLINE uint32_t signs_of(uint64_t seed, int lane) {
-  return rotation_signs(seed, lane / 4) >> lane % 4 * 8;
-}
-
-ACTNN_INLINE void flip_signs(Eight& x, uint32_t signs, float magnitude) {
-  ACTNN_EACH(i, 8) x[i] *= signs >> i & 1 ? -magnitude : magnitude;
-}
-
-ACTNN_INLINE void hadamard(Eight& x, int lane) {
-  butterflies(x);
-  ACTNN_UNROLL
-  for (int reach = 1; reach < kLanes; reach *= 2) {
-    const float sign = lane & reach ? -1.0f : 1.0f;  // the product is exact, so it may be fused
-    ACTNN_EACH(i, 8) x[i] = fmaf(x[i], sign, __shfl_xor_sync(kWholeWarp, x[i], reach));
-  }
-}
-
-// Each level is placed in the low bits of the float 2^23: a conversion would run at an eighth
-// of the speed of the subtraction that this costs.
-ACTNN_INLINE void decode_quad(uint32_t codes, uint32_t fraction, Decoder d, float* x) {
-  const uint32_t pairs[2] = {__byte_perm(fraction, codes, 0x5140),
-                             __byte_perm(fraction, codes, 0x7362)};
-  ACTNN_EACH(i, 4) {
-    const uint32_t lifted = __byte_perm(pairs[i / 2], 0x4B000000u, i % 2 ? 0x7632 : 0x7610);
-    x[i] = (bit_cast<float>(lifted) - 0x1p23f) * d.unit + d.base;
-  }
+template <class Tile>
+ACTNN_INLINE uint32_t key_of(const Tile& at, uint64_t seed) {
+  return lane_key(seed, uint32_t(at.group) * kLanes + at.lane);
 }
 
 // A lane's codes of one group, and all that it takes to decode them.
-template <bool Rotate, bool Uneven>
+template <bool Rotate, bool Uneven, bool Dither>
 struct Codes {
-  uint32_t quads[8], key, dithered, signs;
-  Decoder decoder;
-  int lane;
+  float x[32];
 
   template <class Tile>
-  ACTNN_INLINE Codes(const Tile& at, const Payload<const char> from) : lane(at.lane) {
-    const int64_t group = (at.first - lane * 8 < at.end ? at.first : at.start) / kGroup;
-    const Range range = {from.part<const float>(1)[group], from.part<const uint16_t>(2)[group]};
-    const uint64_t seed = *from.part<const uint64_t>(3);
-    const Place place = from.place<Uneven>(group);
-    load_lane(from.part<const uint32_t>(0), place, lane, quads);
-    key = group_key(seed, group), dithered = from.k[6] ? ~0u : 0u, signs = signs_of(seed, lane);
-    decoder = decoder_of(range, place.bits, dithered != 0, key);
+  ACTNN_INLINE Codes(const Tile& at, const Payload<const char> from) {
+    typename Tile::Index group = at.group, row;
+    const uint32_t span = reinterpret_cast<const uint16_t*>(from.spans)[group];
+    const uint32_t word = reinterpret_cast<const uint32_t*>(from.offsets)[group];
+    const uint32_t key = key_of(at, *reinterpret_cast<const uint64_t*>(from.seed));
+    const int bits = from.template place<Uneven>(group, row);
+    uint32_t quads[8];
+    load_lane(reinterpret_cast<const uint32_t*>(from.codes) + (row * kLanes + at.lane), bits,
+              quads);
+    const auto decoder = [&](float half, float boost) {
+      return Rotate ? rotated_decoder(half, word >> 4 * at.lane & 15, kLevels[bits])
+                    : plain_decoder(half, bit_cast<float>(word) * boost, kLevels[bits], Dither, key);
+    };
+    const bool is_usual = ACTNN_USUALLY(is_ordinary(span));
+    const float boost = is_usual ? 1.0f : boost_of(span);
+    const Decoder d = is_usual         ? decoder(span_value(span), 1.0f)
+                      : has_grid(span) ? decoder(span_value(span) * boost, boost)
+                                       : constant_decoder<Rotate>(span, bit_cast<float>(word));
+    // A rotated unit is short enough for this to be exact, which saves a subtraction an element.
+    const float base = Rotate ? fmaf(-0x1p23f, d.unit, d.base) : d.base;
+    ACTNN_EACH(q, 8) {
+      const uint32_t fractions = fractions_of<Rotate>(quad_noise(key, q), Dither);
+      const uint32_t pairs[2] = {__byte_perm(fractions, quads[q], 0x5140),
+                                 __byte_perm(fractions, quads[q], 0x7362)};
+      ACTNN_EACH(i, 4) {
+        const uint32_t lifted = __byte_perm(pairs[i / 2], kLifted, i % 2 ? 0x7632 : 0x7610);
+        const float level = bit_cast<float>(lifted);
+        x[4 * q + i] = Rotate ? fmaf(level, d.unit, base) : (level - 0x1p23f) * d.unit + base;
+      }
+    }
+    if (!is_usual) {
+      ACTNN_EACH(i, 32) x[i] *= 1 / boost;
+    }
+    if constexpr (Rotate) butterflies<1, kRotated>(x);
   }
 
-  ACTNN_INLINE void decode(int b, Eight& x) const {
-    ACTNN_EACH(half, 2) {
-      const int q = 2 * b + half;
-      decode_quad(quads[q], ~quad_noise(key, quad_index(lane, q)) & dithered, decoder,
-                  x + 4 * half);
-    }
-    if (!ACTNN_USUALLY(decoder.boost == 1)) {
-      ACTNN_EACH(i, 8) x[i] *= decoder.boost < 1 ? 0x1p32f : 0x1p-64f;
-    }
-    if constexpr (Rotate) hadamard(x, lane), flip_signs(x, signs, 1.0f);
+  ACTNN_INLINE void decode(int b, Eight& out) const {
+    ACTNN_EACH(i, 8) out[i] = Rotate && is_flipped(8 * b + i) ? -x[8 * b + i] : x[8 * b + i];
   }
 };
 
-ACTNN_INLINE Range group_range(const Share& x) {
-  float low = x[0][0], high = low;
-  ACTNN_EACH(b, 4)
-  ACTNN_EACH(i, 8) low = min_or_nan(low, x[b][i]), high = max_or_nan(high, x[b][i]);
-  ACTNN_UNROLL
-  for (int reach = 1; reach < kLanes; reach *= 2) {
-    low = min_or_nan(low, __shfl_xor_sync(kWholeWarp, low, reach));
-    high = max_or_nan(high, __shfl_xor_sync(kWholeWarp, high, reach));
-  }
-  return range_of(low, high);
-}
-
-// Four codes, a byte each. Levels and noise are added as pairs of 16-bit numbers.
-ACTNN_INLINE uint32_t encode_quad(const float* x, Encoder e, uint32_t noise) {
-  uint32_t level[4];
-  ACTNN_EACH(i, 4) level[i] = bit_cast<uint32_t>((x[i] - e.offset) * e.gain + e.fine + kRounder);
-  const uint32_t even = __byte_perm(level[0], level[2], 0x5410) + (noise & 0x00FF00FFu);
-  const uint32_t odd = __byte_perm(level[1], level[3], 0x5410) + __byte_perm(noise, 0, 0x4341);
-  return __byte_perm(even, odd, 0x7351);
+template <class Pick>
+ACTNN_INLINE float over_team(float x, Pick pick) {
+  ACTNN_EACH(stage, 3) x = pick(x, __shfl_xor_sync(kWholeWarp, x, 1 << stage));
+  return x;
 }
 
 // The last group is filled up with the last element. The whole block calls this, or none of it.
 template <class Tile>
-ACTNN_INLINE void repeat_last(const Tile& at, Share& x) {
-  uint32_t last = 0;
-  ACTNN_EACH(b, 4)
-  ACTNN_EACH(i, 8) last = at.index(b) + i + 1 == at.end ? bit_cast<uint32_t>(x[b][i]) : last;
-  ACTNN_UNROLL
-  for (int reach = 1; reach < kLanes; reach *= 2)
-    last |= bit_cast<uint32_t>(__shfl_xor_sync(kWholeWarp, bit_cast<float>(last), reach));
-  ACTNN_EACH(b, 4) ACTNN_EACH(i, 8) x[b][i] = at.has(b, i) ? x[b][i] : bit_cast<float>(last);
+ACTNN_INLINE void repeat_last(const Tile& at, float (&x)[32]) {
+  float last = 0;
+  ACTNN_EACH(i, 32) last = at.index(i / 8) + i % 8 + 1 == at.end ? x[i] : last;
+  last = over_team(last, [](float a, float b) { return bit_cast<uint32_t>(a) ? a : b; });
+  ACTNN_EACH(i, 32) x[i] = at.is_inside(i / 8, i % 8) ? x[i] : last;
 }
 
-template <bool Rotate, bool Uneven, class Tile>
+// Rotates a lane's values, and gives their largest magnitude, which is not finite if one is not.
+// They come out 16 times too large, unless `Shrinks`.
+template <bool Shrinks>
+ACTNN_INLINE float rotate(float (&x)[32]) {
+  ACTNN_EACH(i, 32) {
+    if (is_flipped(i)) x[i] = -x[i];
+    if (Shrinks) x[i] *= 1.0f / kRotated;
+  }
+  butterflies<1, 8>(x);
+  // The larger of |a + b| and |a - b|. As whole numbers, Hopper compares three at a time.
+  uint32_t largest = 0;
+  ACTNN_EACH(i, 16) {
+    const uint32_t size = bit_cast<uint32_t>(fabsf(x[i + i / 8 * 8]) + fabsf(x[i + i / 8 * 8 + 8]));
+    largest = size > largest ? size : largest;
+  }
+  butterflies<8, kRotated>(x);
+  return bit_cast<float>(largest);
+}
+
+// Four codes, a byte each. Levels and noise are added as pairs of 16-bit numbers.
+ACTNN_INLINE uint32_t encode_quad(const float* x, Encoder e, uint32_t bytes, uint32_t noise) {
+  uint32_t lifted[4];
+  ACTNN_EACH(i, 4) lifted[i] = bit_cast<uint32_t>(x[i] * e.gain + e.lift);
+  const uint32_t even = __byte_perm(lifted[0], lifted[2], bytes) + (~noise & 0x00FF00FFu);
+  const uint32_t odd = __byte_perm(lifted[1], lifted[3], bytes) + ((~noise & 0xFF00FF00u) >> 8);
+  return __byte_perm(even, odd, 0x7351);
+}
+
+// Standardised values are `Tame`: a sum of 16 of them does not overflow.
+template <bool Rotate, bool Uneven, bool Tame, class Tile>
 ACTNN_INLINE void pack(const Tile& at, const Payload<char> to, uint64_t seed, const Share& values) {
-  Share x;
-  ACTNN_EACH(b, 4) ACTNN_EACH(i, 8) x[b][i] = values[b][i];
-  if (!ACTNN_USUALLY(at.end % kGroup == 0)) repeat_last(at, x);
+  constexpr float kShrink = Rotate && Tame ? 1.0f / kRotated : 1.0f;
+  float x[32], low = 0, high = 0, own = 0, half;
+  ACTNN_EACH(i, 32) x[i] = values[i / 8][i % 8];
+  if constexpr (Tile::kEnding != kGroups)
+    if (!ACTNN_USUALLY(at.end % kGroup == 0)) repeat_last(at, x);
   if constexpr (Rotate) {
-    const uint32_t signs = signs_of(seed, at.lane);
-    ACTNN_EACH(b, 4) flip_signs(x[b], signs, 1.0f / kBlock), hadamard(x[b], at.lane);
+    own = rotate<!Tame>(x) * kShrink;
+    half = over_team(own, max_or_nan);
+  } else {
+    high = low = x[0];
+    ACTNN_EACH(i, 31) low = min_or_nan(low, x[i + 1]), high = max_or_nan(high, x[i + 1]);
+    low = over_team(low, min_or_nan), high = over_team(high, max_or_nan);
+    half = high * 0.5f - low * 0.5f;  // `half_range`, if that is ordinary
   }
-  const Range range = group_range(x);
-  if (!ACTNN_USUALLY(at.first - at.lane * 8 < at.end)) return;
+  uint32_t span = rounded_up(half);
+  float offset = low + 0.0f;
+  if (ACTNN_USUALLY(is_ordinary(span))) {
+    half = span_value(span);
+  } else {
+    span = span_of(Rotate ? half : half_range(low, high));
+    const float boost = boost_of(span);
+    const bool is_kept = has_grid(span);
+    if (span == kNotFinite) offset = bit_cast<float>(0x7FC00000u);
+    half = is_kept ? span_value(span) * boost : 1.0f, own = is_kept ? own * boost : 1.0f;
+    low = is_kept ? low * boost : 0.0f;
+    ACTNN_EACH(i, 32) x[i] = is_kept ? x[i] * boost : 0.0f;
+  }
+  const uint32_t drop = Rotate ? drop_of(half, own) : 0;
+  uint32_t drops = drop << at.lane % 2 * 4;
+  if constexpr (Rotate)
+    drops |= bit_cast<uint32_t>(__shfl_xor_sync(kWholeWarp, bit_cast<float>(drops), 1));
+  if (!ACTNN_USUALLY(at.is_live)) return;
   if (!ACTNN_USUALLY(at.first != 0)) {
-    uint16_t* pad = to.part<uint16_t>(2) + ceil_div(to.k[4], kGroup);
-    while (pad < to.part<uint16_t>(3)) *pad++ = 0;
-    *to.part<uint64_t>(3) = seed;
+    uint16_t* pad = reinterpret_cast<uint16_t*>(to.spans) + ceil_div(to.k[1], kGroup);
+    while (pad < reinterpret_cast<uint16_t*>(to.seed)) *pad++ = 0;
+    *reinterpret_cast<uint64_t*>(to.seed) = seed;
   }
-  const int64_t group = at.first / kGroup;
-  if (at.lane == 0)
-    to.part<float>(1)[group] = range.offset, to.part<uint16_t>(2)[group] = range.span;
-  const uint32_t key = group_key(seed, group);
-  const Place place = to.place<Uneven>(group);
-  const Encoder encoder = encoder_of(range, place.bits, key);
-  if (!ACTNN_USUALLY(encoder.boost == 1)) {
-    ACTNN_EACH(b, 4) ACTNN_EACH(i, 8) x[b][i] *= encoder.boost;
+  // Lanes that share a place all write it, with one value: that costs less than choosing one.
+  typename Tile::Index group = at.group, row;
+  reinterpret_cast<uint16_t*>(to.spans)[group] = uint16_t(span);
+  if constexpr (Rotate)
+    to.offsets[(group * kLanes + at.lane) / 2] = char(drops);
+  else
+    reinterpret_cast<float*>(to.offsets)[group] = offset;
+  const uint32_t key = key_of(at, seed);
+  const int bits = to.template place<Uneven>(group, row);
+  Encoder encoder = encoder_of<Rotate>(half, drop, kLevels[bits], key);
+  encoder.gain *= kShrink;
+  if constexpr (!Rotate) {  // fused with what made it, a value could fall outside its own range
+    ACTNN_EACH(i, 32) x[i] = unfused_difference(x[i], low);
   }
-  uint32_t quads[8] = {};
-  if (ACTNN_USUALLY(range.span != 0)) {
-    ACTNN_EACH(q, 8)
-    quads[q] = encode_quad(x[q / 2] + q % 2 * 4, encoder, quad_noise(key, quad_index(at.lane, q)));
-  }
-  store_lane(quads, to.part<uint32_t>(0), place, at.lane);
+  const uint32_t bytes = kLevels[bits].bytes;
+  uint32_t quads[8];
+  ACTNN_EACH(q, 8) quads[q] = encode_quad(x + 4 * q, encoder, bytes, quad_noise(key, q));
+  store_lane(quads, reinterpret_cast<uint32_t*>(to.codes) + (row * kLanes + at.lane), bits);
 }
 
 }  // namespace

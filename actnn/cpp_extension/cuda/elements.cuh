@@ -3,12 +3,6 @@
 
 #include "../functions.h"
 
-// experiments/cuda_instructions.py defines these, to count the usual path at one width alone.
-#ifndef ACTNN_USUALLY
-#define ACTNN_USUALLY(condition) __builtin_expect(bool(condition), 1)
-#define ACTNN_WIDTH(bits) bits
-#endif
-
 namespace {
 
 constexpr int kWarp = 32;
@@ -167,19 +161,47 @@ ACTNN_INLINE void store_eight(T* out, int64_t first, int64_t count, const float 
     store_narrow(out, first, count, x);
 }
 
+// One instruction each. The usual functions spend three more on subnormal numbers.
+#ifdef __CUDA_ARCH__
+#define ACTNN_APPROXIMATE(instruction, x, exactly) \
+  asm(instruction ".approx.ftz.f32 %0, %0;" : "+f"(x))
+#else
+#define ACTNN_APPROXIMATE(instruction, x, exactly) x = exactly
+#endif
+
 struct DeviceBasics {
   typedef float Value;
 
   static ACTNN_INLINE float magnitude(float x) { return fabsf(x); }
-  static ACTNN_INLINE float reciprocal(float x) { return __fdividef(1.0f, x); }
   static ACTNN_INLINE float sqrt(float x) { return sqrtf(x); }
-  static ACTNN_INLINE float exp(float x) { return __expf(x); }
+  static ACTNN_INLINE float low_half(float x) {
+    return bit_cast<float>(bit_cast<uint32_t>(x) << 16);
+  }
+
+  static ACTNN_INLINE float reciprocal(float x) {
+    ACTNN_APPROXIMATE("rcp", x, 1 / x);
+    return x;
+  }
+
+  static ACTNN_INLINE float inverse_sqrt(float x) {
+    ACTNN_APPROXIMATE("rsqrt", x, 1 / sqrtf(x));
+    return x;
+  }
+
+  static ACTNN_INLINE float exp(float x) {
+    x *= 1.44269504f;
+    ACTNN_APPROXIMATE("ex2", x, exp2f(x));
+    return x;
+  }
+
   static ACTNN_INLINE float to_bfloat16(float x) {
     return bit_cast<float>(narrow(BFloat16{}, 0, x));
   }
   static ACTNN_INLINE float to_float16(float x) {
     return widen(Float16{}, narrow(Float16{}, x, x)).x;
   }
+
+  static ACTNN_INLINE float at_least(float x, float low) { return max_or_nan(x, low); }
 
   static ACTNN_INLINE float clamp(float x, float low, float high) {
     return min_or_nan(max_or_nan(x, low), high);

@@ -1,15 +1,16 @@
-// The kernels that are not generated. Each strides over its work, so any grid will do.
+// The bodies of the kernels that are not generated. Each strides over its work, so any grid will
+// do. codec/cuda/backend.py makes a kernel of each, so that they compile side by side.
 #include "../grids.h"
 #include "../positions.h"
 #include "../scales.h"
 #include "elements.cuh"
 
-// As in codec/cuda/backend.py.
-#define ACTNN_KERNEL(name, Job) \
-  extern "C" __global__ void __launch_bounds__(256, 2) name(const Job job)
-constexpr int kColumnWarps = 32;
+namespace fixed {
 
-namespace {
+constexpr int kColumnWarps = 32;  // as in codec/cuda/backend.py
+
+template <class Job>
+Job job_of(void (*body)(const Job&));
 
 template <class Body>
 ACTNN_INLINE void for_each(int64_t count, Body body) {
@@ -39,10 +40,8 @@ ACTNN_INLINE float length_of(const T* row, int64_t width) {
   return sqrtf(sum_of_lanes<kWarp>(squares));
 }
 
-}  // namespace
-
 // One thread for each byte of a mask.
-ACTNN_KERNEL(pack_mask, PackMaskJob) {
+ACTNN_INLINE void pack_mask(const PackMaskJob& job) {
   with_dtype(job.dtype, [&](auto t) {
     typedef decltype(t) T;
     for_each(ceil_div(job.count, 8), [&](int64_t byte) {
@@ -60,7 +59,7 @@ ACTNN_KERNEL(pack_mask, PackMaskJob) {
   });
 }
 
-ACTNN_KERNEL(apply_mask, ApplyMaskJob) {
+ACTNN_INLINE void apply_mask(const ApplyMaskJob& job) {
   with_dtype(job.dtype, [&](auto t) {
     typedef decltype(t) T;
     for_each(ceil_div(job.count, 8), [&](int64_t byte) {
@@ -76,23 +75,22 @@ ACTNN_KERNEL(apply_mask, ApplyMaskJob) {
   });
 }
 
-ACTNN_KERNEL(pack_positions, PositionsJob) {
+ACTNN_INLINE void pack_positions(const PositionsJob& job) {
   for_each(ceil_div(job.count, kGroup) * kLanes,
            [&](int64_t nth) { pack_positions_of(job, nth / kLanes, int(nth % kLanes)); });
 }
 
-ACTNN_KERNEL(unpack_positions, PositionsJob) {
+ACTNN_INLINE void unpack_positions(const PositionsJob& job) {
   for_each(ceil_div(job.count, kGroup) * kLanes,
            [&](int64_t nth) { unpack_positions_of(job, nth / kLanes, int(nth % kLanes)); });
 }
 
-ACTNN_KERNEL(encode, GridJob) { for_each_octet<EncodeOctet>(job); }
-ACTNN_KERNEL(decode, GridJob) { for_each_octet<DecodeOctet>(job); }
-ACTNN_KERNEL(rectify, GridJob) { for_each_octet<RectifyOctet>(job); }
+ACTNN_INLINE void encode(const GridJob& job) { for_each_octet<EncodeOctet>(job); }
+ACTNN_INLINE void decode(const GridJob& job) { for_each_octet<DecodeOctet>(job); }
+ACTNN_INLINE void rectify(const GridJob& job) { for_each_octet<RectifyOctet>(job); }
 
 // A block for each 32 columns, whose warps share the rows out among them.
-extern "C" __global__ void __launch_bounds__(kColumnWarps* kWarp)
-    scale_columns(const ColumnsJob job) {
+ACTNN_INLINE void scale_columns(const ColumnsJob& job) {
   __shared__ float2 partial[kColumnWarps][kWarp];
   const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp;
   for (int64_t first = int64_t(blockIdx.x) * kWarp; first < job.width;
@@ -121,3 +119,5 @@ extern "C" __global__ void __launch_bounds__(kColumnWarps* kWarp)
     __syncthreads();  // the next round overwrites `partial`
   }
 }
+
+}  // namespace fixed

@@ -7,6 +7,7 @@
 #ifndef ACTNN_SHARED
 #define ACTNN_SHARED(name) extern __shared__ float4 name[]
 #endif
+#define ACTNN_ROLLED _Pragma("unroll 1")  // for loops that seldom run more than a few times
 
 namespace {
 
@@ -26,11 +27,12 @@ struct RowSum {
   ACTNN_INLINE void add(int b, const Eight& x, const Eight& y) {
     float head = kByGroup ? total : 0.0f, tail = 0;
     ACTNN_EACH(i, 8) {
-      if (i < rows.cut(b))
+      if (rows.is_early(b, i))
         head = fmaf(x[i], y[i], head);
       else
         tail = fmaf(x[i], y[i], tail);
     }
+    if (Axis::kKind == kQuadRuns && rows.cut(b) == 8) head += tail;
     total = head;
     const int octet = threadIdx.x / kLanes * (kGroup / 8) + b * kLanes + threadIdx.x % kLanes;
     if constexpr (!kByGroup) reinterpret_cast<float2*>(cells)[octet] = {head, tail};
@@ -43,19 +45,23 @@ struct RowSum {
     }
   }
 
-  ACTNN_INLINE void combine() {
+  template <class Tile>
+  ACTNN_INLINE void combine(const Tile& at) {
     const int lane = threadIdx.x % kLanes, team = threadIdx.x / kLanes, width = int(rows.inner);
     if constexpr (kByGroup) {
-      const int groups = width / kGroup;
-      float sum = 0;
-      for (int nth = lane; nth < groups; nth += kLanes)
-        sum += cells[int(rows.channel[0]) * groups + nth];
+      const float* row = cells + uint32_t(at.first - at.start - rows.within[0]) / kGroup;
+      const int groups = uint32_t(width) / kGroup;
+      float sum = lane < groups ? row[lane] : 0.0f;
+      ACTNN_ROLLED
+      for (int nth = lane + kLanes; nth < groups; nth += kLanes) sum += row[nth];
       total = sum_of_lanes<kLanes>(sum);
     } else {
+      ACTNN_ROLLED
       for (int first = 0; first < int(rows.channels); first += blockDim.x / kLanes) {
         const int row = first + team, start = row * width,
                   end = row < int(rows.channels) ? start + width : 0;
         float sum = 0;
+        ACTNN_ROLLED
         for (int octet = start / 8 + lane; octet * 8 < end; octet += kLanes)
           sum += cells[2 * octet + (octet * 8 < start)];
         sum = sum_of_lanes<kLanes>(sum);
@@ -87,7 +93,7 @@ struct ColumnSums {
     ACTNN_EACH(half, 2) {
       float4& place = sums[(2 * b + half) * blockDim.x + threadIdx.x];
       const auto plus = [&](float sum, int i) {
-        return Tile::kWide || at.has(b, i) ? fmaf(x[i], y[i], sum) : sum;
+        return Tile::kEnding != kElements || at.has(b, i) ? fmaf(x[i], y[i], sum) : sum;
       };
       const float4 sum = place;
       const int i = 4 * half;
@@ -98,8 +104,10 @@ struct ColumnSums {
 
   // After a barrier. Each thread block fills a row of the tensor.
   ACTNN_INLINE void store(char* tensor, int channels, int tile) const {
+    ACTNN_ROLLED
     for (int column = threadIdx.x; column < channels; column += blockDim.x) {
       float sum = 0;
+      ACTNN_ROLLED
       for (unsigned at = column; at < unsigned(tile); at += channels) {
         const int thread = at / kGroup * kLanes + at % kBlock / 8,
                   q = at % kGroup / kBlock * 2 + at % 8 / 4;

@@ -14,65 +14,76 @@ namespace {
 
 typedef float Eight[8];
 typedef float Share[4][8];
-typedef float Runs[4][2];  // of each block: the value at its start, and in the run that follows
+typedef float Runs[4][2];  // of each block: the values at its start and at its end
 
 ACTNN_INLINE float number_in(int64_t constant) { return bit_cast<float>(uint32_t(constant)); }
 
-// With `Wide`, all tensors are aligned to 16 bytes and end with a whole octet. Threads beyond the
-// end run too, because every lane must reach every shuffle and barrier, but they touch no tensor.
-template <class IndexType, bool Wide>
+// What all tensors end with. Unless that is single elements, they are aligned to 16 bytes too.
+enum Ending { kElements, kOctets, kGroups };
+
+// Every lane must reach every shuffle and barrier, so a team beyond the end runs too. It reads the
+// first group of its tile, so that no load waits for a branch, and it writes nothing.
+template <class IndexType, Ending E>
 struct Tile {
   typedef IndexType Index;
-  static constexpr bool kWide = Wide;
+  static constexpr Ending kEnding = E;
 
-  Index origin, stop, size;
+  Index stop, size;
   Index start, end;
-  Index first;  // the element x[0][0] of this thread
+  Index group, first;  // this thread's, and its element x[0][0]
+  bool is_live;
   int lane;
 
   // The constants are the first element, the end, and the size of a tile.
   ACTNN_INLINE explicit Tile(const int64_t* k)
-      : origin(k[0]), stop(k[1]), size(k[2]), lane(threadIdx.x % kLanes) {
-    move_to(origin + Index(blockIdx.x) * size);
+      : stop(k[1]), size(k[2]), lane(threadIdx.x % kLanes) {
+    move_to(Index(k[0]) + Index(blockIdx.x) * size);
   }
 
   ACTNN_INLINE void move_to(Index element) {
     start = element, end = start + size < stop ? start + size : stop;
-    first = start + threadIdx.x / kLanes * kGroup + lane * 8;
+    const Index own = start + threadIdx.x / kLanes * kGroup;
+    is_live = own < end, group = (is_live ? own : start) / kGroup;
+    first = group * kGroup + lane * 8;
   }
 
   ACTNN_INLINE bool is_left() const { return start < stop; }
   ACTNN_INLINE void advance() { move_to(start + Index(gridDim.x) * size); }
   ACTNN_INLINE Index index(int b) const { return first + b * kBlock; }
-  ACTNN_INLINE bool has(int b, int i = 0) const { return index(b) + (Wide ? 0 : i) < end; }
+
+  ACTNN_INLINE bool is_inside(int b, int i = 0) const {
+    return E == kGroups || index(b) + (E == kOctets ? 0 : i) < end;
+  }
+
+  ACTNN_INLINE bool has(int b, int i = 0) const { return is_live && is_inside(b, i); }
 
   template <class T>
   ACTNN_INLINE void load(const char* tensor, int b, Eight& x) const {
     const T* values = reinterpret_cast<const T*>(tensor);
-    // Beyond the end it reads again what the tile begins with, so that no load waits for a branch.
-    if constexpr (Wide)
-      load_wide(values + (has(b) ? index(b) : start), x);
-    else
+    if constexpr (E == kElements)
       load_narrow(values, index(b), end, x);
+    else
+      load_wide(is_inside(b) ? values + first + b * kBlock : values + start, x);
   }
 
   // With `Finite`, whatever lies beyond the end of the type becomes its largest number.
   template <class T, bool Finite>
   ACTNN_INLINE void store(char* tensor, int b, const Eight& given) const {
     T* out = reinterpret_cast<T*>(tensor);
-    constexpr bool kSaturates = Finite && Wide && kConversionSaturates && sizeof(T) == 2;
+    constexpr bool kSaturates = Finite && E != kElements && kConversionSaturates && sizeof(T) == 2;
     Eight x;
     ACTNN_EACH(i, 8)
     x[i] =
         Finite && !kSaturates ? DeviceBasics::clamp(given[i], -kLargest<T>, kLargest<T>) : given[i];
-    if constexpr (!Wide)
-      store_narrow(out, int64_t(index(b) - origin), int64_t(end - origin), x);
-    else if (has(b))
-      store_wide<kSaturates>(out + (first - origin) + b * kBlock, x);
+    if (!has(b)) return;
+    if constexpr (E == kElements)
+      store_narrow(out, int64_t(index(b)), int64_t(end), x);
+    else
+      store_wide<kSaturates>(out + first + b * kBlock, x);
   }
 
   ACTNN_INLINE void mask(const char* bits, int b, const Eight& x, Eight& out) const {
-    const uint32_t byte = uint8_t(bits[(has(b) ? index(b) : start) / 8]);
+    const uint32_t byte = uint8_t(is_inside(b) ? (bits + first / 8)[b * kLanes] : bits[start / 8]);
     ACTNN_EACH(i, 8) out[i] = byte >> i & 1 ? x[i] : 0.0f;
   }
 };
@@ -80,55 +91,79 @@ struct Tile {
 ACTNN_INLINE uint32_t high_product(uint32_t a, uint32_t b) { return __umulhi(a, b); }
 ACTNN_INLINE uint64_t high_product(uint64_t a, uint64_t b) { return __umul64hi(a, b); }
 
-// A GPU has no divider, so divide by a multiplication that is at most one short.
+// A GPU has no divider. The constants are the divisor, and the multiplier and the shift that divide
+// any number exactly whose top bit is clear.
 template <class Index>
-ACTNN_INLINE Index divided(Index number, Index by, Index reciprocal, Index& remainder) {
-  const Index quotient = high_product(number, reciprocal);
-  remainder = number - quotient * by;
-  const bool short_by_one = remainder >= by;
-  remainder -= short_by_one ? by : 0;
-  return quotient + short_by_one;
+ACTNN_INLINE Index divided(Index number, const int64_t* k, Index& remainder) {
+  const Index quotient = high_product(Index(2 * number), Index(k[1])) >> uint32_t(k[2]);
+  remainder = number - quotient * Index(k[0]);
+  return quotient;
 }
 
-// How elements fall into channels: in runs of whole groups, of whole octets, or of at least eight;
-// or one each, in rows of whole groups or of whole octets; or in any other way.
-enum Kind { kGroupRuns, kOctetRuns, kSplitRuns, kGroupColumns, kOctetColumns, kAnyhow };
+// The remainder of a number below twice the divisor. Below once, the difference wraps around.
+template <class Index>
+ACTNN_INLINE Index reduced(Index number, Index by) {
+  Index less = number - by;
+#ifdef __CUDA_ARCH__  // the compiler would make three instructions of these two, which Hopper joins
+  if constexpr (sizeof(Index) == 4) {
+    asm("min.u32 %0, %0, %1;" : "+r"(less) : "r"(number));
+    return less;
+  }
+#endif
+  return less < number ? less : number;
+}
 
-// Element i belongs to channel i / inner % channels.
-template <class Tile, Kind K>
+// How elements fall into channels: in runs of whole groups, octets or quads, or of at least eight
+// elements; or one each, in rows of whole groups or of whole octets; or in any other way.
+enum Kind { kGroupRuns, kOctetRuns, kQuadRuns, kSplitRuns, kGroupColumns, kOctetColumns, kAnyhow };
+
+// Element i belongs to channel i / inner % channels. Unless it `Wraps`, each run has its own.
+template <class Tile, Kind K, bool Wraps>
 struct Axis {
   typedef typename Tile::Index Index;
   static constexpr Kind kKind = K;
   static constexpr bool kColumns = K == kGroupColumns || K == kOctetColumns;
+  static constexpr bool kSplits = K == kQuadRuns || K == kSplitRuns;
 
   Index inner, channels, channel[4], within[4];
 
-  // The constants are `inner` and `channels`, each with its reciprocal, and the step of a block.
-  ACTNN_INLINE Axis(const Tile& at, const int64_t* k) : inner(kColumns ? 1 : k[0]), channels(k[2]) {
+  // Each list of constants divides by its size. They end with what a block adds to its remainder.
+  ACTNN_INLINE Axis(const Tile& at, const int64_t* by_inner, const int64_t* by_channels)
+      : inner(kColumns ? 1 : by_inner[0]), channels(by_channels[0]) {
     within[0] = 0;
-    const Index run = kColumns ? at.first : divided<Index>(at.first, inner, k[1], within[0]);
-    divided<Index>(run, channels, k[3], channel[0]);
+    channel[0] = kColumns ? at.first : divided(at.first, by_inner, within[0]);
+    if constexpr (Wraps) divided(channel[0], by_channels, channel[0]);
     ACTNN_EACH(b, 3) {
-      within[b + 1] = within[b] + (kColumns ? 0 : K == kGroupRuns ? kBlock : Index(k[4]));
+      within[b + 1] = within[b] + (kColumns ? 0 : K == kGroupRuns ? kBlock : Index(by_inner[3]));
       channel[b + 1] = channel[b] + (K == kGroupRuns      ? 0
                                      : K == kGroupColumns ? kBlock
-                                                          : Index(k[5]));
+                                                          : Index(by_channels[3]));
       if constexpr (K != kGroupRuns && K != kGroupColumns) {
-        if (!kColumns && within[b + 1] >= inner) within[b + 1] -= inner, ++channel[b + 1];
-        if (channel[b + 1] >= channels) channel[b + 1] -= channels;
+        channel[b + 1] = wrapped(channel[b + 1] + (!kColumns && within[b + 1] >= inner));
+        if constexpr (!kColumns) within[b + 1] = reduced(within[b + 1], inner);
       }
     }
   }
 
-  ACTNN_INLINE Index after(Index one) const { return one + 1 == channels ? 0 : one + 1; }
+  ACTNN_INLINE Index wrapped(Index one) const { return Wraps ? reduced(one, channels) : one; }
 
   // How many elements of a block lie in the run that it starts in.
   ACTNN_INLINE int cut(int b) const {
-    return K == kSplitRuns && inner - within[b] < 8 ? int(inner - within[b]) : 8;
+    return kSplits && inner - within[b] < 8 ? int(inner - within[b]) : 8;
+  }
+
+  // Whether element i of a block takes the first of its two values.
+  ACTNN_INLINE bool is_early(int b, int i) const {
+    return K == kQuadRuns ? i < 4 : K != kSplitRuns || i == 0 || Index(i) < inner - within[b];
+  }
+
+  // The channel of a block's second value. If no element takes that, any channel will do.
+  ACTNN_INLINE Index late(int b) const {
+    return wrapped(channel[b] + ((K == kSplitRuns && Wraps) || cut(b) < 8));
   }
 
   ACTNN_INLINE float pick(const Runs& values, int b, int i) const {
-    return i < cut(b) ? values[b][0] : values[b][1];
+    return is_early(b, i) ? values[b][0] : values[b][1];
   }
 
   // Calls body(i, channel, within) for each element of a block.
@@ -137,7 +172,7 @@ struct Axis {
     Index here = channel[b], place = within[b];
     ACTNN_EACH(i, 8) {
       body(i, here, place);
-      if (kColumns || ++place == inner) place = 0, here = kColumns ? here + 1 : after(here);
+      if (kColumns || ++place == inner) place = 0, here = kColumns ? here + 1 : wrapped(here + 1);
     }
   }
 
@@ -145,7 +180,7 @@ struct Axis {
   ACTNN_INLINE void load(const char* tensor, int b, float (&x)[2]) const {
     const T* values = reinterpret_cast<const T*>(tensor);
     x[0] = load_one(values + channel[b]);
-    x[1] = K == kSplitRuns ? load_one(values + after(channel[b])) : x[0];
+    x[1] = kSplits ? load_one(values + late(b)) : x[0];
   }
 
   template <class T>
@@ -161,26 +196,30 @@ struct Axis {
 
   // For an `inner` of 1, and at least eight channels.
   ACTNN_INLINE void position(int b, Eight& x) const {
-    const float first = float(channel[b]), count = float(channels);
-    ACTNN_EACH(i, 8) x[i] = !kColumns && first + i >= count ? first + i - count : first + i;
+    const float first = float(channel[K == kGroupColumns ? 0 : b]), count = float(channels);
+    ACTNN_EACH(i, 8) {
+      x[i] = first + (K == kGroupColumns ? b * kBlock + i : i);
+      if (!kColumns && x[i] >= count) x[i] -= count;
+    }
   }
 
   // A table gets a channel's value from the first element that has that channel.
+  ACTNN_INLINE bool fills(const Tile& at, int b, int i) const {
+    return at.has(b, i) && (!Wraps || at.index(b) + i < inner * channels);
+  }
+
   template <class T>
   ACTNN_INLINE void store(const Tile& at, char* tensor, int b, const float (&x)[2]) const {
     T* out = reinterpret_cast<T*>(tensor);
-    const Index until = inner * channels < at.end ? inner * channels : at.end;
-    if ((b == 0 || K != kGroupRuns) && within[b] == 0 && at.index(b) < until)
+    if ((b == 0 || K != kGroupRuns) && within[b] == 0 && fills(at, b, 0))
       store_one(out + channel[b], x[0]);
-    if (cut(b) < 8 && at.index(b) + cut(b) < until) store_one(out + after(channel[b]), x[1]);
+    if (cut(b) < 8 && fills(at, b, cut(b))) store_one(out + late(b), x[1]);
   }
 
   template <class T>
   ACTNN_INLINE void store(const Tile& at, char* tensor, int b, const Eight& x) const {
-    const Index until = inner * channels < at.end ? inner * channels : at.end;
     walk(b, [&](int i, Index here, Index place) {
-      if (place == 0 && at.index(b) + i < until)
-        store_one(reinterpret_cast<T*>(tensor) + here, x[i]);
+      if (place == 0 && fills(at, b, i)) store_one(reinterpret_cast<T*>(tensor) + here, x[i]);
     });
   }
 };
