@@ -11,7 +11,7 @@ import pytest
 import torch
 from emulation import Emulator, compiler
 from test_kernels import check_against_reference, check_columns, check_writes_stay_inside, normal
-from test_programs import check_sums, check_vectors
+from test_programs import SCHEMES, check_format, check_sums, check_vectors
 
 from actnn.codec import backends, noise, self_check
 from actnn.codec.cuda import source
@@ -19,7 +19,7 @@ from actnn.codec.layout import BY_OWN_LENGTHS, GROUP
 from actnn.codec.programs import terms
 from actnn.codec.programs.inputs import Inputs
 from actnn.codec.programs.program import program_for
-from actnn.cpp_extension import build, driver
+from actnn.cpp_extension import build, driver, loader
 
 pytestmark = [pytest.mark.toolchain, pytest.mark.cpu]
 
@@ -90,6 +90,11 @@ FAULTS = {
         "codec/cuda/source.py",
         ("x.place.at % 16 == 0", "True"),
         lambda _: check_a_misplaced_table(),
+    ),
+    "a team beyond the end that writes": (
+        "cpp_extension/cuda/tiles.cuh",
+        ("return is_live && is_inside(b, i);", "return is_inside(b, i);"),
+        lambda _: check_sums(3, 256),
     ),
     "a 32-bit index": (
         "codec/cuda/source.py",
@@ -176,6 +181,17 @@ def test_elements_beyond_32_bits_have_their_channels(emulator, device, monkeypat
 
 def test_the_emulated_kernels_pass_the_self_check(emulator, monkeypatch):
     assert self_check.fixed_kernels_agree(emulator.backend(monkeypatch))
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(loader.load().level < 1, reason="needs x86's fused multiply-add")
+def test_kernels_that_fuse_as_a_gpu_does_pass_their_self_checks(emulator, device, monkeypatch):
+    fusing = Emulator(emulator.folder, flags=["-O2", "-mfma", "-ffp-contract=fast"])
+    monkeypatch.setitem(backends._chosen, device, chosen := fusing.backend(monkeypatch))
+    for name in ("rows and columns", "given scales", "a norm"):
+        check_format(SCHEMES[name])
+    assert len(chosen.generated) > 10
+    assert all(chosen.generated.values())
 
 
 def test_a_generated_kernel_that_is_wrong_warns_once_and_gives_way(emulator, device, monkeypatch):

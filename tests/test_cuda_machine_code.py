@@ -1,12 +1,17 @@
 """What NVRTC makes of the kernels. Needs no GPU."""
 
+import functools
 import os
 import re
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from cuda_instructions import (
     BUDGET,
+    FORMATS,
+    UNPACK_BUDGET,
     find_disassembler,
     format_programs,
     machine_code,
@@ -15,7 +20,11 @@ from cuda_instructions import (
     text_of,
 )
 
+from actnn.codec import backends
 from actnn.codec.cuda.backend import FIXED_KERNELS
+from actnn.codec.cuda.cost import instructions_per_element
+from actnn.codec.programs import terms
+from actnn.codec.programs.program import program_for
 from actnn.cpp_extension import loader, nvrtc
 
 pytestmark = [
@@ -57,8 +66,75 @@ def test_nor_have_those_of_a_step_whose_accesses_are_wide():
         assert re.search(r"(LDG|STG)\.E\.128", check_clean(text)["program"])
 
 
-def test_the_plain_format_is_within_the_instruction_budget():
-    assert all(5 < per_element(program, "90") <= BUDGET for program in format_programs("plain"))
+# The tightest of each kind.
+_QUICK_FORMATS = "channels of 7x7", "rows, columns, rotated", "a norm's input, read as its output"
+# Each of its threads has up to four rows to sum and to scale, which the budget has no room for.
+_OVER_BUDGET = {"rows of 896": 23}
+
+
+@pytest.mark.parametrize(
+    "name", [x if x in _QUICK_FORMATS else pytest.param(x, marks=pytest.mark.slow) for x in FORMATS]
+)
+def test_a_format_is_within_the_instruction_budget_and_spills_nothing(name):
+    budgets = _OVER_BUDGET.get(name, BUDGET), UNPACK_BUDGET
+    # At 7 bits, the most codes straddle two words.
+    for program, budget in zip(format_programs(name, 7), budgets, strict=True):
+        check_clean(text_of(program))
+        assert 5 < (counted := per_element(program, "90")) <= budget
+        assert instructions_per_element(program) == pytest.approx(counted, rel=0.07)
+
+
+def norm_backward(x, grad, width):
+    across = terms.multiply_add(x, terms.row_sum(width, grad, x), grad)
+    return [terms.store(across, torch.bfloat16), terms.column_sums(terms.Place(-2), width, grad, x)]
+
+
+def gated(x, grad, width):
+    y = terms.masked(grad * terms.sigmoid(x) * terms.normal_cdf(x), 2)
+    return terms.store(y * terms.vector(2, 0, torch.float32, 64, width), torch.bfloat16)
+
+
+@pytest.mark.parametrize(("body", "width"), [(norm_backward, 768), (gated, 196)])
+def test_the_modelled_count_of_a_fused_program_is_the_disassemblers(body, width):
+    count = 196 * 768
+    x = terms.codes, 0, 0, terms.Coding(count, 4, True, body is norm_backward)
+    program = program_for((body, x, (terms.dense, 1, 0, torch.bfloat16), width), 5, 2, 0, count)
+    assert instructions_per_element(program) == pytest.approx(per_element(program, "90"), rel=0.1)
+
+
+def test_only_what_is_never_stored_is_fused():
+    def listing(is_stored):
+        values = terms.codes, 0, 0, terms.Coding(256, 4, True, False, is_stored=is_stored)
+        program = program_for((terms.store, values, torch.float32), 2, 1, 0, 256)
+        return "\n".join(machine_code(text_of(program), "90").kernels["program"])
+
+    # A division on the rare path fuses a few of its own.
+    assert listing(True).count("FFMA") + 32 <= listing(False).count("FFMA")
+
+
+def test_prepared_kernels_compile_side_by_side_and_once(tmp_path, monkeypatch):
+    meeting, released, sources = threading.Barrier(3, timeout=30), threading.Event(), []
+
+    def compiled(source, _):
+        sources.append(source)
+        if len(sources) <= 2:
+            meeting.wait()
+            assert released.wait(30)
+        return source.encode(), ""
+
+    monkeypatch.setenv("ACTNN_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(nvrtc, "compiled", compiled)
+    monkeypatch.setattr(nvrtc, "_pool", functools.cache(lambda: ThreadPoolExecutor(2)))
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
+    programs = format_programs("plain")
+    backends.prepare(torch.device("cuda", 0), programs * 2)
+    meeting.wait()  # two are under way, and the caller was not held up
+    *others, last = texts = [*FIXED_KERNELS.values(), *map(text_of, programs)]
+    assert nvrtc.image_of(last, "sm_90") == last.encode()  # it does not wait for its turn
+    released.set()
+    assert [nvrtc.image_of(text, "sm_90").decode() for text in others] == others
+    assert sorted(sources) == sorted(texts)
 
 
 def test_every_gpu_that_torch_supports_gets_code():

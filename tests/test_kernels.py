@@ -107,6 +107,36 @@ def test_dither_has_a_twelfth_of_the_squared_step_whatever_the_data(kind, bits):
         assert (errors * errors.roll(lag)).mean().abs() * 12 < 0.025
 
 
+@pytest.mark.parametrize("rotate", [False, True])
+def test_the_errors_of_any_two_places_are_unrelated(rotate):
+    groups = 512
+    x = normal(GROUP).repeat(groups, 1)
+    errors = actnn.quantize(x, 3, seed=0, rotate=rotate).dequantize() - x
+    # Beside those of the same group, those of the next.
+    errors = F.normalize(torch.cat([errors, errors.roll(1, 0)], 1), dim=0)
+    deviations = (errors[:, :GROUP].T @ errors).fill_diagonal_(0) * math.sqrt(groups)
+    assert deviations.abs().max() < 5.5
+    assert deviations.square().mean() < 1.05
+
+
+@pytest.mark.parametrize("bits", [1, 7, 8])
+@pytest.mark.parametrize("rotate", [False, True])
+def test_no_code_overflows_at_the_ends_of_a_range(bits, rotate):
+    """Half ranges of 9 significant bits are stored exactly, so their ends are the last levels."""
+    x = torch.zeros(256, GROUP)
+    x[:, :64:8], x[:, 128:192:8] = 1, -1  # rotated, each becomes 16 of one magnitude
+    x *= torch.arange(256, 512)[:, None]
+    errors = actnn.quantize(x, bits, seed=0, rotate=rotate).dequantize() - x
+    assert (errors.abs() <= 1.02 * x.amax(1, keepdim=True) / (2**bits - 1)).all()
+
+
+def test_a_rotated_lane_has_a_step_of_its_own():
+    x = normal(64 * GROUP).view(-1, 4, 8, 8)
+    x[:, :, 0] *= 3
+    errors = (actnn.quantize(x, 4, seed=0, rotate=True).dequantize() - x).square().mean((0, 1, 3))
+    assert errors[1:].max() < errors[0] / 5
+
+
 def test_neighbouring_seeds_have_unrelated_noise():
     x = normal(64 * GROUP)
     a, b = (actnn.quantize(x, 2, seed=seed).dequantize() - x for seed in (0, 1))
@@ -169,6 +199,15 @@ def test_widths_by_range_keep_the_average_and_lessen_the_error(bits):
     assert errors[1] < errors[0] * (0.5 if 1 < bits < 8 else 1.1)
 
 
+@pytest.mark.parametrize("rotate", [False, True])
+def test_non_finite_groups_take_no_bits_from_the_rest(rotate):
+    x = normal(8 * GROUP).view(8, GROUP)
+    x[::2, 0] = math.nan
+    widths = actnn.quantize(x, 3, per_group=True, rotate=rotate).payload[-8:]
+    assert widths[::2].max() == 1
+    assert widths[1::2].min() >= 3
+
+
 def test_damaged_widths_stay_inside_the_payload():
     packed = actnn.quantize(normal(5 * GROUP), 2, per_group=True)
     packed.payload[-5:] = torch.tensor([255, 0, 200, 8, 9], dtype=torch.uint8)
@@ -191,7 +230,7 @@ LAYOUTS = [
 @given(size=sizes, bits=widths, dither=st.booleans(), seed=seeds)
 def test_all_back_ends_give_the_same_bytes(dtype, rotate, shapes, skip, size, bits, dither, seed):
     axes = [Axis(normal(2 * count).view(2, count) + 2, inner) for count, inner in shapes]
-    for count in (size, 8 * (size // 8)):
+    for count in (size, 8 * (size // 8), GROUP * (size // GROUP)):
         x = normal(count + skip, dtype, seed)[skip:]  # an unaligned view, unless skip is 0
         check_against_reference(x, bits, dither, rotate, axes, seed)
 

@@ -1,5 +1,6 @@
 """`quantize` and `Packed` as a user meets them."""
 
+import hashlib
 import io
 import pickle
 from dataclasses import replace
@@ -116,11 +117,35 @@ def test_a_packed_survives_saving_and_pickling():
 
 
 @pytest.mark.cpu
-def test_a_file_of_format_1_opens():
-    saved = torch.load(Path(__file__).with_name("data") / "packed_v1.pt", weights_only=True)
-    assert len(saved) == 3
+@pytest.mark.parametrize(("name", "count"), [("packed_v1.pt", 3), ("packed_a9378b9.pt", 7)])
+def test_a_file_of_format_1_opens(name, count):
+    saved = torch.load(Path(__file__).with_name("data") / name, weights_only=True)
+    assert len(saved) == count
     for packed, values in saved:
         assert torch.equal(packed.dequantize(), values)
+        assert torch.equal(pickle.loads(pickle.dumps(packed)).dequantize(), values)
+        with pytest.raises(ValueError, match="truncated"):
+            replace(packed, payload=packed.payload[:-8]).dequantize()
+
+
+@pytest.mark.parametrize(("rotate", "digest"), [(False, "7908d13f8ee91c85"), (True, "415313bc1e42c5c6")])
+def test_the_bytes_and_the_values_of_format_2_stay_as_they_are(rotate, digest):
+    x, found = (torch.arange(700.0) ** 2 % 1009 - 300) / 64, hashlib.sha256()
+    for bits, rounding in [(1, "dither"), (3, "stochastic"), (7, "dither"), (8, "dither")]:
+        packed = actnn.quantize(x, bits, seed=0, rounding=rounding, rotate=rotate)
+        for each in (packed.payload, packed.dequantize()):
+            found.update(each.cpu().numpy().tobytes())
+    assert found.hexdigest()[:16] == digest
+
+
+@pytest.mark.parametrize("rotate", [False, True])
+def test_the_mean_error_is_far_below_a_level(rotate):
+    """A level is a 256th of a step, and being half of one out is the easiest mistake to make."""
+    x = torch.randn(256).repeat(2**15, 1)
+    errors = actnn.quantize(x, 2, seed=0, rotate=rotate).dequantize() - x
+    # The rotation turns a shift of all levels into one of the first element of each sixteen.
+    shifted = errors.view(-1, 8)[:, 0].view(-1, 2, 8)[:, 0] if rotate else errors
+    assert shifted.mean().abs() < 4 * errors.std() / shifted.numel() ** 0.5
 
 
 def test_a_later_format_is_refused_by_name():

@@ -57,6 +57,19 @@ def test_curves_and_their_slopes_are_pytorchs():
     torch.testing.assert_close(outputs[2], x.tanh(), rtol=1e-5, atol=0, equal_nan=True)
 
 
+def quick_functions(x):
+    parts = terms.reciprocal(x), terms.inverse_sqrt(x), terms.low_half(x), terms.clamp(x, 3.0)
+    return [terms.store(part, torch.float32, -1 - nth) for nth, part in enumerate(parts)]
+
+
+def test_the_quick_functions_hold_over_their_whole_range():
+    x = torch.cat([torch.logspace(-126, 126, 999, base=2), torch.tensor([math.nan])])
+    inputs, outputs = Inputs(), [torch.empty_like(x) for _ in range(4)]
+    inputs.run((quick_functions, inputs.dense(x)), 0, len(x), *outputs)
+    expected = [1 / x, x.rsqrt(), x.view(torch.bfloat16)[::2].float(), x.clamp_min(3)]
+    torch.testing.assert_close(outputs, expected, rtol=4e-7, atol=0, equal_nan=True)
+
+
 def sums(x, y, width, rows):
     centred = x - terms.row_sum(width, x) * (1 / width)
     return [
@@ -82,7 +95,18 @@ def check_sums(rows, width, skip=0):
 
 @pytest.mark.parametrize(
     ("rows", "width", "skip"),
-    [(1, 8, 0), (301, 40, 0), (700, 13, 0), (88, 52, 0), (93, 768, 0), (3, 8192, 0), (37, 256, 1)],
+    [
+        (1, 8, 0),
+        (301, 40, 0),
+        (700, 13, 0),
+        (88, 52, 0),
+        (93, 768, 0),
+        (3, 8192, 0),
+        (37, 256, 1),
+        (512, 12, 0),
+        (512, 11, 0),
+        (96, 72, 0),
+    ],
 )
 def test_sums_over_rows_and_columns(rows, width, skip):
     check_sums(rows, width, skip)
@@ -123,6 +147,7 @@ SCHEMES = {
     "rows too odd for a tile": {"outer": LENGTHS, "channels": 33, "inner": 67, "has_columns": True},
     "wide rows": {"outer": LENGTHS, "channels": 33, "inner": 2304, "has_columns": True},
     "narrow rows": {"outer": NO_AXIS, "channels": 120, "inner": 16, "has_columns": True},
+    "rows in whole groups": {"outer": LENGTHS, "channels": 128, "inner": 44, "has_columns": True},
     "given scales": {"outer": SCALES, "channels": 40, "inner": 48},
     "a norm": {
         "outer": INVERSE_SCALES,
@@ -142,9 +167,7 @@ SCHEMES = {
 }
 
 
-@pytest.mark.parametrize("name", SCHEMES)
-def test_a_format_gives_its_value_back_at_any_width(name):
-    fields = SCHEMES[name]
+def check_format(fields):
     rows, width = fields.get("channels", 40), fields.get("inner", 48)
     scheme = Scheme(rows * width, torch.bfloat16, rotate="group" not in fields, **fields)
     # Without their scales, the quiet rows would drown.
@@ -174,6 +197,11 @@ def test_a_format_gives_its_value_back_at_any_width(name):
     if scheme.affine_channels:
         x, sizes = (x / sizes[:, None] - 0.5) * weight, torch.ones(rows)
     assert 22 < decibels(back / sizes[:, None], x / sizes[:, None]) < 34
+
+
+@pytest.mark.parametrize("name", SCHEMES)
+def test_a_format_gives_its_value_back_at_any_width(name):
+    check_format(SCHEMES[name])
 
 
 @pytest.mark.parametrize("odd", [0.0, 1e-30, 1e-25, 1e-21, 1e15])

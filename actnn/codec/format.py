@@ -191,13 +191,14 @@ class Format:
 
         A launch of its own does that once for each channel, where packing would for each run.
         """
-        inputs, wide = Inputs(), buffer.new_empty(2, self.scheme.channels, dtype=_FLOAT)
+        inputs, channels = Inputs(), self.scheme.channels
         given = [
             (terms.number, default) if x is None else inputs.vector(x, 1)
-            for default, x in enumerate(axis)
+            for x, default in zip(axis, (0, 1), strict=True)
         ]
-        inputs.run((Format._safe_scales, self, *given), 0, self.scheme.channels, buffer, *wide)
-        return wide[0], wide[1]
+        centres, factors = (buffer.new_empty(channels, dtype=_FLOAT) for _ in range(2))
+        inputs.run((Format._safe_scales, self, *given), 0, channels, buffer, centres, factors)
+        return centres, factors
 
     def _safe_scales(self, centre: Term, size: Term) -> list[Term]:
         centre, scale = map(terms.finite_or_one, (centre, terms.clamp(size, LEAST_SCALE)))

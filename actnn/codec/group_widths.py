@@ -13,6 +13,7 @@ from actnn._torch.dispatch import is_faking
 from actnn.codec.layout import GROUP, ceil_div, sections_of
 
 _LEVELS, _PER_OCTAVE = 1024, 4  # of a range, from the top bits of its span
+_NOT_FINITE = 1020
 
 
 def _gain(bits: int) -> float:
@@ -31,6 +32,7 @@ def widths_by_range(payload: Tensor, count: int, payload_bits: int, bits: int) -
     """The widths with the least squared error and a mean of at most `bits`, as bytes."""
     groups, start = ceil_div(count, GROUP), sections_of(count, payload_bits).spans
     levels = (payload[start : start + 2 * groups].view(torch.int16).long() & 0xFFFF) >> 6
+    levels.masked_fill_(levels >= _NOT_FINITE, 0)  # no width helps such a group
     tally = levels.new_zeros(_LEVELS + 1).scatter_add_(0, levels, torch.ones_like(levels))
     at_least = tally.flip(0).cumsum(0).flip(0)
     thresholds = (_thresholds.__wrapped__ if is_faking() else _thresholds)(payload.device)

@@ -170,13 +170,20 @@ struct Levels {
 ACTNN_INLINE constexpr Levels levels_for(int bits) {
   const uint32_t half = 128 * ((1 << bits) - 1), shift = bits < 8 ? 8 : 0;
   const uint32_t lift = kLifted + (shift ? 4 : 0);
-  return {1.0f / float(half), float(half << shift),           float(1 << shift), float(128 << bits),
-          shift ? 0xF8u : 0,  {lift, lift + (half << shift)}, shift ? 0x6521u : 0x5410u};
+  return {1.0f / float(half),       float(half << shift), float(1 << shift),
+          float(128 << bits),       shift ? 0xF8u : 0,    {lift, lift + (half << shift)},
+          shift ? 0x6521u : 0x5410u};
 }
 
-ACTNN_TABLE Levels kLevels[9] = {{},            levels_for(1), levels_for(2),
-                                 levels_for(3), levels_for(4), levels_for(5),
-                                 levels_for(6), levels_for(7), levels_for(8)};
+ACTNN_TABLE Levels kLevels[9] = {{},
+                                 levels_for(1),
+                                 levels_for(2),
+                                 levels_for(3),
+                                 levels_for(4),
+                                 levels_for(5),
+                                 levels_for(6),
+                                 levels_for(7),
+                                 levels_for(8)};
 
 // A span is half of a group's range, which cannot overflow, with 8 exponent and 8 fraction bits.
 constexpr uint32_t kNotFinite = 0xFF80u;

@@ -52,7 +52,8 @@ struct PositionsJob {
 // How the rows of a sample are brought to one size before its columns are measured.
 enum { kAsTheyAre, kByOwnLengths, kByLengths, kByMoments };
 
-// `table` gets the scales, whose low halves are the centres; `terms` the centres and inverse scales.
+// `table` gets the scales, whose low halves are the centres; `terms` the centres and inverse
+// scales.
 struct ColumnsJob {
   int64_t rows, width, stride, moment_stride;
   const void* values;

@@ -98,13 +98,18 @@ def _divisor(index_bits: int, size: int) -> Sequence[int]:
     return size, -(-(2 ** (index_bits - 1 + shift)) // size), shift
 
 
-def _by_inner(index_bits: int, _: Program, step: Step) -> Sequence[int]:
-    return *_divisor(index_bits, step.inner), BLOCK % step.inner
+def _by_size(index_bits: int, _: Program, step: Step) -> Sequence[int]:
+    """Of a run; or of a row, if each element has a channel of its own."""
+    size = step.inner if step.inner > 1 else step.channels
+    return *_divisor(index_bits, size), BLOCK % size, BLOCK // size
 
 
-def _by_channels(index_bits: int, program: Program, step: Step) -> Sequence[int]:
-    channels = step.channels or tiling.gpu_tile(program.width) // step.inner  # the rows of a tile
-    return *_divisor(index_bits, channels), BLOCK // step.inner % channels
+def _by_channels(index_bits: int, _: Program, step: Step) -> Sequence[int]:
+    return *_divisor(index_bits, step.channels), BLOCK // step.inner % step.channels
+
+
+def _one(index_bits: int, *_: object) -> Sequence[int]:
+    return *_divisor(index_bits, 1), 0, BLOCK
 
 
 def _shared_bytes(step: Step) -> int:
@@ -200,7 +205,7 @@ class _Writer:
         self._ending = self._ending if is_wide else "kElements"
         self._pointers: list[int] = []
         self._parameters: list[str] = []
-        self._inners: dict[int, int] = {}  # the number of the first of each one's constants
+        self._sizes: dict[int, int] = {}  # the first of the constants that divide by each
         self._getters: list[tuple[Getter, int]] = [(_stretch, 0)]
         self._constants, self._shared = 3, 0
         self._axes: dict[tuple[int, int], str] = {}
@@ -265,6 +270,7 @@ class _Writer:
             is_light &= self._ending == "kGroups"
             return f"{896 if is_light else tiling.threads_for(tiling.LARGEST_TILE)}, 1"
         held = max(1, ops.count("codes")) + (not self._is_wide or self._index_bits > 32)
+        held += 2 * any("kAnyhow" in each for each in self._declarations)
         return f"{tiling.threads_for(tiling.USUAL_TILE)}, {max(2, 6 - held)}"
 
     def _end_loop(self) -> None:
@@ -311,17 +317,22 @@ class _Writer:
 
     def _axis(self, at: int) -> str:
         step, bits = self._lines[at].step, self._index_bits
-        if (key := (step.inner, step.channels)) not in self._axes:
-            name = self._axes[key] = f"axis{len(self._axes)}"
-            if step.inner not in self._inners:  # shared, so that the compiler divides once
-                self._inners[step.inner] = self._constant(partial(_by_inner, bits), at)
-            constants = self._inners[step.inner], self._constant(partial(_by_channels, bits), at)
-            is_by_row = step.inner > 1 and step.inner * step.channels >= self._program.stop
-            wraps = not (is_by_row and self._ending == "kGroups")
-            kind = f"Axis<Here, {axis_kind(step, self._is_wide)}, {wraps:d}>"
-            arguments = "at, k + {}, k + {}".format(*constants)
-            self._declarations.append(f"const {kind} {name}({arguments});")
-        return self._axes[key]
+        if (key := (step.inner, step.channels)) in self._axes:
+            return self._axes[key]
+        # The rows and the columns of a matrix share constants, so the compiler divides only once.
+        if (size := step.inner if step.inner > 1 else step.channels) not in self._sizes:
+            self._sizes[size] = self._constant(partial(_by_size, bits), at)
+        by_inner = by_channels = self._sizes[size]
+        is_by_row = step.inner > 1 and step.inner * step.channels >= self._program.stop
+        wraps = step.op != "row_sum" and not (is_by_row and self._ending == "kGroups")
+        if step.inner == 1:
+            by_inner = self._constant(partial(_one, bits), at)
+        elif wraps:
+            by_channels = self._constant(partial(_by_channels, bits), at)
+        name = self._axes[key] = f"axis{len(self._axes)}"
+        kind = f"Axis<Here, {axis_kind(step, self._is_wide)}, {wraps:d}>"
+        self._declarations.append(f"const {kind} {name}(at, k + {by_inner}, k + {by_channels});")
+        return name
 
     def _operand(self, at: int, run: int) -> str:
         """As a line whose values have runs of this length sees it."""

@@ -133,7 +133,10 @@ class _Ordering:
 
     def add(self, term: Term) -> int:
         if term not in self._seen:
-            self._seen[term] = self._add(term.step, [*map(self.add, term.operands)])
+            # The deepest first, so that the others' values are not held while it is worked out.
+            for each in sorted(term.operands, key=lambda x: -x.depth):
+                self.add(each)
+            self._seen[term] = self._add(term.step, [self._seen[each] for each in term.operands])
         return self._seen[term]
 
     def _add(self, step: Step, operands: list[int]) -> int:

@@ -85,11 +85,12 @@ class Step(NamedTuple):
 
 
 class Term:
-    __slots__ = "operands", "step"
+    __slots__ = "depth", "operands", "step"
 
     def __init__(self, step: Step, *operands: Term | float) -> None:
         self.step = step
         self.operands = [x if isinstance(x, Term) else number(x) for x in operands]
+        self.depth: int = 1 + max((x.depth for x in self.operands), default=0)
 
     def __add__(self, other: Term | float) -> Term:
         return Term(Step("add"), self, other)

@@ -174,9 +174,8 @@ struct Avx : VectorAccess {
     }
     const __m256 each = (__m256)largest_of_each(largest);
     store(sizes, each);
-    return reduce(each, [](__m256 a, __m256 b) {
-      return (__m256)_mm256_max_epu32((__m256i)a, (__m256i)b);
-    });
+    return reduce(
+        each, [](__m256 a, __m256 b) { return (__m256)_mm256_max_epu32((__m256i)a, (__m256i)b); });
   }
 
   static ACTNN_INLINE void rotate_back(float* values) {
@@ -211,7 +210,8 @@ struct Avx : VectorAccess {
   static ACTNN_INLINE void encode(const float* x, float offset, const Lanes& lanes, int bits,
                                   uint32_t* out) {
     // Moves the levels of four floats to the front, as 16-bit numbers.
-    const __m256i levels_first = _mm256_set1_epi64x(bits < 8 ? 0x0E0D0A0906050201 : 0x0D0C090805040100);
+    const __m256i levels_first =
+        _mm256_set1_epi64x(bits < 8 ? 0x0E0D0A0906050201 : 0x0D0C090805040100);
     const auto levels = [&](int b, int lane) {
       const auto of = [&](int one) {
         const __m256 value = load(x + b * kBlock + one * 8);

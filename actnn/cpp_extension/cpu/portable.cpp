@@ -39,9 +39,12 @@ struct Portable {
   }
 
   // Where a lane's quad lies in its group.
-  static int place_of_quad(int lane, int quad) { return quad / 2 * kBlock + lane * 8 + quad % 2 * 4; }
+  static int place_of_quad(int lane, int quad) {
+    return quad / 2 * kBlock + lane * 8 + quad % 2 * 4;
+  }
 
-  // Rotates the four quads from `first` on. Packing multiplies by the signs before, unpacking after.
+  // Rotates the four quads from `first` on. Packing multiplies by the signs before, unpacking
+  // after.
   template <bool Packing>
   static ACTNN_INLINE void rotate_half(const float* in, int lane, int first, Quad (&x)[4]) {
     Quad signs[4];

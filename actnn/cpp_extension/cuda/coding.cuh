@@ -44,8 +44,9 @@ struct Codes {
     load_lane(reinterpret_cast<const uint32_t*>(from.codes) + (row * kLanes + at.lane), bits,
               quads);
     const auto decoder = [&](float half, float boost) {
-      return Rotate ? rotated_decoder(half, word >> 4 * at.lane & 15, kLevels[bits])
-                    : plain_decoder(half, bit_cast<float>(word) * boost, kLevels[bits], Dither, key);
+      return Rotate
+                 ? rotated_decoder(half, word >> 4 * at.lane & 15, kLevels[bits])
+                 : plain_decoder(half, bit_cast<float>(word) * boost, kLevels[bits], Dither, key);
     };
     const bool is_usual = ACTNN_USUALLY(is_ordinary(span));
     const float boost = is_usual ? 1.0f : boost_of(span);

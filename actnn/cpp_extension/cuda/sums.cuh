@@ -17,9 +17,10 @@ template <class Axis>
 struct RowSum {
   static constexpr bool kByGroup = Axis::kKind == kGroupRuns;
 
-  const Axis& rows;  // whose channels are the rows of a tile
+  const Axis& rows;  // whose channels count the rows of the whole tensor
   float* cells;      // one for each group, or two for each octet and then one for each row
   float total = 0;
+  typename Axis::Index first_row = 0;  // of the tile
 
   ACTNN_INLINE RowSum(const Axis& axis, float4* memory)
       : rows(axis), cells(reinterpret_cast<float*>(memory)) {}
@@ -56,10 +57,12 @@ struct RowSum {
       for (int nth = lane + kLanes; nth < groups; nth += kLanes) sum += row[nth];
       total = sum_of_lanes<kLanes>(sum);
     } else {
+      typename Axis::Index none;
+      first_row = divided(at.start, rows.by_inner, none);
       ACTNN_ROLLED
-      for (int first = 0; first < int(rows.channels); first += blockDim.x / kLanes) {
+      for (int first = 0; first * width < int(at.size); first += blockDim.x / kLanes) {
         const int row = first + team, start = row * width,
-                  end = row < int(rows.channels) ? start + width : 0;
+                  end = start < int(at.size) ? start + width : 0;
         float sum = 0;
         ACTNN_ROLLED
         for (int octet = start / 8 + lane; octet * 8 < end; octet += kLanes)
@@ -71,10 +74,8 @@ struct RowSum {
   }
 
   ACTNN_INLINE void load(int b, float (&x)[2]) const {
-    if constexpr (kByGroup)
-      x[0] = x[1] = total;
-    else
-      rows.template load<float>(reinterpret_cast<const char*>(totals()), b, x);
+    x[0] = kByGroup ? total : totals()[uint32_t(rows.channel[b] - first_row)];
+    x[1] = Axis::kSplits ? totals()[uint32_t(rows.late(b) - first_row)] : x[0];
   }
 
   ACTNN_INLINE float* totals() const { return cells + 8 * blockDim.x; }

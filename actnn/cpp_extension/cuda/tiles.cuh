@@ -125,19 +125,22 @@ struct Axis {
   static constexpr bool kColumns = K == kGroupColumns || K == kOctetColumns;
   static constexpr bool kSplits = K == kQuadRuns || K == kSplitRuns;
 
+  const int64_t* by_inner;
   Index inner, channels, channel[4], within[4];
 
-  // Each list of constants divides by its size. They end with what a block adds to its remainder.
-  ACTNN_INLINE Axis(const Tile& at, const int64_t* by_inner, const int64_t* by_channels)
-      : inner(kColumns ? 1 : by_inner[0]), channels(by_channels[0]) {
+  // Each list of constants divides by its size, and goes on with what a block adds to the
+  // remainder. That of `inner` ends with what a block adds to the quotient.
+  ACTNN_INLINE Axis(const Tile& at, const int64_t* by_inner_, const int64_t* by_channels)
+      : by_inner(by_inner_), inner(kColumns ? 1 : by_inner[0]), channels(by_channels[0]) {
     within[0] = 0;
     channel[0] = kColumns ? at.first : divided(at.first, by_inner, within[0]);
     if constexpr (Wraps) divided(channel[0], by_channels, channel[0]);
     ACTNN_EACH(b, 3) {
       within[b + 1] = within[b] + (kColumns ? 0 : K == kGroupRuns ? kBlock : Index(by_inner[3]));
-      channel[b + 1] = channel[b] + (K == kGroupRuns      ? 0
-                                     : K == kGroupColumns ? kBlock
-                                                          : Index(by_channels[3]));
+      channel[b + 1] =
+          channel[b] + (K == kGroupRuns      ? 0
+                        : K == kGroupColumns ? kBlock
+                                             : Index(Wraps ? by_channels[3] : by_inner[4]));
       if constexpr (K != kGroupRuns && K != kGroupColumns) {
         channel[b + 1] = wrapped(channel[b + 1] + (!kColumns && within[b + 1] >= inner));
         if constexpr (!kColumns) within[b + 1] = reduced(within[b + 1], inner);
