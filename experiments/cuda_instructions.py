@@ -2,18 +2,19 @@
 
     python experiments/cuda_instructions.py [models...] [--architecture 90] [--output FILE]
 
-Each kernel is compiled for one width, with the bodies of its rare paths cut out; the tests and
-branches that lead to them stay. What is left runs straight through once for 32 elements, so its
-length is the count, set-up included; the few short loops of a sum count once. A format's figure is
-that of its dearest width from 2 to 8 bits. For a model, a step at full size is run on tensors that
-have no memory, and each of actnn's launches is given the longer of two times on an H100: its
-bytes', and its instructions'. The cold cache is timed, not modelled: it is NVRTC on this machine.
+The count is the longest way through the machine code that a GPU would load, less its rare paths:
+extreme ranges, a ragged end, and what only the first thread blocks do. A thread goes that way once
+for 32 elements. It includes the set-up and the dearest width from 1 to 8 bits; the few short loops
+of a sum count once. For a model, a step at full size is run on tensors that have no memory, and
+each of actnn's launches is given the longer of two times on an H100: its bytes', and its
+instructions'. The cold cache is timed, not modelled: it is NVRTC on this machine.
 """
 
 from __future__ import annotations
 
 import functools
 import importlib.util
+import math
 import os
 import re
 import shutil
@@ -43,21 +44,6 @@ BANDWIDTH = 2.8e12
 BUDGET = 19  # what an H100 issues while it moves a bfloat16 element and its 4-bit code
 _INSTRUCTIONS_A_SECOND = BUDGET * BANDWIDTH / (2 + 4.19 / 8)
 UNPACK_BUDGET = 16
-# A thread that would leave the usual path exits instead, which keeps each test and its branch.
-_USUAL_PATH = """
-#define ACTNN_USUALLY(condition) usually(condition)
-#define ACTNN_AT_MOST(bits, limit) at_most(bits, limit)
-#define EXIT_IF(test) \\
-  asm volatile("{.reg .pred p; setp." test ".s32 p, %0, %1; @p exit;}" ::"r"(bits), "r"(limit))
-inline bool usually(bool condition) {
-  if (!condition) asm volatile("exit;");
-  return true;
-}
-inline bool at_most(int bits, int limit) {
-  if (WIDTH <= limit) EXIT_IF("gt"); else EXIT_IF("le");
-  return WIDTH <= limit;
-}
-"""
 _MATRIX = {"channels": 784, "inner": 1024, "has_columns": True, "rotate": True}
 FORMATS: dict[str, dict[str, Any]] = {
     "plain": {},
@@ -96,7 +82,7 @@ def find_disassembler() -> Path | None:
 
 class MachineCode(NamedTuple):
     log: str  # what ptxas says
-    kernels: dict[str, list[str]]  # their instructions
+    kernels: dict[str, list[str]]  # their instructions, and labels that end with a colon
 
     @property
     def registers(self) -> int:
@@ -111,9 +97,8 @@ def machine_code(source: str, architecture: str) -> MachineCode:
         _, *sections = re.split(
             r"\n\.text\.(\w+):", build.run([find_disassembler(), "-c", cubin.name])
         )
-    listings = [
-        re.findall(r"/\*[0-9a-f]{4,}\*/\s+(?:@!?\w+\s+)?([^;]*);", text) for text in sections[1::2]
-    ]
+    line = re.compile(r"/\*[0-9a-f]{4,}\*/\s+([^;]*);|^(\.L_\w+:)", re.MULTILINE)
+    listings = [[*map("".join, line.findall(text))] for text in sections[1::2]]
     return MachineCode(log, dict(zip(sections[::2], listings, strict=True)))
 
 
@@ -121,15 +106,38 @@ def text_of(program: Program) -> str:
     return source_of(program, can_be_wide(program)).text
 
 
+def longest_usual_path(listing: list[str]) -> int:
+    """In instructions. A rare path starts with PMTRIG, and a call is a division's rare path."""
+    labels = {line[:-1]: at for at, line in enumerate(listing) if line.endswith(":")}
+
+    @functools.cache
+    def length_from(start: int) -> float:
+        if start in under_way:  # a loop
+            return -math.inf
+        under_way.add(start)
+        count, ends = 0, []
+        for at in range(start + listing[start].endswith(":"), len(listing)):
+            if (line := listing[at]).endswith(":"):
+                ends.append(count + length_from(at))
+                break
+            if re.match(r"PMTRIG|CALL|WARPSYNC\.COLLECTIVE", line):
+                break
+            count += 1
+            jump = re.search(r"BRA.*\((.*)\)", line)
+            if jump or "EXIT" in line:
+                ends.append(count + (length_from(labels[jump[1]]) if jump else 0))
+                if not re.search(r"^@|BRA\S* !?U?[PR]", line):  # it has no condition
+                    break
+        under_way.remove(start)
+        return max(ends, default=-math.inf)
+
+    under_way: set[int] = set()
+    return int(length_from(0))
+
+
 def per_element(program: Program, architecture: str) -> float:
-    """Counted at the width of its widest codes."""
-    bits = max((x.step.coding.bits for x in program.lines if x.step.coding), default=4)
-    source = f"#define WIDTH {bits}{_USUAL_PATH}{text_of(program)}"
-    listing = machine_code(source, architecture).kernels["program"]
-    # Behind the last EXIT lie rare subroutines.
-    return (
-        max(at for at, line in enumerate(listing) if line.startswith("EXIT")) + 1
-    ) / ELEMENTS_A_THREAD
+    listing = machine_code(text_of(program), architecture).kernels["program"]
+    return longest_usual_path(listing) / ELEMENTS_A_THREAD
 
 
 class _Recorder(TorchDispatchMode):
@@ -150,12 +158,12 @@ def launches_of(work: Callable[[], object]) -> list[tuple[Program, int]]:
     return recorder.launches
 
 
-def format_programs(name: str, bits: int = 4) -> list[Program]:
+def format_programs(name: str) -> list[Program]:
     """That which packs, and that which unpacks."""
     scheme = Scheme(784 * 1024, torch.bfloat16, **FORMATS[name])
 
     def work() -> None:
-        format = Format(scheme, bits, torch.device("cpu"))
+        format = Format(scheme, 4, torch.device("cpu"))
         x = torch.empty(scheme.elements, dtype=scheme.dtype)
         sizes = scheme.channels * (scheme.outer >= SCALES), scheme.affine_channels
         vectors = [(torch.empty(size), torch.empty(size)) for size in sizes if size]
@@ -171,12 +179,12 @@ def step_launches(name: str, size: str) -> list[tuple[Program, int]]:
 
 
 def _format_row(name: str, architecture: str) -> dict[str, Any]:
-    packs, unpacks = zip(*(format_programs(name, bits) for bits in range(2, 9)), strict=True)
+    pack, unpack = format_programs(name)
     return {
         "format": name,
-        "pack": max(per_element(each, architecture) for each in packs),
-        "unpack": max(per_element(each, architecture) for each in unpacks),
-        "registers": machine_code(text_of(packs[0]), architecture).registers,
+        "pack": per_element(pack, architecture),
+        "unpack": per_element(unpack, architecture),
+        "registers": machine_code(text_of(pack), architecture).registers,
     }
 
 
@@ -207,10 +215,10 @@ def _model_row(name: str, architecture: str) -> dict[str, Any]:
 
 
 def table(results: dict[str, Any]) -> Iterator[str]:
-    yield "| model | kernels | modelled ms, by bytes | with the arithmetic | s to compile |"
-    yield "|---" * 5 + "|"
+    yield "| model | kernels | modelled ms, by bytes | with the arithmetic |"
+    yield "|---" * 4 + "|"
     for row in results["models"]:
-        yield "| {model} | {kernels} | {by_bytes:.1f} | {in_all:.1f} | {cold:.1f} |".format(**row)
+        yield "| {model} | {kernels} | {by_bytes:.1f} | {in_all:.1f} |".format(**row)
 
 
 def main() -> None:
@@ -227,6 +235,8 @@ def main() -> None:
     for row in formats:
         print("{format}: {pack:.1f} instructions to pack, {unpack:.1f} to unpack".format(**row))
     print(*table(results), sep="\n")
+    for row in models:
+        print("{model}: {cold:.1f} s to compile from an empty cache".format(**row))
 
 
 if __name__ == "__main__":

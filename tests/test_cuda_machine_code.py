@@ -14,6 +14,7 @@ from cuda_instructions import (
     UNPACK_BUDGET,
     find_disassembler,
     format_programs,
+    longest_usual_path,
     machine_code,
     per_element,
     step_launches,
@@ -46,7 +47,9 @@ def check_clean(source, architecture="90"):
     assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", log)) == {"0"}
     assert "warning" not in log
     listings = {name: "\n".join(each) for name, each in kernels.items()}
-    assert not re.search(r"^(LDL|STL|ATOM|RED\b)", "\n".join(listings.values()), re.MULTILINE)
+    assert not re.search(
+        r"^(@\S+ )?(LDL|STL|ATOM|RED\b)", "\n".join(listings.values()), re.MULTILINE
+    )
     return listings
 
 
@@ -66,10 +69,17 @@ def test_nor_have_those_of_a_step_whose_accesses_are_wide():
         assert re.search(r"(LDG|STG)\.E\.128", check_clean(text)["program"])
 
 
+def test_the_count_takes_the_dearer_branch_a_loop_once_and_no_rare_path():
+    listing = ["MOV", "@P0 BRA `(.L_rare)", ".L_loop:", "FADD", "@P1 BRA `(.L_loop)"]
+    listing += ["@P2 BRA `(.L_long)", "EXIT", ".L_long:", "FMUL", "FMUL", "@P3 EXIT", "STG", "EXIT"]
+    listing += [".L_rare:", "PMTRIG 0x1", *["FMUL"] * 20, "BRA `(.L_loop)"]
+    assert longest_usual_path(listing) == 10
+
+
 # The tightest of each kind.
 _QUICK_FORMATS = "channels of 7x7", "rows, columns, rotated", "a norm's input, read as its output"
 # Each of its threads has up to four rows to sum and to scale, which the budget has no room for.
-_OVER_BUDGET = {"rows of 896": 23}
+_OVER_BUDGET = {"rows of 896": 25}
 
 
 @pytest.mark.parametrize(
@@ -77,8 +87,7 @@ _OVER_BUDGET = {"rows of 896": 23}
 )
 def test_a_format_is_within_the_instruction_budget_and_spills_nothing(name):
     budgets = _OVER_BUDGET.get(name, BUDGET), UNPACK_BUDGET
-    # At 7 bits, the most codes straddle two words.
-    for program, budget in zip(format_programs(name, 7), budgets, strict=True):
+    for program, budget in zip(format_programs(name), budgets, strict=True):
         check_clean(text_of(program))
         assert 5 < (counted := per_element(program, "90")) <= budget
         assert instructions_per_element(program) == pytest.approx(counted, rel=0.07)

@@ -128,7 +128,9 @@ def test_a_file_of_format_1_opens(name, count):
             replace(packed, payload=packed.payload[:-8]).dequantize()
 
 
-@pytest.mark.parametrize(("rotate", "digest"), [(False, "7908d13f8ee91c85"), (True, "415313bc1e42c5c6")])
+@pytest.mark.parametrize(
+    ("rotate", "digest"), [(False, "7908d13f8ee91c85"), (True, "415313bc1e42c5c6")]
+)
 def test_the_bytes_and_the_values_of_format_2_stay_as_they_are(rotate, digest):
     x, found = (torch.arange(700.0) ** 2 % 1009 - 300) / 64, hashlib.sha256()
     for bits, rounding in [(1, "dither"), (3, "stochastic"), (7, "dither"), (8, "dither")]:

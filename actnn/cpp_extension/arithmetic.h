@@ -17,10 +17,13 @@
 #define ACTNN_TABLE constexpr
 #endif
 
-// experiments/cuda_instructions.py defines these, to count the usual path at one width alone.
-#ifndef ACTNN_USUALLY
+// On a GPU a rare path starts by raising a profiler's event, which has no other effect. That keeps
+// it out of line, and experiments/cuda_instructions.py leaves it out of its count.
+#ifdef __CUDA_ARCH__
+#define ACTNN_USUALLY(condition) \
+  (__builtin_expect(bool(condition), 1) || ([] { asm volatile("pmevent 0;"); }(), false))
+#else
 #define ACTNN_USUALLY(condition) __builtin_expect(bool(condition), 1)
-#define ACTNN_AT_MOST(bits, limit) (bits <= limit)
 #endif
 
 // No linkage: the linker must never give the portable path a copy compiled for AVX2.
@@ -306,7 +309,7 @@ template <int Low = 1, int High = 8, class Body>
 ACTNN_INLINE void with_bits(int bits, Body body) {
   if constexpr (Low == High)
     body(Width<Low>{});
-  else if (ACTNN_AT_MOST(bits, (Low + High) / 2))
+  else if (bits <= (Low + High) / 2)
     with_bits<Low, (Low + High) / 2>(bits, body);
   else
     with_bits<(Low + High) / 2 + 1, High>(bits, body);

@@ -5,14 +5,13 @@
 #include "arithmetic.h"
 
 // With their numbers of operands, in the order of FUNCTIONS in codec/programs/terms.py.
-#define ACTNN_FUNCTIONS(X)                                                                        \
-  X(copy, 1)                                                                                      \
-  X(add, 2)                                                                                       \
-  X(subtract, 2)                                                                                  \
-  X(multiply, 2) X(divide, 2) X(multiply_add, 3) X(standardize, 3) X(clamp, 3) X(choose, 3)       \
-      X(equal, 2) X(finite_or_one, 1) X(sqrt, 1) X(exp, 1) X(sigmoid, 1) X(tanh, 1)               \
-          X(normal_cdf, 2) X(to_bfloat16, 1) X(to_float16, 1) X(reciprocal, 1) X(inverse_sqrt, 1) \
-              X(low_half, 1) X(at_least, 2)
+// clang-format off
+#define ACTNN_FUNCTIONS(X)                                                                     \
+  X(copy, 1) X(add, 2) X(subtract, 2) X(multiply, 2) X(divide, 2) X(multiply_add, 3)           \
+  X(standardize, 3) X(clamp, 3) X(choose, 3) X(equal, 2) X(finite_or_one, 1) X(sqrt, 1)        \
+  X(exp, 1) X(sigmoid, 1) X(tanh, 1) X(normal_cdf, 2) X(to_bfloat16, 1) X(to_float16, 1)       \
+  X(reciprocal, 1) X(inverse_sqrt, 1) X(low_half, 1) X(at_least, 2)
+// clang-format on
 
 namespace {
 

@@ -1,6 +1,7 @@
 """Models how many machine instructions a program's CUDA kernel runs, without compiling it.
 
-The figures are fitted to NVRTC's code for sm_90, as experiments/cuda_instructions.py counts it.
+The figures are fitted to NVRTC's code for sm_90, as experiments/cuda_instructions.py counts it: at
+the dearest width, which takes up to 0.7 more for each payload than 4 bits do.
 """
 
 from __future__ import annotations
@@ -19,7 +20,7 @@ _FUNCTIONS = {
     "standardize": 2,
     "clamp": 2,
     "finite_or_one": 2,
-    "sqrt": 14,
+    "sqrt": 10,
     "exp": 2,
     "sigmoid": 4,
     "tanh": 13,
@@ -33,7 +34,7 @@ _AXES = {"kGroupRuns": 0.45, "kOctetRuns": 0.9, "kQuadRuns": 1.3, "kSplitRuns": 
 _OTHER_AXIS = 0.3
 _LOADS, _STORES = {2: 1.3, 4: 0.45}, {2: 1.2, 4: 0.4}  # by the size of an element
 _UNALIGNED = 7.5  # more for a load or a store, if each element has an address of its own
-_STEPS = {"masked": 1.6, "position": 1.6, "row_sum": 1.85, "column_sums": 5.0}
+_STEPS = {"masked": 1.6, "position": 1.6, "row_sum": 2.2, "column_sums": 6.2}
 _KERNEL = 0.15
 
 
@@ -65,12 +66,11 @@ def _cost(line: Line, operands: list[Line], is_wide: bool) -> float:
         picks = sum(run == EACH < each.run and each.run % 4 > 0 for each in operands)
         return share * (_FUNCTIONS.get(step.op, 1) - is_fused) + 0.65 * picks
     if coding := step.coding:
-        straddling = 0.07 * coding.bits * (8 % coding.bits > 0)  # codes that lie in two words
         if step.op == "codes":
-            return 4.85 + straddling + 1.3 * coding.dither + 3.15 * coding.rotate
-        return 8.9 + straddling + coding.rotate * (1.3 if after == "standardize" else 2.5)
+            return 5.4 + 1.3 * coding.dither + 3.15 * coding.rotate
+        return 9.75 + coding.rotate * (1.3 if after == "standardize" else 2.5)
     if step.op in _STEPS:
-        return _STEPS[step.op] + 2.1 * (step.op == "row_sum" and values > 1)
+        return _STEPS[step.op] + 3.0 * (step.op == "row_sum" and values > 1)
     assert step.place is not None
     if step.op == "table" or run != EACH:
         return 3.2 * share

@@ -266,9 +266,11 @@ class _Writer:
         ops = [line.step.op for line in self._lines]
         if "row_sum" in ops or "column_sums" in ops:
             is_light = ops.count("dense") + ops.count("codes") == 1 and "column_sums" not in ops
-            # 896 threads leave 72 registers, with which two blocks fit even for rows of 14,336.
-            is_light &= self._ending == "kGroups"
-            return f"{896 if is_light else tiling.threads_for(tiling.LARGEST_TILE)}, 1"
+            if is_light and self._ending == "kGroups":
+                return "896, 1"  # 72 registers, so that two blocks fit even for rows of 14,336
+            largest = tiling.threads_for(tiling.LARGEST_TILE)
+            threads = min(largest, tiling.SHARED_BYTES // self._shared // tiling.WARP * tiling.WARP)
+            return f"{threads}, {max(1, 384 // threads)}"  # 168 registers at most
         held = max(1, ops.count("codes")) + (not self._is_wide or self._index_bits > 32)
         held += 2 * any("kAnyhow" in each for each in self._declarations)
         return f"{tiling.threads_for(tiling.USUAL_TILE)}, {max(2, 6 - held)}"

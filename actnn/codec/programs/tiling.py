@@ -13,7 +13,7 @@ from actnn.codec.layout import GROUP, ceil_div
 SHORTEST_RUN = 8  # of elements that share a value which is worked out once
 ELEMENTS_A_THREAD, WARP = 32, 32
 USUAL_TILE, LARGEST_TILE = 4096, 16384
-_SHARED_BYTES = 48 << 10  # what a kernel gets without asking
+SHARED_BYTES = 48 << 10  # what a kernel gets without asking
 _MOST_PARTS = 512
 
 
@@ -39,7 +39,7 @@ def can_sum(width: int, row_sums: int, column_sums: int = 0) -> bool:
     """Whether one program can have so many sums over a matrix of this width."""
     tile, each = gpu_tile(width), row_sums * row_sum_bytes(width) + column_sums * COLUMN_SUMS_BYTES
     is_long_enough = width >= SHORTEST_RUN or not row_sums
-    return is_long_enough and tile <= LARGEST_TILE and threads_for(tile) * each <= _SHARED_BYTES
+    return is_long_enough and tile <= LARGEST_TILE and threads_for(tile) * each <= SHARED_BYTES
 
 
 def parts_of(elements: int, width: int) -> int:

@@ -48,11 +48,10 @@ struct Codes {
                  ? rotated_decoder(half, word >> 4 * at.lane & 15, kLevels[bits])
                  : plain_decoder(half, bit_cast<float>(word) * boost, kLevels[bits], Dither, key);
     };
-    const bool is_usual = ACTNN_USUALLY(is_ordinary(span));
-    const float boost = is_usual ? 1.0f : boost_of(span);
-    const Decoder d = is_usual         ? decoder(span_value(span), 1.0f)
-                      : has_grid(span) ? decoder(span_value(span) * boost, boost)
-                                       : constant_decoder<Rotate>(span, bit_cast<float>(word));
+    Decoder d = decoder(span_value(span), 1.0f);
+    if (!ACTNN_USUALLY(is_ordinary(span)))
+      d = has_grid(span) ? decoder(span_value(span) * boost_of(span), boost_of(span))
+                         : constant_decoder<Rotate>(span, bit_cast<float>(word));
     // A rotated unit is short enough for this to be exact, which saves a subtraction an element.
     const float base = Rotate ? fmaf(-0x1p23f, d.unit, d.base) : d.base;
     ACTNN_EACH(q, 8) {
@@ -65,8 +64,8 @@ struct Codes {
         x[4 * q + i] = Rotate ? fmaf(level, d.unit, base) : (level - 0x1p23f) * d.unit + base;
       }
     }
-    if (!is_usual) {
-      ACTNN_EACH(i, 32) x[i] *= 1 / boost;
+    if (!ACTNN_USUALLY(is_ordinary(span))) {
+      ACTNN_EACH(i, 32) x[i] *= 1 / boost_of(span);
     }
     if constexpr (Rotate) butterflies<1, kRotated>(x);
   }
@@ -136,47 +135,52 @@ ACTNN_INLINE void pack(const Tile& at, const Payload<char> to, uint64_t seed, co
     low = over_team(low, min_or_nan), high = over_team(high, max_or_nan);
     half = high * 0.5f - low * 0.5f;  // `half_range`, if that is ordinary
   }
-  uint32_t span = rounded_up(half);
+  typename Tile::Index group = at.group, row;
+  const int bits = to.template place<Uneven>(group, row);
+  const uint32_t key = key_of(at, seed);
+  uint32_t span = rounded_up(half), drop = 0, quads[8];
   float offset = low + 0.0f;
+  // Each path has a copy of this, so that they join on 8 registers of codes and not 32 of values.
+  const auto encode = [&](float size, auto boosted) {
+    if constexpr (Rotate) drop = drop_of(size, boosted(own, 1.0f));
+    Encoder e = encoder_of<Rotate>(size, drop, kLevels[bits], key);
+    e.gain *= kShrink;
+    ACTNN_EACH(q, 8) {
+      float y[4];
+      ACTNN_EACH(i, 4) {
+        y[i] = boosted(x[4 * q + i], 0.0f);
+        // Fused with what made it, a value could fall outside its own range.
+        if constexpr (!Rotate) y[i] = unfused_difference(y[i], boosted(low, 0.0f));
+      }
+      quads[q] = encode_quad(y, e, kLevels[bits].bytes, quad_noise(key, q));
+    }
+  };
   if (ACTNN_USUALLY(is_ordinary(span))) {
-    half = span_value(span);
+    encode(span_value(span), [](float value, float) { return value; });
   } else {
     span = span_of(Rotate ? half : half_range(low, high));
-    const float boost = boost_of(span);
-    const bool is_kept = has_grid(span);
     if (span == kNotFinite) offset = bit_cast<float>(0x7FC00000u);
-    half = is_kept ? span_value(span) * boost : 1.0f, own = is_kept ? own * boost : 1.0f;
-    low = is_kept ? low * boost : 0.0f;
-    ACTNN_EACH(i, 32) x[i] = is_kept ? x[i] * boost : 0.0f;
+    const auto boosted = [&](float value, float stand_in) {
+      return has_grid(span) ? value * boost_of(span) : stand_in;
+    };
+    encode(boosted(span_value(span), 1.0f), boosted);
   }
-  const uint32_t drop = Rotate ? drop_of(half, own) : 0;
   uint32_t drops = drop << at.lane % 2 * 4;
   if constexpr (Rotate)
     drops |= bit_cast<uint32_t>(__shfl_xor_sync(kWholeWarp, bit_cast<float>(drops), 1));
-  if (!ACTNN_USUALLY(at.is_live)) return;
-  if (!ACTNN_USUALLY(at.first != 0)) {
-    uint16_t* pad = reinterpret_cast<uint16_t*>(to.spans) + ceil_div(to.k[1], kGroup);
-    while (pad < reinterpret_cast<uint16_t*>(to.seed)) *pad++ = 0;
-    *reinterpret_cast<uint64_t*>(to.seed) = seed;
-  }
+  if (!at.is_live) return;
   // Lanes that share a place all write it, with one value: that costs less than choosing one.
-  typename Tile::Index group = at.group, row;
   reinterpret_cast<uint16_t*>(to.spans)[group] = uint16_t(span);
   if constexpr (Rotate)
     to.offsets[(group * kLanes + at.lane) / 2] = char(drops);
   else
     reinterpret_cast<float*>(to.offsets)[group] = offset;
-  const uint32_t key = key_of(at, seed);
-  const int bits = to.template place<Uneven>(group, row);
-  Encoder encoder = encoder_of<Rotate>(half, drop, kLevels[bits], key);
-  encoder.gain *= kShrink;
-  if constexpr (!Rotate) {  // fused with what made it, a value could fall outside its own range
-    ACTNN_EACH(i, 32) x[i] = unfused_difference(x[i], low);
-  }
-  const uint32_t bytes = kLevels[bits].bytes;
-  uint32_t quads[8];
-  ACTNN_EACH(q, 8) quads[q] = encode_quad(x + 4 * q, encoder, bytes, quad_noise(key, q));
   store_lane(quads, reinterpret_cast<uint32_t*>(to.codes) + (row * kLanes + at.lane), bits);
+  if (!ACTNN_USUALLY(at.first != 0)) {
+    uint16_t* pad = reinterpret_cast<uint16_t*>(to.spans) + ceil_div(to.k[1], kGroup);
+    while (pad < reinterpret_cast<uint16_t*>(to.seed)) *pad++ = 0;
+    *reinterpret_cast<uint64_t*>(to.seed) = seed;
+  }
 }
 
 }  // namespace

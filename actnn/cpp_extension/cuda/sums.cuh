@@ -50,7 +50,7 @@ struct RowSum {
   ACTNN_INLINE void combine(const Tile& at) {
     const int lane = threadIdx.x % kLanes, team = threadIdx.x / kLanes, width = int(rows.inner);
     if constexpr (kByGroup) {
-      const float* row = cells + uint32_t(at.first - at.start - rows.within[0]) / kGroup;
+      const float* row = cells + uint32_t(at.first - at.start - rows.within(0)) / kGroup;
       const int groups = uint32_t(width) / kGroup;
       float sum = lane < groups ? row[lane] : 0.0f;
       ACTNN_ROLLED

@@ -100,7 +100,8 @@ ACTNN_INLINE Index divided(Index number, const int64_t* k, Index& remainder) {
   return quotient;
 }
 
-// The remainder of a number below twice the divisor. Below once, the difference wraps around.
+// The lesser of a number and its difference from another, which may wrap around. So it is the
+// remainder of a number below twice its divisor.
 template <class Index>
 ACTNN_INLINE Index reduced(Index number, Index by) {
   Index less = number - by;
@@ -126,38 +127,46 @@ struct Axis {
   static constexpr bool kSplits = K == kQuadRuns || K == kSplitRuns;
 
   const int64_t* by_inner;
-  Index inner, channels, channel[4], within[4];
+  Index inner, channels, channel[4];
+  Index rest[4];  // how many elements follow a block's first in its run
 
   // Each list of constants divides by its size, and goes on with what a block adds to the
   // remainder. That of `inner` ends with what a block adds to the quotient.
   ACTNN_INLINE Axis(const Tile& at, const int64_t* by_inner_, const int64_t* by_channels)
       : by_inner(by_inner_), inner(kColumns ? 1 : by_inner[0]), channels(by_channels[0]) {
-    within[0] = 0;
-    channel[0] = kColumns ? at.first : divided(at.first, by_inner, within[0]);
+    Index place = 0;
+    channel[0] = kColumns ? at.first : divided(at.first, by_inner, place);
+    rest[0] = inner - 1 - place;
     if constexpr (Wraps) divided(channel[0], by_channels, channel[0]);
+#ifdef __CUDA_ARCH__  // or the compiler would divide again at each use, to save these registers
+    if constexpr (sizeof(Index) == 4 && K == kOctetRuns)
+      asm volatile("" : "+r"(channel[0]), "+r"(rest[0]));
+#endif
+    const Index runs = Wraps ? by_channels[3] : by_inner[4];
     ACTNN_EACH(b, 3) {
-      within[b + 1] = within[b] + (kColumns ? 0 : K == kGroupRuns ? kBlock : Index(by_inner[3]));
-      channel[b + 1] =
-          channel[b] + (K == kGroupRuns      ? 0
-                        : K == kGroupColumns ? kBlock
-                                             : Index(Wraps ? by_channels[3] : by_inner[4]));
-      if constexpr (K != kGroupRuns && K != kGroupColumns) {
-        channel[b + 1] = wrapped(channel[b + 1] + (!kColumns && within[b + 1] >= inner));
-        if constexpr (!kColumns) within[b + 1] = reduced(within[b + 1], inner);
+      if constexpr (K == kGroupRuns) {
+        rest[b + 1] = rest[b] - kBlock, channel[b + 1] = channel[b];
+      } else if constexpr (kColumns) {
+        rest[b + 1] = 0;
+        channel[b + 1] = K == kGroupColumns ? channel[b] + kBlock : wrapped(channel[b] + runs);
+      } else {
+        // The difference wraps around, and so sets its top bit, if one more run has ended.
+        const Index less = rest[b] - Index(by_inner[3]);
+        channel[b + 1] = wrapped(channel[b] + runs + (less >> (8 * sizeof(Index) - 1)));
+        rest[b + 1] = reduced(less, Index(0 - inner));
       }
     }
   }
 
+  ACTNN_INLINE Index within(int b) const { return inner - 1 - rest[b]; }
   ACTNN_INLINE Index wrapped(Index one) const { return Wraps ? reduced(one, channels) : one; }
 
   // How many elements of a block lie in the run that it starts in.
-  ACTNN_INLINE int cut(int b) const {
-    return kSplits && inner - within[b] < 8 ? int(inner - within[b]) : 8;
-  }
+  ACTNN_INLINE int cut(int b) const { return kSplits && rest[b] < 7 ? int(rest[b]) + 1 : 8; }
 
   // Whether element i of a block takes the first of its two values.
   ACTNN_INLINE bool is_early(int b, int i) const {
-    return K == kQuadRuns ? i < 4 : K != kSplitRuns || i == 0 || Index(i) < inner - within[b];
+    return K == kQuadRuns ? i < 4 : K != kSplitRuns || i == 0 || Index(i) <= rest[b];
   }
 
   // The channel of a block's second value. If no element takes that, any channel will do.
@@ -172,7 +181,7 @@ struct Axis {
   // Calls body(i, channel, within) for each element of a block.
   template <class Body>
   ACTNN_INLINE void walk(int b, Body body) const {
-    Index here = channel[b], place = within[b];
+    Index here = channel[b], place = within(b);
     ACTNN_EACH(i, 8) {
       body(i, here, place);
       if (kColumns || ++place == inner) place = 0, here = kColumns ? here + 1 : wrapped(here + 1);
@@ -214,7 +223,7 @@ struct Axis {
   template <class T>
   ACTNN_INLINE void store(const Tile& at, char* tensor, int b, const float (&x)[2]) const {
     T* out = reinterpret_cast<T*>(tensor);
-    if ((b == 0 || K != kGroupRuns) && within[b] == 0 && fills(at, b, 0))
+    if ((b == 0 || K != kGroupRuns) && within(b) == 0 && fills(at, b, 0))
       store_one(out + channel[b], x[0]);
     if (cut(b) < 8 && fills(at, b, cut(b))) store_one(out + late(b), x[1]);
   }
