@@ -11,9 +11,9 @@ from actnn.estimating import estimate
 from actnn.reporting import Report
 from actnn.reporting.estimate import Estimate
 from actnn.resuming import ResumeCallback
-from actnn.run.custom import register_rule, save_for_backward, saved_tensors
+from actnn.custom import register_rule, save_for_backward, saved_tensors
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Audit",
     "Compressor",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from types import CodeType
@@ -11,7 +12,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from actnn._torch import checkpoints, features
+from actnn._torch import features
 from actnn._torch.features import COMPILE, private
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -31,9 +32,6 @@ def never_compiled(function: _Function, with_callees: bool = True) -> _Function:
     return function
 
 
-never_compiled(checkpoints.running_checkpoint)
-
-
 def run_while_tracing(function: _Function) -> _Function:
     """`torch.compiler.assume_constant_result`, without the second that importing Dynamo takes."""
     vars(function)["_dynamo_marked_constant"] = True
@@ -49,69 +47,47 @@ def uncompiled_name(name: str) -> str:
     return ".".join(part for part in name.split(".") if part != "_orig_mod")
 
 
-def wrap_backend(
-    wrap: Callable[[Backend, dict[int, nn.Module], CodeType], Backend], state: Callable[[], object]
-) -> bool:
-    """For the graph that Dynamo is tracing, and no other. False if this torch offers no way to.
+ON_COMPILE: list[Callable[[], None]] = []  # called while Dynamo traces code that is in a scope
+own_tracing = threading.local()
 
-    `wrap` also gets its modules, by id, and its frame's code. The graph will serve only calls at
-    which `state` returns what it does now.
-    """
-    if not features.is_on(COMPILE):
-        return False
+
+@run_while_tracing
+def notice_compilation() -> None:
+    for each in ON_COMPILE:
+        each()
+
+
+@run_while_tracing  # traced, `is_exporting` would always be true in torch 2.11
+def _is_for_the_user() -> bool:
+    return not (torch.compiler.is_exporting() or getattr(own_tracing, "is_on", False))
+
+
+def is_users_compilation() -> bool:
+    """Whether Dynamo is tracing for `torch.compile`, and not for an export or for us."""
+    return torch.compiler.is_dynamo_compiling() and _is_for_the_user()
+
+
+def wrap_backend(wrap: Callable[[Backend], Backend]) -> None:
+    """Wrap the back end of the graph that Dynamo is tracing, and of no other."""
     try:
-        from torch._dynamo.source import GlobalStateSource
         from torch._dynamo.symbolic_convert import InstructionTranslator
 
         output: Any = InstructionTranslator.current_tx().output
-        backend, tracked, code = output.compiler_fn, output.side_effects, output.root_tx.f_code
+        backend = output.compiler_fn
     except (ImportError, AttributeError):
-        return False
+        return features.switch_off(COMPILE, "InstructionTranslator.current_tx")
 
     def wrapped(graph: torch.fx.GraphModule, inputs: list[Any], **options: Any) -> Any:
-        output.guards.add(GlobalStateSource().make_guard(functools.partial(_guard, state, state())))
-        modules = {id(each): each for each in tracked.keepalive if isinstance(each, nn.Module)}
-        return wrap(functools.partial(backend, **options), modules, code)(graph, inputs)
+        return wrap(functools.partial(backend, **options) if options else backend)(graph, inputs)
 
     if not (output.export or hasattr(output, "actnn_has_wrapped")):
         wrapped.__name__ = getattr(backend, "__name__", "actnn")
         output.compiler_fn, output.actnn_has_wrapped = wrapped, True
-    return True
 
 
-def _guard(state: Callable[[], object], expected: object, builder: Any, guard: Any) -> None:
-    builder.guard_manager.root.add_lambda_guard(
-        lambda _: state() == expected, [f"actnn's state == {expected}"], guard.user_stack
-    )
-
-
-def compilations_left(code: CodeType) -> int:
-    """Before Dynamo gives up on a frame."""
-    from torch._dynamo import config, eval_frame
-
-    return config.recompile_limit - len(eval_frame._debug_get_cache_entry_list(code))
-
-
-def copy_of(module: torch.fx.GraphModule) -> tuple[torch.fx.GraphModule, dict[Any, Any]]:
-    """With all that Dynamo has noted on it for the back end, and the copy of each node."""
-    graph, nodes = torch.fx.Graph(), dict[Any, Any]()
-    outputs = graph.graph_copy(module.graph, nodes)
-    nodes[module.graph.output_node()] = graph.output(outputs)
-    copied = torch.fx.GraphModule(module, graph)
-    copied.meta |= module.meta
-    for old, new in ((module, copied), *nodes.items()):
-        vars(new).update({key: x for key, x in vars(old).items() if key not in vars(new)})
-    return copied, nodes
-
-
-def add_input(graph: torch.fx.Graph, name: str, example: Tensor) -> tuple[torch.fx.Node, Tensor]:
-    """After Dynamo's own, with fixed sizes. Returns its node, and the example for the back end."""
-    with graph.inserting_before(next(x for x in graph.nodes if x.op != "placeholder")):
-        node = graph.placeholder(name)
-    fakes: Any = torch._guards.TracingContext.get().fake_mode
-    node.meta["example_value"] = fakes.from_tensor(example, static_shapes=True)
-    vars(node)["_dynamo_source"] = None
-    return node, node.meta["example_value"]
+def replays_cuda_graphs(backend: Any) -> bool:
+    inner = getattr(backend, "_torchdynamo_orig_backend", backend)
+    return bool(getattr(inner, "config", {}).get("triton.cudagraphs")) or "cudagraphs" in str(getattr(inner, "compiler_name", ""))
 
 
 def sets_state(target: object) -> bool:
@@ -120,47 +96,15 @@ def sets_state(target: object) -> bool:
     return getattr(target, "__name__", "") in names
 
 
-def with_joint_pass(rewrite: Callable[[torch.fx.GraphModule], None]) -> AbstractContextManager[Any]:
-    """In here, AOTAutograd hands over each joint graph before it is cut into two."""
-    from torch._functorch import config
-
-    theirs = config.joint_custom_pass
-
-    def both(joint: torch.fx.GraphModule, inputs: Any) -> Any:
-        rewrite(joint)
-        return joint if theirs is None else theirs(joint, inputs)
-
-    patched: AbstractContextManager[Any] = config.patch(joint_custom_pass=both)
-    return patched
+def is_control_flow(target: Any) -> bool:
+    """Whether a node of Dynamo's runs a graph of its own, other than an autograd.Function's."""
+    return isinstance(target, _HIGHER_ORDER) and target.name() != "autograd_function_apply"
 
 
-def is_in_backward(node: torch.fx.Node) -> bool:
-    """Of a joint graph."""
-    return "backward" in node.meta.get("partitioner_tag", "")
-
-
-def move_to_backward(node: torch.fx.Node) -> None:
-    node.meta["partitioner_tag"] = "is_backward"
-
-
-def gradient_input(joint: torch.fx.Graph) -> torch.fx.Node | None:
-    inputs = joint.find_nodes(op="placeholder")
-    return next((x for x in inputs if "tangents" in x.name and x.users), None)
-
-
-def is_data_getter(target: object) -> bool:
-    """Whether it is what Dynamo makes of `x.data`."""
-    return getattr(target, "__name__", "") == "_get_data_attr"
-
-
-def module_ids(node: torch.fx.Node) -> list[int | None]:
-    """Of the modules in which Dynamo found the node, innermost first."""
-    keys = [key.partition("@")[0] for key in reversed(node.meta.get("nn_module_stack", {}))]
-    return [int(key) if key.isdigit() else None for key in keys]
-
-
-def is_higher_order(target: object) -> bool:
-    return isinstance(target, _HIGHER_ORDER)
+def is_module_state(node: torch.fx.Node) -> bool:
+    """Whether an input of Dynamo's graph is a tensor that some module holds."""
+    source = getattr(node, "_dynamo_source", None)
+    return source is not None and any(x in repr(source) for x in ("NNModuleSource", "_buffers"))
 
 
 def has_size_from_data(example: object) -> bool:
@@ -171,7 +115,22 @@ def has_size_from_data(example: object) -> bool:
 
 def formula_of(size: Any) -> Any:
     """Of a size that may vary, in the symbols of a graph's inputs."""
-    return size.node.expr if isinstance(size, torch.SymInt) else size
+    if not isinstance(size, (torch.SymInt, torch.SymFloat, torch.SymBool)):
+        return size
+    import sympy
+
+    formula = size.node.expr
+    if not formula.free_symbols:
+        return size.node.pytype(formula)
+    # Dynamo has ruled out sizes of 0 and 1, so the usual max(1, size) in a stride is the size.
+    return formula.replace(
+        lambda x: type(x).__name__ == "Max" and len(x.args) == 2 and sympy.S.One in x.args and all(map(_is_product, x.args)),
+        lambda x: x.args[0] * x.args[1],
+    )
+
+
+def _is_product(formula: Any) -> bool:
+    return bool(formula.is_positive and formula.is_integer)
 
 
 def hint(size: Any) -> int:
