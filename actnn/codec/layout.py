@@ -8,8 +8,6 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from actnn._torch.dispatch import is_traced
-
 GROUP = 256
 BLOCK = 64
 LANES = 8  # a lane owns 8 neighbouring elements of each block of a group
@@ -97,33 +95,7 @@ def densified(x: Tensor) -> Tensor:
 
 def flat(dense: Tensor) -> Tensor:
     """The elements of a dense tensor in memory order, without a copy."""
-    if not is_traced(dense):
-        return dense.as_strided((dense.numel(),), (1,))
-    # At run time it may be laid out otherwise. If it is not, the compiler drops the clone.
-    ordered = _permuted(dense, memory_order(dense))
-    return (
-        dense if dense.dim() == 1 else ordered.clone(memory_format=torch.contiguous_format).view(-1)
-    )
-
-
-def unflat(values: Tensor, shape: Sequence[int], strides: Sequence[int]) -> Tensor:
-    """Undoes `flat`, by views that mean the same in any layout."""
-    order = sorted(range(len(shape)), key=lambda dim: -strides[dim])
-    ordered = values if len(shape) == 1 else values.view([shape[dim] for dim in order])
-    return _permuted(ordered, [order.index(dim) for dim in range(len(shape))])
-
-
-def _permuted(x: Tensor, order: list[int]) -> Tensor:
-    return x if order == sorted(order) else x.permute(order)
-
-
-def stretch(values: Tensor, start: int, stop: int) -> Tensor:
-    return values if stop - start == values.shape[0] else values[start:stop]
-
-
-def bytes_of(x: Tensor) -> int:
-    """`nbytes`, which symbolic shapes lack."""
-    return x.numel() * x.element_size()
+    return dense.as_strided((dense.numel(),), (1,))
 
 
 def are_alike(shape: Sequence[int], strides: Sequence[int], others: Sequence[int]) -> bool:
@@ -143,10 +115,4 @@ def with_strides(x: Tensor, strides: tuple[int, ...]) -> Tensor:
 
 def copied(x: Tensor, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
     """`x` broadcast into new, dense memory."""
-    if not is_traced(x):
-        return x.new_empty_strided(shape, strides, dtype=dtype).copy_(x)
-    # A traced `copy_` loses the strides of its target.
-    order = sorted(range(len(shape)), key=lambda dim: -strides[dim])
-    ordered = _permuted(x if x.shape == tuple(shape) else x.expand(shape), order).to(dtype)
-    dense = ordered.clone(memory_format=torch.contiguous_format)
-    return _permuted(dense, [order.index(dim) for dim in range(len(shape))])
+    return x.new_empty_strided(shape, strides, dtype=dtype).copy_(x)

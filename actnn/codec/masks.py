@@ -8,11 +8,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from actnn._torch.dispatch import dispatch_modes, is_traced
-from actnn.codec import matrices, operators
+from actnn._torch.dispatch import dispatch_modes
+from actnn.codec import operators
 from actnn.codec.backends import backend_for
-from actnn.codec.geometry import geometry_of
-from actnn.codec.layout import DTYPES, flat, with_strides
+from actnn.codec.layout import DTYPES, flat
 from actnn.codec.native import Native
 from actnn.codec.programs import terms
 from actnn.codec.programs.inputs import Inputs
@@ -29,9 +28,6 @@ def between(
         mask = dense.new_empty((dense.numel() + 7) // 8, dtype=torch.uint8)
         native.pack_mask(dense, low, high, relu, mask)
         return mask
-    if is_traced(dense):
-        is_clear = dense <= low if math.isnan(high) else (dense <= low) | (dense >= high)
-        return matrices.mask_of(~is_clear, geometry_of(dense))
     values = flat(dense.detach())
     return operators.pack_mask(values, low, high, None if relu is None else flat(relu.detach()))
 
@@ -56,10 +52,6 @@ def apply(
     dense: Tensor, mask: Tensor, on: float, off: float, first: int = 0, in_place: bool = False
 ) -> Tensor:
     """`dense` times `on` where bit `first + i` is set, times `off` elsewhere."""
-    if is_traced(dense):
-        if_set, if_clear = (dense if x == 1 else dense * x if x else 0.0 for x in (on, off))
-        chosen = torch.where(matrices.flags_like(dense, mask), if_set, if_clear)
-        return with_strides(chosen, dense.stride())
     out = dense if in_place else torch.empty_like(dense)
     if not dispatch_modes() and isinstance(native := backend_for(dense.device), Native):
         native.apply_mask(dense, mask, first, on, off, out)
