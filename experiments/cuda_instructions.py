@@ -35,7 +35,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import actnn
 from actnn.codec.cuda.backend import FIXED_KERNELS, compile_ahead
 from actnn.codec.cuda.source import can_be_wide, source_of
-from actnn.codec.format import AFFINE, INVERSE_SCALES, LENGTHS, SCALES, VALUE, Format, Scheme
+from actnn.codec.format import INVERSE_SCALES, LENGTHS, SCALES, Format, Scheme
 from actnn.codec.programs.program import BY_NUMBER, Program
 from actnn.codec.programs.tiling import ELEMENTS_A_THREAD
 from actnn.cpp_extension import build, nvrtc
@@ -57,8 +57,7 @@ FORMATS: dict[str, dict[str, Any]] = {
     "narrow rows": _MATRIX | {"channels": 784 * 64, "inner": 16},
     "rows, columns, rotated": _MATRIX | {"outer": LENGTHS},
     "rows of 896": _MATRIX | {"outer": LENGTHS, "channels": 896, "inner": 896},
-    "a norm's input, read as its output": _MATRIX
-    | {"outer": INVERSE_SCALES, "affine_channels": 1024},
+    "a norm's input": _MATRIX | {"outer": INVERSE_SCALES},
 }
 
 
@@ -165,9 +164,8 @@ def format_programs(name: str) -> list[Program]:
     def work() -> None:
         format = Format(scheme, 4, torch.device("cpu"))
         x = torch.empty(scheme.elements, dtype=scheme.dtype)
-        sizes = scheme.channels * (scheme.outer >= SCALES), scheme.affine_channels
-        vectors = [(torch.empty(size), torch.empty(size)) for size in sizes if size]
-        format.unpack(format.pack(x, 0, *vectors), x, stage=AFFINE if sizes[1] else VALUE)
+        axis = [(torch.empty(scheme.channels), torch.empty(scheme.channels))]
+        format.unpack(format.pack(x, 0, *axis[: scheme.outer >= SCALES]), x)
 
     return [program for program, _ in launches_of(work)[-2:]]
 

@@ -41,6 +41,12 @@ def check_the_device_is_restored(emulator):
     assert (emulator.driver.device, emulator.driver.context) == (0, 1)
 
 
+def check_a_tile_that_is_not_full():
+    room = torch.zeros(2 * GROUP)
+    Inputs().run((terms.store, 1.0, torch.float32), 0, GROUP, room[:GROUP])
+    assert room.view(2, GROUP).sum(1).tolist() == [GROUP, 0]
+
+
 def check_a_misplaced_table():
     """It lies 4 bytes into an aligned tensor."""
     table, out = torch.randn(25), torch.empty(48)
@@ -73,13 +79,8 @@ FAULTS = {
     ),
     "no second barrier in a sum over rows": (
         "codec/cuda/source.py",
-        ("if self._program.row_width % GROUP:", "if False:"),
+        ("if self._program.width % GROUP:", "if False:"),
         lambda _: check_sums(301, 40),
-    ),
-    "no barrier between tiles": (
-        "codec/cuda/source.py",
-        ("if program.row_width > 1:", "if False:"),
-        lambda _: check_last_sums(),
     ),
     "a misaligned tensor": (
         "codec/cuda/source.py",
@@ -93,8 +94,8 @@ FAULTS = {
     ),
     "a team beyond the end that writes": (
         "cpp_extension/cuda/tiles.cuh",
-        ("return is_live && is_inside(b, i);", "return is_inside(b, i);"),
-        lambda _: check_sums(3, 256),
+        ("is_live = own < end", "is_live = own <= end"),
+        lambda _: check_a_tile_that_is_not_full(),
     ),
     "a 32-bit index": (
         "codec/cuda/source.py",
@@ -112,22 +113,6 @@ FAULTS = {
         lambda _: check_packing(),
     ),
 }
-
-
-def last_sums(x):
-    return [
-        terms.store(x - terms.row_sum(768, x), torch.float32),
-        terms.column_sums(terms.Place(-2), 768, x),
-    ]
-
-
-def check_last_sums():
-    """One sum over rows, so that no other's barrier stands between two tiles."""
-    x, inputs = torch.randn(20, 768), Inputs()
-    inputs.run(
-        (last_sums, inputs.dense(x)), 0, x.numel(), out := torch.empty_like(x), torch.empty(768)
-    )
-    torch.testing.assert_close(out, x - x.sum(1, keepdim=True), rtol=0, atol=1e-3)
 
 
 def _plant_in_python(module, text, monkeypatch):

@@ -77,7 +77,7 @@ def test_the_count_takes_the_dearer_branch_a_loop_once_and_no_rare_path():
 
 
 # The tightest of each kind.
-_QUICK_FORMATS = "channels of 7x7", "rows, columns, rotated", "a norm's input, read as its output"
+_QUICK_FORMATS = "channels of 7x7", "rows, columns, rotated", "a norm's input"
 # Each of its threads has up to four rows to sum and to scale, which the budget has no room for.
 _OVER_BUDGET = {"rows of 896": 25}
 
@@ -95,7 +95,7 @@ def test_a_format_is_within_the_instruction_budget_and_spills_nothing(name):
 
 def norm_backward(x, grad, width):
     across = terms.multiply_add(x, terms.row_sum(width, grad, x), grad)
-    return [terms.store(across, torch.bfloat16), terms.column_sums(terms.Place(-2), width, grad, x)]
+    return terms.store(across, torch.bfloat16)
 
 
 def gated(x, grad, width):
@@ -107,7 +107,7 @@ def gated(x, grad, width):
 def test_the_modelled_count_of_a_fused_program_is_the_disassemblers(body, width):
     count = 196 * 768
     x = terms.codes, 0, 0, terms.Coding(count, 4, True, body is norm_backward)
-    program = program_for((body, x, (terms.dense, 1, 0, torch.bfloat16), width), 5, 2, 0, count)
+    program = program_for((body, x, (terms.dense, 1, 0, torch.bfloat16), width), 4, 1, 0, count)
     assert instructions_per_element(program) == pytest.approx(per_element(program, "90"), rel=0.1)
 
 

@@ -7,13 +7,12 @@ import torch
 import torch.nn.functional as F
 from checking import decibels
 
-from actnn.codec import masks
 from actnn.codec.format import (
-    AFFINE,
     EXACT,
     INVERSE_SCALES,
     LENGTHS,
     NO_AXIS,
+    NO_VECTORS,
     SCALES,
     Format,
     Scheme,
@@ -22,33 +21,35 @@ from actnn.codec.layout import GROUP
 from actnn.codec.programs import terms, tiling
 from actnn.codec.programs.inputs import Inputs
 from actnn.codec.programs.terms import Place
-from actnn.rules.formulas import CURVES
+from actnn.rules.formulas import FORMULAS
 
 pytestmark = pytest.mark.usefixtures("backend")
 
-FUNCTIONS = {
-    "sigmoid": torch.sigmoid,
-    "tanh": torch.tanh,
-    "silu": F.silu,
-    "gelu": F.gelu,
-    "gelu by tanh": lambda x: F.gelu(x, approximate="tanh"),
-    "cube": lambda x: x**3,
-    "square": torch.square,
-}
+FUNCTIONS = [
+    ("sigmoid", {}),
+    ("tanh", {}),
+    ("silu", {}),
+    ("gelu", {}),
+    ("gelu", {"approximate": "tanh"}),
+]
 
 
 def all_curves(x):
-    parts = [part for name in FUNCTIONS for part in CURVES[name]]
-    return [terms.store(part(x), torch.float32, -1 - nth) for nth, part in enumerate(parts)]
+    parts = []
+    for name, options in FUNCTIONS:
+        y = FORMULAS[name](x, **options)
+        saved = y if name in ("sigmoid", "tanh") else x
+        parts += [y, FORMULAS[f"{name}_backward"](terms.number(1), saved, **options)]
+    return [terms.store(part, torch.float32, -1 - nth) for nth, part in enumerate(parts)]
 
 
 def test_curves_and_their_slopes_are_pytorchs():
     tails = torch.tensor([1e-20, 1e-4, 30, 80, 200, 1e4])
     x = torch.cat([torch.linspace(-12, 12, 2001), tails, -tails, torch.tensor([math.nan])])
-    inputs, outputs = Inputs(), [torch.empty_like(x) for _ in range(2 * len(CURVES))]
+    inputs, outputs = Inputs(), [torch.empty_like(x) for _ in range(2 * len(FUNCTIONS))]
     inputs.run((all_curves, inputs.dense(x)), 0, len(x), *outputs)
-    for nth, (name, function) in enumerate(FUNCTIONS.items()):
-        value = function(wide := x.double().requires_grad_())
+    for nth, (name, options) in enumerate(FUNCTIONS):
+        value = getattr(F, name)(wide := x.double().requires_grad_(), **options)
         expected = torch.stack([value, *torch.autograd.grad(value.sum(), wide)]).float()
         found = torch.stack(outputs[2 * nth : 2 * nth + 2])
         torch.testing.assert_close(found, expected, rtol=1e-5, atol=3e-6, equal_nan=True, msg=name)
@@ -75,22 +76,18 @@ def sums(x, y, width, rows):
     return [
         terms.store(centred, torch.float32),
         terms.table(terms.row_sum(width, centred, y), Place(-2), rows, width),
-        terms.column_sums(Place(-3), width, x, y),
     ]
 
 
 def check_sums(rows, width, skip=0):
     x, y = (torch.randn(rows * width + skip)[skip:].view(rows, width) for _ in range(2))
     inputs, centred, by_row = Inputs(), torch.empty_like(x), torch.empty(rows)
-    by_column = torch.full((tiling.parts_of(x.numel(), width), width), math.nan)
-    assert tiling.can_sum(width, 2, 1)
+    assert tiling.can_sum(width, 2)
     formula = sums, inputs.dense(x), inputs.dense(y), width, rows
-    inputs.run(formula, 0, x.numel(), centred, by_row, by_column)
+    inputs.run(formula, 0, x.numel(), centred, by_row)
     expected = x - x.mean(1, keepdim=True)
-    found = centred, by_row, by_column.sum(0)
-    torch.testing.assert_close(
-        found, (expected, (expected * y).sum(1), (x * y).sum(0)), rtol=1e-4, atol=2e-4
-    )
+    found = centred, by_row
+    torch.testing.assert_close(found, (expected, (expected * y).sum(1)), rtol=1e-4, atol=2e-4)
 
 
 @pytest.mark.parametrize(
@@ -108,7 +105,7 @@ def check_sums(rows, width, skip=0):
         (96, 72, 0),
     ],
 )
-def test_sums_over_rows_and_columns(rows, width, skip):
+def test_sums_over_rows(rows, width, skip):
     check_sums(rows, width, skip)
 
 
@@ -149,20 +146,8 @@ SCHEMES = {
     "narrow rows": {"outer": NO_AXIS, "channels": 120, "inner": 16, "has_columns": True},
     "rows in whole groups": {"outer": LENGTHS, "channels": 128, "inner": 44, "has_columns": True},
     "given scales": {"outer": SCALES, "channels": 40, "inner": 48},
-    "a norm": {
-        "outer": INVERSE_SCALES,
-        "channels": 40,
-        "inner": 48,
-        "has_columns": True,
-        "affine_channels": 48,
-    },
-    "a norm in small groups": {
-        "outer": INVERSE_SCALES,
-        "channels": 40,
-        "inner": 48,
-        "affine_channels": 48,
-        "group": 32,
-    },
+    "a norm": {"outer": INVERSE_SCALES, "channels": 40, "inner": 48, "has_columns": True},
+    "a norm in small groups": {"outer": INVERSE_SCALES, "channels": 40, "inner": 48, "group": 32},
     "uneven widths": {"per_group": True},
 }
 
@@ -172,30 +157,24 @@ def check_format(fields):
     scheme = Scheme(rows * width, torch.bfloat16, rotate="group" not in fields, **fields)
     # Without their scales, the quiet rows would drown.
     sizes = torch.logspace(-2, 2, rows) if scheme.outer else torch.ones(rows)
-    x, weight = (torch.randn(rows, width) * sizes[:, None]).bfloat16(), torch.randn(width)
+    x = (torch.randn(rows, width) * sizes[:, None]).bfloat16()
     given = {SCALES: (None, sizes), INVERSE_SCALES: (sizes / 2, 1 / sizes)}
-    extras = (
-        (given[scheme.outer], (None, weight if scheme.affine_channels else None))
-        if scheme.outer in given
-        else ()
-    )
+    axis = given.get(scheme.outer, NO_VECTORS)
     format = Format(scheme, EXACT, x.device)
-    buffer, mask = format.pack(x, 7, *extras), masks.between(torch.randn(x.numel()), 0.0)
+    buffer = format.pack(x, 7, axis)
     assert torch.equal(format.exact_values(buffer), x.flatten())
     direct = Format(scheme, 7, x.device)
     for each, packed in (
-        (direct, direct.pack(x, 7, *extras)),
+        (direct, direct.pack(x, 7, axis)),
         narrower := format.repack(buffer, 7, 1),
     ):
         each.unpack(packed, back := torch.empty_like(x))
         assert decibels(back / sizes[:, None], x / sizes[:, None]) > 36
-        each.unpack(packed, rest := torch.empty_like(x.flatten()[GROUP:]), GROUP, mask)
-        assert torch.equal(rest, masks.apply(back.flatten(), mask, 1.0, 0.0)[GROUP:])
+        each.unpack(packed, rest := torch.empty_like(x.flatten()[GROUP:]), GROUP)
+        assert torch.equal(rest, back.flatten()[GROUP:])
     narrowest, packed = narrower[0].repack(narrower[1], 5, 2)
     assert len(packed) < len(narrower[1]) < len(buffer)
-    narrowest.unpack(packed, back, stage=AFFINE * bool(scheme.affine_channels))
-    if scheme.affine_channels:
-        x, sizes = (x / sizes[:, None] - 0.5) * weight, torch.ones(rows)
+    narrowest.unpack(packed, back)
     assert 22 < decibels(back / sizes[:, None], x / sizes[:, None]) < 34
 
 

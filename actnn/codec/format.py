@@ -36,8 +36,8 @@ EXACT = 32  # the width of a value that is kept as it is, whatever its type
 WIDTHS = (1, 2, 3, 4, 5, 6, 7, 8, EXACT)
 # Where the outer axis comes from. The caller gives the last two, with their centres.
 NO_AXIS, LENGTHS, SCALES, INVERSE_SCALES = range(4)
-# What is read: the value; a norm's output; that before its weight and bias; what was rounded.
-VALUE, AFFINE, NORMALIZED, EVENED = range(4)
+# What is read: the value itself, or the value as it was evened out for rounding.
+VALUE, EVENED = range(2)
 
 Vectors = tuple[Tensor | None, Tensor | None]  # shifts and factors
 NO_VECTORS: Vectors = None, None
@@ -58,8 +58,6 @@ class Scheme(NamedTuple):
     has_columns: bool = False  # then it is a matrix of `channels` rows of `inner` elements
     rotate: bool = False
     rounding: Rounding = "dither"
-    affine_channels: int = 0  # of a norm's bias and weight
-    affine_inner: int = 1
     group: int = 0  # of the general format; 0 for the fast one
     per_group: bool = False  # each group has a width of its own
 
@@ -69,22 +67,19 @@ def _aligned(size: int) -> int:
 
 
 class Format:
-    """One packed layout: the outer axis, the columns, a norm's bias and weight, the payload."""
+    """One packed layout: the outer axis, the columns, and the payload."""
 
     def __init__(self, scheme: Scheme, bits: int, device: torch.device) -> None:
         self.scheme, self.bits, self.device = scheme, bits, device
         count, dtype, outer, channels, inner, has_columns = scheme[:6]
         self._general = Layout(scheme.group) if scheme.group and bits != EXACT else None
         self.has_group_widths = scheme.per_group and 1 < bits < 8
-        self.has_terms = self._general is None  # else it is decoded by a launch of its own
         # An exact copy needs no scales that can be found again from its values.
         self._is_bare = bits == EXACT and outer <= LENGTHS
         self._outer, self._has_columns = (NO_AXIS, False) if self._is_bare else (outer, has_columns)
         self._scales_at = _aligned(4 * channels) if self._outer >= SCALES else 0
         self._columns_at = self._scales_at + _aligned(4 * channels) * bool(self._outer)
-        self._affine_at = self._columns_at + _aligned(4 * inner) * self._has_columns
-        self._weight_at = self._affine_at + _aligned(4 * scheme.affine_channels)
-        self._payload_at = self._weight_at + _aligned(4 * scheme.affine_channels)
+        self._payload_at = self._columns_at + _aligned(4 * inner) * self._has_columns
         if bits == EXACT:
             payload = count * dtype.itemsize
         elif self._general:
@@ -99,9 +94,7 @@ class Format:
     def __repr__(self) -> str:
         return f"Format({self.scheme}, bits={self.bits}, nbytes={self.nbytes})"
 
-    def pack(
-        self, dense: Tensor, seed: int, axis: Vectors = NO_VECTORS, affine: Vectors = NO_VECTORS
-    ) -> Tensor:
+    def pack(self, dense: Tensor, seed: int, axis: Vectors = NO_VECTORS) -> Tensor:
         """The buffer. `axis` has the outer centres and scales, if the scheme has them given."""
         inputs, scheme = Inputs((dense,)), self.scheme
         buffer = torch.empty(self.nbytes, dtype=torch.uint8, device=self.device)
@@ -109,13 +102,8 @@ class Format:
             axis = None, _lengths(flat(dense.detach()).view(-1, scheme.inner))
         elif self._outer == SCALES:
             axis = self._tabled(axis, buffer)
-        vectors: list[Formula | None] = [None] * 4
-        if axis is not NO_VECTORS and self._outer:
-            for nth, x in enumerate((*axis, *affine)):
-                if x is not None:
-                    vectors[nth] = inputs.vector(
-                        x, scheme.inner if nth < 2 else scheme.affine_inner
-                    )
+        given = axis if self._outer else NO_VECTORS
+        vectors = [None if x is None else inputs.vector(x, scheme.inner) for x in given]
         if self._has_columns:
             moments = inputs[1 : 3 - vectors[:2].count(None)]
             inputs.append(self._scale_columns(dense, moments, buffer))
@@ -133,7 +121,7 @@ class Format:
     def formula(
         self, inputs: Inputs, buffer: Tensor, stage: int, first: int = 0, count: int = 0
     ) -> Formula:
-        """Unless the format `has_terms`, it holds for just `count` elements from `first` on."""
+        """Return the values as a formula. Only the `count` elements from `first` on may be read."""
         if self._general:
             scheme, decoded = self.scheme, buffer.new_empty(count, dtype=_FLOAT)
             grids, codes = self._general.grids(
@@ -146,31 +134,17 @@ class Format:
             starts = inputs.slot(starts_of(buffer[self._widths_at :]))
         return Format._value, self, slot, stage, starts
 
-    def unpack(
-        self,
-        buffer: Tensor,
-        out: Tensor,
-        first: int = 0,
-        mask: Tensor | None = None,
-        stage: int = VALUE,
-    ) -> None:
-        """Fills the dense `out` in memory order from `first`, a group's start.
-
-        `mask` covers the whole value, and zeroes the result where it is clear.
-        """
+    def unpack(self, buffer: Tensor, out: Tensor, first: int = 0) -> None:
+        """Fill the dense `out` in memory order from `first`, where a group must start."""
         inputs, count = Inputs(), out.numel()
-        value = self.formula(inputs, buffer, stage, first, count)
-        if mask is not None:
-            value = terms.masked, value, inputs.slot(mask)
+        value = self.formula(inputs, buffer, VALUE, first, count)
         is_exact = self.bits == EXACT  # then an infinity is the value's own
         store = terms.store if is_exact else terms.store_finite
         inputs.run((store, value, out.dtype), first, first + count, out)
 
-    def repack(
-        self, buffer: Tensor, bits: int, seed: int, per_group: bool = True
-    ) -> tuple[Format, Tensor]:
-        """The same values at another width, with the same tables."""
-        scheme = self.scheme if per_group else self.scheme._replace(per_group=False)
+    def repack(self, buffer: Tensor, bits: int, seed: int) -> tuple[Format, Tensor]:
+        """Return the same values at another width, with the same tables."""
+        scheme = self.scheme
         other, inputs = format_for(scheme, bits, self.device), Inputs()
         if self._is_bare:
             return other, other.pack(self.exact_values(buffer), seed)
@@ -228,15 +202,7 @@ class Format:
         kernels.scale_columns(sample, how, centres, sizes, table, wide)
         return wide
 
-    def _evened_out(
-        self,
-        x: Term,
-        columns: int,
-        centre: Term | None,
-        size: Term | None,
-        bias: Term | None,
-        weight: Term | None,
-    ) -> _Evened:
+    def _evened_out(self, x: Term, columns: int, centre: Term | None, size: Term | None) -> _Evened:
         scheme, given, entries = self.scheme, x, []
         if self._outer == LENGTHS:
             if size:
@@ -261,10 +227,6 @@ class Format:
             terms.table(value, Place(-1, at), scheme.channels, scheme.inner)
             for value, at in entries
         ]
-        if scheme.affine_channels:
-            shape = scheme.affine_channels, scheme.affine_inner
-            tables.append(terms.table(bias or 0, Place(-1, self._affine_at), *shape))
-            tables.append(terms.table(weight or 1, Place(-1, self._weight_at), *shape))
         if self._has_columns:
             width = scheme.inner
             x = terms.standardize(
@@ -303,8 +265,6 @@ class Format:
             return x
         centre, scale = self._outer_terms(slot)
         x = terms.standardize(x, centre, 1 / scale)
-        if stage != EVENED:
-            return self._finished(x, slot, stage)
         if self._has_columns:
             centre, scale = self._column_terms(slot)
             x = (x - centre) / scale
@@ -316,19 +276,10 @@ class Format:
         if self._has_columns:
             centre, scale = self._column_terms(slot)
             x = terms.multiply_add(x, scale, centre)
-        if stage != VALUE or not self._outer:
-            return self._finished(x, slot, stage)
+        if not self._outer:
+            return x
         centre, scale = self._outer_terms(slot)
         return x * scale if self._outer == LENGTHS else terms.multiply_add(x, scale, centre)
-
-    def _finished(self, x: Term, slot: int, stage: int) -> Term:
-        if stage != AFFINE:
-            return x
-        shape = self.scheme.affine_channels, self.scheme.affine_inner
-        return terms.multiply_add(
-            x,
-            *(terms.vector(slot, at, _FLOAT, *shape) for at in (self._weight_at, self._affine_at)),
-        )
 
     def _outer_terms(self, slot: int) -> list[Term]:
         """The centres and the scales."""

@@ -41,7 +41,9 @@ def from_bools(dense: Tensor) -> Tensor:
     return between(dense.to(torch.bfloat16), 0.0)
 
 
-def unpacked(mask: Tensor, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
+def unpacked(
+    mask: Tensor, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype
+) -> Tensor:
     """Return the mask as a tensor of ones and zeros."""
     out = mask.new_empty_strided(shape, strides, dtype=dtype if dtype in DTYPES else torch.bfloat16)
     Inputs([mask]).run((terms.store, (terms.masked, 1, 0), out.dtype), 0, out.numel(), out)

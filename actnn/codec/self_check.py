@@ -128,15 +128,12 @@ def _coded(dtype: torch.dtype, rotate: bool, inner: int, count: int) -> list[Ter
     ]
 
 
-def _summed(width: int) -> list[Term]:
+def _summed(width: int) -> Term:
     x = terms.dense(0, 0, torch.float32)
     y = terms.sigmoid(x) + terms.tanh(x) * terms.normal_cdf(x)
     length = terms.sqrt(terms.clamp(terms.row_sum(width, x, x), 1.0))
     y = y * terms.inverse_sqrt(length) + terms.low_half(terms.vector(1, 0, torch.float32, 24, 1))
-    return [
-        terms.store(y * terms.reciprocal(length), torch.float32),
-        terms.column_sums(Place(-1), width, y, y),
-    ]
+    return terms.store(y * terms.reciprocal(length), torch.float32)
 
 
 def interpreter_agrees(native: Native) -> bool:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from actnn.cpp_extension.build import LIBRARY, NOTE, SOURCES
 
-ABI_VERSION = 5
+ABI_VERSION = 6
 LEVELS = "portable", "AVX2", "AVX-512"
 KERNELS = (
     "scale_columns",

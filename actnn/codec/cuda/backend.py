@@ -57,7 +57,7 @@ class _Launch(NamedTuple):
     @classmethod
     def of(cls, kernel: c_void_p, source: Source, program: Program) -> _Launch:
         tile = tiling.gpu_tile(program.width)
-        blocks = program.parts or ceil_div(program.stop - program.first, tile)
+        blocks = ceil_div(program.stop - program.first, tile)
         return cls(
             kernel,
             blocks,

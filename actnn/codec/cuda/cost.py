@@ -34,7 +34,7 @@ _AXES = {"kGroupRuns": 0.45, "kOctetRuns": 0.9, "kQuadRuns": 1.3, "kSplitRuns": 
 _OTHER_AXIS = 0.3
 _LOADS, _STORES = {2: 1.3, 4: 0.45}, {2: 1.2, 4: 0.4}  # by the size of an element
 _UNALIGNED = 7.5  # more for a load or a store, if each element has an address of its own
-_STEPS = {"masked": 1.6, "position": 1.6, "row_sum": 2.2, "column_sums": 6.2}
+_STEPS = {"masked": 1.6, "position": 1.6, "row_sum": 2.2}
 _KERNEL = 0.15
 
 

@@ -39,7 +39,7 @@ static ACTNN_INLINE void body(const Job& job, {parameters}) {{
   const int64_t* k = job.constants;
   [[maybe_unused]] const Eight ones = {{1, 1, 1, 1, 1, 1, 1, 1}};
   [[maybe_unused]] ACTNN_SHARED(memory);
-  Here at(k);
+  const Here at(k);
   {statements}
 }}
 
@@ -114,8 +114,7 @@ def _one(index_bits: int, *_: object) -> Sequence[int]:
 
 def _shared_bytes(step: Step) -> int:
     """For each thread."""
-    sizes = {"row_sum": tiling.row_sum_bytes(step.inner), "column_sums": tiling.COLUMN_SUMS_BYTES}
-    return sizes.get(step.op, 0)
+    return tiling.row_sum_bytes(step.inner) if step.op == "row_sum" else 0
 
 
 def shared_bytes(program: Program) -> int:
@@ -209,9 +208,8 @@ class _Writer:
         self._getters: list[tuple[Getter, int]] = [(_stretch, 0)]
         self._constants, self._shared = 3, 0
         self._axes: dict[tuple[int, int], str] = {}
-        # The statements around the loop over tiles, and around the current loop over blocks.
+        # The statements for single numbers, for the tile, and in the current loop over blocks.
         self._opening: list[str] = []
-        self._closing: list[str] = []
         self._tile: list[str] = []
         self._loop: list[str] = []
         self._declarations: list[str] = []
@@ -242,12 +240,6 @@ class _Writer:
                 operand = self._lines[line.operands[0]].step.op
                 is_tame = program.may_fuse and operand == "standardize"
                 tile.append(f"pack{self._coding(line, is_tame)}({arguments});")
-        if program.parts:
-            if program.row_width > 1:
-                tile.append(
-                    "__syncthreads();  // the next tile overwrites the sums of this one's rows"
-                )
-            tile = ["for (; at.is_left(); at.advance()) {", *tile, "}", "__syncthreads();"]
         count = len(self._parameters)
         return _KERNEL.format(
             fusing=MAY_FUSE * program.may_fuse,
@@ -256,7 +248,7 @@ class _Writer:
             places=count,
             constants=self._constants,
             parameters=", ".join(self._parameters),
-            statements="\n  ".join([*self._opening, *tile, *self._closing]),
+            statements="\n  ".join([*self._opening, *tile]),
             bounds=self._bounds(),
             arguments=", ".join(f"job.places[{n}]" for n in range(count)),
         )
@@ -264,8 +256,8 @@ class _Writer:
     def _bounds(self) -> str:
         """The most threads, and the blocks that must fit at once, which limits their registers."""
         ops = [line.step.op for line in self._lines]
-        if "row_sum" in ops or "column_sums" in ops:
-            is_light = ops.count("dense") + ops.count("codes") == 1 and "column_sums" not in ops
+        if "row_sum" in ops:
+            is_light = ops.count("dense") + ops.count("codes") == 1
             if is_light and self._ending == "kGroups":
                 return "896, 1"  # 72 registers, so that two blocks fit even for rows of 14,336
             largest = tiling.threads_for(tiling.LARGEST_TILE)
@@ -283,7 +275,7 @@ class _Writer:
         if sums := self._sums:
             self._tile += [*(f"sum{at}.publish();" for at in sums), "__syncthreads();"]
             self._tile += [f"sum{at}.combine(at);" for at in sums]
-            if self._program.row_width % GROUP:
+            if self._program.width % GROUP:
                 self._tile.append("__syncthreads();")
             self._loop, self._sums = [f"sum{at}.load(b, v{at}[b]);" for at in sums], []
 
@@ -399,11 +391,4 @@ class _Writer:
                 return f"at.store<{kind}, {is_finite:d}>({self._memory(at)}, b, {given[0]});"
             case "table":
                 return f"{self._axis(at)}.store<{kind}>(at, {self._memory(at)}, b, {given[0]});"
-            case "column_sums":
-                width = self._constant(lambda _, step: [step.channels], at)
-                self._opening.append(f"ColumnSums sums{at}({self._shared_memory(line.step)});")
-                self._closing.append(
-                    f"sums{at}.store({self._memory(at)}, int(k[{width}]), int(k[2]));"
-                )
-                return f"sums{at}.add(at, b, {factors});"
         return ""  # a pack, which needs all blocks

@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 import struct
 
-from actnn.codec.layout import DTYPES, GROUP, ceil_div
+from actnn.codec.layout import DTYPES, GROUP
 from actnn.codec.programs.program import Program
 from actnn.codec.programs.terms import OPS, RESULTS, Coding, Place
 
-_PROGRAM, _STEP = struct.Struct("4q2i"), struct.Struct("6q11if")
+_PROGRAM, _STEP = struct.Struct("3q2i"), struct.Struct("6q11if")
 _LEAST_TILE, _CACHED_FLOATS = 1024, 6144  # three quarters of a first-level cache
 
 
@@ -27,13 +27,10 @@ def _registers(program: Program) -> list[int]:
 
 
 def described(program: Program) -> bytes:
-    rooms, least = _registers(program), math.lcm(program.row_width, GROUP)
+    rooms, least = _registers(program), math.lcm(program.width, GROUP)
     registers = max(0, *rooms) + 1
     tile = least * max(1, max(_LEAST_TILE, _CACHED_FLOATS // registers) // least)
-    if program.parts:  # a sum must not depend on what else is in its program
-        tile = (least := math.lcm(program.width, GROUP)) * max(1, _LEAST_TILE // least)
-    parts = program.parts or ceil_div(program.stop - program.first, tile)
-    pieces = [_PROGRAM.pack(program.first, program.stop, tile, parts, len(rooms), registers)]
+    pieces = [_PROGRAM.pack(program.first, program.stop, tile, len(rooms), registers)]
     for (step, operands, run), room, reach in zip(
         program.lines, rooms, program.reaches(), strict=True
     ):

@@ -16,7 +16,7 @@ from actnn.codec.programs.program import EACH, Line, Program
 from actnn.codec.programs.terms import RESULTS, Step
 
 # Back ends sum in orders of their own, and have their own approximations.
-_INEXACT = {"row_sum", "column_sums", "sqrt", "exp", "sigmoid", "tanh", "normal_cdf"}
+_INEXACT = {"row_sum", "sqrt", "exp", "sigmoid", "tanh", "normal_cdf"}
 _INEXACT |= {"reciprocal", "inverse_sqrt"}
 _FUSABLE = {"multiply", "multiply_add", "standardize", "codes", "pack"}
 _ROUNDINGS = {"to_bfloat16": torch.bfloat16, "to_float16": torch.float16}
@@ -53,7 +53,6 @@ def miniature_of(program: Program) -> Program:
             )
         )
     small = Program(lines, len(ends), first, stop)
-    small.parts = small.parts and 2  # so that a part has several tiles
     small.sizes = [max(*sizes, 16) for sizes in zip(small.sizes, ends, strict=True)]
     return small
 
@@ -96,7 +95,7 @@ def _outcome(program: Program, step: Step, tensors: Sequence[Tensor]) -> Tensor:
     if coding := step.coding:
         starts = None if coding.starts is None else tensors[coding.starts]
         return code_reference.unpack(memory, coding._replace(dither=True), starts, 0, program.stop)
-    return memory.view(program.parts, -1).sum(0) if step.op == "column_sums" else memory
+    return memory
 
 
 def are_equal(found: Tensor, expected: Tensor) -> bool:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-import math
 import struct
 import weakref
 from collections.abc import Iterator, Sequence
@@ -40,16 +39,11 @@ class Program:
     def __init__(self, lines: Sequence[Line], tensors: int, first: int, stop: int) -> None:
         self.lines, self.first, self.stop = lines, first, stop
         steps = [line.step for line in lines]
-        self.row_width = max((x.inner for x in steps if x.op == "row_sum"), default=1)
-        columns = max((x.channels for x in steps if x.op == "column_sums"), default=0)
-        self.width = math.lcm(self.row_width, columns or 1)
-        self.parts = tiling.parts_of(stop, columns) if columns else 0
+        self.width = max((x.inner for x in steps if x.op == "row_sum"), default=1)
         self.packs = any(x.op == "pack" for x in steps)
         # A fused multiply-add rounds differently, and saves a GPU an instruction.
         self.may_fuse = not any(x.coding and x.coding.is_stored for x in steps)
-        self.must_start_at_0 = any(
-            x.op in ("row_sum", "table", "column_sums", "pack") for x in steps
-        )
+        self.must_start_at_0 = any(x.op in ("row_sum", "table", "pack") for x in steps)
         if (
             first % GROUP
             or not 0 <= first < stop
@@ -77,7 +71,6 @@ class Program:
             "dense": self.stop,
             "store": self.stop - self.first,
             "masked": ceil_div(self.stop, 8),
-            "column_sums": self.parts * step.channels,
         }
         return counts.get(step.op, step.channels) * step.place.dtype.itemsize
 

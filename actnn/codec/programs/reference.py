@@ -54,9 +54,7 @@ def run(program: Program, tensors: Sequence[Tensor], seed: int, salt: Tensor | N
     regions: list[Any] = [step.place and region(program, step, tensors) for step in steps]
     last_uses = {each: at for at, line in enumerate(program.lines) for each in line.operands}
     for step, memory in zip(steps, regions, strict=True):
-        if step.op == "column_sums":
-            memory.zero_()
-        elif step.op == "pack" and step.coding:
+        if step.op == "pack" and step.coding:
             code_reference.begin(memory, step.coding, seed, salt)
     for start, stop in chunks(program.first, program.stop, device, math.lcm(program.width, GROUP)):
         chunk = _Chunk(start, stop, program.first, tensors)
@@ -116,9 +114,6 @@ class _Chunk:
     def table(self, step: Step, memory: Tensor, x: Tensor) -> None:
         entries = memory[ceil_div(self._start, step.inner) : ceil_div(self._stop, step.inner)]
         entries.copy_(x[-self._start % step.inner :: step.inner][: len(entries)])
-
-    def column_sums(self, step: Step, memory: Tensor, a: Tensor, b: Tensor | float = 1.0) -> None:
-        memory[: step.channels] += (a * b).view(-1, step.channels).sum(0)
 
     def pack(self, step: Step, memory: Tensor, x: Tensor) -> None:
         code_reference.pack(x, memory, *self._coded(step))

@@ -46,11 +46,10 @@ OPS = (
     "row_sum",
     "store",
     "table",
-    "column_sums",
     "pack",
     *FUNCTIONS,
 )
-RESULTS = "store", "table", "column_sums", "pack"
+RESULTS = "store", "table", "pack"
 
 
 class Coding(NamedTuple):
@@ -248,11 +247,6 @@ def store_finite(x: Term, dtype: torch.dtype) -> Term:
 def table(x: Term | float, place: Place, channels: int, inner: int) -> Term:
     """For each channel, the value of the first element that has it."""
     return Term(Step("table", place, channels, inner), x)
-
-
-def column_sums(place: Place, width: int, *factors: Term) -> Term:
-    """Of one term or the product of two: `tiling.parts_of` rows, which are yet to be added up."""
-    return Term(Step("column_sums", place, width), *factors)
 
 
 def pack(x: Term, slot: int, at: int, coding: Coding) -> Term:

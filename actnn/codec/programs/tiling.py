@@ -14,7 +14,6 @@ SHORTEST_RUN = 8  # of elements that share a value which is worked out once
 ELEMENTS_A_THREAD, WARP = 32, 32
 USUAL_TILE, LARGEST_TILE = 4096, 16384
 SHARED_BYTES = 48 << 10  # what a kernel gets without asking
-_MOST_PARTS = 512
 
 
 def gpu_tile(width: int) -> int:
@@ -31,17 +30,9 @@ def row_sum_bytes(width: int) -> int:
     return 48 if width % GROUP else 1
 
 
-COLUMN_SUMS_BYTES = 4 * ELEMENTS_A_THREAD
-
-
 @functools.lru_cache(maxsize=1024)
-def can_sum(width: int, row_sums: int, column_sums: int = 0) -> bool:
-    """Whether one program can have so many sums over a matrix of this width."""
-    tile, each = gpu_tile(width), row_sums * row_sum_bytes(width) + column_sums * COLUMN_SUMS_BYTES
-    is_long_enough = width >= SHORTEST_RUN or not row_sums
-    return is_long_enough and tile <= LARGEST_TILE and threads_for(tile) * each <= SHARED_BYTES
-
-
-def parts_of(elements: int, width: int) -> int:
-    """How many stretches have column sums of their own: enough to fill a GPU, if they are cheap."""
-    return max(1, min(elements // max(2**15, 8 * width), _MOST_PARTS))
+def can_sum(width: int, row_sums: int) -> bool:
+    """Return whether one program can have so many sums over rows of this width."""
+    tile = gpu_tile(width)
+    fits = threads_for(tile) * row_sums * row_sum_bytes(width) <= SHARED_BYTES
+    return width >= SHORTEST_RUN and tile <= LARGEST_TILE and fits

@@ -4,7 +4,7 @@
 
 #include "../jobs.h"
 
-#define ACTNN_ABI_VERSION 5
+#define ACTNN_ABI_VERSION 6
 #ifdef _WIN32
 #define ACTNN_API extern "C" __declspec(dllexport)
 #else
@@ -31,7 +31,6 @@ struct Step {
 // Its steps follow it in memory.
 struct Program {
   int64_t first, stop, tile;
-  int64_t parts;  // stretches of tiles, each with column sums of its own
   int32_t steps, registers;
 };
 

@@ -118,15 +118,15 @@ int actnn_level() {
 int actnn_run(const Launch* launch, const Program* program, const Call* call) {
   std::atomic<int> status{0};
   const int64_t lines = program->registers * (program->tile + kSpareFloats) / 16;
-  share_units(
-      launch, program->parts, program->stop - program->first, [&](int64_t first, int64_t end) {
-        const std::unique_ptr<StepState[]> states(new (std::nothrow) StepState[program->steps]);
-        // Zeroed, because steps run over spare room, where a stray subnormal would slow them down.
-        const std::unique_ptr<Line[]> registers(new (std::nothrow) Line[lines]());
-        if (!states || !registers) return void(status = 1);
-        kernels(launch).run(
-            {program, call, states.get(), reinterpret_cast<float*>(registers.get())}, first, end);
-      });
+  const int64_t count = program->stop - program->first;
+  share_units(launch, ceil_div(count, program->tile), count, [&](int64_t first, int64_t end) {
+    const std::unique_ptr<StepState[]> states(new (std::nothrow) StepState[program->steps]);
+    // Zeroed, because steps run over spare room, where a stray subnormal would slow them down.
+    const std::unique_ptr<Line[]> registers(new (std::nothrow) Line[lines]());
+    if (!states || !registers) return void(status = 1);
+    float* room = reinterpret_cast<float*>(registers.get());
+    kernels(launch).run({program, call, states.get(), room}, first, end);
+  });
   return status;
 }
 

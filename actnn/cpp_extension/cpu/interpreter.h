@@ -18,7 +18,6 @@ enum Op {
   kRowSum,
   kStore,
   kTable,
-  kColumnSums,
   kPack,
 #define ACTNN_NAME(name, operands) k_##name,
   ACTNN_FUNCTIONS(ACTNN_NAME)
@@ -51,19 +50,12 @@ class Interpreter {
     }
   }
 
-  void run(int64_t first_part, int64_t end_part) {
-    const int64_t tiles = ceil_div(program_.stop - program_.first, program_.tile);
-    const int64_t each = tiles / program_.parts, longer = tiles % program_.parts;
-    for (part_ = first_part; part_ < end_part; ++part_) {
+  void run(int64_t first_tile, int64_t end_tile) {
+    for (int64_t tile = first_tile; tile < end_tile; ++tile) {
+      start_ = program_.first + tile * program_.tile;
+      end_ = least(start_ + program_.tile, program_.stop), fetched_ = end_;
       for (int j = 0; j < program_.steps; ++j)
-        if (steps_[j].op == kColumnSums)
-          memset(sums_of(steps_[j]), 0, steps_[j].channels * sizeof(float));
-      start_ = program_.first + (part_ * each + least(part_, longer)) * program_.tile;
-      for (int64_t left = each + (part_ < longer); left; --left, start_ += program_.tile) {
-        end_ = least(start_ + program_.tile, program_.stop), fetched_ = end_;
-        for (int j = 0; j < program_.steps; ++j)
-          if (start_ < steps_[j].until) carry_out(steps_[j], states_[j]);
-      }
+        if (start_ < steps_[j].until) carry_out(steps_[j], states_[j]);
     }
     Isa::finish_streaming();
   }
@@ -96,8 +88,6 @@ class Interpreter {
         return with_dtype(step.dtype, [&](auto t) { store<decltype(t)>(step); });
       case kTable:
         return with_dtype(step.dtype, [&](auto t) { table<decltype(t)>(step); });
-      case kColumnSums:
-        return column_sums(step);
       case kPack:
         return pack(step, state);
 #define ACTNN_CASE(name, operands) \
@@ -117,7 +107,6 @@ class Interpreter {
     return reinterpret_cast<T*>(tensors_[step.slot] + (step.at + index * int64_t(sizeof(T))));
   }
 
-  float* sums_of(const Step& step) const { return tensor<float>(step, part_ * step.channels); }
   int count() const { return int(end_ - start_); }
   int runs(int64_t inner) const { return int((end_ - 1) / inner - start_ / inner + 1); }
 
@@ -227,17 +216,6 @@ class Interpreter {
       assign(*tensor<T>(step, run), in[by_run ? run - skipped : run * step.inner - start_]);
   }
 
-  void column_sums(const Step& step) const {
-    for_each_row(step.channels, [&](int at, int64_t column, int size) {
-      float* __restrict sums = sums_of(step) + column;
-      const float *a = operand(step, 0, at), *b = operand(step, 1, at);
-      if (b)
-        for (int i = 0; i < size; ++i) sums[i] += a[i] * b[i];
-      else
-        for (int i = 0; i < size; ++i) sums[i] += a[i];
-    });
-  }
-
   // An operand of a function: it has a value for each of the function's, or fewer.
   struct Each {
     const float* values;
@@ -286,7 +264,7 @@ class Interpreter {
   char* const* const tensors_;
   StepState* const states_;
   float* const registers_;
-  int64_t part_ = 0, start_ = 0, end_ = 0, fetched_ = 0;
+  int64_t start_ = 0, end_ = 0, fetched_ = 0;
   Input ahead_[kMostAhead];
   int aheads_ = 0, pauses_ = 0;
 };

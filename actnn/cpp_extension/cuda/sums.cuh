@@ -1,4 +1,4 @@
-// Sums over the rows and columns of a tile, through shared memory and in a fixed order.
+// Sums over the rows of a tile, through shared memory and in a fixed order.
 // A tile holds whole rows, and codec/programs/tiling.py counts the memory that these take.
 #pragma once
 
@@ -79,44 +79,6 @@ struct RowSum {
   }
 
   ACTNN_INLINE float* totals() const { return cells + 8 * blockDim.x; }
-};
-
-// A thread meets the same columns in every tile, and has a sum of its own for each.
-struct ColumnSums {
-  float4* sums;
-
-  ACTNN_INLINE explicit ColumnSums(float4* memory) : sums(memory) {
-    ACTNN_EACH(q, 8) sums[q * blockDim.x + threadIdx.x] = {0, 0, 0, 0};
-  }
-
-  template <class Tile>
-  ACTNN_INLINE void add(const Tile& at, int b, const Eight& x, const Eight& y) {
-    ACTNN_EACH(half, 2) {
-      float4& place = sums[(2 * b + half) * blockDim.x + threadIdx.x];
-      const auto plus = [&](float sum, int i) {
-        return Tile::kEnding != kElements || at.has(b, i) ? fmaf(x[i], y[i], sum) : sum;
-      };
-      const float4 sum = place;
-      const int i = 4 * half;
-      if (at.has(b))
-        place = {plus(sum.x, i), plus(sum.y, i + 1), plus(sum.z, i + 2), plus(sum.w, i + 3)};
-    }
-  }
-
-  // After a barrier. Each thread block fills a row of the tensor.
-  ACTNN_INLINE void store(char* tensor, int channels, int tile) const {
-    ACTNN_ROLLED
-    for (int column = threadIdx.x; column < channels; column += blockDim.x) {
-      float sum = 0;
-      ACTNN_ROLLED
-      for (unsigned at = column; at < unsigned(tile); at += channels) {
-        const int thread = at / kGroup * kLanes + at % kBlock / 8,
-                  q = at % kGroup / kBlock * 2 + at % 8 / 4;
-        sum += reinterpret_cast<const float*>(sums + q * blockDim.x + thread)[at % 4];
-      }
-      reinterpret_cast<float*>(tensor)[int64_t(blockIdx.x) * channels + column] = sum;
-    }
-  }
 };
 
 }  // namespace

@@ -37,18 +37,13 @@ struct Tile {
   // The constants are the first element, the end, and the size of a tile.
   ACTNN_INLINE explicit Tile(const int64_t* k)
       : stop(k[1]), size(k[2]), lane(threadIdx.x % kLanes) {
-    move_to(Index(k[0]) + Index(blockIdx.x) * size);
-  }
-
-  ACTNN_INLINE void move_to(Index element) {
-    start = element, end = start + size < stop ? start + size : stop;
+    start = Index(k[0]) + Index(blockIdx.x) * size;
+    end = start + size < stop ? start + size : stop;
     const Index own = start + threadIdx.x / kLanes * kGroup;
     is_live = own < end, group = (is_live ? own : start) / kGroup;
     first = group * kGroup + lane * 8;
   }
 
-  ACTNN_INLINE bool is_left() const { return start < stop; }
-  ACTNN_INLINE void advance() { move_to(start + Index(gridDim.x) * size); }
   ACTNN_INLINE Index index(int b) const { return first + b * kBlock; }
 
   ACTNN_INLINE bool is_inside(int b, int i = 0) const {
