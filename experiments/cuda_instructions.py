@@ -20,7 +20,7 @@ import re
 import shutil
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
@@ -29,7 +29,6 @@ import loading
 import torch
 from arguments import parser_for
 from measuring import write_results
-from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import actnn
@@ -114,14 +113,13 @@ def longest_usual_path(listing: list[str]) -> int:
         if start in under_way:  # a loop
             return -math.inf
         under_way.add(start)
-        count, ends = 0, []
-        for at in range(start + listing[start].endswith(":"), len(listing)):
-            if (line := listing[at]).endswith(":"):
-                ends.append(count + length_from(at))
+        first, ends = start + listing[start].endswith(":"), []
+        for count, line in enumerate(listing[first:], 1):
+            if line.endswith(":"):
+                ends.append(count - 1 + length_from(labels[line[:-1]]))
                 break
             if re.match(r"PMTRIG|CALL|WARPSYNC\.COLLECTIVE", line):
                 break
-            count += 1
             jump = re.search(r"BRA.*\((.*)\)", line)
             if jump or "EXIT" in line:
                 ends.append(count + (length_from(labels[jump[1]]) if jump else 0))
@@ -150,24 +148,10 @@ class _Recorder(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-def launches_of(work: Callable[[], object]) -> list[tuple[Program, int]]:
-    """Each program with its bytes."""
-    with FakeTensorMode(allow_non_fake_inputs=True), _Recorder() as recorder:
-        work()
-    return recorder.launches
-
-
 def format_programs(name: str) -> list[Program]:
-    """That which packs, and that which unpacks."""
+    """Return the program that packs, and the one that unpacks."""
     scheme = Scheme(784 * 1024, torch.bfloat16, **FORMATS[name])
-
-    def work() -> None:
-        format = Format(scheme, 4, torch.device("cpu"))
-        x = torch.empty(scheme.elements, dtype=scheme.dtype)
-        axis = [(torch.empty(scheme.channels), torch.empty(scheme.channels))]
-        format.unpack(format.pack(x, 0, *axis[: scheme.outer >= SCALES]), x)
-
-    return [program for program, _ in launches_of(work)[-2:]]
+    return [*Format(scheme, 4, torch.device("cpu")).usual_programs()]
 
 
 def step_launches(name: str, size: str) -> list[tuple[Program, int]]:

@@ -21,6 +21,7 @@ from actnn.codec.layout import (
     DTYPES,
     GROUP,
     Axis,
+    Sample,
     code_bytes,
     position_bits,
     sections_of,
@@ -246,20 +247,26 @@ def test_all_back_ends_agree_across_threads_and_blocks():
     check_against_reference(normal(300 * GROUP + 5), 3, True, False, axes, 3)
 
 
-def scaled_columns(x, how, centres=None, sizes=None):
-    scales, terms = torch.empty(x.shape[1]), torch.empty(2, x.shape[1])
-    operators.scale_columns(x, how, centres, sizes, scales.view(torch.uint8), terms.view(-1))
+def scaled_columns(x, how, centres=None, sizes=None, step=1):
+    """Of every `step`-th row. The moments are those of these rows alone."""
+    sample = Sample(len(x[::step]), x.shape[1], step, 1, how, 16)
+    buffer, terms = torch.empty(4 + x.shape[1]), torch.empty(2, x.shape[1])
+    operators.scale_columns(
+        x.view(-1), centres, sizes, buffer.view(torch.uint8), terms.view(-1), sample
+    )
+    scales = buffer[4:]
     table = torch.stack([scales.view(torch.bfloat16)[::2].float(), scales])
     assert torch.equal(terms, torch.stack([table[0], 1 / table[1]]))
     return table
 
 
 def check_columns(rows, width, how, dtype):
-    x = normal(2 * rows * width + 1, dtype)[1:].view(-1, width)[::2]
+    whole = normal(2 * rows * width + 1, dtype)[1:].view(-1, width)
+    x = whole[::2]
     x.mul_(torch.logspace(-1, 1, rows)[:, None]).mul_(torch.linspace(0, 4, width)).add_(2)
     sample, given, floor = x.double(), (), width**-0.5 / 3
     if how == BY_MOMENTS:
-        given = normal(2 * rows).view(rows, 2).exp().unbind(1)
+        given = normal(2 * rows).view(2, rows).exp().unbind()
         sample, floor = (sample - given[0][:, None]) * given[1][:, None], 1 / 3
     elif how == AS_THEY_ARE:
         floor = sample.square().mean().sqrt() / 3
@@ -268,7 +275,7 @@ def check_columns(rows, width, how, dtype):
         sample = F.normalize(sample)
     expected = torch.stack([sample.mean(0), sample.std(0, correction=0).clamp_min(floor)])
     torch.testing.assert_close(
-        scaled_columns(x, how, *given).double(), expected, rtol=2**-7, atol=1e-5
+        scaled_columns(whole, how, *given, step=2).double(), expected, rtol=2**-7, atol=1e-5
     )
 
 

@@ -200,7 +200,10 @@ def test_the_operators_pass_opcheck():
         (operators.pack, (x, 3, True, [torch.ones(2, 3)], [1], 1, None)),
         (operators.unpack, (payload, 300, 3, True, False, [], [], 0, torch.ones(300))),
         (operators.run, (program.number, [x], [torch.ones(300)], 0, None)),
-        (operators.scale_columns, (x.view(50, 6), BY_LENGTHS, None, torch.ones(50), *columns)),
+        (
+            operators.scale_columns,
+            (x, None, torch.ones(50), *columns, [50, 6, 1, 1, BY_LENGTHS, 0]),
+        ),
         (operators.pack_mask, (x, 0.0, 1.0, torch.empty(300))),
         (operators.apply_mask, (x, mask, 0, 1.0, 0.0, torch.empty(300))),
         (operators.pack_positions, (indices, table[:1], table, 1)),

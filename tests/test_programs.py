@@ -192,6 +192,15 @@ def test_one_row_of_another_size_does_not_harm_the_rest(odd):
     assert decibels(back[1:], x[1:]) > 40
 
 
+@pytest.mark.parametrize("short", range(3))
+def test_a_format_refuses_short_values_or_statistics(short):
+    given = [torch.ones(40 * 48), torch.ones(40), torch.ones(40)]
+    given[short] = given[short][:30]
+    scheme = Scheme(40 * 48, torch.float32, rotate=True, **SCHEMES["a norm"])
+    with pytest.raises(ValueError, match="truncated"):
+        Format(scheme, 4, given[0].device).pack(given[0], 0, given[1:])
+
+
 def test_a_program_refuses_a_short_tensor():
     inputs = Inputs()
     with pytest.raises(ValueError, match="truncated"):

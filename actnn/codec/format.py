@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -23,14 +24,16 @@ from actnn.codec.layout import (
     BY_OWN_LENGTHS,
     GROUP,
     Rounding,
+    Sample,
     ceil_div,
     flat,
     sections_of,
 )
 from actnn.codec.programs import terms, tiling
-from actnn.codec.programs.inputs import Inputs
+from actnn.codec.programs.inputs import Inputs, as_vector
+from actnn.codec.programs.program import Program, program_for
 from actnn.codec.programs.terms import Coding, Formula, Place, Term
-from actnn.codec.scale_reference import LARGEST_SCALE, LEAST_LENGTH, LEAST_SCALE
+from actnn.codec.scale_reference import LARGEST_SCALE, LEAST_LENGTH, LEAST_SCALE, sampled_rows
 
 EXACT = 32  # the width of a value that is kept as it is, whatever its type
 WIDTHS = (1, 2, 3, 4, 5, 6, 7, 8, EXACT)
@@ -90,26 +93,38 @@ class Format:
         self.nbytes = self._widths_at + self.has_group_widths * ceil_div(count, GROUP)
         self._coding = Coding(count, bits, scheme.rounding == "dither", bool(scheme.rotate))
         self._finds_lengths = self._outer == LENGTHS and tiling.can_sum(inner, 1)
+        self._sample = self._choose_sample()
+        self._is_simple = not (self._general or self.has_group_widths)  # one program does it all
+        # Every step packs and unpacks, so each program is found by its tensors' types alone.
+        self._packing = functools.cache(self._pack_program)
+        self._unpacking = functools.cache(self._unpack_program)
 
     def __repr__(self) -> str:
         return f"Format({self.scheme}, bits={self.bits}, nbytes={self.nbytes})"
 
     def pack(self, dense: Tensor, seed: int, axis: Vectors = NO_VECTORS) -> Tensor:
-        """The buffer. `axis` has the outer centres and scales, if the scheme has them given."""
-        inputs, scheme = Inputs((dense,)), self.scheme
+        """Return the buffer. `axis` has the outer centres and scales, if the scheme takes them."""
+        inputs = Inputs((dense,))
         buffer = torch.empty(self.nbytes, dtype=torch.uint8, device=self.device)
-        if self._outer == LENGTHS and not self._finds_lengths:
-            axis = None, _lengths(flat(dense.detach()).view(-1, scheme.inner))
-        elif self._outer == SCALES:
-            axis = self._tabled(axis, buffer)
-        given = axis if self._outer else NO_VECTORS
-        vectors = [None if x is None else inputs.vector(x, scheme.inner) for x in given]
+        centres, sizes = axis if self._outer >= SCALES else NO_VECTORS
+        if self._outer == SCALES:
+            centres, sizes = self._tabled(axis, buffer)
+        elif self._outer == LENGTHS and not self._finds_lengths:
+            sizes = _lengths(flat(dense.detach()).view(-1, self.scheme.inner))
+        centre_type = size_type = None
+        if centres is not None:
+            inputs.append(centres := as_vector(centres))
+            centre_type = centres.dtype
+        if sizes is not None:
+            inputs.append(sizes := as_vector(sizes))
+            size_type = sizes.dtype
         if self._has_columns:
-            moments = inputs[1 : 3 - vectors[:2].count(None)]
-            inputs.append(self._scale_columns(dense, moments, buffer))
-        columns = len(inputs) - 1
-        values = terms.dense, 0, 0, dense.dtype
-        self._fill(buffer, inputs, (Format._evened_out, self, values, columns, *vectors), seed)
+            inputs.append(self._scale_columns(dense, centres, sizes, buffer))
+        if self._is_simple:
+            inputs.launch(self._packing(dense.dtype, centre_type, size_type), (buffer,), seed)
+        else:
+            evened = Format._evened_out, self, dense.dtype, centre_type, size_type
+            self._fill(buffer, inputs, evened, seed)
         return buffer
 
     def pack_formula(self, inputs: Inputs, values: Formula, seed: int) -> Tensor:
@@ -136,11 +151,24 @@ class Format:
 
     def unpack(self, buffer: Tensor, out: Tensor, first: int = 0) -> None:
         """Fill the dense `out` in memory order from `first`, where a group must start."""
-        inputs, count = Inputs(), out.numel()
-        value = self.formula(inputs, buffer, VALUE, first, count)
-        is_exact = self.bits == EXACT  # then an infinity is the value's own
-        store = terms.store if is_exact else terms.store_finite
-        inputs.run((store, value, out.dtype), first, first + count, out)
+        count = out.numel()
+        if self._is_simple:
+            Inputs((buffer,)).launch(self._unpacking(out.dtype, first, first + count), (out,))
+        else:
+            value = self.formula(inputs := Inputs(), buffer, VALUE, first, count)
+            inputs.run((terms.store_finite, value, out.dtype), first, first + count, out)
+
+    def formula_in(self, slot: int) -> Formula:
+        """Return `formula` without a tensor, if the scheme has neither `group` nor `per_group`."""
+        assert self._is_simple
+        return Format._value, self, slot, VALUE, None
+
+    def usual_programs(self) -> tuple[Program, Program]:
+        """Return the programs that pack and unpack the whole value, given float32 statistics."""
+        count, dtype = self.scheme[:2]
+        centre_type = _FLOAT if self._outer >= SCALES else None
+        size_type = _FLOAT if self._outer and not self._finds_lengths else None
+        return self._packing(dtype, centre_type, size_type), self._unpacking(dtype, 0, count)
 
     def repack(self, buffer: Tensor, bits: int, seed: int) -> tuple[Format, Tensor]:
         """Return the same values at another width, with the same tables."""
@@ -160,18 +188,23 @@ class Format:
 
     # ---- Packing
 
+    def _pack_program(self, *types: torch.dtype | None) -> Program:
+        """`types` are those of the values and of any centres and sizes, as in `_evened_out`."""
+        tensors = sum(each is not None for each in types) + self._has_columns + 1
+        formula = self._written((Format._evened_out, self, *types), self._coding)
+        return program_for(formula, tensors, 1, 0, self.scheme.elements)
+
     def _tabled(self, axis: Vectors, buffer: Tensor) -> Vectors:
-        """Writes given centres and scales, made safe. Returns those centres and inverse scales.
+        """Write given centres and scales, made safe. Return those centres and inverse scales.
 
         A launch of its own does that once for each channel, where packing would for each run.
         """
         inputs, channels = Inputs(), self.scheme.channels
-        given = [
-            (terms.number, default) if x is None else inputs.vector(x, 1)
-            for x, default in zip(axis, (0, 1), strict=True)
-        ]
-        centres, factors = (buffer.new_empty(channels, dtype=_FLOAT) for _ in range(2))
-        inputs.run((Format._safe_scales, self, *given), 0, channels, buffer, centres, factors)
+        centre = (terms.number, 0) if axis[0] is None else inputs.vector(axis[0], 1)
+        size = (terms.number, 1) if axis[1] is None else inputs.vector(axis[1], 1)
+        centres = torch.empty(channels, dtype=_FLOAT, device=self.device)
+        factors = torch.empty_like(centres)
+        inputs.run((Format._safe_scales, self, centre, size), 0, channels, buffer, centres, factors)
         return centres, factors
 
     def _safe_scales(self, centre: Term, size: Term) -> list[Term]:
@@ -179,31 +212,49 @@ class Format:
         places = (centre, -1, 0), (scale, -1, self._scales_at), (centre, -2, 0), (1 / scale, -3, 0)
         return [terms.store(x, _FLOAT, slot, at) for x, slot, at in places]
 
-    def _scale_columns(self, dense: Tensor, moments: list[Tensor], buffer: Tensor) -> Tensor:
-        """Fills their table from a sample of rows. Returns their centres and inverse scales.
-
-        `moments` has the rows' centres, if there are any, and their sizes, if those are known.
-        """
+    def _choose_sample(self) -> Sample:
         rows, width = self.scheme.channels, self.scheme.inner
-        stride = rows // (2 * _SAMPLED_ROWS) * 2 + 1  # odd, to walk through all positions
-        count, how = -(-rows // stride), BY_OWN_LENGTHS if self._outer else AS_THEY_ARE
-        sample = dense.detach().as_strided((count, width), (stride * width, 1))
-        centres = sizes = None
-        if moments:
-            how = BY_LENGTHS if self._outer == LENGTHS else BY_MOMENTS
-            sizes = moments[-1].as_strided((count,), (stride,))
-            if len(moments) == 2:
-                centres = moments[0].to(sizes.dtype).as_strided((count,), (stride,))
-        elif width > _WIDEST_FOR_OWN_LENGTHS:
-            how, sizes = BY_LENGTHS, _lengths(sample)
-        table = buffer[self._columns_at : self._columns_at + 4 * width]
-        wide = torch.empty(2 * width, dtype=_FLOAT, device=self.device)
-        kernels = operators if dispatch_modes() else backend_for(self.device)
-        kernels.scale_columns(sample, how, centres, sizes, table, wide)
+        step = rows // (2 * _SAMPLED_ROWS) * 2 + 1  # odd, to walk through all positions
+        how = BY_MOMENTS if self._outer >= SCALES else BY_LENGTHS if self._outer else AS_THEY_ARE
+        moment_step = step
+        if self._finds_lengths:
+            how, moment_step = BY_OWN_LENGTHS if width <= _WIDEST_FOR_OWN_LENGTHS else how, 1
+        return Sample(ceil_div(rows, step), width, step, moment_step, how, self._columns_at)
+
+    def _scale_columns(
+        self, dense: Tensor, centres: Tensor | None, sizes: Tensor | None, buffer: Tensor
+    ) -> Tensor:
+        """Fill the columns' table from some rows. Return their centres and inverse scales."""
+        sample, scheme = self._sample, self.scheme
+        # The kernel reads through raw pointers, before the program checks the same tensors.
+        is_safe = dense.numel() == scheme.elements and dense.device == buffer.device
+        if sizes is not None:
+            is_safe &= sizes.numel() == scheme.channels and sizes.device == buffer.device
+            if centres is not None:
+                is_safe &= centres.numel() == scheme.channels and centres.device == buffer.device
+                centres = centres if centres.dtype is sizes.dtype else centres.to(sizes.dtype)
+        elif sample.how == BY_LENGTHS:
+            sizes = _lengths(sampled_rows(dense, sample))
+        elif sample.how == BY_MOMENTS:
+            raise ValueError(f"{scheme} needs the inverse scales of its rows")
+        wide = torch.empty(2 * sample.width, dtype=_FLOAT, device=self.device)
+        if is_safe and not dispatch_modes():
+            backend_for(self.device).scale_columns(dense, centres, sizes, buffer, wide, sample)
+        else:
+            centres, sizes = (x if x is None else flat(x.detach()) for x in (centres, sizes))
+            operators.scale_columns(flat(dense.detach()), centres, sizes, buffer, wide, sample)
         return wide
 
-    def _evened_out(self, x: Term, columns: int, centre: Term | None, size: Term | None) -> _Evened:
-        scheme, given, entries = self.scheme, x, []
+    def _evened_out(
+        self, dtype: torch.dtype, centre_type: torch.dtype | None, size_type: torch.dtype | None
+    ) -> _Evened:
+        """The slots hold the values, then those that exist of the centres, sizes and columns."""
+        scheme, slots, entries = self.scheme, itertools.count(), []
+        x = given = terms.dense(next(slots), 0, dtype)
+        centre, size = (
+            terms.vector(next(slots), 0, each, scheme.channels, scheme.inner) if each else None
+            for each in (centre_type, size_type)
+        )
         if self._outer == LENGTHS:
             if size:
                 scale = terms.clamp(terms.finite_or_one(size), LEAST_LENGTH, LARGEST_SCALE)
@@ -218,26 +269,29 @@ class Format:
             assert centre is not None
             assert size is not None
             x = terms.standardize(x, centre, size)
-        elif self._outer:  # a norm's output is made from these, so a NaN stays
+        elif self._outer:  # a NaN among a norm's statistics stays, and so reaches the gradient
             centre = centre or terms.number(0)
             factor = terms.clamp(size or terms.number(1), 1 / LARGEST_SCALE, 1 / LEAST_SCALE)
             x = terms.standardize(x, centre, factor)
-            entries = [(centre, 0), (1 / factor, self._scales_at)]
+            entries = [(centre, 0), (terms.reciprocal(factor), self._scales_at)]
         tables = [
             terms.table(value, Place(-1, at), scheme.channels, scheme.inner)
             for value, at in entries
         ]
         if self._has_columns:
-            width = scheme.inner
+            width, columns = scheme.inner, next(slots)
             x = terms.standardize(
                 x, *(terms.vector(columns, at, _FLOAT, width, 1) for at in (0, 4 * width))
             )
         return _Evened(given if self.bits == EXACT else x, tables)
 
+    def _written(self, evened: Formula, coding: Coding) -> Formula:
+        if self.bits == EXACT:
+            return _Evened.stored, evened, self.scheme.dtype, -1, self._payload_at
+        return _Evened.packed, evened, self._payload_at, coding
+
     def _fill(self, buffer: Tensor, inputs: Inputs, evened: Formula, seed: int) -> None:
         count, at, coding = self.scheme.elements, self._payload_at, self._coding
-        if self.bits == EXACT:
-            return inputs.run((_Evened.stored, evened, self.scheme.dtype, -1, at), 0, count, buffer)
         if self._general:
             values = buffer.new_empty(count, dtype=_FLOAT)
             inputs.run((_Evened.stored, evened, _FLOAT, -2, 0), 0, count, buffer, values)
@@ -247,14 +301,17 @@ class Format:
                 ).payload
             return None
         if self.has_group_widths:  # they follow from the ranges, which one bit shows as well as any
-            inputs.run(
-                (_Evened.packed, evened, at, coding._replace(bits=1)), 0, count, buffer, seed=seed
-            )
+            inputs.run(self._written(evened, coding._replace(bits=1)), 0, count, buffer, seed=seed)
             widths = buffer[self._widths_at :] = widths_by_range(buffer[at:], count, 1, self.bits)
             coding = coding._replace(starts=inputs.slot(starts_of(widths)))
-        inputs.run((_Evened.packed, evened, at, coding), 0, count, buffer, seed=seed)
+        inputs.run(self._written(evened, coding), 0, count, buffer, seed=seed)
 
     # ---- Reading
+
+    def _unpack_program(self, dtype: torch.dtype, first: int, stop: int) -> Program:
+        # In an exact copy an infinity is the value's own, and not the work of noise.
+        store = terms.store if self.bits == EXACT else terms.store_finite
+        return program_for((store, self.formula_in(0), dtype), 2, 1, first, stop)
 
     def _value(self, slot: int, stage: int, starts: int | None) -> Term:
         if self.bits != EXACT:

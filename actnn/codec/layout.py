@@ -40,6 +40,17 @@ AS_THEY_ARE, BY_OWN_LENGTHS, BY_LENGTHS, BY_MOMENTS = range(4)
 NARROW_ROWS = 32  # only rows shorter than this can stay as they are
 
 
+class Sample(NamedTuple):
+    """The rows of a dense matrix from which its columns are measured."""
+
+    rows: int
+    width: int
+    step: int  # from one sampled row to the next
+    moment_step: int  # likewise, among the centres and sizes that are given for the rows
+    how: int
+    table_at: int  # the byte of the buffer at which the columns' table starts
+
+
 class Grids(NamedTuple):
     """A tensor in the general format, as `Grids` in jobs.h describes it."""
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from actnn.codec.layout import DTYPES, GROUP, ROUNDINGS, Grids, ceil_div, position_bits
+from actnn.codec.layout import DTYPES, GROUP, ROUNDINGS, Grids, Sample, ceil_div, position_bits
 from actnn.codec.programs.interpreted import described
 from actnn.codec.programs.program import Program
 from actnn.cpp_extension.loader import LEVELS, Library
@@ -41,26 +41,30 @@ class Native:
 
     def scale_columns(
         self,
-        sample: Tensor,
-        how: int,
+        values: Tensor,
         centres: Tensor | None,
         sizes: Tensor | None,
-        table: Tensor,
+        buffer: Tensor,
         terms: Tensor,
+        sample: Sample,
     ) -> None:
-        moments = sample if sizes is None else sizes
+        rows, width, step, moment_step, how, table_at = sample
+        moments = values if sizes is None else sizes
         job = _COLUMNS.pack(
-            *sample.shape,
-            sample.stride(0),
-            moments.stride(0),
-            sample.data_ptr(),
+            rows,
+            width,
+            step * width,
+            moment_step,
+            values.data_ptr(),
             0 if centres is None else centres.data_ptr(),
-            *map(_address, (moments, table, terms)),
-            _CODES[sample.dtype],
+            moments.data_ptr(),
+            buffer.data_ptr() + table_at,
+            terms.data_ptr(),
+            _CODES[values.dtype],
             _CODES[moments.dtype],
             how,
         )
-        self._start("scale_columns", 32 * sample.shape[1], job)
+        self._start("scale_columns", 32 * width, job)
 
     def encode(self, grids: Grids, values: Tensor, first: int, codes: Tensor) -> None:
         if first % grids.row % 8 or (first + len(values)) % grids.row % 8:

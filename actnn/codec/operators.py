@@ -24,6 +24,7 @@ from actnn.codec.layout import (
     NARROW_ROWS,
     ROUNDINGS,
     Grids,
+    Sample,
     ceil_div,
     code_bytes,
     position_bits,
@@ -217,42 +218,37 @@ def unpack(
 
 
 @operator(
-    "(Tensor sample, int how, Tensor? centres, Tensor? sizes, Tensor(a!) table,"
-    " Tensor(b!) terms) -> ()",
+    "(Tensor values, Tensor? centres, Tensor? sizes, Tensor(a!) buffer, Tensor(b!) terms,"
+    " int[] sample) -> ()",
     _nothing,
 )
 def scale_columns(
-    sample: Tensor,
-    how: int,
+    values: Tensor,
     centres: Tensor | None,
     sizes: Tensor | None,
-    table: Tensor,
+    buffer: Tensor,
     terms: Tensor,
+    sample: Sequence[int],
 ) -> None:
-    """Fills `table` with float32 scales whose low halves are the centres, as bfloat16.
+    """Write a table into `buffer`: float32 scales whose low halves are the centres, as bfloat16.
 
     `terms` gets two rows: the same centres, and the inverse scales.
     """
-    if (
-        sample.dim() != 2
-        or sample.dtype not in DTYPES
-        or not sample.numel()
-        or sample.stride(1) != 1
-    ):
-        raise ValueError(f"a sample needs contiguous rows, and one of {DTYPES}")
-    rows, width = sample.shape
+    rows, width, step, moment_step, how, table_at = sample = Sample(*sample)
+    _check("values", values, DTYPES, values)
+    _check("the buffer", buffer, _BYTES, values)
+    _check("the terms", terms, (torch.float32,), values, 2 * width)
     if (sizes is None) != (how < BY_LENGTHS) or (how == AS_THEY_ARE and width >= NARROW_ROWS):
         raise ValueError(f"rows of {width} elements cannot be brought to one size in this way")
-    given = {
-        (x.shape, x.stride(), x.dtype in DTYPES and x.dtype, x.device)
-        for x in (centres, sizes)
-        if x is not None
-    }
-    if len(given) > 1 or any(x[0] != (rows,) or not x[2] or x[3] != sample.device for x in given):
-        raise ValueError(f"the moments must be alike, with one of {DTYPES} for each of {rows} rows")
-    _check("the table", table, _BYTES, sample, 4 * width)
-    _check("the terms", terms, (torch.float32,), sample, 2 * width)
-    backend_for(sample.device).scale_columns(sample, how, centres, sizes, table, terms)
+    needs = [(values, ((rows - 1) * step + 1) * width), (buffer, table_at + 4 * width)]
+    if sizes is not None:
+        _check("the sizes", sizes, DTYPES, values)
+        needs.append((sizes, (rows - 1) * moment_step + 1))
+        if centres is not None:
+            _check("the centres", centres, (sizes.dtype,), values, len(sizes))
+    if min(sample[:4]) < 1 or table_at < 0 or any(len(x) < count for x, count in needs):
+        raise ValueError(f"a buffer is truncated: it does not hold {sample}")
+    backend_for(values.device).scale_columns(values, centres, sizes, buffer, terms, sample)
 
 
 _GRIDS = (

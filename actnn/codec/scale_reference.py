@@ -5,22 +5,31 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from actnn.codec.layout import AS_THEY_ARE, BY_MOMENTS
+from actnn.codec.layout import AS_THEY_ARE, BY_MOMENTS, Sample
 
 LEAST_SCALE = 2.0**-100  # its reciprocal is finite
 LARGEST_SCALE = 2.0**110  # sums of its multiples are finite
 LEAST_LENGTH = 2.0**-63  # the squares of a shorter row may underflow
 
 
+def sampled_rows(values: Tensor, sample: Sample) -> Tensor:
+    return values.detach().as_strided((sample.rows, sample.width), (sample.step * sample.width, 1))
+
+
 def scale_columns(
-    sample: Tensor,
-    how: int,
+    values: Tensor,
     centres: Tensor | None,
     sizes: Tensor | None,
-    table: Tensor,
+    buffer: Tensor,
     terms: Tensor,
+    sample: Sample,
 ) -> None:
-    x, width = sample.float(), sample.shape[1]
+    rows, width, _, moment_step, how, table_at = sample
+    x, table = sampled_rows(values, sample).float(), buffer[table_at : table_at + 4 * width]
+    centres, sizes = (
+        None if each is None else each.detach().as_strided((rows,), (moment_step,))
+        for each in (centres, sizes)
+    )
     floor: Tensor | float  # it covers columns that are quiet in the sample but not elsewhere
     if how == AS_THEY_ARE:
         size = x.square().mean().sqrt()

@@ -14,7 +14,16 @@ from torch import Tensor
 from actnn._torch.dispatch import torch_functions_off, without_dispatch_modes
 from actnn.codec import reference
 from actnn.codec.autocast import autocast_off
-from actnn.codec.layout import AS_THEY_ARE, BY_LENGTHS, DTYPES, GROUP, Grids, ceil_div, code_bytes
+from actnn.codec.layout import (
+    AS_THEY_ARE,
+    BY_LENGTHS,
+    DTYPES,
+    GROUP,
+    Grids,
+    Sample,
+    ceil_div,
+    code_bytes,
+)
 from actnn.codec.native import Native
 from actnn.codec.programs import terms
 from actnn.codec.programs.miniature import agrees, are_equal, miniature_of
@@ -93,15 +102,17 @@ def _column_tables(backend: Any, device: torch.device) -> Tensor:
     ramp = torch.arange(rows * width, dtype=torch.float32, device="cpu").view(rows, width)
     matrix = (ramp * 37 % 101 - 30) * (1 + ramp[0] % 7) * (1 + ramp[:, :1] % 3) / 64
     matrix[3, 40], matrix[5, 41] = math.nan, math.inf
-    moments = (ramp[:, :2] % 7 + 2).to(device)
+    centres, sizes = ((ramp[:, column] % 7 + 2).to(device) for column in range(2))
     for how in range(4):
-        sample = matrix.to(device, DTYPES[how % 3])[:, : 19 if how == AS_THEY_ARE else width]
-        given = [
-            moments[:, 0] if how > BY_LENGTHS else None,
-            moments[:, 1] if how >= BY_LENGTHS else None,
-        ]
-        table, wide = (sample.new_zeros(n * sample.shape[1], dtype=torch.float32) for n in (1, 2))
-        backend.scale_columns(sample, how, *given, table.view(torch.uint8), wide)
+        x = (
+            matrix[:, : 19 if how == AS_THEY_ARE else width]
+            .contiguous()
+            .to(device, DTYPES[how % 3])
+        )
+        given = centres if how > BY_LENGTHS else None, sizes if how >= BY_LENGTHS else None
+        table, wide = (x.new_zeros(n * x.shape[1], dtype=torch.float32) for n in (1, 2))
+        sample = Sample(rows, x.shape[1], 1, 1, how, 0)
+        backend.scale_columns(x, *given, table.view(torch.uint8), wide, sample)
         found += [table, table.view(torch.bfloat16)[::2].float(), wide]
     return torch.cat(found).cpu()
 

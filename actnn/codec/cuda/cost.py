@@ -6,9 +6,13 @@ the dearest width, which takes up to 0.7 more for each payload than 4 bits do.
 
 from __future__ import annotations
 
+import functools
 import math
 
+import torch
+
 from actnn.codec.cuda.source import axis_kind, can_be_wide, early_and_usual
+from actnn.codec.format import Format, Scheme
 from actnn.codec.programs.program import ALL, EACH, Line, Program
 from actnn.codec.programs.terms import FUNCTIONS, Step
 from actnn.codec.programs.tiling import ELEMENTS_A_THREAD
@@ -38,8 +42,22 @@ _STEPS = {"masked": 1.6, "position": 1.6, "row_sum": 2.2}
 _KERNEL = 0.15
 
 
+@functools.lru_cache(maxsize=4096)
+def format_instructions(scheme: Scheme, bits: int) -> tuple[float, float]:
+    """Return the modelled instructions an element to pack a value, and to unpack it.
+
+    A scheme with a `group` of its own has other kernels, and is counted as if it had none.
+    """
+    device = torch.device("cpu")
+    even = Format(scheme._replace(group=0, per_group=False), bits, device)
+    pack, unpack = map(instructions_per_element, even.usual_programs())
+    passes = 1 + Format(scheme, bits, device).has_group_widths  # the first finds the widths
+    return passes * pack, unpack
+
+
+@functools.lru_cache(maxsize=4096)
 def instructions_per_element(program: Program) -> float:
-    """The modelled count, set-up included, for tensors that are aligned to 16 bytes.
+    """Return the modelled count, set-up included, for tensors that are aligned to 16 bytes.
 
     An H100 issues about 7.5 instructions in the time in which it moves one byte.
     """

@@ -258,7 +258,7 @@ class _Writer:
         ops = [line.step.op for line in self._lines]
         if "row_sum" in ops:
             is_light = ops.count("dense") + ops.count("codes") == 1
-            if is_light and self._ending == "kGroups":
+            if is_light and self._ending == "kGroups" and self._program.width % 8 == 0:
                 return "896, 1"  # 72 registers, so that two blocks fit even for rows of 14,336
             largest = tiling.threads_for(tiling.LARGEST_TILE)
             threads = min(largest, tiling.SHARED_BYTES // self._shared // tiling.WARP * tiling.WARP)

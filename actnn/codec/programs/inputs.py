@@ -20,6 +20,11 @@ from actnn.codec.programs.terms import Formula
 _bytes_of = attrgetter("nbytes")
 
 
+def as_vector(x: Tensor) -> Tensor:
+    """Return `x` in a type and a layout that a program can read, copied only if it must be."""
+    return x if x.dtype in DTYPES and x.is_contiguous() else x.detach().float().contiguous()
+
+
 class Inputs(list[Tensor]):
     """All are dense, and on one device."""
 
@@ -37,9 +42,7 @@ class Inputs(list[Tensor]):
 
     def vector(self, x: Tensor, inner: int) -> Formula:
         """`x` may be of any type and layout."""
-        if x.dtype not in DTYPES or not x.is_contiguous():
-            x = x.detach().float().contiguous()
-        self.append(x)
+        self.append(x := as_vector(x))
         return terms.vector, len(self) - 1, 0, x.dtype, x.numel(), inner
 
     def run(self, formula: Formula, first: int, stop: int, *outputs: Tensor, seed: int = 0) -> None:
