@@ -56,7 +56,10 @@ FORMATS: dict[str, dict[str, Any]] = {
     "narrow rows": _MATRIX | {"channels": 784 * 64, "inner": 16},
     "rows, columns, rotated": _MATRIX | {"outer": LENGTHS},
     "rows of 896": _MATRIX | {"outer": LENGTHS, "channels": 896, "inner": 896},
+    "rows of 896, an odd number": _MATRIX | {"outer": LENGTHS, "channels": 897, "inner": 896},
+    "rows of 2880": _MATRIX | {"outer": LENGTHS, "inner": 2880},
     "a norm's input": _MATRIX | {"outer": INVERSE_SCALES},
+    "a norm's input of 896": _MATRIX | {"outer": INVERSE_SCALES, "inner": 896},
 }
 
 
@@ -148,10 +151,16 @@ class _Recorder(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
+def scheme_of(name: str) -> Scheme:
+    scheme = Scheme(784 * 1024, torch.bfloat16, **FORMATS[name])
+    return (
+        scheme._replace(elements=scheme.channels * scheme.inner) if scheme.has_columns else scheme
+    )
+
+
 def format_programs(name: str) -> list[Program]:
     """Return the program that packs, and the one that unpacks."""
-    scheme = Scheme(784 * 1024, torch.bfloat16, **FORMATS[name])
-    return [*Format(scheme, 4, torch.device("cpu")).usual_programs()]
+    return [*Format(scheme_of(name), 4, torch.device("cpu")).usual_programs()]
 
 
 def step_launches(name: str, size: str) -> list[tuple[Program, int]]:

@@ -79,7 +79,7 @@ FAULTS = {
     ),
     "no second barrier in a sum over rows": (
         "codec/cuda/source.py",
-        ("if self._program.width % GROUP:", "if False:"),
+        ("if self._program.width % tiling.HALF_GROUP:", "if False:"),
         lambda _: check_sums(301, 40),
     ),
     "a misaligned tensor": (

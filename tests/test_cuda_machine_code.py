@@ -17,13 +17,14 @@ from cuda_instructions import (
     longest_usual_path,
     machine_code,
     per_element,
+    scheme_of,
     step_launches,
     text_of,
 )
 
 from actnn.codec import backends
 from actnn.codec.cuda.backend import FIXED_KERNELS
-from actnn.codec.cuda.cost import instructions_per_element
+from actnn.codec.cuda.cost import format_instructions, instructions_per_element
 from actnn.codec.programs import terms
 from actnn.codec.programs.program import program_for
 from actnn.cpp_extension import loader, nvrtc
@@ -53,6 +54,7 @@ def check_clean(source, architecture="90"):
     return listings
 
 
+@pytest.mark.slow
 def test_the_fixed_kernels_have_no_spills_local_memory_or_atomics():
     listings = {name: check_clean(text)[name] for name, text in FIXED_KERNELS.items()}
     assert set(listings) == set(loader.KERNELS)
@@ -77,9 +79,9 @@ def test_the_count_takes_the_dearer_branch_a_loop_once_and_no_rare_path():
 
 
 # The tightest of each kind.
-_QUICK_FORMATS = "channels of 7x7", "rows, columns, rotated", "a norm's input"
-# Each of its threads has up to four rows to sum and to scale, which the budget has no room for.
-_OVER_BUDGET = {"rows of 896": 25}
+_QUICK_FORMATS = "channels of 7x7", "rows, columns, rotated", "rows of 896"
+# A ragged end, or rows that are no multiple of 128, cost more than the budget has room for.
+_OVER_BUDGET = {"rows of 896, an odd number": 21, "rows of 2880": 23}
 
 
 @pytest.mark.parametrize(
@@ -87,10 +89,11 @@ _OVER_BUDGET = {"rows of 896": 25}
 )
 def test_a_format_is_within_the_instruction_budget_and_spills_nothing(name):
     budgets = _OVER_BUDGET.get(name, BUDGET), UNPACK_BUDGET
-    for program, budget in zip(format_programs(name), budgets, strict=True):
+    modelled = format_instructions(scheme_of(name), 4)
+    for program, budget, model in zip(format_programs(name), budgets, modelled, strict=True):
         check_clean(text_of(program))
         assert 5 < (counted := per_element(program, "90")) <= budget
-        assert instructions_per_element(program) == pytest.approx(counted, rel=0.07)
+        assert model == pytest.approx(counted, rel=0.07)
 
 
 def norm_backward(x, grad, width):

@@ -103,6 +103,8 @@ def check_sums(rows, width, skip=0):
         (512, 12, 0),
         (512, 11, 0),
         (96, 72, 0),
+        (22, 896, 0),
+        (67, 128, 0),
     ],
 )
 def test_sums_over_rows(rows, width, skip):
@@ -119,7 +121,20 @@ def check_vectors(channels, inner, skip=0):
 
 @pytest.mark.parametrize(
     ("channels", "inner"),
-    [(3, 512), (5, 72), (7, 49), (3, 196), (1, 9), (512, 1), (24, 1), (19, 1), (6, 5), (1, 1)],
+    [
+        (3, 512),
+        (3, 384),
+        (384, 1),
+        (5, 72),
+        (7, 49),
+        (3, 196),
+        (1, 9),
+        (512, 1),
+        (24, 1),
+        (19, 1),
+        (6, 5),
+        (1, 1),
+    ],
 )
 def test_a_vector_follows_its_channels(channels, inner):
     check_vectors(channels, inner)

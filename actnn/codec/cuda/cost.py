@@ -13,6 +13,7 @@ import torch
 
 from actnn.codec.cuda.source import axis_kind, can_be_wide, early_and_usual
 from actnn.codec.format import Format, Scheme
+from actnn.codec.layout import GROUP
 from actnn.codec.programs.program import ALL, EACH, Line, Program
 from actnn.codec.programs.terms import FUNCTIONS, Step
 from actnn.codec.programs.tiling import ELEMENTS_A_THREAD
@@ -32,14 +33,21 @@ _FUNCTIONS = {
     "to_float16": 2,
 }
 # How many values a thread has of a line, by the kind of its runs.
-_VALUES = {"kGroupRuns": 1, "kOctetRuns": 4, "kQuadRuns": 8, "kSplitRuns": 8}
+_VALUES = {"kGroupRuns": 1, "kHalfRuns": 2, "kOctetRuns": 4, "kQuadRuns": 8, "kSplitRuns": 8}
 # The rest are for each element. An axis finds the channels of a thread's elements.
-_AXES = {"kGroupRuns": 0.45, "kOctetRuns": 0.9, "kQuadRuns": 1.3, "kSplitRuns": 2.6}
+_AXES = {
+    "kGroupRuns": 0.45,
+    "kHalfRuns": 0.6,
+    "kOctetRuns": 0.9,
+    "kQuadRuns": 1.3,
+    "kSplitRuns": 2.6,
+}
 _OTHER_AXIS = 0.3
 _LOADS, _STORES = {2: 1.3, 4: 0.45}, {2: 1.2, 4: 0.4}  # by the size of an element
 _UNALIGNED = 7.5  # more for a load or a store, if each element has an address of its own
 _STEPS = {"masked": 1.6, "position": 1.6, "row_sum": 2.2}
 _KERNEL = 0.15
+_RAGGED = 2.0  # more for a pack, if its last group is not full
 
 
 @functools.lru_cache(maxsize=4096)
@@ -69,7 +77,8 @@ def instructions_per_element(program: Program) -> float:
         if step.channels or step.op == "row_sum"
     }
     steps = (_cost(x, [program.lines[at] for at in x.operands], is_wide) for x in lines)
-    return _KERNEL + sum(axes.values()) + sum(steps)
+    is_ragged = is_wide and program.packs and program.stop % GROUP > 0
+    return _KERNEL + _RAGGED * is_ragged + sum(axes.values()) + sum(steps)
 
 
 def _cost(line: Line, operands: list[Line], is_wide: bool) -> float:
@@ -85,10 +94,10 @@ def _cost(line: Line, operands: list[Line], is_wide: bool) -> float:
         return share * (_FUNCTIONS.get(step.op, 1) - is_fused) + 0.65 * picks
     if coding := step.coding:
         if step.op == "codes":
-            return 5.4 + 1.3 * coding.dither + 3.15 * coding.rotate
-        return 9.75 + coding.rotate * (1.3 if after == "standardize" else 2.5)
+            return 5.4 + 1.3 * coding.dither + 2.9 * coding.rotate
+        return 9.9 + coding.rotate * (0.55 if after == "standardize" else 2.1)
     if step.op in _STEPS:
-        return _STEPS[step.op] + 3.0 * (step.op == "row_sum" and values > 1)
+        return _STEPS[step.op] + 3.0 * (step.op == "row_sum" and values > 2)
     assert step.place is not None
     if step.op == "table" or run != EACH:
         return 3.2 * share

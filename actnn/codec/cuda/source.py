@@ -21,6 +21,7 @@ from actnn.codec.programs.terms import FUNCTIONS, RESULTS, Step
 from actnn.cpp_extension.nvrtc import MAY_FUSE
 
 _TYPES = {torch.float32: "float", torch.bfloat16: "BFloat16", torch.float16: "Float16"}
+_UNITS = {GROUP: "Group", tiling.HALF_GROUP: "Half", 8: "Octet", 4: "Quad", 1: "Split"}
 _LONGEST_SHORT_INDEX = 2**31 - 2**24  # all threads of a grid can step beyond it
 _KERNEL = """{fusing}#include "cuda/coding.cuh"
 #include "cuda/sums.cuh"
@@ -144,10 +145,9 @@ def has_long_index(program: Program) -> bool:
 def axis_kind(step: Step, is_wide: bool) -> str:
     """The `Kind` of tiles.cuh by which a step's elements fall into channels."""
     if step.inner >= tiling.SHORTEST_RUN:
-        kinds = {GROUP: "kGroupRuns", 8: "kOctetRuns", 4: "kQuadRuns", 1: "kSplitRuns"}
-        return next(kind for size, kind in kinds.items() if step.inner % size == 0)
+        return next(f"k{name}Runs" for size, name in _UNITS.items() if step.inner % size == 0)
     if is_wide and _is_by_columns(step):
-        return "kOctetColumns" if step.channels % GROUP else "kGroupColumns"
+        return next(f"k{name}Columns" for size, name in _UNITS.items() if step.channels % size == 0)
     return "kAnyhow"
 
 
@@ -275,7 +275,7 @@ class _Writer:
         if sums := self._sums:
             self._tile += [*(f"sum{at}.publish();" for at in sums), "__syncthreads();"]
             self._tile += [f"sum{at}.combine(at);" for at in sums]
-            if self._program.width % GROUP:
+            if self._program.width % tiling.HALF_GROUP:
                 self._tile.append("__syncthreads();")
             self._loop, self._sums = [f"sum{at}.load(b, v{at}[b]);" for at in sums], []
 

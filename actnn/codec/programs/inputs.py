@@ -54,7 +54,7 @@ class Inputs(list[Tensor]):
         """Run a program that was made for tensors like these."""
         tensors = [*self, *outputs]
         device, is_watched, salt = outputs[0].device, dispatch_modes(), None
-        if program.packs and (is_watched or device.type == "cuda"):
+        if program.packs and (is_watched or outputs[0].is_cuda):
             salt = replay_salt(device)
         fits = all(map(ge, map(_bytes_of, tensors), program.sizes))
         # The operator says what is wrong.

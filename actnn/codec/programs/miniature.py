@@ -26,7 +26,7 @@ _NON_FINITE = {300: math.nan, 1100: math.inf, 1900: -math.inf}  # from the first
 
 def _small(size: int) -> int:
     """Of the same kind, for every kernel. A row of five groups spans two warps."""
-    kinds = {GROUP: 5 * GROUP, 8: 24, 4: 12, 1: 11}
+    kinds = {GROUP: 5 * GROUP, tiling.HALF_GROUP: 5 * tiling.HALF_GROUP, 8: 24, 4: 12, 1: 11}
     return size if size < 8 else next(x for unit, x in kinds.items() if size % unit == 0)
 
 

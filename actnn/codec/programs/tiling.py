@@ -11,6 +11,7 @@ import math
 from actnn.codec.layout import GROUP, ceil_div
 
 SHORTEST_RUN = 8  # of elements that share a value which is worked out once
+HALF_GROUP = GROUP // 2
 ELEMENTS_A_THREAD, WARP = 32, 32
 USUAL_TILE, LARGEST_TILE = 4096, 16384
 SHARED_BYTES = 48 << 10  # what a kernel gets without asking
@@ -27,7 +28,7 @@ def threads_for(tile: int) -> int:
 
 def row_sum_bytes(width: int) -> int:
     """Of shared memory for each thread, as sums.cuh takes it."""
-    return 48 if width % GROUP else 1
+    return 48 if width % HALF_GROUP else 1
 
 
 @functools.lru_cache(maxsize=1024)

@@ -109,17 +109,31 @@ ACTNN_INLINE Index reduced(Index number, Index by) {
   return less < number ? less : number;
 }
 
-// How elements fall into channels: in runs of whole groups, octets or quads, or of at least eight
-// elements; or one each, in rows of whole groups or of whole octets; or in any other way.
-enum Kind { kGroupRuns, kOctetRuns, kQuadRuns, kSplitRuns, kGroupColumns, kOctetColumns, kAnyhow };
+// How elements fall into channels: in runs of whole groups, half groups, octets or quads, or of at
+// least eight elements; or one each, in rows of whole groups, half groups or octets; or otherwise.
+enum Kind {
+  kGroupRuns,
+  kHalfRuns,
+  kOctetRuns,
+  kQuadRuns,
+  kSplitRuns,
+  kGroupColumns,
+  kHalfColumns,
+  kOctetColumns,
+  kAnyhow
+};
 
 // Element i belongs to channel i / inner % channels. Unless it `Wraps`, each run has its own.
 template <class Tile, Kind K, bool Wraps>
 struct Axis {
   typedef typename Tile::Index Index;
   static constexpr Kind kKind = K;
-  static constexpr bool kColumns = K == kGroupColumns || K == kOctetColumns;
+  static constexpr bool kColumns = K == kGroupColumns || K == kHalfColumns || K == kOctetColumns;
   static constexpr bool kSplits = K == kQuadRuns || K == kSplitRuns;
+  // So many blocks in a row always lie in one run, or in one row of columns.
+  static constexpr int kTogether = K == kGroupRuns || K == kGroupColumns ? 4
+                                   : K == kHalfRuns || K == kHalfColumns ? 2
+                                                                         : 1;
 
   const int64_t* by_inner;
   Index inner, channels, channel[4];
@@ -139,11 +153,12 @@ struct Axis {
 #endif
     const Index runs = Wraps ? by_channels[3] : by_inner[4];
     ACTNN_EACH(b, 3) {
-      if constexpr (K == kGroupRuns) {
-        rest[b + 1] = rest[b] - kBlock, channel[b + 1] = channel[b];
-      } else if constexpr (kColumns) {
+      const bool goes_on = (b + 1) % kTogether;
+      if constexpr (kColumns) {
         rest[b + 1] = 0;
-        channel[b + 1] = K == kGroupColumns ? channel[b] + kBlock : wrapped(channel[b] + runs);
+        channel[b + 1] = goes_on ? channel[b] + kBlock : wrapped(channel[b] + runs);
+      } else if (goes_on) {
+        rest[b + 1] = rest[b] - kBlock, channel[b + 1] = channel[b];
       } else {
         // The difference wraps around, and so sets its top bit, if one more run has ended.
         const Index less = rest[b] - Index(by_inner[3]);
@@ -193,19 +208,17 @@ struct Axis {
   template <class T>
   ACTNN_INLINE void load(const char* tensor, int b, Eight& x) const {
     const T* values = reinterpret_cast<const T*>(tensor);
-    if constexpr (K == kGroupColumns)
-      load_wide(values + channel[0] + b * kBlock, x);
-    else if constexpr (K == kOctetColumns)
-      load_wide(values + channel[b], x);
+    if constexpr (kColumns)
+      load_wide(values + channel[b - b % kTogether] + b % kTogether * kBlock, x);
     else
       walk(b, [&](int i, Index here, Index) { x[i] = load_one(values + here); });
   }
 
   // For an `inner` of 1, and at least eight channels.
   ACTNN_INLINE void position(int b, Eight& x) const {
-    const float first = float(channel[K == kGroupColumns ? 0 : b]), count = float(channels);
+    const float first = float(channel[b - b % kTogether]), count = float(channels);
     ACTNN_EACH(i, 8) {
-      x[i] = first + (K == kGroupColumns ? b * kBlock + i : i);
+      x[i] = first + (b % kTogether * kBlock + i);
       if (!kColumns && x[i] >= count) x[i] -= count;
     }
   }
@@ -218,7 +231,8 @@ struct Axis {
   template <class T>
   ACTNN_INLINE void store(const Tile& at, char* tensor, int b, const float (&x)[2]) const {
     T* out = reinterpret_cast<T*>(tensor);
-    if ((b == 0 || K != kGroupRuns) && within(b) == 0 && fills(at, b, 0))
+    // All threads of a run have its value. Choosing one costs more than letting them all write.
+    if (b % kTogether == 0 && (!Wraps || within(b) == 0) && fills(at, b, 0))
       store_one(out + channel[b], x[0]);
     if (cut(b) < 8 && fills(at, b, cut(b))) store_one(out + late(b), x[1]);
   }
