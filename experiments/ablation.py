@@ -11,7 +11,7 @@ from __future__ import annotations
 import itertools
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 from unittest import mock
@@ -23,29 +23,42 @@ from tasks import TASKS, Baseline, gradient
 from tqdm import tqdm
 
 import actnn
-from actnn.codec.format import NO_AXIS
-from actnn.plan import planner
-from actnn.run import storing
+from actnn.codec.format import NO_AXIS, Scheme
+from actnn.eager import keeper
+from actnn.plan import cut
+from actnn.rules import styles
+from actnn.runtime import binding
 
 
-def _packed_with(**changes: Any) -> AbstractContextManager[Any]:
-    usual = storing.packing_for
+@contextmanager
+def _packed_with(**changes: Any) -> Iterator[None]:
+    def changed(*arguments: Any) -> Scheme:
+        return styles.with_options(*arguments)._replace(**changes)
 
-    def changed(*arguments: Any) -> Any:
-        packing = usual(*arguments)
-        return packing._replace(scheme=packing.scheme._replace(**changes))
+    with (
+        mock.patch.object(binding, "with_options", changed),
+        mock.patch.object(keeper, "with_options", changed),
+    ):
+        yield
 
-    return mock.patch.object(storing, "packing_for", changed)
+
+def _without_deriving() -> AbstractContextManager[Any]:
+    """Let backward compute a forward value again only where it cannot be stored."""
+    usual = cut._Prices._may_repeat
+
+    def may_repeat(prices: Any, mirror: Any, node: Any) -> bool:
+        return prices.to_store(mirror) is None and usual(prices, mirror, node)
+
+    return mock.patch.object(cut._Prices, "_may_repeat", may_repeat)
 
 
-_UNSCALED = {"outer": NO_AXIS, "channels": 0, "has_columns": False, "affine_channels": 0}
+_UNSCALED = {"outer": NO_AXIS, "channels": 0, "has_columns": False}
 VARIANTS: dict[str, tuple[dict[str, Any], Callable[[], AbstractContextManager[Any]]]] = {
     "everything": ({}, nullcontext),
     "no dither": ({"rounding": "stochastic"}, nullcontext),
     "no centring or scaling": ({}, partial(_packed_with, **_UNSCALED)),
     "no rotation": ({}, partial(_packed_with, rotate=False)),
-    # Then a recipe is always too dear, and its result is packed.
-    "no deriving": ({}, partial(mock.patch.object, planner, "MOST_PASSES", 0.0)),
+    "no deriving": ({}, _without_deriving),
     "no adaptive bits": ({"adaptive": False}, nullcontext),
 }
 

@@ -6,26 +6,21 @@ from operator_cases import CASES
 from torch import nn
 
 import actnn
-from actnn.rules.registry import RULES
+from actnn.rules.table import ATTENTION, RULES
 
-# For each family of rules, cases in which noise passes through it.
-NOISY = {
-    "activations": ["gelu", "tanh", "selu", "elu, steep", "derived: swiglu"],
-    "arithmetic": ["mul, by itself", "div, by a statistic"],
-    "attention": ["attention, dropout"],
-    "convolution": ["conv 2d"],
-    "copies": ["derived: concatenation"],
-    "cross_entropy": ["cross entropy, mean, smoothed"],
-    "indexing": ["messages"],
-    "log_softmax": ["log_softmax, gathered", "logsumexp"],
-    "masking": ["derived: dropout"],
-    "normalization": ["layer norm", "derived: batch norm, relu"],
-    "products": ["linear", "einsum, three"],
-    "resampling": ["derived: batch norm, upsampled"],
-    "softmax": ["softmax", "attention by hand"],
-    "squares": ["derived: rms norm by hand"],
-}
-EXACT_FAMILIES = {"max_pooling"}
+# Cases in which noise passes through a rule: by what it reads, or by a value that is derived.
+NOISY = [
+    (RULES["gelu"], ["gelu", "tanh", "selu", "elu, steep", "derived: swiglu"]),
+    (RULES["mul"], ["div, by a statistic", "messages", "derived: dropout"]),
+    (RULES["pow"], ["mul, by itself", "derived: rms norm by hand"]),
+    (ATTENTION, ["attention, dropout"]),
+    (RULES["convolution"], ["conv 2d", "derived: concatenation"]),
+    (RULES["mm"], ["linear", "einsum, three"]),
+    (RULES["native_layer_norm"], ["layer norm"]),
+    (RULES["native_batch_norm"], ["derived: batch norm, relu", "derived: batch norm, upsampled"]),
+    (RULES["_softmax"], ["softmax", "attention by hand", "cross entropy, mean, smoothed"]),
+    (RULES["_softmax"], ["log_softmax, gathered", "logsumexp"]),
+]
 
 
 class Case(nn.Module):
@@ -53,12 +48,12 @@ def audited(name, draws, **options):
     return actnn.audit(model, lambda: model(), draws=draws)
 
 
-def test_every_family_is_tried():
-    families = {each.function.__module__.rpartition(".")[2] for each in RULES.values()}
-    assert families == NOISY.keys() | EXACT_FAMILIES
+def test_every_kind_and_style_of_lossy_value_is_tried():
+    lossy = {(rule.kind, rule.style) for rule in RULES.values() if rule.reads}
+    assert lossy <= {(rule.kind, rule.style) for rule, _ in NOISY}
 
 
-@pytest.mark.parametrize("name", [name for names in NOISY.values() for name in names])
+@pytest.mark.parametrize("name", [name for _, names in NOISY for name in names])
 def test_the_noise_averages_out(name):
     audit = audited(name, 24)
     assert audit.error > 0.02

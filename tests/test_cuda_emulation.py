@@ -11,7 +11,7 @@ import pytest
 import torch
 from emulation import Emulator, compiler
 from test_kernels import check_against_reference, check_columns, check_writes_stay_inside, normal
-from test_programs import SCHEMES, check_format, check_sums, check_vectors
+from test_programs import SCHEMES, check_format, check_in_place, check_sums, check_vectors
 
 from actnn.codec import backends, noise, self_check
 from actnn.codec.cuda import source
@@ -96,6 +96,11 @@ FAULTS = {
         "cpp_extension/cuda/tiles.cuh",
         ("is_live = own < end", "is_live = own <= end"),
         lambda _: check_a_tile_that_is_not_full(),
+    ),
+    "a team beyond the end that repeats the first": (
+        "cpp_extension/cuda/tiles.cuh",
+        ("return is_live && is_inside(b, i);", "return is_inside(b, i);"),
+        lambda _: check_in_place(3, 256),
     ),
     "a 32-bit index": (
         "codec/cuda/source.py",

@@ -111,6 +111,24 @@ def test_sums_over_rows(rows, width, skip):
     check_sums(rows, width, skip)
 
 
+def overwriting(x, y, width):
+    total = terms.row_sum(width, x, y)
+    return [terms.store(x * total, torch.float32), terms.store(x + y, torch.float32, -2)]
+
+
+def check_in_place(rows, width):
+    x, y = torch.randn(2, rows, width)
+    expected, inputs = (x * (x * y).sum(1, keepdim=True), x + y), Inputs()
+    formula = overwriting, inputs.dense(x), inputs.dense(y), width
+    inputs.run(formula, 0, x.numel(), first := torch.empty_like(x), x)
+    torch.testing.assert_close((first, x), expected, rtol=1e-4, atol=2e-4)
+
+
+@pytest.mark.parametrize(("rows", "width"), [(19, 256), (700, 13)])
+def test_a_result_can_overwrite_an_operand_that_no_later_result_reads(rows, width):
+    check_in_place(rows, width)
+
+
 def check_vectors(channels, inner, skip=0):
     count, table = 8 * 701, torch.randn(channels + skip, dtype=torch.bfloat16)[skip:]
     inputs, out = Inputs(), torch.empty(count - GROUP)

@@ -51,7 +51,10 @@ class Inputs(list[Tensor]):
         self.launch(program_for(formula, count, len(outputs), first, stop), outputs, seed)
 
     def launch(self, program: Program, outputs: Sequence[Tensor], seed: int = 0) -> None:
-        """Run a program that was made for tensors like these."""
+        """Run a program that was made for tensors like these.
+
+        An output may be a dense input of its own type that it reads, if no later output reads that.
+        """
         tensors = [*self, *outputs]
         device, is_watched, salt = outputs[0].device, dispatch_modes(), None
         if program.packs and (is_watched or outputs[0].is_cuda):
