@@ -27,7 +27,7 @@ from actnn.codec.format import NO_AXIS, Scheme
 from actnn.eager import keeper
 from actnn.plan import cut
 from actnn.rules import styles
-from actnn.runtime import binding
+from actnn.runtime import binding, blocks
 
 
 @contextmanager
@@ -87,6 +87,7 @@ def main() -> None:
             torch.manual_seed(0)
             baselines = {name: Baseline(TASKS[name](args.device), args.device, 4)}
         (options, change), task = VARIANTS[variant], baselines[name].task
+        blocks._menus_of.cache_clear()  # or the first variant's cuts and schemes would serve all
         actnn.compress(actnn.remove(task.model), bits=3, **options)
         with change():
             for number in range(100, 100 + args.steps):
