@@ -6,8 +6,9 @@ The count is the longest way through the machine code that a GPU would load, les
 extreme ranges, a ragged end, and what only the first thread blocks do. A thread goes that way once
 for 32 elements. It includes the set-up and the dearest width from 1 to 8 bits; the few short loops
 of a sum count once. For a model, a step at full size is run on tensors that have no memory, and
-each of actnn's launches is given the longer of two times on an H100: its bytes', and its
-instructions'. The cold cache is timed, not modelled: it is NVRTC on this machine.
+each launch of a program is given the longer of two times on an H100: its bytes', and its
+instructions'. The fixed kernels, for masks, positions and columns' scales, are left out. The cold
+cache is timed, not modelled: it is NVRTC on all cores of the machine that runs this.
 """
 
 from __future__ import annotations
@@ -143,11 +144,11 @@ def per_element(program: Program, architecture: str) -> float:
 class _Recorder(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
-        self.launches: list[tuple[Program, int]] = []
+        self.launches: list[Program] = []
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.ops.actnn.run.default:
-            self.launches.append((BY_NUMBER[args[0]], sum(x.nbytes for x in (*args[1], *args[2]))))
+            self.launches.append(BY_NUMBER[args[0]])
         return func(*args, **(kwargs or {}))
 
 
@@ -163,7 +164,7 @@ def format_programs(name: str) -> list[Program]:
     return [*Format(scheme_of(name), 4, torch.device("cpu")).usual_programs()]
 
 
-def step_launches(name: str, size: str) -> list[tuple[Program, int]]:
+def step_launches(name: str, size: str) -> list[Program]:
     with loading.without_memory(name, size) as (model, loss), _Recorder() as recorder:
         loss(actnn.compress(model, bits=4, adaptive=False, plan_for="h100")).backward()
     return recorder.launches
@@ -191,11 +192,12 @@ def cold_seconds(programs: list[Program], architecture: str) -> float:
 
 def _model_row(name: str, architecture: str) -> dict[str, Any]:
     moving = both = 0.0
-    for program, size in (launches := step_launches(name, "large")):
+    for program in (launches := step_launches(name, "large")):
+        size = sum(program.sizes)
         instructions = per_element(program, architecture) * (program.stop - program.first)
         moving += size / BANDWIDTH
         both += max(size / BANDWIDTH, instructions / _INSTRUCTIONS_A_SECOND)
-    programs = [*dict.fromkeys(program for program, _ in launches)]
+    programs = [*dict.fromkeys(launches)]
     return {
         "model": name,
         "kernels": len({*map(text_of, programs)}),
@@ -222,6 +224,7 @@ def main() -> None:
     formats = [_format_row(each, args.architecture) for each in FORMATS]
     models = [_model_row(each, args.architecture) for each in args.models]
     results = {"architecture": args.architecture, "formats": formats, "models": models}
+    results["cores"] = os.cpu_count()  # that compile
     write_results(args.output, torch.device("cpu"), results)
     for row in formats:
         print("{format}: {pack:.1f} instructions to pack, {unpack:.1f} to unpack".format(**row))

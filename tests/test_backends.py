@@ -103,6 +103,7 @@ def test_the_diagnostics_have_help(capsys):
     assert capsys.readouterr().out.startswith("usage: python -m actnn")
 
 
+@pytest.mark.slow
 @pytest.mark.toolchain
 def test_an_offline_install_without_a_compiler_trains(tmp_path, monkeypatch, request):
     source, target = tmp_path / "source", tmp_path / "installed"

@@ -65,7 +65,7 @@ def test_the_fixed_kernels_have_no_spills_local_memory_or_atomics():
 @pytest.mark.slow
 def test_nor_have_those_of_a_step_whose_accesses_are_wide():
     launches = step_launches("vit", "large")
-    texts = {text_of(program) for program, _ in launches}
+    texts = {text_of(program) for program in launches}
     assert 5 < len(texts) < len(launches)
     for text in texts:
         assert re.search(r"(LDG|STG)\.E\.128", check_clean(text)["program"])

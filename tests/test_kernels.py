@@ -219,9 +219,10 @@ def test_damaged_widths_stay_inside_the_payload():
 LAYOUTS = [
     (torch.float32, False, [], 0),
     (torch.bfloat16, True, [], 3),
-    (torch.float16, False, [(3, 300)], 0),
-    (torch.bfloat16, False, [(70, 72), (1, 5)], 0),
-    (torch.bfloat16, True, [(3, 512), (512, 1)], 0),
+    pytest.param(torch.float16, False, [(3, 300)], 0, marks=pytest.mark.slow),
+    pytest.param(torch.bfloat16, False, [(70, 72), (1, 5)], 0, marks=pytest.mark.slow),
+    pytest.param(torch.bfloat16, True, [(3, 512), (512, 1)], 0, marks=pytest.mark.slow),
+    pytest.param(torch.bfloat16, True, [(3, 384), (384, 1)], 0, marks=pytest.mark.slow),
     (torch.float32, True, [(8, 49), (24, 1)], 0),
     (torch.float16, True, [(600, 1), (3, 8)], 1),
 ]

@@ -178,6 +178,7 @@ SCHEMES = {
     "wide rows": {"outer": LENGTHS, "channels": 33, "inner": 2304, "has_columns": True},
     "narrow rows": {"outer": NO_AXIS, "channels": 120, "inner": 16, "has_columns": True},
     "rows in whole groups": {"outer": LENGTHS, "channels": 128, "inner": 44, "has_columns": True},
+    "rows of half groups": {"outer": LENGTHS, "channels": 34, "inner": 384, "has_columns": True},
     "given scales": {"outer": SCALES, "channels": 40, "inner": 48},
     "a norm": {"outer": INVERSE_SCALES, "channels": 40, "inner": 48, "has_columns": True},
     "a norm in small groups": {"outer": INVERSE_SCALES, "channels": 40, "inner": 48, "group": 32},

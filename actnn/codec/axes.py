@@ -35,7 +35,7 @@ def restored(x: Term, shapes: Shapes) -> Term:
 
 
 def mapped(values: Tensor, axis: Axis, first: int, packing: bool = False) -> Tensor:
-    """Of flat elements from `first` on, in float32."""
+    """Apply an axis to the flat elements from `first` on, and return them in float32."""
     table, inner = axis.table.float(), axis.inner
     period = inner * table.shape[1]
     lead = first % period

@@ -30,7 +30,7 @@ _lock = threading.Lock()
 
 
 def open_native(device: torch.device) -> Native:
-    """The checked native kernels for `device`; raises UnavailableError with the cause."""
+    """Return the checked native kernels, or raise UnavailableError with the cause."""
     if device.type not in _FIXES or (device.type == "cuda" and torch.version.hip):
         raise loader.UnavailableError("actnn has none for this kind of device")
     try:
@@ -48,7 +48,7 @@ def open_native(device: torch.device) -> Native:
 
 
 def prepare(device: torch.device, programs: Iterable[Program] = ()) -> None:
-    """Starts to compile a GPU's kernels in parallel, and returns without waiting for them.
+    """Start to compile a GPU's kernels in parallel, and return without waiting for them.
 
     Give the programs in the order in which they will run. Calling this is optional, since a kernel
     is otherwise compiled at its first launch, which is also where any failure is reported.

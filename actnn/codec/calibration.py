@@ -27,7 +27,7 @@ _LARGEST_EXPONENT = 126  # so that the step is a normal float32
 
 
 def finite_range(values: Values, needed_by: str) -> tuple[float, float]:
-    """The least and the greatest value, or 0 if that lies outside them."""
+    """Return the least and the greatest value, or 0 if that lies outside them."""
     if not len(values.flat):
         return 0.0, 0.0
     low, high = map(float, values.extremes(len(values.flat)))
@@ -37,7 +37,7 @@ def finite_range(values: Values, needed_by: str) -> tuple[float, float]:
 
 
 def shared_exponent(low: float, high: float, bits: int) -> int:
-    """The largest e that keeps both ends, times 2^e, within half a step of the signed codes."""
+    """Return the largest e for which both ends, times 2^e, round to signed codes."""
     if low == high:
         return 0
     half = 2 ** (bits - 1)
@@ -48,7 +48,7 @@ def shared_exponent(low: float, high: float, bits: int) -> int:
 
 
 def _grid_of(low: Numbers, high: Numbers, top: int, symmetric: bool) -> tuple[Numbers, Numbers]:
-    """As PyTorch's observers choose it."""
+    """Return the scale and the zero point, as PyTorch's observers choose them."""
     if symmetric:
         scale = np.maximum(-low, high) * 2 / top
         return scale, np.full_like(scale, (top + 1) // 2)
@@ -69,7 +69,7 @@ class _Histogram:
         self.below = np.append(0.0, self.mass.cumsum())
 
     def narrowest(self, symmetric: bool) -> tuple[float, float]:
-        """The narrowest range that holds 0 and `_MASS` of the values."""
+        """Return the narrowest range that holds 0 and `_MASS` of the values."""
         edges, below = self.edges, self.below
         if symmetric:
             reach = np.sort(np.abs(edges))
@@ -82,7 +82,7 @@ class _Histogram:
         return lows[best], highs[best]
 
     def error(self, top: int, symmetric: bool, low: Numbers, high: Numbers) -> Numbers:
-        """The mean squared error of rounding to each range's grid."""
+        """Return the mean squared error of rounding to each range's grid."""
         scale, zero = _grid_of(low, high, top, symmetric)
         used = np.flatnonzero(self.mass)
 
@@ -97,7 +97,7 @@ class _Histogram:
         return errors
 
     def rough_error(self, top: int, symmetric: bool, low: Numbers, high: Numbers) -> Numbers:
-        """The same from running sums, with a twelfth of a squared step for all that is inside."""
+        """Estimate `error` from running sums, with step^2 / 12 for all that is inside."""
         scale, zero = _grid_of(low, high, top, symmetric)
         centres = (self.edges[1:] + self.edges[:-1]) / 2
         sums = np.c_[np.zeros(3), np.cumsum([self.mass * centres**n for n in range(3)], 1)]
@@ -114,7 +114,7 @@ class _Histogram:
 def _search(
     error: Callable[[Numbers, Numbers], Numbers], low: float, high: float, symmetric: bool
 ) -> tuple[float, float]:
-    """Over the shares of each end that are kept, on ever finer grids."""
+    """Search for the share of each end to keep, on ever finer grids."""
     best, reach = np.ones(2), 1.0
     for _ in range(_ROUNDS):
         offsets = np.linspace(-reach, reach, _CANDIDATES + 1)
@@ -148,7 +148,7 @@ def qparams_of(
 def choose_qparams(
     x: Tensor | Sequence[float], bits: int = 8, *, clip: Clip = "minmax", keep_zero: bool = False
 ) -> tuple[float, int]:
-    """A scale and an integer zero point, for `quantize(x, bits, qparams=...)`.
+    """Return a scale and an integer zero point, for `quantize(x, bits, qparams=...)`.
 
     Args:
         x: a tensor, or for "minmax" just its `(min, max)`. The range always includes 0.

@@ -20,7 +20,7 @@ def groups_of(start: int, stop: int) -> slice:
 
 
 def hadamard(x: Tensor, size: int) -> Tensor:
-    """The unnormalised transform of each `size` elements, in the kernels' order of additions."""
+    """Apply the unnormalised transform to each `size` elements, adding in the kernels' order."""
     shape = x.shape
     for stage in range(size.bit_length() - 1):
         a, b = x.reshape(-1, 2, 2**stage).unbind(1)
@@ -41,7 +41,7 @@ def _in_order(x: Tensor) -> Tensor:
 
 
 def squeeze(codes: Tensor, bits: int | Tensor, count: int) -> Tensor:
-    """The first `count` rows of words of each group, which is [block, lane, half, byte] before."""
+    """Turn each group's [block, lane, half, byte] into its first `count` rows of words."""
     quads = codes.view(-1, 4, 8, 2, 4).transpose(2, 3).reshape(-1, 8, 32).long()
     places = torch.arange(8, device=codes.device)[:, None]
     streams = (quads << places * bits).sum(1, keepdim=True)
@@ -62,7 +62,7 @@ def _last_repeated(places: Tensor, bits: int | Tensor) -> Tensor:
 
 
 def places_of(starts: Tensor | None, bits: int, groups: slice, words: Tensor) -> tuple[Any, Tensor]:
-    """The width of each group, and the rows of `words` that hold its codes."""
+    """Return the width of each group, and the rows of `words` that hold its codes."""
     places = torch.arange(bits if starts is None else 8, device=words.device)
     if starts is None:
         first = torch.arange(groups.start, groups.stop, device=words.device)[:, None] * bits
@@ -73,7 +73,7 @@ def places_of(starts: Tensor | None, bits: int, groups: slice, words: Tensor) ->
 
 
 def parts_of(payload: Tensor, count: int, bits: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Views of the words, of the offsets and spans with a row for each group, and of the seed."""
+    """Return views of the words, of the offsets and spans by group, and of the seed."""
     at = sections_of(count, bits)
     return (
         payload[: at.offsets].view(-1, 32),
@@ -84,7 +84,7 @@ def parts_of(payload: Tensor, count: int, bits: int) -> tuple[Tensor, Tensor, Te
 
 
 def boost_of(half: Tensor) -> Tensor:
-    """A power of two that brings a huge or tiny half range to where nothing overflows."""
+    """Return a power of two that brings a huge or tiny half range to where nothing overflows."""
     boost = torch.ones_like(half).masked_fill(half > 2.0**100, 2.0**-32)
     return boost.masked_fill((half > 0) & (half < 2.0**-64), 2.0**64)
 
@@ -99,7 +99,7 @@ def _span_of(half: Tensor) -> Tensor:
 
 
 def _levels(bits: int | Tensor, half: Tensor) -> tuple[Tensor, Tensor]:
-    """The 256ths of a step in half the range, and how many bits an encoder keeps below those."""
+    """Return the 256ths of a step in half the range, and an encoder's bits below those."""
     widths = torch.zeros_like(half, dtype=torch.int32) + bits
     return (128 * (2**widths - 1)).int(), (8 * (widths < 8)).int()
 
@@ -110,7 +110,7 @@ def _rotated_unit(half: Tensor, drops: Tensor, levels: Tensor) -> Tensor:
 
 
 def _fine_noise(keys: Tensor, below: Tensor) -> Tensor:
-    """In 256ths of a level. Where there is no room for it, rounding to nearest stands in."""
+    """Return noise in 256ths of a level. Where it has no room, rounding to nearest stands in."""
     return ((keys >> 24 & 0xF8) + 4).where(below > 0, 128)
 
 
@@ -125,7 +125,7 @@ def mask_bits(mask: Tensor, start: int, stop: int) -> Tensor:
 
 
 def begin(payload: Tensor, coding: Coding, seed: int, salt: Tensor | None) -> None:
-    """Before the first group is packed."""
+    """Prepare a payload, before its first group is packed."""
     *_, spans, stored_seed = parts_of(payload, coding.elements, coding.bits)
     spans.zero_()
     stored_seed.fill_(seed)

@@ -24,7 +24,7 @@ def encode(
     axes: Sequence[Axis],
     per_group: bool = False,
 ) -> Packed:
-    """The fast format. Each axis holds a centre and a scale, in any float type."""
+    """Pack into the fast format. Each axis holds a centre and a scale, in any float type."""
     tables = [axis.table.to(torch.float32, copy=True) for axis in axes]
     for table in tables:
         table[1].reciprocal_()
@@ -42,7 +42,7 @@ def encode(
 def encode_result(
     function: Callable[[Tensor], Tensor], dense: Tensor, bits: int, seed: int, rounding: Rounding
 ) -> Packed:
-    """The bytes of `encode(function(dense))`, a stretch at a time."""
+    """Return the bytes of `encode(function(dense))`, a stretch at a time."""
     whole, salt = sections_of(dense.numel(), bits), noise.replay_salt(dense.device)
     payload = dense.new_zeros(whole.end, dtype=torch.uint8)
     for start, x in Values(flat(dense), function).stretches(GROUP):

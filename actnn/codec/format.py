@@ -94,7 +94,7 @@ class Format:
         self._coding = Coding(count, bits, scheme.rounding == "dither", bool(scheme.rotate))
         self._finds_lengths = self._outer == LENGTHS and tiling.can_sum(inner, 1)
         self._sample = self._choose_sample()
-        self._is_simple = not (self._general or self.has_group_widths)  # one program does it all
+        self.is_simple = not (self._general or self.has_group_widths)  # one program does it all
         # Every step packs and unpacks, so each program is found by its tensors' types alone.
         self._packing = functools.cache(self._pack_program)
         self._unpacking = functools.cache(self._unpack_program)
@@ -120,7 +120,7 @@ class Format:
             size_type = sizes.dtype
         if self._has_columns:
             inputs.append(self._scale_columns(dense, centres, sizes, buffer))
-        if self._is_simple:
+        if self.is_simple:
             inputs.launch(self._packing(dense.dtype, centre_type, size_type), (buffer,), seed)
         else:
             evened = Format._evened_out, self, dense.dtype, centre_type, size_type
@@ -128,7 +128,7 @@ class Format:
         return buffer
 
     def pack_formula(self, inputs: Inputs, values: Formula, seed: int) -> Tensor:
-        """The buffer of values that never exist in memory, for a scheme with no axis."""
+        """Return the buffer of values that never exist in memory, for a scheme with no axis."""
         buffer = torch.empty(self.nbytes, dtype=torch.uint8, device=self.device)
         self._fill(buffer, Inputs(inputs), (_Evened, values), seed)
         return buffer
@@ -152,19 +152,22 @@ class Format:
     def unpack(self, buffer: Tensor, out: Tensor, first: int = 0) -> None:
         """Fill the dense `out` in memory order from `first`, where a group must start."""
         count = out.numel()
-        if self._is_simple:
+        if self.is_simple:
             Inputs((buffer,)).launch(self._unpacking(out.dtype, first, first + count), (out,))
         else:
             value = self.formula(inputs := Inputs(), buffer, VALUE, first, count)
             inputs.run((terms.store_finite, value, out.dtype), first, first + count, out)
 
     def formula_in(self, slot: int) -> Formula:
-        """Return `formula` without a tensor, if the scheme has neither `group` nor `per_group`."""
-        assert self._is_simple
+        """Return `formula` without a tensor, if the format `is_simple`."""
+        assert self.is_simple
         return Format._value, self, slot, VALUE, None
 
     def usual_programs(self) -> tuple[Program, Program]:
-        """Return the programs that pack and unpack the whole value, given float32 statistics."""
+        """Return the programs that pack and unpack the whole value, if the format `is_simple`.
+
+        Statistics are taken to be float32, as they are on a GPU.
+        """
         count, dtype = self.scheme[:2]
         centre_type = _FLOAT if self._outer >= SCALES else None
         size_type = _FLOAT if self._outer and not self._finds_lengths else None
@@ -183,7 +186,7 @@ class Format:
         return other, repacked
 
     def exact_values(self, buffer: Tensor) -> Tensor:
-        """A flat view, at the width `EXACT`."""
+        """Return a flat view of the values, if the width is `EXACT`."""
         return buffer[self._payload_at :].view(self.scheme.dtype)
 
     # ---- Packing
@@ -339,14 +342,14 @@ class Format:
         return x * scale if self._outer == LENGTHS else terms.multiply_add(x, scale, centre)
 
     def _outer_terms(self, slot: int) -> list[Term]:
-        """The centres and the scales."""
+        """Return the centres and the scales."""
         return [
             terms.vector(slot, at, _FLOAT, self.scheme.channels, self.scheme.inner)
             for at in (0, self._scales_at)
         ]
 
     def _column_terms(self, slot: int) -> list[Term]:
-        """The centres and the scales, which share their words."""
+        """Return the centres and the scales, which share their words."""
         scale = terms.vector(slot, self._columns_at, _FLOAT, self.scheme.inner, 1)
         return [terms.low_half(scale), scale]
 

@@ -23,7 +23,7 @@ class Values(NamedTuple):
     function: Callable[[Tensor], Tensor] | None = None
 
     def stretches(self, unit: int) -> Iterator[tuple[int, Tensor]]:
-        """Each is some whole units, or lies within one. The last unit may be short."""
+        """Yield stretches that are some whole units, or lie within one. The last may be short."""
         count = len(self.flat)
         size = STRETCH if self.function else max(count, unit)
         block = max(unit, size - size % unit)
@@ -61,7 +61,7 @@ class Layout(NamedTuple):
         return 8 + 8 * ceil_div(count, self.group) + self.rows
 
     def parts(self, payload: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """Views of the seed, the table of grids, the rows' widths and the codes."""
+        """Return views of the seed, the table of grids, the rows' widths and the codes."""
         head = self.head_bytes(count)
         if payload.dtype != torch.uint8 or payload.dim() != 1 or len(payload) < head:
             raise ValueError("the payload is truncated or damaged")
@@ -83,7 +83,7 @@ class Layout(NamedTuple):
 
 
 def covering_grids(low: Tensor, high: Tensor, bits: int | Tensor, zero_point: bool) -> Tensor:
-    """The table of the finest grids that saturate nothing. A constant group is exact."""
+    """Return the table of the finest grids that saturate nothing. A constant group is exact."""
     top = torch.ones_like(low) * (2**bits - 1)
     is_constant, finite = low == high, (high - low).isfinite()
     if zero_point:

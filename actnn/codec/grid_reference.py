@@ -48,7 +48,7 @@ class _Elements:
             codes.index_add_(0, at, (sign * (values << self._shift >> 8 * nth)).to(torch.uint8))
 
     def _bytes(self, codes: Tensor) -> Iterator[tuple[int, Tensor]]:
-        """A code touches three at most."""
+        """Locate the bytes of each code, which touches three at most."""
         return ((nth, (self._byte + nth).clamp(0, len(codes) - 1)) for nth in range(3))
 
 

@@ -22,14 +22,14 @@ def _gain(bits: int) -> float:
 
 @functools.cache
 def _thresholds(device: torch.device) -> Tensor:
-    """At each price, the level of range from which a group is worth its 2nd to its 8th bit."""
+    """Return, at each price, the levels of range from which a group is worth bits 2 to 8."""
     steps = [round(_PER_OCTAVE * math.log2(_gain(1) / _gain(bits)) / 2) for bits in range(1, 8)]
     prices = torch.arange(-steps[-1], _LEVELS + 1, device=device)
     return torch.stack([prices + step for step in steps], 1).clamp_(0, _LEVELS)
 
 
 def widths_by_range(payload: Tensor, count: int, payload_bits: int, bits: int) -> Tensor:
-    """The widths with the least squared error and a mean of at most `bits`, as bytes."""
+    """Return the widths with the least squared error and a mean of at most `bits`."""
     groups, start = ceil_div(count, GROUP), sections_of(count, payload_bits).spans
     levels = (payload[start : start + 2 * groups].view(torch.int16).long() & 0xFFFF) >> 6
     levels.masked_fill_(levels >= _NOT_FINITE, 0)  # no width helps such a group

@@ -90,13 +90,13 @@ def position_bits(window_size: int) -> int:
 
 
 def memory_order(x: Tensor) -> list[int]:
-    """The dimensions from the outermost in memory to the innermost."""
+    """Return the dimensions from the outermost in memory to the innermost."""
     strides = x.stride()
     return sorted(range(len(strides)), key=lambda dim: -strides[dim])
 
 
 def is_dense(x: Tensor) -> bool:
-    """Whether the elements fill one stretch of memory, each once, in whatever order."""
+    """Return whether the elements fill one stretch of memory, each once, in whatever order."""
     return x.is_contiguous() or x.permute(memory_order(x)).is_contiguous()
 
 
@@ -105,19 +105,19 @@ def densified(x: Tensor) -> Tensor:
 
 
 def flat(dense: Tensor) -> Tensor:
-    """The elements of a dense tensor in memory order, without a copy."""
+    """Return the elements of a dense tensor in memory order, without a copy."""
     return dense.as_strided((dense.numel(),), (1,))
 
 
 def are_alike(shape: Sequence[int], strides: Sequence[int], others: Sequence[int]) -> bool:
-    """The strides of dimensions of size 1 mean nothing."""
+    """Return whether two layouts agree. The strides of dimensions of size 1 mean nothing."""
     return strides == others or all(
         size == 1 or a == b for size, a, b in zip(shape, strides, others, strict=True)
     )
 
 
 def with_strides(x: Tensor, strides: tuple[int, ...]) -> Tensor:
-    """`x` laid out by the dense `strides`; a copy only if it is not so already."""
+    """Return `x` laid out by the dense `strides`, copied only if it is not so already."""
     own = x.stride()
     if own == strides or are_alike(x.shape, own, strides):
         return x
@@ -125,5 +125,5 @@ def with_strides(x: Tensor, strides: tuple[int, ...]) -> Tensor:
 
 
 def copied(x: Tensor, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """`x` broadcast into new, dense memory."""
+    """Return `x` broadcast into new, dense memory."""
     return x.new_empty_strided(shape, strides, dtype=dtype).copy_(x)

@@ -20,7 +20,7 @@ from actnn.codec.programs.inputs import Inputs
 def between(
     dense: Tensor, low: float, high: float = math.nan, relu: Tensor | None = None
 ) -> Tensor:
-    """The mask that is clear where `dense <= low` or `dense >= high`; a NaN sets its bit.
+    """Return a mask that is clear where `dense <= low` or `dense >= high`. A NaN sets its bit.
 
     `relu`, which may be the input, receives the input's ReLU in the same pass.
     """
@@ -33,7 +33,7 @@ def between(
 
 
 def relu(dense: Tensor, out: Tensor) -> Tensor:
-    """Writes the ReLU to `out` and returns its mask."""
+    """Write the ReLU to `out`, and return its mask."""
     return between(dense, 0.0, math.nan, out)
 
 
@@ -53,7 +53,7 @@ def unpacked(
 def apply(
     dense: Tensor, mask: Tensor, on: float, off: float, first: int = 0, in_place: bool = False
 ) -> Tensor:
-    """`dense` times `on` where bit `first + i` is set, times `off` elsewhere."""
+    """Return `dense` times `on` where bit `first + i` is set, and times `off` elsewhere."""
     out = dense if in_place else torch.empty_like(dense)
     if not dispatch_modes() and isinstance(native := backend_for(dense.device), Native):
         native.apply_mask(dense, mask, first, on, off, out)

@@ -30,23 +30,23 @@ _unseeded_calls = itertools.count()
 
 
 def scramble(*numbers: int) -> int:
-    """A signed 64-bit seed. Neighbouring inputs give unrelated noise."""
+    """Return a signed 64-bit seed. Neighbouring inputs give unrelated noise."""
     digest = hashlib.blake2b(repr(numbers).encode(), digest_size=8).digest()
     return int.from_bytes(digest, "little", signed=True)
 
 
 def fresh_seed() -> int:
-    """It follows from `torch.manual_seed`, but draws from no random stream."""
+    """Return a seed that follows from `torch.manual_seed`, but draws from no random stream."""
     return scramble(torch.initial_seed(), next(_unseeded_calls))
 
 
 def seed_from_group(seed: int, group: int) -> int:
-    """The seed whose group 0 has the noise that `group` has under `seed`."""
+    """Return the seed whose group 0 has the noise that `group` has under `seed`."""
     return (seed >> 32 << 32) | ((seed + LANES * group) & 0xFFFFFFFF)
 
 
 def is_capturing(device: torch.device | None = None) -> bool:
-    """Whether a CUDA graph is being captured there, or on the current device."""
+    """Return whether a CUDA graph is being captured there, or on the current device."""
     if not (torch.cuda.is_initialized() and (device is None or device.type == "cuda")):
         return False
     if device is None or device.index == torch.cuda.current_device():
@@ -56,7 +56,7 @@ def is_capturing(device: torch.device | None = None) -> bool:
 
 
 def replay_salt(device: torch.device) -> Tensor | None:
-    """While a CUDA graph is captured, a number on the device that every replay changes."""
+    """Return a number on the device that every replay changes, if a CUDA graph is captured."""
     counter = _replay_counters.get(device)
     if not is_capturing(device):
         if counter is None and not is_faking():
@@ -79,26 +79,26 @@ def _mix(x: Tensor) -> Tensor:
 
 
 def group_keys(seed: Tensor, first: int, end: int) -> Tensor:
-    """A column of one key for each group. `seed` is one int64."""
+    """Return a column of one key for each group. `seed` is one int64."""
     groups = torch.arange(first, end, device=seed.device)[:, None]
     low = _mix(seed.int() + groups.int())
     return _mix(low + (seed >> 32).int() + (groups >> 32).int() * _GOLDEN)
 
 
 def hashed(seed: Tensor, first: int, end: int, count: int) -> Tensor:
-    """`count` random int32 for each of these groups."""
+    """Return `count` random int32 for each of these groups."""
     places = torch.arange(count, dtype=torch.int32, device=seed.device)
     return _mix(group_keys(seed, first, end) + places * _GOLDEN)
 
 
 def fractions(seed: Tensor, start: int, stop: int) -> Tensor:
-    """The general format's noise: 16 bits for each element, between 0 and 1."""
+    """Return the general format's noise: 16 bits for each element, between 0 and 1."""
     words = hashed(seed, start // GROUP, ceil_div(stop, GROUP), GROUP).view(-1)
     return (_shifted(words[start % GROUP :][: stop - start], 16).float() + 0.5) * 2.0**-16
 
 
 def lane_keys(seed: Tensor, groups: slice) -> Tensor:
-    """The fast format's keys, as [group, lane, 1]."""
+    """Return the fast format's keys, as [group, lane, 1]."""
     lanes = torch.arange(LANES * groups.start, LANES * groups.stop, device=seed.device)
     x = (seed.int() + lanes.int()) * _MIX_FIRST + _GOLDEN
     x = (x ^ _shifted(x, 16) ^ (seed >> 32).int()) * _MIX_SECOND
@@ -106,7 +106,7 @@ def lane_keys(seed: Tensor, groups: slice) -> Tensor:
 
 
 def lane_noise(keys: Tensor) -> Tensor:
-    """A byte for each of a lane's 32 elements."""
+    """Return a byte for each of a lane's 32 elements."""
     wide = keys.long() & 0xFFFFFFFF
     products = torch.cat([wide * (root | 2**31) for root in _ROOTS], -1)
     return (products ^ (products >> 32)).int().view(torch.uint8)

@@ -132,7 +132,7 @@ def _nothing(*_: object) -> None:
 def run(
     number: int, inputs: list[Tensor], outputs: list[Tensor], seed: int, salt: Tensor | None
 ) -> None:
-    """The program of this number. Numbers last no longer than the process."""
+    """Run the program of this number. Numbers last no longer than the process."""
     program, tensors = BY_NUMBER[number], [*inputs, *outputs]
     if refusal := program.refusal(tensors):
         raise refusal

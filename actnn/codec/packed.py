@@ -40,11 +40,11 @@ class Packed:
 
     @property
     def nbytes(self) -> int:
-        """All the bytes that it holds: codes, ranges, seed and channel statistics."""
+        """Return all the bytes that it holds: codes, ranges, seed and channel statistics."""
         return self.payload.nbytes + sum(axis.table.nbytes for axis in self.axes)
 
     def dequantize(self, rows: slice | None = None) -> Tensor:
-        """The values, with the shape, strides, dtype and device of the original.
+        """Return the values, with the shape, strides, dtype and device of the original.
 
         `rows` unpacks only that slice of the first dimension.
         """
@@ -64,7 +64,7 @@ class Packed:
         return out
 
     def qparams(self) -> tuple[float, int]:
-        """The scale and the zero point of a format that has one pair for the whole tensor."""
+        """Return the scale and the zero point, if one pair serves the whole tensor."""
         table = self._zero_point_layout("qparams").parts(self.payload, self.shape.numel())[1]
         if table.shape[1] != 1:
             raise ValueError(
@@ -73,7 +73,7 @@ class Packed:
         return float(table[1]), int(table[0]) if self.exponent is None else 0
 
     def codes(self) -> Tensor:
-        """The codes of a zero-point format, as int32; they are signed with scale="pow2"."""
+        """Return the codes of a zero-point format, as int32; they are signed with scale="pow2"."""
         layout, payload = self._zero_point_layout("codes"), self.payload.clone()
         table = layout.parts(payload, self.shape.numel())[1]
         table[0] *= self.exponent is not None
@@ -85,7 +85,7 @@ class Packed:
         )
 
     def relu(self) -> Packed:
-        """The ReLU, taken on the codes of a zero-point format."""
+        """Return the ReLU, taken on the codes of a zero-point format."""
         layout, payload = self._zero_point_layout("relu"), self.payload.clone()
         if self.rounding == "dither":
             raise ValueError('relu needs exact zeros, which rounding="dither" does not keep')
@@ -160,7 +160,7 @@ def _contiguous(shape: torch.Size) -> tuple[int, ...]:
 
 
 def has_rows_apart(dense: Tensor) -> bool:
-    """Whether each index of the first dimension has one stretch of memory to itself."""
+    """Return whether each index of the first dimension has one stretch of memory to itself."""
     return (
         dense.dim() < 2
         or len(dense) < 2
@@ -170,7 +170,7 @@ def has_rows_apart(dense: Tensor) -> bool:
 
 
 def unpack_into(packed: Packed, first: int, out: Tensor) -> None:
-    """Fills `out`, in memory order from `first`, which begins a group."""
+    """Fill `out`, in memory order from `first`, which begins a group."""
     payload, count, axes, starts = packed.payload, packed.shape.numel(), packed.axes, None
     is_dithered = packed.rounding == "dither"
     if packed.per_group:

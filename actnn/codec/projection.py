@@ -32,7 +32,7 @@ class Projection(NamedTuple):
 
     @property
     def _entry(self) -> float:
-        """A power of two, which every type holds exactly, small enough to keep sums in range."""
+        """Return a power of two, which every type holds exactly, that keeps sums in range."""
         return 2.0 ** -(self.kept.bit_length() // 2)
 
     def _matrix(self, like: Tensor) -> Tensor:

@@ -60,7 +60,7 @@ def quantize(
     activation: str | None = None,
     project: float | None = None,
 ) -> Packed:
-    """Packs `x` into codes of `bits` bits. docs/quantize.md describes each format.
+    """Pack `x` into codes of `bits` bits. docs/quantize.md describes each format.
 
     Args:
         x: float32, bfloat16 or float16, of any shape and strides.
@@ -129,7 +129,7 @@ def quantize(
 def _one_grid(
     values: Values, bits: int, clip: Clip | None, qparams: tuple[float, int] | None, keep_zero: bool
 ) -> tuple[float, int, int | None]:
-    """The step, the zero point, and the exponent of a fixed-point format."""
+    """Return the step, the zero point, and the exponent of a fixed-point format."""
     name = "clip" if clip else 'scale="pow2"' if qparams is None else "qparams"
     low, high = calibration.finite_range(values, name)
     if clip:

@@ -63,7 +63,7 @@ def undisturbed(device: torch.device) -> Iterator[None]:
 
 
 def _results(backend: Any, device: torch.device) -> list[Tensor]:
-    """Every kernel once, on a size with a ragged end. Draws from no random stream."""
+    """Run every kernel once, on a size with a ragged end. No random stream is used."""
     count = 5 * GROUP + 19
     ramp = torch.arange(count, dtype=torch.float32, device="cpu")
     grid, seed = (
@@ -97,7 +97,7 @@ def _results(backend: Any, device: torch.device) -> list[Tensor]:
 
 
 def _column_tables(backend: Any, device: torch.device) -> Tensor:
-    """Apart from the other results, because each back end sums in an order of its own."""
+    """Return the columns' tables, which differ slightly because each back end orders its sums."""
     rows, width, found = 70, GROUP + 24, []
     ramp = torch.arange(rows * width, dtype=torch.float32, device="cpu").view(rows, width)
     matrix = (ramp * 37 % 101 - 30) * (1 + ramp[0] % 7) * (1 + ramp[:, :1] % 3) / 64
@@ -125,7 +125,7 @@ def fixed_kernels_agree(native: Native) -> bool:
 
 
 def _coded(dtype: torch.dtype, rotate: bool, inner: int, count: int) -> list[Term]:
-    """The steps that must give the reference's very bits."""
+    """Return the steps that must give the reference's very bits."""
     coding = Coding(count, 3 + DTYPES.index(dtype), True, rotate, None if rotate else 3, True)
     scale, x = terms.vector(1, 0, dtype, 24, inner), terms.dense(0, 0, dtype)
     y = terms.masked(terms.multiply_add(terms.codes(1, 0, coding), scale, x), 2)
@@ -148,7 +148,7 @@ def _summed(width: int) -> Term:
 
 
 def interpreter_agrees(native: Native) -> bool:
-    """On programs that have every kind of step."""
+    """Return whether the interpreter matches the reference on every kind of step."""
     count = 11 * 25
     formulas = [
         (_coded, *each, count) for each in zip(DTYPES, (True, False, True), (1, 11, 3), strict=True)

@@ -14,7 +14,7 @@ from actnn.codec.scale_reference import LEAST_SCALE
 
 
 def along_dimension(dense: Tensor, dim: int) -> Axis:
-    """The mean and standard deviation of each slice along `dim`."""
+    """Return the mean and standard deviation of each slice along `dim`."""
     dim %= dense.dim()
     others = [each for each in range(dense.dim() + 1) if each != dim]
     scale, centre = torch.std_mean(dense.unsqueeze(-1), others, correction=0)
@@ -26,7 +26,7 @@ def along_dimension(dense: Tensor, dim: int) -> Axis:
 
 
 def channel_ranges(dense: Tensor, channels: int, inner: int) -> tuple[Tensor, Tensor]:
-    """The middle and the reach of each channel: quicker to find than its moments."""
+    """Return the middle and the reach of each channel: quicker to find than its moments."""
     values = flat(dense.detach()).view(-1, channels, inner)
     low, high = values.amin((0, 2)).float(), values.amax((0, 2)).float()
     return low.lerp(high, 0.5), high - low

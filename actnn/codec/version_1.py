@@ -14,7 +14,7 @@ from actnn.codec.programs.terms import Coding
 
 
 def decode(payload: Tensor, coding: Coding, starts: Tensor | None, first: int, out: Tensor) -> None:
-    """Fills the flat float32 `out` with the elements from `first` on, which begins a group."""
+    """Fill the flat float32 `out` with the elements from `first` on, which begins a group."""
     size = sections_of(coding.elements, coding.bits).end
     has_widths = starts is None or len(starts) == ceil_div(coding.elements, GROUP) + 1
     if not (1 <= coding.bits <= 8 and len(payload) == size and has_widths):

@@ -75,7 +75,7 @@ def build_cpu(compiler: Sequence[str], target: Path, flags: Sequence[str] = ()) 
 
 
 def build(folder: Path) -> None:
-    """Builds into `folder`. A compile error raises; a missing compiler does not."""
+    """Build into `folder`. A compile error raises; a missing compiler does not."""
     folder.mkdir(parents=True, exist_ok=True)
     for name in (LIBRARY, NOTE):
         (folder / name).unlink(missing_ok=True)

@@ -26,7 +26,7 @@ def open_driver() -> Any:
 
 
 def target_of(index: int | None) -> str:
-    """What to compile for, to run on this device."""
+    """Return what to compile for, to run on this device."""
     major, minor = torch.cuda.get_device_capability(index)
     return nvrtc.target_for(10 * major + minor)
 
@@ -42,7 +42,7 @@ class Gpu:
         self._call("cuDevicePrimaryCtxRetain", byref(self._context), device)
 
     def load(self, source: str, *names: str) -> list[c_void_p]:
-        """The kernels of these names, which stay loaded for good."""
+        """Return the kernels of these names, which stay loaded for good."""
         image = nvrtc.image_of(source, self.target)
         with suppress(torch.OutOfMemoryError):
             return self._load(image, names)

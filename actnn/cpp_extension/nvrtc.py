@@ -31,7 +31,7 @@ _ahead: dict[tuple[str, str], Future[bytes]] = {}  # by source and target
 
 @functools.cache
 def _library() -> ctypes.CDLL:
-    """The one that torch has loaded, or else the one that was installed with it."""
+    """Return the NVRTC that torch has loaded, or else the one that was installed with it."""
     major = (torch.version.cuda or "").partition(".")[0]
     name = f"nvrtc64_{major}0_0.dll" if os.name == "nt" else f"libnvrtc.so.{major}"
     home = Path(torch.__file__).parent
@@ -77,7 +77,7 @@ def _output(program: c_void_p, kind: str) -> bytes:
 
 
 def compiled(source: str, target: str, options: Sequence[str] = ()) -> tuple[bytes, str]:
-    """What the driver loads, and the compiler's log."""
+    """Return what the driver loads, and the compiler's log."""
     library, program = _library(), c_void_p()
     words = [*_OPTIONS, f"--gpu-architecture={target}", f"--include-path={SOURCES}", *options]
     words.append(f"--fmad={str(MAY_FUSE in source).lower()}")
@@ -95,7 +95,7 @@ def compiled(source: str, target: str, options: Sequence[str] = ()) -> tuple[byt
 
 @functools.cache
 def _fingerprint() -> bytes:
-    """Of all that a kernel depends on, beside its own source and its target."""
+    """Return a digest of all that a kernel depends on, beside its own source and its target."""
     headers = sorted([*SOURCES.glob("*.h"), *SOURCES.glob("cuda/*")])
     texts = repr((version(), _OPTIONS)).encode(), *map(Path.read_bytes, headers)
     return hashlib.sha256(b"".join(texts)).digest()
@@ -112,13 +112,13 @@ def _pool() -> ThreadPoolExecutor:
 
 
 def compile_ahead(source: str, target: str) -> None:
-    """Starts on another thread what `image_of` will be asked for, which reports any failure."""
+    """Start on another thread what `image_of` will be asked for, which reports any failure."""
     if (source, target) not in _ahead:
         _ahead[source, target] = _pool().submit(_cached_image, source, target)
 
 
 def image_of(source: str, target: str) -> bytes:
-    """What the driver loads. It never waits behind other kernels that are compiled ahead."""
+    """Return what the driver loads. It never waits behind other kernels that are compiled ahead."""
     started = _ahead.pop((source, target), None)
     if started is None or started.cancel():
         return _cached_image(source, target)
@@ -126,7 +126,7 @@ def image_of(source: str, target: str) -> bytes:
 
 
 def _cached_image(source: str, target: str) -> bytes:
-    """From the cache if it is there and whole. A cache that cannot be written costs only time."""
+    """Read the image from the cache, or compile it. An unwritable cache costs only time."""
     path = cache_folder() / hashlib.sha256(_fingerprint() + (target + source).encode()).hexdigest()
     with suppress(OSError):
         stored = path.read_bytes()

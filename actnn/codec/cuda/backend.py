@@ -38,7 +38,7 @@ _MOST_ARGUMENT_BYTES = 4096
 
 
 def compile_ahead(target: str, programs: Iterable[Program]) -> None:
-    """Starts to compile the fixed kernels, then those of the programs for aligned tensors."""
+    """Start to compile the fixed kernels, then those of the programs for aligned tensors."""
     for text in FIXED_KERNELS.values():
         nvrtc.compile_ahead(text, target)
     for program in programs:

@@ -63,7 +63,7 @@ class Source(NamedTuple):
         return struct.pack(f"{len(numbers)}Q", *(x % 2**64 for x in numbers))
 
     def places(self, program: Program) -> list[tuple[int, int]]:
-        """The slot and the offset of each pointer. The host adds them up once for all threads."""
+        """Return each pointer's slot and offset. The host adds them up once for all threads."""
         return [each for at in self.pointers for each in _places(program, program.lines[at].step)]
 
 
@@ -94,13 +94,13 @@ def _reach(program: Program, _: Step) -> Sequence[int]:
 
 
 def _divisor(index_bits: int, size: int) -> Sequence[int]:
-    """For `divided` of tiles.cuh, after Granlund and Montgomery (1994)."""
+    """Return the constants for `divided` of tiles.cuh, after Granlund and Montgomery (1994)."""
     shift = (size - 1).bit_length()
     return size, -(-(2 ** (index_bits - 1 + shift)) // size), shift
 
 
 def _by_size(index_bits: int, _: Program, step: Step) -> Sequence[int]:
-    """Of a run; or of a row, if each element has a channel of its own."""
+    """Return constants that divide by a run, or by a row if each element has its own channel."""
     size = step.inner if step.inner > 1 else step.channels
     return *_divisor(index_bits, size), BLOCK % size, BLOCK // size
 
@@ -114,7 +114,7 @@ def _one(index_bits: int, *_: object) -> Sequence[int]:
 
 
 def _shared_bytes(step: Step) -> int:
-    """For each thread."""
+    """Return the shared memory that a step takes for each thread."""
     return tiling.row_sum_bytes(step.inner) if step.op == "row_sum" else 0
 
 
@@ -124,7 +124,7 @@ def shared_bytes(program: Program) -> int:
 
 
 def can_be_wide(program: Program) -> bool:
-    """Whether 16-byte accesses will do, if the tensors are aligned."""
+    """Return whether 16-byte accesses will do, if the tensors are aligned."""
     steps = [
         x.step for x in program.lines if x.step.op in ("dense", "store") or _is_by_columns(x.step)
     ]
@@ -143,7 +143,7 @@ def has_long_index(program: Program) -> bool:
 
 
 def axis_kind(step: Step, is_wide: bool) -> str:
-    """The `Kind` of tiles.cuh by which a step's elements fall into channels."""
+    """Return the `Kind` of tiles.cuh by which a step's elements fall into channels."""
     if step.inner >= tiling.SHORTEST_RUN:
         return next(f"k{name}Runs" for size, name in _UNITS.items() if step.inner % size == 0)
     if is_wide and _is_by_columns(step):
@@ -156,7 +156,7 @@ def source_of(program: Program, is_wide: bool) -> Source:
 
 
 def _depths(lines: Sequence[Line]) -> list[int]:
-    """How many sums over rows come before each line. Vectors come late, to spare registers."""
+    """Return how many row sums come before each line. Vectors come late, to spare registers."""
     depths: list[int] = []
     for _, operands, _ in lines:
         depths.append(
@@ -171,7 +171,7 @@ def _depths(lines: Sequence[Line]) -> list[int]:
 
 
 def early_and_usual(program: Program) -> tuple[set[int], set[int]]:
-    """The lines that the first tiles need to fill tables from vectors, and those that all need.
+    """Return the lines with which the first tiles fill tables, and those that all tiles need.
 
     A line in both runs twice in the first tiles, so that no register is held for their sake.
     """
@@ -254,7 +254,7 @@ class _Writer:
         )
 
     def _bounds(self) -> str:
-        """The most threads, and the blocks that must fit at once, which limits their registers."""
+        """Return the most threads and the blocks that must fit at once, which limit registers."""
         ops = [line.step.op for line in self._lines]
         if "row_sum" in ops:
             is_light = ops.count("dense") + ops.count("codes") == 1
@@ -282,14 +282,14 @@ class _Writer:
     # ---- Names
 
     def _constant(self, getter: Getter, at: int) -> int:
-        """The number of the first that the getter gives."""
+        """Add the getter's constants, and return the number of the first."""
         first = self._constants
         self._getters.append((getter, at))
         self._constants += len(getter(self._program, self._lines[at].step))
         return first
 
     def _memory(self, at: int) -> str:
-        """The names of the line's pointers."""
+        """Return the names of the line's pointers."""
         step, first = self._lines[at].step, len(self._parameters)
         names = [f"p{first + n}" for n in range(len(_places(self._program, step)))]
         const = "" if step.op in RESULTS else "const "
@@ -329,7 +329,7 @@ class _Writer:
         return name
 
     def _operand(self, at: int, run: int) -> str:
-        """As a line whose values have runs of this length sees it."""
+        """Return a line's value, as a line with runs of this length sees it."""
         own = self._lines[at].run
         if own in (ALL, run):
             return f"v{at}" if own == ALL else f"v{at}[b][i]"

@@ -46,7 +46,7 @@ class Inputs(list[Tensor]):
         return terms.vector, len(self) - 1, 0, x.dtype, x.numel(), inner
 
     def run(self, formula: Formula, first: int, stop: int, *outputs: Tensor, seed: int = 0) -> None:
-        """One launch, on the elements `first` to `stop`."""
+        """Launch the formula once, on the elements `first` to `stop`."""
         count = len(self) + len(outputs)
         self.launch(program_for(formula, count, len(outputs), first, stop), outputs, seed)
 

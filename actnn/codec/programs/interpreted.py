@@ -14,7 +14,7 @@ _LEAST_TILE, _CACHED_FLOATS = 1024, 6144  # three quarters of a first-level cach
 
 
 def _registers(program: Program) -> list[int]:
-    """For each line's result. It is never an operand's, since steps write beyond a run's end."""
+    """Return each line's register. It is never an operand's, since steps write past a run's end."""
     last_uses = {each: at for at, line in enumerate(program.lines) for each in line.operands}
     rooms: list[int] = []
     taken: set[int] = set()

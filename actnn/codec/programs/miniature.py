@@ -25,13 +25,13 @@ _NON_FINITE = {300: math.nan, 1100: math.inf, 1900: -math.inf}  # from the first
 
 
 def _small(size: int) -> int:
-    """Of the same kind, for every kernel. A row of five groups spans two warps."""
+    """Return a small size of the same kind. A row of five groups spans two warps."""
     kinds = {GROUP: 5 * GROUP, tiling.HALF_GROUP: 5 * tiling.HALF_GROUP, 8: 24, 4: 12, 1: 11}
     return size if size < 8 else next(x for unit, x in kinds.items() if size % unit == 0)
 
 
 def miniature_of(program: Program) -> Program:
-    """With a few tiles, an end as ragged as its own, and each step's memory in a place apart."""
+    """Return a likeness with a few tiles, as ragged an end, and each step's memory apart."""
     width, first = _small(program.width), 0 if program.must_start_at_0 else GROUP
     unit = math.lcm(width, next(size for size in (GROUP, 8, 1) if program.stop % size == 0))
     stop = ceil_div(first + 2 * tiling.gpu_tile(width) + 531, unit) * unit
@@ -58,7 +58,7 @@ def miniature_of(program: Program) -> Program:
 
 
 def _samples(program: Program) -> list[Tensor]:
-    """NumPy draws them, because torch refuses to under vmap."""
+    """Return random tensors. NumPy draws them, because torch refuses to under vmap."""
     generator, count = np.random.default_rng(0), program.stop
     tensors = [torch.zeros(size, dtype=torch.uint8, device="cpu") for size in program.sizes]
 
@@ -117,7 +117,7 @@ def _are_close(found: Tensor, expected: Tensor, tolerance: float, is_packed: boo
 
 
 def _tolerance(program: Program) -> float:
-    """0 if all back ends must give the same bits. A last bit can tip a rounding on the way."""
+    """Return 0 if all back ends must give the same bits. A last bit can tip a rounding."""
     ops = {line.step.op for line in program.lines}
     if not (ops & _INEXACT or (program.may_fuse and ops & _FUSABLE)):
         return 0.0
@@ -127,7 +127,7 @@ def _tolerance(program: Program) -> float:
 def agrees(
     run: Callable[[Sequence[Tensor], int], None], small: Program, device: torch.device
 ) -> bool:
-    """Whether `run`, given tensors and a seed, gives the reference's results for a miniature."""
+    """Return whether `run`, given tensors and a seed, gives the reference's results."""
     expected = _samples(small)
     on_device = [x.to(device, copy=True) for x in expected]
     run(on_device, _SEED)

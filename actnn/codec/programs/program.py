@@ -63,7 +63,7 @@ class Program:
         BY_NUMBER[self.number] = self
 
     def extent(self, step: Step) -> int:
-        """The bytes from its place on that a step may touch."""
+        """Return the bytes from its place on that a step may touch."""
         assert step.place is not None
         if step.coding:
             return sections_of(step.coding.elements, step.coding.bits).end
@@ -91,7 +91,7 @@ class Program:
                 yield coding.starts, 8 * (ceil_div(coding.elements, GROUP) + 1)
 
     def refusal(self, tensors: Sequence[Tensor]) -> ValueError | None:
-        """For all that a raw pointer cannot show."""
+        """Return an error if the tensors do not fit, which a raw pointer cannot show."""
         sizes, devices = [x.nbytes for x in tensors], {str(x.device) for x in tensors}
         if len(sizes) != len(self.sizes) or any(map(lt, sizes, self.sizes)):
             return ValueError(f"a buffer is truncated: there are {sizes} bytes, not {self.sizes}")
@@ -102,7 +102,7 @@ class Program:
         return None
 
     def reaches(self) -> list[int | None]:
-        """For each line that only tables need, the first element for which they do not."""
+        """Return, for each line that only tables need, the element from which they do not."""
         reaches: list[int | None] = [0] * len(self.lines)
         for at, (step, operands, _) in reversed([*enumerate(self.lines)]):
             if step.op == "table" and step.inner * step.channels < self.stop:
@@ -161,7 +161,7 @@ class _Ordering:
 
 @functools.lru_cache(maxsize=4096)
 def program_for(formula: Formula, tensors: int, outputs: int, first: int, stop: int) -> Program:
-    """The formula gives one result, or a list of them."""
+    """Return the program of a formula, which gives one result or a list of them."""
     results, ordering = evaluate(formula), _Ordering(tensors, outputs)
     for term in results if isinstance(results, list) else [results]:
         assert term.step.op in RESULTS

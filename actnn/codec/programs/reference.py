@@ -41,7 +41,7 @@ _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
 
 
 def region(program: Program, step: Step, tensors: Sequence[Tensor]) -> Tensor:
-    """What a step reads or writes, flat. Of a dense tensor, it begins with the first element."""
+    """Return what a step reads or writes, flat. A dense tensor begins at the first element."""
     assert step.place is not None
     slot, at, dtype = step.place
     skipped = program.first * dtype.itemsize if step.op == "dense" else 0

@@ -136,12 +136,12 @@ def dense(slot: int, at: int, dtype: torch.dtype) -> Term:
 
 
 def vector(slot: int, at: int, dtype: torch.dtype, channels: int, inner: int) -> Term:
-    """A value for each channel."""
+    """Return a value for each channel."""
     return Term(Step("vector", Place(slot, at, dtype), channels, inner))
 
 
 def position(width: int) -> Term:
-    """Within a row of 8 to 2^24 elements."""
+    """Return each element's position within its row of 8 to 2^24 elements."""
     return Term(Step("position", channels=width))
 
 
@@ -150,12 +150,12 @@ def codes(slot: int, at: int, coding: Coding) -> Term:
 
 
 def masked(x: Term | float, slot: int) -> Term:
-    """0 where the mask is clear, whatever `x` is there."""
+    """Return `x`, or 0 where the mask is clear, whatever `x` is there."""
     return Term(Step("masked", Place(slot, 0, torch.uint8)), x)
 
 
 def row_sum(width: int, *factors: Term) -> Term:
-    """Of one term or the product of two. `tiling.can_sum` says which widths will do."""
+    """Sum one term or the product of two over each row, of a width that `tiling.can_sum` allows."""
     return Term(Step("row_sum", inner=width), *factors)
 
 
@@ -171,7 +171,7 @@ def standardize(x: Term, centre: Term | float, factor: Term | float) -> Term:
 
 
 def clamp(x: Term, low: float, high: float = math.inf) -> Term:
-    """A NaN stays."""
+    """Limit `x` to a range. A NaN stays."""
     return Term(Step("at_least"), x, low) if high == math.inf else Term(Step("clamp"), x, low, high)
 
 
@@ -188,7 +188,7 @@ def finite_or_one(x: Term) -> Term:
 
 
 def rounded(x: Term, dtype: torch.dtype) -> Term:
-    """As if it had been stored as that type."""
+    """Round `x` as if it had been stored as that type."""
     return x if dtype is torch.float32 else Term(Step(str(dtype).replace("torch.", "to_")), x)
 
 
@@ -197,17 +197,17 @@ def sqrt(x: Term) -> Term:
 
 
 def reciprocal(x: Term) -> Term:
-    """Of a magnitude from 2^-126 to 2^126. It costs a GPU one instruction, and `1 / x` nine."""
+    """Invert a magnitude from 2^-126 to 2^126. That takes a GPU one instruction, `1 / x` nine."""
     return Term(Step("reciprocal"), x)
 
 
 def inverse_sqrt(x: Term) -> Term:
-    """Of a number that is not subnormal. It costs a GPU one instruction."""
+    """Return 1 / sqrt(x) of a number that is not subnormal. It costs a GPU one instruction."""
     return Term(Step("inverse_sqrt"), x)
 
 
 def low_half(x: Term) -> Term:
-    """The last 16 bits of a float32, read as a bfloat16."""
+    """Return the last 16 bits of a float32, read as a bfloat16."""
     return Term(Step("low_half"), x)
 
 
@@ -240,12 +240,12 @@ def store(x: Term, dtype: torch.dtype, slot: int = -1, at: int = 0) -> Term:
 
 
 def store_finite(x: Term, dtype: torch.dtype) -> Term:
-    """For a rebuilt value, which noise must not carry beyond the end of its type."""
+    """Store a rebuilt value, which noise must not carry beyond the end of its type."""
     return Term(Step("store", Place(-1, 0, dtype), number=torch.finfo(dtype).max), x)
 
 
 def table(x: Term | float, place: Place, channels: int, inner: int) -> Term:
-    """For each channel, the value of the first element that has it."""
+    """Store, for each channel, the value of the first element that has it."""
     return Term(Step("table", place, channels, inner), x)
 
 

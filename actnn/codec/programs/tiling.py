@@ -27,7 +27,7 @@ def threads_for(tile: int) -> int:
 
 
 def row_sum_bytes(width: int) -> int:
-    """Of shared memory for each thread, as sums.cuh takes it."""
+    """Return the shared memory that sums.cuh takes for each thread."""
     return 48 if width % HALF_GROUP else 1
 
 
