@@ -11,7 +11,7 @@ import pytest
 import torch
 from emulation import Emulator, compiler
 from test_kernels import check_against_reference, check_columns, check_writes_stay_inside, normal
-from test_programs import check_sums, check_vectors
+from test_programs import SCHEMES, check_format, check_in_place, check_sums, check_vectors
 
 from actnn.codec import backends, noise, self_check
 from actnn.codec.cuda import source
@@ -19,7 +19,7 @@ from actnn.codec.layout import BY_OWN_LENGTHS, GROUP
 from actnn.codec.programs import terms
 from actnn.codec.programs.inputs import Inputs
 from actnn.codec.programs.program import program_for
-from actnn.cpp_extension import build, driver
+from actnn.cpp_extension import build, driver, loader
 
 pytestmark = [pytest.mark.toolchain, pytest.mark.cpu]
 
@@ -28,9 +28,9 @@ def check_packing(size=3 * GROUP):
     check_against_reference(normal(size), 4, True, False, [], 0)
 
 
-def check_a_long_index():
-    """The last elements of a broadcast of more than 2^32."""
-    first, table, inputs = 2**32 + 2**20, torch.arange(7.0), Inputs()
+def check_a_long_index(first):
+    """The last elements of a long broadcast."""
+    table, inputs = torch.arange(7.0), Inputs()
     formula = terms.store, inputs.vector(table, 1000), torch.float32
     inputs.run(formula, first, first + 4096, out := torch.empty(4096))
     assert torch.equal(out, table[torch.arange(first, first + 4096) // 1000 % 7])
@@ -39,6 +39,12 @@ def check_a_long_index():
 def check_the_device_is_restored(emulator):
     check_packing()
     assert (emulator.driver.device, emulator.driver.context) == (0, 1)
+
+
+def check_a_tile_that_is_not_full():
+    room = torch.zeros(2 * GROUP)
+    Inputs().run((terms.store, 1.0, torch.float32), 0, GROUP, room[:GROUP])
+    assert room.view(2, GROUP).sum(1).tolist() == [GROUP, 0]
 
 
 def check_a_misplaced_table():
@@ -58,10 +64,7 @@ FAULTS = {
     ),
     "a shuffle that part of a warp misses": (
         "cpp_extension/cuda/coding.cuh",
-        (
-            "  const Range range = group_range(x);",
-            "if (!at.has(0)) return;\nconst Range range = group_range(x);",
-        ),
+        ("    high = low = x[0];", "if (!at.is_live) return;\nhigh = low = x[0];"),
         lambda _: check_packing(),
     ),
     "NaN lost in a minimum and a maximum": (
@@ -76,13 +79,8 @@ FAULTS = {
     ),
     "no second barrier in a sum over rows": (
         "codec/cuda/source.py",
-        ("if self._program.row_width % GROUP:", "if False:"),
+        ("if self._program.width % tiling.HALF_GROUP:", "if False:"),
         lambda _: check_sums(301, 40),
-    ),
-    "no barrier between tiles": (
-        "codec/cuda/source.py",
-        ("if program.row_width > 1:", "if False:"),
-        lambda _: check_last_sums(),
     ),
     "a misaligned tensor": (
         "codec/cuda/source.py",
@@ -94,10 +92,20 @@ FAULTS = {
         ("x.place.at % 16 == 0", "True"),
         lambda _: check_a_misplaced_table(),
     ),
+    "a team beyond the end that writes": (
+        "cpp_extension/cuda/tiles.cuh",
+        ("is_live = own < end", "is_live = own <= end"),
+        lambda _: check_a_tile_that_is_not_full(),
+    ),
+    "a team beyond the end that repeats the first": (
+        "cpp_extension/cuda/tiles.cuh",
+        ("return is_live && is_inside(b, i);", "return is_inside(b, i);"),
+        lambda _: check_in_place(3, 256),
+    ),
     "a 32-bit index": (
         "codec/cuda/source.py",
         ("64 if has_long_index(program) else 32", "32"),
-        lambda _: check_a_long_index(),
+        lambda _: check_a_long_index(2**31 + 2**20),
     ),
     "the device not restored": (
         "cpp_extension/driver.py",
@@ -110,22 +118,6 @@ FAULTS = {
         lambda _: check_packing(),
     ),
 }
-
-
-def last_sums(x):
-    return [
-        terms.store(x - terms.row_sum(768, x), torch.float32),
-        terms.column_sums(terms.Place(-2), 768, x),
-    ]
-
-
-def check_last_sums():
-    """One sum over rows, so that no other's barrier stands between two tiles."""
-    x, inputs = torch.randn(20, 768), Inputs()
-    inputs.run(
-        (last_sums, inputs.dense(x)), 0, x.numel(), out := torch.empty_like(x), torch.empty(768)
-    )
-    torch.testing.assert_close(out, x - x.sum(1, keepdim=True), rtol=0, atol=1e-3)
 
 
 def _plant_in_python(module, text, monkeypatch):
@@ -172,8 +164,24 @@ def test_a_planted_fault_is_caught(name, emulator, device, tmp_path, monkeypatch
         check(faulty)
 
 
+def test_elements_beyond_32_bits_have_their_channels(emulator, device, monkeypatch):
+    monkeypatch.setitem(backends._chosen, device, emulator.backend(monkeypatch))
+    check_a_long_index(2**32 + 2**20)
+
+
 def test_the_emulated_kernels_pass_the_self_check(emulator, monkeypatch):
     assert self_check.fixed_kernels_agree(emulator.backend(monkeypatch))
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(loader.load().level < 1, reason="needs x86's fused multiply-add")
+def test_kernels_that_fuse_as_a_gpu_does_pass_their_self_checks(emulator, device, monkeypatch):
+    fusing = Emulator(emulator.folder, flags=["-O2", "-mfma", "-ffp-contract=fast"])
+    monkeypatch.setitem(backends._chosen, device, chosen := fusing.backend(monkeypatch))
+    for name in ("rows and columns", "given scales", "a norm"):
+        check_format(SCHEMES[name])
+    assert len(chosen.generated) > 10
+    assert all(chosen.generated.values())
 
 
 def test_a_generated_kernel_that_is_wrong_warns_once_and_gives_way(emulator, device, monkeypatch):

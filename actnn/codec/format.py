@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -23,21 +24,23 @@ from actnn.codec.layout import (
     BY_OWN_LENGTHS,
     GROUP,
     Rounding,
+    Sample,
     ceil_div,
     flat,
     sections_of,
 )
 from actnn.codec.programs import terms, tiling
-from actnn.codec.programs.inputs import Inputs
+from actnn.codec.programs.inputs import Inputs, as_vector
+from actnn.codec.programs.program import Program, program_for
 from actnn.codec.programs.terms import Coding, Formula, Place, Term
-from actnn.codec.scale_reference import LARGEST_SCALE, LEAST_LENGTH, LEAST_SCALE
+from actnn.codec.scale_reference import LARGEST_SCALE, LEAST_LENGTH, LEAST_SCALE, sampled_rows
 
 EXACT = 32  # the width of a value that is kept as it is, whatever its type
 WIDTHS = (1, 2, 3, 4, 5, 6, 7, 8, EXACT)
 # Where the outer axis comes from. The caller gives the last two, with their centres.
 NO_AXIS, LENGTHS, SCALES, INVERSE_SCALES = range(4)
-# What is read: the value; a norm's output; that before its weight and bias; what was rounded.
-VALUE, AFFINE, NORMALIZED, EVENED = range(4)
+# What is read: the value itself, or the value as it was evened out for rounding.
+VALUE, EVENED = range(2)
 
 Vectors = tuple[Tensor | None, Tensor | None]  # shifts and factors
 NO_VECTORS: Vectors = None, None
@@ -58,8 +61,6 @@ class Scheme(NamedTuple):
     has_columns: bool = False  # then it is a matrix of `channels` rows of `inner` elements
     rotate: bool = False
     rounding: Rounding = "dither"
-    affine_channels: int = 0  # of a norm's bias and weight
-    affine_inner: int = 1
     group: int = 0  # of the general format; 0 for the fast one
     per_group: bool = False  # each group has a width of its own
 
@@ -69,22 +70,19 @@ def _aligned(size: int) -> int:
 
 
 class Format:
-    """One packed layout: the outer axis, the columns, a norm's bias and weight, the payload."""
+    """One packed layout: the outer axis, the columns, and the payload."""
 
     def __init__(self, scheme: Scheme, bits: int, device: torch.device) -> None:
         self.scheme, self.bits, self.device = scheme, bits, device
         count, dtype, outer, channels, inner, has_columns = scheme[:6]
         self._general = Layout(scheme.group) if scheme.group and bits != EXACT else None
         self.has_group_widths = scheme.per_group and 1 < bits < 8
-        self.has_terms = self._general is None  # else it is decoded by a launch of its own
         # An exact copy needs no scales that can be found again from its values.
         self._is_bare = bits == EXACT and outer <= LENGTHS
         self._outer, self._has_columns = (NO_AXIS, False) if self._is_bare else (outer, has_columns)
         self._scales_at = _aligned(4 * channels) if self._outer >= SCALES else 0
         self._columns_at = self._scales_at + _aligned(4 * channels) * bool(self._outer)
-        self._affine_at = self._columns_at + _aligned(4 * inner) * self._has_columns
-        self._weight_at = self._affine_at + _aligned(4 * scheme.affine_channels)
-        self._payload_at = self._weight_at + _aligned(4 * scheme.affine_channels)
+        self._payload_at = self._columns_at + _aligned(4 * inner) * self._has_columns
         if bits == EXACT:
             payload = count * dtype.itemsize
         elif self._general:
@@ -95,35 +93,42 @@ class Format:
         self.nbytes = self._widths_at + self.has_group_widths * ceil_div(count, GROUP)
         self._coding = Coding(count, bits, scheme.rounding == "dither", bool(scheme.rotate))
         self._finds_lengths = self._outer == LENGTHS and tiling.can_sum(inner, 1)
+        self._sample = self._choose_sample()
+        self.is_simple = not (self._general or self.has_group_widths)  # one program does it all
+        # Every step packs and unpacks, so each program is found by its tensors' types alone.
+        self._packing = functools.cache(self._pack_program)
+        self._unpacking = functools.cache(self._unpack_program)
 
     def __repr__(self) -> str:
         return f"Format({self.scheme}, bits={self.bits}, nbytes={self.nbytes})"
 
-    def pack(
-        self, dense: Tensor, seed: int, axis: Vectors = NO_VECTORS, affine: Vectors = NO_VECTORS
-    ) -> Tensor:
-        """The buffer. `axis` has the outer centres and scales, if the scheme has them given."""
-        inputs, scheme = Inputs((dense,)), self.scheme
+    def pack(self, dense: Tensor, seed: int, axis: Vectors = NO_VECTORS) -> Tensor:
+        """Return the buffer. `axis` has the outer centres and scales, if the scheme takes them."""
+        inputs = Inputs((dense,))
         buffer = torch.empty(self.nbytes, dtype=torch.uint8, device=self.device)
-        if self._outer == LENGTHS and not self._finds_lengths:
-            axis = None, _lengths(flat(dense.detach()).view(-1, scheme.inner))
-        vectors: list[Formula | None] = [None] * 4
-        if axis is not NO_VECTORS and self._outer:
-            for nth, x in enumerate((*axis, *affine)):
-                if x is not None:
-                    vectors[nth] = inputs.vector(
-                        x, scheme.inner if nth < 2 else scheme.affine_inner
-                    )
+        centres, sizes = axis if self._outer >= SCALES else NO_VECTORS
+        if self._outer == SCALES:
+            centres, sizes = self._tabled(axis, buffer)
+        elif self._outer == LENGTHS and not self._finds_lengths:
+            sizes = _lengths(flat(dense.detach()).view(-1, self.scheme.inner))
+        centre_type = size_type = None
+        if centres is not None:
+            inputs.append(centres := as_vector(centres))
+            centre_type = centres.dtype
+        if sizes is not None:
+            inputs.append(sizes := as_vector(sizes))
+            size_type = sizes.dtype
         if self._has_columns:
-            moments = inputs[1 : 3 - vectors[:2].count(None)]
-            inputs.append(self._scale_columns(dense, moments, buffer))
-        columns = len(inputs) - 1
-        values = terms.dense, 0, 0, dense.dtype
-        self._fill(buffer, inputs, (Format._evened_out, self, values, columns, *vectors), seed)
+            inputs.append(self._scale_columns(dense, centres, sizes, buffer))
+        if self.is_simple:
+            inputs.launch(self._packing(dense.dtype, centre_type, size_type), (buffer,), seed)
+        else:
+            evened = Format._evened_out, self, dense.dtype, centre_type, size_type
+            self._fill(buffer, inputs, evened, seed)
         return buffer
 
     def pack_formula(self, inputs: Inputs, values: Formula, seed: int) -> Tensor:
-        """The buffer of values that never exist in memory, for a scheme with no axis."""
+        """Return the buffer of values that never exist in memory, for a scheme with no axis."""
         buffer = torch.empty(self.nbytes, dtype=torch.uint8, device=self.device)
         self._fill(buffer, Inputs(inputs), (_Evened, values), seed)
         return buffer
@@ -131,7 +136,7 @@ class Format:
     def formula(
         self, inputs: Inputs, buffer: Tensor, stage: int, first: int = 0, count: int = 0
     ) -> Formula:
-        """Unless the format `has_terms`, it holds for just `count` elements from `first` on."""
+        """Return the values as a formula. Only the `count` elements from `first` on may be read."""
         if self._general:
             scheme, decoded = self.scheme, buffer.new_empty(count, dtype=_FLOAT)
             grids, codes = self._general.grids(
@@ -144,31 +149,33 @@ class Format:
             starts = inputs.slot(starts_of(buffer[self._widths_at :]))
         return Format._value, self, slot, stage, starts
 
-    def unpack(
-        self,
-        buffer: Tensor,
-        out: Tensor,
-        first: int = 0,
-        mask: Tensor | None = None,
-        stage: int = VALUE,
-    ) -> None:
-        """Fills the dense `out` in memory order from `first`, a group's start.
+    def unpack(self, buffer: Tensor, out: Tensor, first: int = 0) -> None:
+        """Fill the dense `out` in memory order from `first`, where a group must start."""
+        count = out.numel()
+        if self.is_simple:
+            Inputs((buffer,)).launch(self._unpacking(out.dtype, first, first + count), (out,))
+        else:
+            value = self.formula(inputs := Inputs(), buffer, VALUE, first, count)
+            inputs.run((terms.store_finite, value, out.dtype), first, first + count, out)
 
-        `mask` covers the whole value, and zeroes the result where it is clear.
+    def formula_in(self, slot: int) -> Formula:
+        """Return `formula` without a tensor, if the format `is_simple`."""
+        assert self.is_simple
+        return Format._value, self, slot, VALUE, None
+
+    def usual_programs(self) -> tuple[Program, Program]:
+        """Return the programs that pack and unpack the whole value, if the format `is_simple`.
+
+        Statistics are taken to be float32, as they are on a GPU.
         """
-        inputs, count = Inputs(), out.numel()
-        value = self.formula(inputs, buffer, stage, first, count)
-        if mask is not None:
-            value = terms.masked, value, inputs.slot(mask)
-        is_exact = self.bits == EXACT  # then an infinity is the value's own
-        store = terms.store if is_exact else terms.store_finite
-        inputs.run((store, value, out.dtype), first, first + count, out)
+        count, dtype = self.scheme[:2]
+        centre_type = _FLOAT if self._outer >= SCALES else None
+        size_type = _FLOAT if self._outer and not self._finds_lengths else None
+        return self._packing(dtype, centre_type, size_type), self._unpacking(dtype, 0, count)
 
-    def repack(
-        self, buffer: Tensor, bits: int, seed: int, per_group: bool = True
-    ) -> tuple[Format, Tensor]:
-        """The same values at another width, with the same tables."""
-        scheme = self.scheme if per_group else self.scheme._replace(per_group=False)
+    def repack(self, buffer: Tensor, bits: int, seed: int) -> tuple[Format, Tensor]:
+        """Return the same values at another width, with the same tables."""
+        scheme = self.scheme
         other, inputs = format_for(scheme, bits, self.device), Inputs()
         if self._is_bare:
             return other, other.pack(self.exact_values(buffer), seed)
@@ -179,76 +186,115 @@ class Format:
         return other, repacked
 
     def exact_values(self, buffer: Tensor) -> Tensor:
-        """A flat view, at the width `EXACT`."""
+        """Return a flat view of the values, if the width is `EXACT`."""
         return buffer[self._payload_at :].view(self.scheme.dtype)
 
     # ---- Packing
 
-    def _scale_columns(self, dense: Tensor, moments: list[Tensor], buffer: Tensor) -> Tensor:
-        """Fills their table from a sample of rows. Returns their centres and inverse scales.
+    def _pack_program(self, *types: torch.dtype | None) -> Program:
+        """`types` are those of the values and of any centres and sizes, as in `_evened_out`."""
+        tensors = sum(each is not None for each in types) + self._has_columns + 1
+        formula = self._written((Format._evened_out, self, *types), self._coding)
+        return program_for(formula, tensors, 1, 0, self.scheme.elements)
 
-        `moments` has the rows' centres, if there are any, and their sizes, if those are known.
+    def _tabled(self, axis: Vectors, buffer: Tensor) -> Vectors:
+        """Write given centres and scales, made safe. Return those centres and inverse scales.
+
+        A launch of its own does that once for each channel, where packing would for each run.
         """
+        inputs, channels = Inputs(), self.scheme.channels
+        centre = (terms.number, 0) if axis[0] is None else inputs.vector(axis[0], 1)
+        size = (terms.number, 1) if axis[1] is None else inputs.vector(axis[1], 1)
+        centres = torch.empty(channels, dtype=_FLOAT, device=self.device)
+        factors = torch.empty_like(centres)
+        inputs.run((Format._safe_scales, self, centre, size), 0, channels, buffer, centres, factors)
+        return centres, factors
+
+    def _safe_scales(self, centre: Term, size: Term) -> list[Term]:
+        centre, scale = map(terms.finite_or_one, (centre, terms.clamp(size, LEAST_SCALE)))
+        places = (centre, -1, 0), (scale, -1, self._scales_at), (centre, -2, 0), (1 / scale, -3, 0)
+        return [terms.store(x, _FLOAT, slot, at) for x, slot, at in places]
+
+    def _choose_sample(self) -> Sample:
         rows, width = self.scheme.channels, self.scheme.inner
-        stride = rows // (2 * _SAMPLED_ROWS) * 2 + 1  # odd, to walk through all positions
-        count, how = -(-rows // stride), BY_OWN_LENGTHS if self._outer else AS_THEY_ARE
-        sample = dense.detach().as_strided((count, width), (stride * width, 1))
-        centres = sizes = None
-        if moments:
-            how = BY_LENGTHS if self._outer == LENGTHS else BY_MOMENTS
-            sizes = moments[-1].as_strided((count,), (stride,))
-            if len(moments) == 2:
-                centres = moments[0].to(sizes.dtype).as_strided((count,), (stride,))
-        elif width > _WIDEST_FOR_OWN_LENGTHS:
-            how, sizes = BY_LENGTHS, _lengths(sample)
-        table = buffer[self._columns_at : self._columns_at + 4 * width]
-        wide = torch.empty(2 * width, dtype=_FLOAT, device=self.device)
-        kernels = operators if dispatch_modes() else backend_for(self.device)
-        kernels.scale_columns(sample, how, centres, sizes, table, wide)
+        step = rows // (2 * _SAMPLED_ROWS) * 2 + 1  # odd, to walk through all positions
+        how = BY_MOMENTS if self._outer >= SCALES else BY_LENGTHS if self._outer else AS_THEY_ARE
+        moment_step = step
+        if self._finds_lengths:
+            how, moment_step = BY_OWN_LENGTHS if width <= _WIDEST_FOR_OWN_LENGTHS else how, 1
+        return Sample(ceil_div(rows, step), width, step, moment_step, how, self._columns_at)
+
+    def _scale_columns(
+        self, dense: Tensor, centres: Tensor | None, sizes: Tensor | None, buffer: Tensor
+    ) -> Tensor:
+        """Fill the columns' table from some rows. Return their centres and inverse scales."""
+        sample, scheme = self._sample, self.scheme
+        # The kernel reads through raw pointers, before the program checks the same tensors.
+        is_safe = dense.numel() == scheme.elements and dense.device == buffer.device
+        if sizes is not None:
+            is_safe &= sizes.numel() == scheme.channels and sizes.device == buffer.device
+            if centres is not None:
+                is_safe &= centres.numel() == scheme.channels and centres.device == buffer.device
+                centres = centres if centres.dtype is sizes.dtype else centres.to(sizes.dtype)
+        elif sample.how == BY_LENGTHS:
+            sizes = _lengths(sampled_rows(dense, sample))
+        elif sample.how == BY_MOMENTS:
+            raise ValueError(f"{scheme} needs the inverse scales of its rows")
+        wide = torch.empty(2 * sample.width, dtype=_FLOAT, device=self.device)
+        if is_safe and not dispatch_modes():
+            backend_for(self.device).scale_columns(dense, centres, sizes, buffer, wide, sample)
+        else:
+            centres, sizes = (x if x is None else flat(x.detach()) for x in (centres, sizes))
+            operators.scale_columns(flat(dense.detach()), centres, sizes, buffer, wide, sample)
         return wide
 
     def _evened_out(
-        self,
-        x: Term,
-        columns: int,
-        centre: Term | None,
-        size: Term | None,
-        bias: Term | None,
-        weight: Term | None,
+        self, dtype: torch.dtype, centre_type: torch.dtype | None, size_type: torch.dtype | None
     ) -> _Evened:
-        scheme, given, entries = self.scheme, x, []
+        """The slots hold the values, then those that exist of the centres, sizes and columns."""
+        scheme, slots, entries = self.scheme, itertools.count(), []
+        x = given = terms.dense(next(slots), 0, dtype)
+        centre, size = (
+            terms.vector(next(slots), 0, each, scheme.channels, scheme.inner) if each else None
+            for each in (centre_type, size_type)
+        )
         if self._outer == LENGTHS:
-            length = size or terms.sqrt(terms.row_sum(scheme.inner, x, x))
-            scale = terms.finite_or_one(terms.clamp(length, LEAST_LENGTH))
-            x, entries = x * (1 / scale), [(scale, self._scales_at)]
-        elif self._outer:
-            centre, size = centre or terms.number(0), size or terms.number(1)
-            if self._outer == SCALES:
-                centre, scale = map(terms.finite_or_one, (centre, terms.clamp(size, LEAST_SCALE)))
-                factor = 1 / scale
-            else:  # a norm's output is made from these, so a NaN stays
-                factor = terms.clamp(size, 1 / LARGEST_SCALE, 1 / LEAST_SCALE)
-                scale = 1 / factor
-            x, entries = (
-                terms.standardize(x, centre, factor),
-                [(centre, 0), (scale, self._scales_at)],
-            )
+            if size:
+                scale = terms.clamp(terms.finite_or_one(size), LEAST_LENGTH, LARGEST_SCALE)
+                factor = terms.reciprocal(scale)
+            else:
+                squares = terms.row_sum(scheme.inner, x, x)
+                squares = terms.finite_or_one(terms.clamp(squares, LEAST_LENGTH**2))
+                factor = terms.inverse_sqrt(squares)
+                scale = squares * factor
+            x, entries = x * factor, [(scale, self._scales_at)]
+        elif self._outer == SCALES:  # `_tabled` has written their tables
+            assert centre is not None
+            assert size is not None
+            x = terms.standardize(x, centre, size)
+        elif self._outer:  # a NaN among a norm's statistics stays, and so reaches the gradient
+            centre = centre or terms.number(0)
+            factor = terms.clamp(size or terms.number(1), 1 / LARGEST_SCALE, 1 / LEAST_SCALE)
+            x = terms.standardize(x, centre, factor)
+            entries = [(centre, 0), (terms.reciprocal(factor), self._scales_at)]
         tables = [
             terms.table(value, Place(-1, at), scheme.channels, scheme.inner)
             for value, at in entries
         ]
-        if scheme.affine_channels:
-            shape = scheme.affine_channels, scheme.affine_inner
-            tables.append(terms.table(bias or 0, Place(-1, self._affine_at), *shape))
-            tables.append(terms.table(weight or 1, Place(-1, self._weight_at), *shape))
         if self._has_columns:
-            x = terms.standardize(x, *self._column_terms(columns, 0, _FLOAT))
+            width, columns = scheme.inner, next(slots)
+            x = terms.standardize(
+                x, *(terms.vector(columns, at, _FLOAT, width, 1) for at in (0, 4 * width))
+            )
         return _Evened(given if self.bits == EXACT else x, tables)
+
+    def _written(self, evened: Formula, coding: Coding) -> Formula:
+        if self.bits == EXACT:
+            return _Evened.stored, evened, self.scheme.dtype, -1, self._payload_at
+        return _Evened.packed, evened, self._payload_at, coding
 
     def _fill(self, buffer: Tensor, inputs: Inputs, evened: Formula, seed: int) -> None:
         count, at, coding = self.scheme.elements, self._payload_at, self._coding
-        if self.bits == EXACT:
-            return inputs.run((_Evened.stored, evened, self.scheme.dtype, -1, at), 0, count, buffer)
         if self._general:
             values = buffer.new_empty(count, dtype=_FLOAT)
             inputs.run((_Evened.stored, evened, _FLOAT, -2, 0), 0, count, buffer, values)
@@ -258,14 +304,17 @@ class Format:
                 ).payload
             return None
         if self.has_group_widths:  # they follow from the ranges, which one bit shows as well as any
-            inputs.run(
-                (_Evened.packed, evened, at, coding._replace(bits=1)), 0, count, buffer, seed=seed
-            )
+            inputs.run(self._written(evened, coding._replace(bits=1)), 0, count, buffer, seed=seed)
             widths = buffer[self._widths_at :] = widths_by_range(buffer[at:], count, 1, self.bits)
             coding = coding._replace(starts=inputs.slot(starts_of(widths)))
-        inputs.run((_Evened.packed, evened, at, coding), 0, count, buffer, seed=seed)
+        inputs.run(self._written(evened, coding), 0, count, buffer, seed=seed)
 
     # ---- Reading
+
+    def _unpack_program(self, dtype: torch.dtype, first: int, stop: int) -> Program:
+        # In an exact copy an infinity is the value's own, and not the work of noise.
+        store = terms.store if self.bits == EXACT else terms.store_finite
+        return program_for((store, self.formula_in(0), dtype), 2, 1, first, stop)
 
     def _value(self, slot: int, stage: int, starts: int | None) -> Term:
         if self.bits != EXACT:
@@ -276,10 +325,8 @@ class Format:
             return x
         centre, scale = self._outer_terms(slot)
         x = terms.standardize(x, centre, 1 / scale)
-        if stage != EVENED:
-            return self._finished(x, slot, stage)
         if self._has_columns:
-            centre, scale = self._column_terms(slot, self._columns_at, torch.bfloat16)
+            centre, scale = self._column_terms(slot)
             x = (x - centre) / scale
         return x
 
@@ -287,35 +334,24 @@ class Format:
         if stage == EVENED:
             return x
         if self._has_columns:
-            centre, scale = self._column_terms(slot, self._columns_at, torch.bfloat16)
+            centre, scale = self._column_terms(slot)
             x = terms.multiply_add(x, scale, centre)
-        if stage != VALUE or not self._outer:
-            return self._finished(x, slot, stage)
+        if not self._outer:
+            return x
         centre, scale = self._outer_terms(slot)
         return x * scale if self._outer == LENGTHS else terms.multiply_add(x, scale, centre)
 
-    def _finished(self, x: Term, slot: int, stage: int) -> Term:
-        if stage != AFFINE:
-            return x
-        shape = self.scheme.affine_channels, self.scheme.affine_inner
-        return terms.multiply_add(
-            x,
-            *(terms.vector(slot, at, _FLOAT, *shape) for at in (self._weight_at, self._affine_at)),
-        )
-
     def _outer_terms(self, slot: int) -> list[Term]:
-        """The centres and the scales."""
+        """Return the centres and the scales."""
         return [
             terms.vector(slot, at, _FLOAT, self.scheme.channels, self.scheme.inner)
             for at in (0, self._scales_at)
         ]
 
-    def _column_terms(self, slot: int, first: int, dtype: torch.dtype) -> list[Term]:
-        width = self.scheme.inner
-        return [
-            terms.vector(slot, at, dtype, width, 1)
-            for at in (first, first + width * dtype.itemsize)
-        ]
+    def _column_terms(self, slot: int) -> list[Term]:
+        """Return the centres and the scales, which share their words."""
+        scale = terms.vector(slot, self._columns_at, _FLOAT, self.scheme.inner, 1)
+        return [terms.low_half(scale), scale]
 
 
 class _Evened(NamedTuple):

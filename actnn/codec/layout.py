@@ -8,10 +8,9 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from actnn._torch.dispatch import is_traced
-
 GROUP = 256
 BLOCK = 64
+LANES = 8  # a lane owns 8 neighbouring elements of each block of a group
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)  # in the order of the C enum
 Rounding = Literal["dither", "stochastic", "nearest"]
 ROUNDINGS = ("dither", "stochastic", "nearest")  # likewise
@@ -39,6 +38,17 @@ class Axis(NamedTuple):
 # How the rows of a sample are brought to one size before its columns are measured, as in jobs.h.
 AS_THEY_ARE, BY_OWN_LENGTHS, BY_LENGTHS, BY_MOMENTS = range(4)
 NARROW_ROWS = 32  # only rows shorter than this can stay as they are
+
+
+class Sample(NamedTuple):
+    """The rows of a dense matrix from which its columns are measured."""
+
+    rows: int
+    width: int
+    step: int  # from one sampled row to the next
+    moment_step: int  # likewise, among the centres and sizes that are given for the rows
+    how: int
+    table_at: int  # the byte of the buffer at which the columns' table starts
 
 
 class Grids(NamedTuple):
@@ -80,13 +90,13 @@ def position_bits(window_size: int) -> int:
 
 
 def memory_order(x: Tensor) -> list[int]:
-    """The dimensions from the outermost in memory to the innermost."""
+    """Return the dimensions from the outermost in memory to the innermost."""
     strides = x.stride()
     return sorted(range(len(strides)), key=lambda dim: -strides[dim])
 
 
 def is_dense(x: Tensor) -> bool:
-    """Whether the elements fill one stretch of memory, each once, in whatever order."""
+    """Return whether the elements fill one stretch of memory, each once, in whatever order."""
     return x.is_contiguous() or x.permute(memory_order(x)).is_contiguous()
 
 
@@ -95,45 +105,19 @@ def densified(x: Tensor) -> Tensor:
 
 
 def flat(dense: Tensor) -> Tensor:
-    """The elements of a dense tensor in memory order, without a copy."""
-    if not is_traced(dense):
-        return dense.as_strided((dense.numel(),), (1,))
-    # At run time it may be laid out otherwise. If it is not, the compiler drops the clone.
-    ordered = _permuted(dense, memory_order(dense))
-    return (
-        dense if dense.dim() == 1 else ordered.clone(memory_format=torch.contiguous_format).view(-1)
-    )
-
-
-def unflat(values: Tensor, shape: Sequence[int], strides: Sequence[int]) -> Tensor:
-    """Undoes `flat`, by views that mean the same in any layout."""
-    order = sorted(range(len(shape)), key=lambda dim: -strides[dim])
-    ordered = values if len(shape) == 1 else values.view([shape[dim] for dim in order])
-    return _permuted(ordered, [order.index(dim) for dim in range(len(shape))])
-
-
-def _permuted(x: Tensor, order: list[int]) -> Tensor:
-    return x if order == sorted(order) else x.permute(order)
-
-
-def stretch(values: Tensor, start: int, stop: int) -> Tensor:
-    return values if stop - start == values.shape[0] else values[start:stop]
-
-
-def bytes_of(x: Tensor) -> int:
-    """`nbytes`, which symbolic shapes lack."""
-    return x.numel() * x.element_size()
+    """Return the elements of a dense tensor in memory order, without a copy."""
+    return dense.as_strided((dense.numel(),), (1,))
 
 
 def are_alike(shape: Sequence[int], strides: Sequence[int], others: Sequence[int]) -> bool:
-    """The strides of dimensions of size 1 mean nothing."""
+    """Return whether two layouts agree. The strides of dimensions of size 1 mean nothing."""
     return strides == others or all(
         size == 1 or a == b for size, a, b in zip(shape, strides, others, strict=True)
     )
 
 
 def with_strides(x: Tensor, strides: tuple[int, ...]) -> Tensor:
-    """`x` laid out by the dense `strides`; a copy only if it is not so already."""
+    """Return `x` laid out by the dense `strides`, copied only if it is not so already."""
     own = x.stride()
     if own == strides or are_alike(x.shape, own, strides):
         return x
@@ -141,11 +125,5 @@ def with_strides(x: Tensor, strides: tuple[int, ...]) -> Tensor:
 
 
 def copied(x: Tensor, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """`x` broadcast into new, dense memory."""
-    if not is_traced(x):
-        return x.new_empty_strided(shape, strides, dtype=dtype).copy_(x)
-    # A traced `copy_` loses the strides of its target.
-    order = sorted(range(len(shape)), key=lambda dim: -strides[dim])
-    ordered = _permuted(x if x.shape == tuple(shape) else x.expand(shape), order).to(dtype)
-    dense = ordered.clone(memory_format=torch.contiguous_format)
-    return _permuted(dense, [order.index(dim) for dim in range(len(shape))])
+    """Return `x` broadcast into new, dense memory."""
+    return x.new_empty_strided(shape, strides, dtype=dtype).copy_(x)

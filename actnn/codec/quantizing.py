@@ -60,7 +60,7 @@ def quantize(
     activation: str | None = None,
     project: float | None = None,
 ) -> Packed:
-    """Packs `x` into codes of `bits` bits. docs/quantize.md describes each format.
+    """Pack `x` into codes of `bits` bits. docs/quantize.md describes each format.
 
     Args:
         x: float32, bfloat16 or float16, of any shape and strides.
@@ -72,7 +72,7 @@ def quantize(
             with `scale`, `clip` or `qparams`, else "stochastic" with `keep_zero`, else "dither".
         group_size: how many elements share a grid: a number (256), "row" or "tensor".
         channel_dim: centre and scale each slice along this dimension first.
-        rotate: spread outliers over blocks of 64 with a random Hadamard rotation first.
+        rotate: spread each outlier over 16 elements with a Hadamard rotation first.
         per_group: give groups with a wide range more bits and others fewer, `bits` on average.
         keep_zero: use an integer zero point, so that zeros come back exactly.
         scale: "pow2" for signed fixed point with one exponent.
@@ -129,7 +129,7 @@ def quantize(
 def _one_grid(
     values: Values, bits: int, clip: Clip | None, qparams: tuple[float, int] | None, keep_zero: bool
 ) -> tuple[float, int, int | None]:
-    """The step, the zero point, and the exponent of a fixed-point format."""
+    """Return the step, the zero point, and the exponent of a fixed-point format."""
     name = "clip" if clip else 'scale="pow2"' if qparams is None else "qparams"
     low, high = calibration.finite_range(values, name)
     if clip:

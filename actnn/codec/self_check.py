@@ -14,7 +14,16 @@ from torch import Tensor
 from actnn._torch.dispatch import torch_functions_off, without_dispatch_modes
 from actnn.codec import reference
 from actnn.codec.autocast import autocast_off
-from actnn.codec.layout import AS_THEY_ARE, BY_LENGTHS, DTYPES, GROUP, Grids, ceil_div, code_bytes
+from actnn.codec.layout import (
+    AS_THEY_ARE,
+    BY_LENGTHS,
+    DTYPES,
+    GROUP,
+    Grids,
+    Sample,
+    ceil_div,
+    code_bytes,
+)
 from actnn.codec.native import Native
 from actnn.codec.programs import terms
 from actnn.codec.programs.miniature import agrees, are_equal, miniature_of
@@ -54,7 +63,7 @@ def undisturbed(device: torch.device) -> Iterator[None]:
 
 
 def _results(backend: Any, device: torch.device) -> list[Tensor]:
-    """Every kernel once, on a size with a ragged end. Draws from no random stream."""
+    """Run every kernel once, on a size with a ragged end. No random stream is used."""
     count = 5 * GROUP + 19
     ramp = torch.arange(count, dtype=torch.float32, device="cpu")
     grid, seed = (
@@ -88,23 +97,23 @@ def _results(backend: Any, device: torch.device) -> list[Tensor]:
 
 
 def _column_tables(backend: Any, device: torch.device) -> Tensor:
-    """Apart from the other results, because each back end sums in an order of its own."""
+    """Return the columns' tables, which differ slightly because each back end orders its sums."""
     rows, width, found = 70, GROUP + 24, []
     ramp = torch.arange(rows * width, dtype=torch.float32, device="cpu").view(rows, width)
     matrix = (ramp * 37 % 101 - 30) * (1 + ramp[0] % 7) * (1 + ramp[:, :1] % 3) / 64
     matrix[3, 40], matrix[5, 41] = math.nan, math.inf
-    moments = (ramp[:, :2] % 7 + 2).to(device)
+    centres, sizes = ((ramp[:, column] % 7 + 2).to(device) for column in range(2))
     for how in range(4):
-        sample = matrix.to(device, DTYPES[how % 3])[:, : 19 if how == AS_THEY_ARE else width]
-        given = [
-            moments[:, 0] if how > BY_LENGTHS else None,
-            moments[:, 1] if how >= BY_LENGTHS else None,
-        ]
-        table, wide = (
-            sample.new_zeros(2 * sample.shape[1], dtype=x) for x in (torch.bfloat16, torch.float32)
+        x = (
+            matrix[:, : 19 if how == AS_THEY_ARE else width]
+            .contiguous()
+            .to(device, DTYPES[how % 3])
         )
-        backend.scale_columns(sample, how, *given, table.view(torch.uint8), wide)
-        found += [table.float(), wide]
+        given = centres if how > BY_LENGTHS else None, sizes if how >= BY_LENGTHS else None
+        table, wide = (x.new_zeros(n * x.shape[1], dtype=torch.float32) for n in (1, 2))
+        sample = Sample(rows, x.shape[1], 1, 1, how, 0)
+        backend.scale_columns(x, *given, table.view(torch.uint8), wide, sample)
+        found += [table, table.view(torch.bfloat16)[::2].float(), wide]
     return torch.cat(found).cpu()
 
 
@@ -116,13 +125,13 @@ def fixed_kernels_agree(native: Native) -> bool:
 
 
 def _coded(dtype: torch.dtype, rotate: bool, inner: int, count: int) -> list[Term]:
-    """The steps that must give the reference's very bits."""
-    coding = Coding(count, 3 + DTYPES.index(dtype), True, rotate, None if rotate else 3)
+    """Return the steps that must give the reference's very bits."""
+    coding = Coding(count, 3 + DTYPES.index(dtype), True, rotate, None if rotate else 3, True)
     scale, x = terms.vector(1, 0, dtype, 24, inner), terms.dense(0, 0, dtype)
     y = terms.masked(terms.multiply_add(terms.codes(1, 0, coding), scale, x), 2)
     return [
         terms.pack(terms.standardize(x, scale, 1 / scale), -1, 0, coding),
-        terms.table(terms.finite_or_one(scale), Place(-1, 0, dtype), 24, inner),
+        terms.table(terms.finite_or_one(terms.clamp(scale, 2.0)), Place(-1, 0, dtype), 24, inner),
         terms.store_finite(
             terms.choose(terms.equal(terms.position(24), scale), terms.rounded(y, dtype) - y, y),
             dtype,
@@ -130,15 +139,16 @@ def _coded(dtype: torch.dtype, rotate: bool, inner: int, count: int) -> list[Ter
     ]
 
 
-def _summed(width: int) -> list[Term]:
+def _summed(width: int) -> Term:
     x = terms.dense(0, 0, torch.float32)
     y = terms.sigmoid(x) + terms.tanh(x) * terms.normal_cdf(x)
     length = terms.sqrt(terms.clamp(terms.row_sum(width, x, x), 1.0))
-    return [terms.store(y / length, torch.float32), terms.column_sums(Place(-1), width, y, y)]
+    y = y * terms.inverse_sqrt(length) + terms.low_half(terms.vector(1, 0, torch.float32, 24, 1))
+    return terms.store(y * terms.reciprocal(length), torch.float32)
 
 
 def interpreter_agrees(native: Native) -> bool:
-    """On programs that have every kind of step."""
+    """Return whether the interpreter matches the reference on every kind of step."""
     count = 11 * 25
     formulas = [
         (_coded, *each, count) for each in zip(DTYPES, (True, False, True), (1, 11, 3), strict=True)

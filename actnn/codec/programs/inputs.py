@@ -20,6 +20,11 @@ from actnn.codec.programs.terms import Formula
 _bytes_of = attrgetter("nbytes")
 
 
+def as_vector(x: Tensor) -> Tensor:
+    """Return `x` in a type and a layout that a program can read, copied only if it must be."""
+    return x if x.dtype in DTYPES and x.is_contiguous() else x.detach().float().contiguous()
+
+
 class Inputs(list[Tensor]):
     """All are dense, and on one device."""
 
@@ -37,21 +42,22 @@ class Inputs(list[Tensor]):
 
     def vector(self, x: Tensor, inner: int) -> Formula:
         """`x` may be of any type and layout."""
-        if x.dtype not in DTYPES or not x.is_contiguous():
-            x = x.detach().float().contiguous()
-        self.append(x)
+        self.append(x := as_vector(x))
         return terms.vector, len(self) - 1, 0, x.dtype, x.numel(), inner
 
     def run(self, formula: Formula, first: int, stop: int, *outputs: Tensor, seed: int = 0) -> None:
-        """One launch, on the elements `first` to `stop`."""
+        """Launch the formula once, on the elements `first` to `stop`."""
         count = len(self) + len(outputs)
         self.launch(program_for(formula, count, len(outputs), first, stop), outputs, seed)
 
     def launch(self, program: Program, outputs: Sequence[Tensor], seed: int = 0) -> None:
-        """Run a program that was made for tensors like these."""
+        """Run a program that was made for tensors like these.
+
+        An output may be a dense input of its own type that it reads, if no later output reads that.
+        """
         tensors = [*self, *outputs]
         device, is_watched, salt = outputs[0].device, dispatch_modes(), None
-        if program.packs and (is_watched or device.type == "cuda"):
+        if program.packs and (is_watched or outputs[0].is_cuda):
             salt = replay_salt(device)
         fits = all(map(ge, map(_bytes_of, tensors), program.sizes))
         # The operator says what is wrong.

@@ -5,16 +5,16 @@ from __future__ import annotations
 import math
 import struct
 
-from actnn.codec.layout import DTYPES, GROUP, ceil_div
+from actnn.codec.layout import DTYPES, GROUP
 from actnn.codec.programs.program import Program
 from actnn.codec.programs.terms import OPS, RESULTS, Coding, Place
 
-_PROGRAM, _STEP = struct.Struct("4q2i"), struct.Struct("6q11if")
+_PROGRAM, _STEP = struct.Struct("3q2i"), struct.Struct("6q11if")
 _LEAST_TILE, _CACHED_FLOATS = 1024, 6144  # three quarters of a first-level cache
 
 
 def _registers(program: Program) -> list[int]:
-    """For each line's result. It is never an operand's, since steps write beyond a run's end."""
+    """Return each line's register. It is never an operand's, since steps write past a run's end."""
     last_uses = {each: at for at, line in enumerate(program.lines) for each in line.operands}
     rooms: list[int] = []
     taken: set[int] = set()
@@ -27,18 +27,15 @@ def _registers(program: Program) -> list[int]:
 
 
 def described(program: Program) -> bytes:
-    rooms, least = _registers(program), math.lcm(program.row_width, GROUP)
+    rooms, least = _registers(program), math.lcm(program.width, GROUP)
     registers = max(0, *rooms) + 1
     tile = least * max(1, max(_LEAST_TILE, _CACHED_FLOATS // registers) // least)
-    if program.parts:  # a sum must not depend on what else is in its program
-        tile = (least := math.lcm(program.width, GROUP)) * max(1, _LEAST_TILE // least)
-    parts = program.parts or ceil_div(program.stop - program.first, tile)
-    pieces = [_PROGRAM.pack(program.first, program.stop, tile, parts, len(rooms), registers)]
+    pieces = [_PROGRAM.pack(program.first, program.stop, tile, len(rooms), registers)]
     for (step, operands, run), room, reach in zip(
         program.lines, rooms, program.reaches(), strict=True
     ):
         slot, at, dtype = step.place or Place(0)
-        count, *style, starts = step.coding or Coding(0, 0, False, False)
+        count, *style, starts, _ = step.coding or Coding(0, 0, False, False)
         sizes = at, step.channels, step.inner, run, reach or program.stop, count
         kinds = OPS.index(step.op), DTYPES.index(dtype) if dtype in DTYPES else 0
         slots, links = (slot, -1 if starts is None else starts), (*operands, -1, -1, -1)[:3]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-import math
 import struct
 import weakref
 from collections.abc import Iterator, Sequence
@@ -40,14 +39,11 @@ class Program:
     def __init__(self, lines: Sequence[Line], tensors: int, first: int, stop: int) -> None:
         self.lines, self.first, self.stop = lines, first, stop
         steps = [line.step for line in lines]
-        self.row_width = max((x.inner for x in steps if x.op == "row_sum"), default=1)
-        columns = max((x.channels for x in steps if x.op == "column_sums"), default=0)
-        self.width = math.lcm(self.row_width, columns or 1)
-        self.parts = tiling.parts_of(stop, columns) if columns else 0
+        self.width = max((x.inner for x in steps if x.op == "row_sum"), default=1)
         self.packs = any(x.op == "pack" for x in steps)
-        self.must_start_at_0 = any(
-            x.op in ("row_sum", "table", "column_sums", "pack") for x in steps
-        )
+        # A fused multiply-add rounds differently, and saves a GPU an instruction.
+        self.may_fuse = not any(x.coding and x.coding.is_stored for x in steps)
+        self.must_start_at_0 = any(x.op in ("row_sum", "table", "pack") for x in steps)
         if (
             first % GROUP
             or not 0 <= first < stop
@@ -67,7 +63,7 @@ class Program:
         BY_NUMBER[self.number] = self
 
     def extent(self, step: Step) -> int:
-        """The bytes from its place on that a step may touch."""
+        """Return the bytes from its place on that a step may touch."""
         assert step.place is not None
         if step.coding:
             return sections_of(step.coding.elements, step.coding.bits).end
@@ -75,7 +71,6 @@ class Program:
             "dense": self.stop,
             "store": self.stop - self.first,
             "masked": ceil_div(self.stop, 8),
-            "column_sums": self.parts * step.channels,
         }
         return counts.get(step.op, step.channels) * step.place.dtype.itemsize
 
@@ -96,7 +91,7 @@ class Program:
                 yield coding.starts, 8 * (ceil_div(coding.elements, GROUP) + 1)
 
     def refusal(self, tensors: Sequence[Tensor]) -> ValueError | None:
-        """For all that a raw pointer cannot show."""
+        """Return an error if the tensors do not fit, which a raw pointer cannot show."""
         sizes, devices = [x.nbytes for x in tensors], {str(x.device) for x in tensors}
         if len(sizes) != len(self.sizes) or any(map(lt, sizes, self.sizes)):
             return ValueError(f"a buffer is truncated: there are {sizes} bytes, not {self.sizes}")
@@ -107,7 +102,7 @@ class Program:
         return None
 
     def reaches(self) -> list[int | None]:
-        """For each line that only tables need, the first element for which they do not."""
+        """Return, for each line that only tables need, the element from which they do not."""
         reaches: list[int | None] = [0] * len(self.lines)
         for at, (step, operands, _) in reversed([*enumerate(self.lines)]):
             if step.op == "table" and step.inner * step.channels < self.stop:
@@ -131,7 +126,10 @@ class _Ordering:
 
     def add(self, term: Term) -> int:
         if term not in self._seen:
-            self._seen[term] = self._add(term.step, [*map(self.add, term.operands)])
+            # The deepest first, so that the others' values are not held while it is worked out.
+            for each in sorted(term.operands, key=lambda x: -x.depth):
+                self.add(each)
+            self._seen[term] = self._add(term.step, [self._seen[each] for each in term.operands])
         return self._seen[term]
 
     def _add(self, step: Step, operands: list[int]) -> int:
@@ -163,7 +161,7 @@ class _Ordering:
 
 @functools.lru_cache(maxsize=4096)
 def program_for(formula: Formula, tensors: int, outputs: int, first: int, stop: int) -> Program:
-    """The formula gives one result, or a list of them."""
+    """Return the program of a formula, which gives one result or a list of them."""
     results, ordering = evaluate(formula), _Ordering(tensors, outputs)
     for term in results if isinstance(results, list) else [results]:
         assert term.step.op in RESULTS

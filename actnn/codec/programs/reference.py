@@ -23,6 +23,7 @@ _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "multiply_add": lambda a, b, c: a * b + c,
     "standardize": lambda x, centre, factor: (x - centre) * factor,
     "clamp": torch.clamp,
+    "at_least": torch.clamp_min,
     "choose": lambda flag, a, b: torch.where(flag != 0, a, b),
     "equal": lambda a, b: (a == b).float(),
     "finite_or_one": lambda x: x.nan_to_num(1.0, 1.0, 1.0),
@@ -33,11 +34,14 @@ _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "normal_cdf": lambda x, _: torch.special.ndtr(x),
     "to_bfloat16": lambda x: x.bfloat16().float(),
     "to_float16": lambda x: x.half().float(),
+    "reciprocal": torch.reciprocal,
+    "inverse_sqrt": torch.rsqrt,
+    "low_half": lambda x: (x.view(torch.int32) << 16).view(torch.float32),
 }
 
 
 def region(program: Program, step: Step, tensors: Sequence[Tensor]) -> Tensor:
-    """What a step reads or writes, flat. Of a dense tensor, it begins with the first element."""
+    """Return what a step reads or writes, flat. A dense tensor begins at the first element."""
     assert step.place is not None
     slot, at, dtype = step.place
     skipped = program.first * dtype.itemsize if step.op == "dense" else 0
@@ -50,9 +54,7 @@ def run(program: Program, tensors: Sequence[Tensor], seed: int, salt: Tensor | N
     regions: list[Any] = [step.place and region(program, step, tensors) for step in steps]
     last_uses = {each: at for at, line in enumerate(program.lines) for each in line.operands}
     for step, memory in zip(steps, regions, strict=True):
-        if step.op == "column_sums":
-            memory.zero_()
-        elif step.op == "pack" and step.coding:
+        if step.op == "pack" and step.coding:
             code_reference.begin(memory, step.coding, seed, salt)
     for start, stop in chunks(program.first, program.stop, device, math.lcm(program.width, GROUP)):
         chunk = _Chunk(start, stop, program.first, tensors)
@@ -112,9 +114,6 @@ class _Chunk:
     def table(self, step: Step, memory: Tensor, x: Tensor) -> None:
         entries = memory[ceil_div(self._start, step.inner) : ceil_div(self._stop, step.inner)]
         entries.copy_(x[-self._start % step.inner :: step.inner][: len(entries)])
-
-    def column_sums(self, step: Step, memory: Tensor, a: Tensor, b: Tensor | float = 1.0) -> None:
-        memory[: step.channels] += (a * b).view(-1, step.channels).sum(0)
 
     def pack(self, step: Step, memory: Tensor, x: Tensor) -> None:
         code_reference.pack(x, memory, *self._coded(step))

@@ -31,6 +31,10 @@ FUNCTIONS = (
     "normal_cdf",
     "to_bfloat16",
     "to_float16",
+    "reciprocal",
+    "inverse_sqrt",
+    "low_half",
+    "at_least",
 )
 OPS = (
     "number",
@@ -42,11 +46,10 @@ OPS = (
     "row_sum",
     "store",
     "table",
-    "column_sums",
     "pack",
     *FUNCTIONS,
 )
-RESULTS = "store", "table", "column_sums", "pack"
+RESULTS = "store", "table", "pack"
 
 
 class Coding(NamedTuple):
@@ -57,6 +60,8 @@ class Coding(NamedTuple):
     dither: bool
     rotate: bool
     starts: int | None = None  # the slot of those widths' running sums
+    # It belongs to a `Packed`, so every back end must give the same bits for its whole program.
+    is_stored: bool = False
 
 
 class Place(NamedTuple):
@@ -79,11 +84,12 @@ class Step(NamedTuple):
 
 
 class Term:
-    __slots__ = "operands", "step"
+    __slots__ = "depth", "operands", "step"
 
     def __init__(self, step: Step, *operands: Term | float) -> None:
         self.step = step
         self.operands = [x if isinstance(x, Term) else number(x) for x in operands]
+        self.depth: int = 1 + max((x.depth for x in self.operands), default=0)
 
     def __add__(self, other: Term | float) -> Term:
         return Term(Step("add"), self, other)
@@ -130,12 +136,12 @@ def dense(slot: int, at: int, dtype: torch.dtype) -> Term:
 
 
 def vector(slot: int, at: int, dtype: torch.dtype, channels: int, inner: int) -> Term:
-    """A value for each channel."""
+    """Return a value for each channel."""
     return Term(Step("vector", Place(slot, at, dtype), channels, inner))
 
 
 def position(width: int) -> Term:
-    """Within a row of 8 to 2^24 elements."""
+    """Return each element's position within its row of 8 to 2^24 elements."""
     return Term(Step("position", channels=width))
 
 
@@ -144,12 +150,12 @@ def codes(slot: int, at: int, coding: Coding) -> Term:
 
 
 def masked(x: Term | float, slot: int) -> Term:
-    """0 where the mask is clear, whatever `x` is there."""
+    """Return `x`, or 0 where the mask is clear, whatever `x` is there."""
     return Term(Step("masked", Place(slot, 0, torch.uint8)), x)
 
 
 def row_sum(width: int, *factors: Term) -> Term:
-    """Of one term or the product of two. `tiling.can_sum` says which widths will do."""
+    """Sum one term or the product of two over each row, of a width that `tiling.can_sum` allows."""
     return Term(Step("row_sum", inner=width), *factors)
 
 
@@ -165,8 +171,8 @@ def standardize(x: Term, centre: Term | float, factor: Term | float) -> Term:
 
 
 def clamp(x: Term, low: float, high: float = math.inf) -> Term:
-    """A NaN stays."""
-    return Term(Step("clamp"), x, low, high)
+    """Limit `x` to a range. A NaN stays."""
+    return Term(Step("at_least"), x, low) if high == math.inf else Term(Step("clamp"), x, low, high)
 
 
 def choose(flag: Term, a: Term | float, b: Term | float) -> Term:
@@ -182,12 +188,27 @@ def finite_or_one(x: Term) -> Term:
 
 
 def rounded(x: Term, dtype: torch.dtype) -> Term:
-    """As if it had been stored as that type."""
+    """Round `x` as if it had been stored as that type."""
     return x if dtype is torch.float32 else Term(Step(str(dtype).replace("torch.", "to_")), x)
 
 
 def sqrt(x: Term) -> Term:
     return Term(Step("sqrt"), x)
+
+
+def reciprocal(x: Term) -> Term:
+    """Invert a magnitude from 2^-126 to 2^126. That takes a GPU one instruction, `1 / x` nine."""
+    return Term(Step("reciprocal"), x)
+
+
+def inverse_sqrt(x: Term) -> Term:
+    """Return 1 / sqrt(x) of a number that is not subnormal. It costs a GPU one instruction."""
+    return Term(Step("inverse_sqrt"), x)
+
+
+def low_half(x: Term) -> Term:
+    """Return the last 16 bits of a float32, read as a bfloat16."""
+    return Term(Step("low_half"), x)
 
 
 def exp(x: Term) -> Term:
@@ -219,18 +240,13 @@ def store(x: Term, dtype: torch.dtype, slot: int = -1, at: int = 0) -> Term:
 
 
 def store_finite(x: Term, dtype: torch.dtype) -> Term:
-    """For a rebuilt value, which noise must not carry beyond the end of its type."""
+    """Store a rebuilt value, which noise must not carry beyond the end of its type."""
     return Term(Step("store", Place(-1, 0, dtype), number=torch.finfo(dtype).max), x)
 
 
 def table(x: Term | float, place: Place, channels: int, inner: int) -> Term:
-    """For each channel, the value of the first element that has it."""
+    """Store, for each channel, the value of the first element that has it."""
     return Term(Step("table", place, channels, inner), x)
-
-
-def column_sums(place: Place, width: int, *factors: Term) -> Term:
-    """Of one term or the product of two: `tiling.parts_of` rows, which are yet to be added up."""
-    return Term(Step("column_sums", place, width), *factors)
 
 
 def pack(x: Term, slot: int, at: int, coding: Coding) -> Term:
