@@ -159,6 +159,11 @@ def test_the_first_step_holds_what_a_later_one_does(kind):
     assert first == later
 
 
+class Shifted(nn.Module):
+    def forward(self, x):
+        return x.roll(1, 0)
+
+
 def python_calls(function):
     """Into actnn's own code."""
     folder, count = str(Path(actnn.__file__).parent), 0
@@ -175,18 +180,14 @@ def python_calls(function):
     return count
 
 
-@pytest.mark.parametrize(("rows", "most"), [(4, 5), (64, 60)])
-def test_a_steady_step_makes_few_python_calls_for_each_operator(rows, most):
-    def calls(repeats):
-        layers = [nn.Linear(32, 32), nn.LayerNorm(32), nn.GELU(), nn.Linear(32, 32), nn.ReLU()]
-        model = actnn.compress(nn.Sequential(*layers * repeats))
+def test_a_steady_step_runs_no_python_for_an_operator_that_packs_nothing():
+    def calls(operators):
+        blocks = (nn.Sequential(nn.Linear(32, 32), *[nn.Dropout(0.0), Shifted()] * operators, nn.GELU(), nn.Linear(32, 32)) for _ in range(4))
+        model = actnn.compress(nn.Sequential(*blocks))
         actnn.compressor_of(model).freeze()
+        for _ in range(4):
+            model(torch.randn(64, 32)).sum().backward()
+        assert actnn.report(model).average_bits
+        return python_calls(lambda: model(torch.randn(64, 32)).sum().backward())
 
-        def step():
-            model(torch.randn(rows, 32)).sum().backward()
-
-        step()
-        assert (actnn.report(model).average_bits is None) == (rows == 4)
-        return python_calls(step)
-
-    assert 1 <= (calls(12) - calls(2)) / 50 <= most
+    assert calls(20) == calls(1) < 1000

@@ -133,10 +133,12 @@ def one_process(tmp_path, device, monkeypatch):
 
 @pytest.mark.cpu
 def test_sync_batch_norm_across_processes(one_process):
+    """Its backward cannot run twice, so its noise could not be measured, and it stays exact."""
+
     def function(x, w, b):
         return SyncBatchNorm.apply(x, w, b, None, None, 1e-5, 0.1, one_process, 1).relu_()
 
-    check(function, activation(8, 16, 20, 20), weight(16), weight(16), floor=34, saves=6)
+    check(function, activation(8, 16, 20, 20), weight(16), weight(16), kept="mask", saves=1.9)
 
 
 def test_sync_batch_norm_in_one_process():

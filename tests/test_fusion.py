@@ -47,17 +47,18 @@ def rms_norm_of_t5(x, w, see):
 
 
 ROWS, IMAGES = (4, 64, 64), (4, 64, 7, 7)
+BATCH_NORM = {"run": 2, "native_batch_norm_backward": 1}
 # The function, the shape of x, and the launches of backward on tensors as large as x.
 CASES = {
-    "batch norm, relu": (batch_norm_relu, IMAGES, {"run": 2}),
-    "batch norm, relu in place": (lambda *a: batch_norm_relu(*a, True), IMAGES, {"run": 2}),
-    "batch norm over rows": (batch_norm_relu, (256, 64), {"run": 2}),
-    "layer norm": (lambda x, w, _: F.layer_norm(x, [64], w, w), ROWS, {"run": 1}),
-    "rms norm": (lambda x, w, _: F.rms_norm(x, [64], w), ROWS, {"run": 1}),
-    "rms norm by hand": (rms_norm, ROWS, {"run": 1, "_to_copy": 1}),
-    "rms norm of T5": (rms_norm_of_t5, ROWS, {"run": 1}),
+    "batch norm, relu": (batch_norm_relu, IMAGES, BATCH_NORM),
+    "batch norm, relu in place": (lambda *a: batch_norm_relu(*a, True), IMAGES, BATCH_NORM),
+    "batch norm over rows": (batch_norm_relu, (256, 64), BATCH_NORM),
+    "layer norm": (lambda x, w, _: F.layer_norm(x, [64], w, w), ROWS, {"run": 1, "native_layer_norm_backward": 1}),
+    "rms norm": (lambda x, w, _: F.rms_norm(x, [64], w), ROWS, {"run": 1, "sum": 1}),
+    "rms norm by hand": (rms_norm, ROWS, {"run": 1, "sum": 1}),
+    "rms norm of T5": (rms_norm_of_t5, ROWS, {"run": 1, "sum": 1}),
     "gelu": (lambda x, *_: F.gelu(x), ROWS, {"run": 1}),
-    "gated": (gated, ROWS, {"run": 1, "add": 1}),
+    "gated": (gated, ROWS, {"run": 1}),
     "cross entropy": (
         lambda x, *_: F.cross_entropy(x, torch.arange(256) % 64),
         (256, 64),

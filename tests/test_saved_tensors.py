@@ -49,7 +49,7 @@ def test_a_broadcast_is_never_materialised(x):
 
 
 def test_overlapping_windows_are_not_materialised(x):
-    check(lambda x: F.gelu(x.unfold(1, 16, 2)), x, floor=34, saves=3.5)
+    check(lambda x: F.gelu(x.unfold(1, 16, 2)), x, floor=34, saves=3.5, traced=True)
 
 
 @pytest.mark.parametrize("packs_first", [False, True])

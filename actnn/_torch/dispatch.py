@@ -223,8 +223,10 @@ def without_dispatch_modes() -> AbstractContextManager[Any]:
 
 
 def parts_of(x: Tensor) -> tuple[Tensor, ...]:
-    """The indices and values of a sparse tensor; any other tensor itself."""
+    """Return the indices and values of a sparse or nested tensor, and any other tensor itself."""
     x = x.detach()
+    if x.is_nested:
+        return (x.values(),)
     if x.layout == torch.sparse_coo:
         return x._indices(), x._values()
     if x.layout in (torch.sparse_csr, torch.sparse_bsr):

@@ -152,6 +152,8 @@ def _is_usual(x: Any, *others: Tensor | None) -> bool:
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
     is_matrix = weight.dim() == 2 and (bias is None or bias.dim() == 1)
     is_of_weights = isinstance(weight, torch.nn.Parameter) and not isinstance(input, torch.nn.Parameter)
+    # For other layouts, PyTorch picks its kernel by whether the weight needs a gradient.
+    is_matrix = is_matrix and is_ordinary(input) and (input.dim() == 2 or input.is_contiguous())
     return _linear(input, weight, bias) if is_matrix and is_of_weights and _is_usual(input, weight, bias) else None
 
 

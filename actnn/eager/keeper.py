@@ -14,7 +14,7 @@ from torch.autograd.graph import Node
 
 from actnn._torch import autograd
 from actnn._torch.autograd import Hooks, function_of, next_node_number, node_number, saved_argument
-from actnn._torch.dispatch import is_ordinary
+from actnn._torch.dispatch import is_ordinary, parts_of
 from actnn._torch.operators import describe
 from actnn.codec import masks
 from actnn.codec.format import NO_VECTORS
@@ -22,6 +22,7 @@ from actnn.codec.layout import DTYPES, copied, flat, is_dense
 from actnn.codec.projection import Projection
 from actnn.eager.saved import AttentionAgain, Held, Saved, decoded
 from actnn.graph import Spec
+from actnn.logits import LazyLogits
 from actnn.plan.entry import Entry, Size
 from actnn.rules import hazards
 from actnn.rules.conditioning import LEAST_SAMPLE, is_by_long_rows
@@ -120,6 +121,12 @@ class _NodeKeeper:
             return bool(self._argument("exponent") == 2)
         return self._operator == "mul" and len({*self._node.next_functions}) == 1
 
+    def _is_scaled(self) -> bool:
+        """Whether it multiplies or divides by a smaller activation, such as a norm's statistic."""
+        other = self._tensors.get("other")
+        is_small = other is not None and 1 < other.numel() < autograd.result_numel(self._node)
+        return is_small and other is not None and other.requires_grad and not is_weight(other)
+
     def is_summed_by(self, reader: Node) -> bool:
         if _operator_of(type(reader)) not in ("mean", "sum") or reader.next_functions[0][0] is not self._node:
             return False
@@ -131,7 +138,7 @@ class _NodeKeeper:
     def run(self, why_exact: str = "") -> None:
         node, function, slots = self._node, self._function, autograd.saved_slots(self._node)
         self._excluded = self._excluded or why_exact
-        names = getattr(node, "actnn_saved", None) or getattr(function, "SAVED", None) or [x for x, _ in slots]
+        names = getattr(node, "actnn_saved", getattr(function, "SAVED", [x for x, _ in slots]))
         found = [(name, slot, autograd.tensor_in(slot)) for name, (_, slot) in zip(names, slots, strict=False)]
         if saved := [(name, slot, x) for name, slot, x in found if x is not None]:
             self._tensors = {name: x for name, _, x in saved}
@@ -152,7 +159,13 @@ class _NodeKeeper:
             self._add_row(vars(self._node).pop("result"), self._step.holder, "mask", 1, x.nbytes)
         elif name in self._loads:
             pass
-        elif not is_ordinary(x) or is_held_anyway(x):
+        elif not is_ordinary(x):
+            kind = "nested" if x.is_nested else "a subclass" if x.layout is torch.strided else "sparse"
+            nbytes = sum(part.nbytes for part in parts_of(x))
+            row = Row(self._module, self._label, (), "exact", 8 * x.element_size(), nbytes, nbytes, kind)
+            if not isinstance(x, torch.nn.Parameter) and not hasattr(x, "to_local") and type(x) is not LazyLogits:
+                self._step.usage.add(self._step.holder, nbytes, [row].__iter__)
+        elif is_held_anyway(x):
             pass
         elif isinstance(found := self._excluded or self._replacement(name, x), str):
             reason = found
@@ -221,14 +234,15 @@ class _NodeKeeper:
             return "a weight"
         if notes_of(x).counted_by is self._step.usage.token:
             return "another operator keeps it exact"
+        if Spec.of(x).nbytes({}) > x.untyped_storage().nbytes():
+            return "its windows overlap"
         if not has_smooth_slope(self._operator, self._argument):
             return "its reader needs it exact"
         if self._operator in ("mul", "div", "pow"):
             count, other = autograd.result_numel(self._node), self._tensors.get("other")
             if Spec.of(x).distinct < count:
                 return "broadcast"
-            is_scaled = other is not None and other.requires_grad and 1 < other.numel() < count and not is_weight(other)
-            if is_scaled and other is not None and not is_by_long_rows(other.shape, Spec.of(x)):
+            if other is not None and self._is_scaled() and not is_by_long_rows(other.shape, Spec.of(x)):
                 return _MAGNIFIED
             if self._operator == "div" and other is not None and other.numel() == count:
                 return _MAGNIFIED
@@ -307,7 +321,9 @@ class _NodeKeeper:
         statistics, vectors = self._statistics(x) if rule.style is Style.NORM else (None, NO_VECTORS)
         scheme = with_options(scheme_for(rule.style, layout, statistics), layout, form.group_size, form.rounding)
         if is_hazard is None:
-            is_elementwise = not rule.is_product and rule.style is Style.BY_RANK
+            # What a hand-written norm reads is scaled row by row, as a product's operands are.
+            is_of_norm = self.is_square() or self._is_scaled()
+            is_elementwise = not (rule.is_product or is_of_norm) and rule.style is Style.BY_RANK
             is_hazard = is_elementwise and step.runs_checks(x) and hazards.has_outliers(x)
         key, size = self._keeper.key_for(self._module, self._label), Size(x.numel(), x.element_size(), rule.kind)
         packed = step.pack(flat(x), scheme, key, size, is_hazard, vectors if statistics else NO_VECTORS, True)

@@ -174,11 +174,10 @@ class Backward:
 
     def _lossy_item(self, node: Node, stored: Node) -> Node | None:
         call, index = node.args
-        if call in self.norms and index == 0:
-            x = self.tolerant(call.inputs[0])
+        if call in self.norms and index == 0 and (x := self.tolerant(call.inputs[0])) in self.lossy:
             mirror = norms.derive_result(self.norms[call], node, x, self.exact)
             parts = ancestors([mirror], stop=lambda each: each in self.source)
-            self.lossy.update(each for each in parts if x in ancestors([each], x.__eq__))
+            self.lossy.update(each for each in parts if x in ancestors([each], self.source.__contains__))
             self.readers.setdefault(x, []).append((mirror, Kind.PLAIN, Style.BY_RANK))
             return replace(mirror, module=node.module, label=node.label)
         if call.name == "native_dropout" and index == 0 and call.arguments["train"] is not False:
@@ -229,8 +228,8 @@ class Backward:
         elif style is Style.PROBABILITIES and not node.is_gradient:
             kind, style = Kind.EXPONENTIAL, Style.BY_RANK
             self.checks[mirror] = check(hazards.are_large_scores, (given["self"], given["dim"]))
-        elif kind is Kind.CURVED and "self" in given:
-            self.checks[mirror] = check(hazards.has_outliers, (given["self"],))
+        elif kind is Kind.CURVED and (x := given.get("self") or given.get("self_or_result")):
+            self.checks[mirror] = check(hazards.has_outliers, (x,))
         for each in read:
             self.readers.setdefault(each, []).append((mirror, kind, style))
         return mirror

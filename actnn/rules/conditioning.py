@@ -51,7 +51,7 @@ def _near_poles(graph: Graph, sizes: Sizes, weights: Collection[Node]) -> Iterat
                 yield from node.inputs
             yield from [node] * (node.name in _SOFTMAXES)
         # A norm that is written out by hand.
-        for scaling in [pole, *graph.users[pole]]:
+        for scaling in [pole] if pole.name == "div" else graph.users[pole]:
             x = max(scaling.inputs, key=lambda x: evaluate(x.tensor.numel, sizes) if x.spec else 0)
             if scaling.name in ("mul", "div") and evaluate(x.tensor.numel, sizes) > count > 1:
                 statistic = min((each.tensor.at(sizes) for each in scaling.inputs), key=lambda spec: spec.numel)

@@ -41,18 +41,17 @@ class Code:
         graph, self.schedule = schedule.graph, schedule
         outputs = {x.root: at for at, x in enumerate(graph.outputs) if isinstance(x, Node)}
         kept = {at: x.value for at, x in enumerate(schedule.saved) if x.storage is Storage.KEEP and at not in schedule.sent}
-        is_own = [not (x.is_held_anyway or (x.value.op is None and at in kept and not x.is_copy)) for at, x in enumerate(schedule.saved)]
         # Saved in the form of the output, they share its version, and autograd sees writes to it.
         self.saved_outputs = {at: outputs[x] for at, x in kept.items() if x in outputs}
-        self.borrowed = [
-            at for at, x in kept.items()
-            if x in outputs or not (is_own[at] or schedule.saved[at].is_held_anyway)
-        ]  # fmt: skip
+        # The saved tensors that others may hold too, each with its place among inputs and outputs.
+        places = {graph.inputs[at]: at for at in graph.arguments} | {x: len(graph.inputs) + at for x, at in outputs.items()}
+        self.shared = {at: places[x] for at, x in kept.items() if x in places and not schedule.saved[at].is_copy}
+        self.visible = {x: at for x, at in places.items() if x.op is None or graph.output_gradients[at - len(graph.inputs)]}
         self.fetched = [x.op.index for x in schedule.backward.lines if is_step(x, "fetch")]
         self.packed_at = {x.site: at for at, x in enumerate(schedule.saved) if x.site >= 0}
         self.trained = [at for at, x in enumerate(graph.input_gradients) if x]
-        places = {x.value: at for at, x in enumerate(schedule.saved)}
-        self.watched_at = [places[graph.inputs[at]] for at in schedule.watched]
+        positions = {x.value: at for at, x in enumerate(schedule.saved)}
+        self.watched_at = [positions[graph.inputs[at]] for at in schedule.watched]
         self.is_sampled = [graph.inputs[at].role is Role.PARAMETER for at in schedule.watched]
         self.differentiable = [at for at, x in enumerate(graph.output_gradients) if x]
         self.constant_outputs = [
@@ -177,7 +176,7 @@ class Binding:
             for site, layout in zip(schedule.sites, self.layouts, strict=True)
         ]
         self.gradients = [x.tensor.at(sizes) for x in schedule.graph.output_gradients if x]
-        others = [x for x in schedule.saved if x.site < 0 and not x.is_held_anyway]
+        others = [x for at, x in enumerate(schedule.saved) if x.site < 0 and not x.is_held_anyway and at not in code.shared]
         self.unpacked_bytes = sum(saved_bytes(x, sizes, ()) for x in others)
         self._launches: dict[int, Launch] = {}
 

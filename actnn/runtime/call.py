@@ -62,14 +62,12 @@ class Call:
                 self.parameters[at] = inputs[at]
         outputs = _apply(self, *inputs)
         node = outputs[code.differentiable[0]].grad_fn
-        tensors = {graph.inputs[at]: inputs[at] for at in graph.arguments}
-        tensors |= {graph.outputs[at].root: outputs[at] for at in code.differentiable}
-        notes = {value: storages.notes_of(x) for value, x in tensors.items()}
-        for at in code.borrowed:
-            if (x := tensors.get(binding.schedule.saved[at].value)) is not None:
-                storages.borrow(x, node, at)
-        rows = partial(block_rows, binding, self.name, self.entries, self._own_bytes, notes)
-        self.step.usage.add(self, binding.unpacked_bytes + sum(self._own_bytes), rows)
+        tensors, usage = (*inputs, *outputs), self.step.usage
+        notes = {value: storages.notes_of(tensors[at]) for value, at in code.visible.items()}
+        nbytes = binding.unpacked_bytes + sum(self._own_bytes)
+        for at, place in code.shared.items():
+            nbytes += storages.borrow(tensors[place], node, at, usage.token)
+        usage.add(self, nbytes, partial(block_rows, binding, self.name, self.entries, self._own_bytes, notes))
         self.step.notice(node, tuple(self.entries))
         for at, value in zip(graph.mutated, outputs, strict=False):
             storages.before_write(inputs[at])

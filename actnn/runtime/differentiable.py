@@ -1,9 +1,10 @@
 """A block's backward under `create_graph=True`, or for gradients that are no plain tensors.
 
 The generated backward records nothing for autograd. So here the block's operators run again under
-autograd, and PyTorch derives the backward. The inputs may be gone, and zeros with their history
+autograd, and PyTorch derives the backward. The inputs may be gone, and NaNs with their history
 stand in. That is enough, because every value that a derivative reads is one that our own backward
-reads too, and is written over the stand-in's result as soon as that is computed.
+reads too, and is written over the stand-in's result as soon as that is computed. If one
+were missed, the gradient would be NaN, and not silently wrong.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from actnn._torch.operators import in_place_form
 from actnn.codec.autocast import autocast_off
 from actnn.graph import Node, Sizes, evaluate, is_symbolic
 from actnn.rules.backward import slopes_of
@@ -39,9 +41,10 @@ def _input(call: Call, at: int, node: Node, known: Mapping[Node, Tensor]) -> Any
         return None
     shape, strides, dtype, device = node.spec.at(call.sizes)
     reach = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-    x = torch.zeros(max(reach, 0), dtype=dtype, device=device).as_strided(shape, strides)
+    fill = torch.nan if dtype.is_floating_point else 0
+    x = torch.full((max(reach, 0),), fill, dtype=dtype, device=device).as_strided(shape, strides)
     if at in call.histories:
-        return _overwritten(x.copy_(call.histories[at]()), known.get(node))
+        return _overwritten(x + call.histories[at](), known.get(node))
     return known.get(node, x)
 
 
@@ -60,6 +63,7 @@ def differentiable_backward(
     """Return the inputs' gradients, given the forward values that the block's backward reads."""
     schedule, sizes, creates_graph = call.binding.schedule, call.sizes, torch.is_grad_enabled()
     graph, device = schedule.graph, schedule.graph.device
+    known = {x.args[0]: value for x, value in known.items() if x.name == "clone"} | dict(known)
     masks = {key[:2]: known[x] for key, x in schedule.mirrors.masks.items() if x in known}
     state = randomness.state_of(device)
     with torch.enable_grad(), autocast_off(device):
@@ -75,7 +79,12 @@ def differentiable_backward(
                 result = torch.where(mask, args[0], args[0] * slopes[2])
             else:
                 kwargs = {key: _filled(x, values, sizes) for key, x in line.kwargs.items()}
-                result = node.op(*args, **kwargs)
+                # If the model has worked in place, backward has the result and not the operand.
+                is_lost = node in known and node.info.is_pointwise and len(node.inputs) == 1 and node.inputs[0] not in known
+                if is_lost and (in_place := in_place_form(node.op)) and node.inputs[0].spec == node.spec:
+                    result = in_place(args[0].clone(), *args[1:], **kwargs)
+                else:
+                    result = node.op(*args, **kwargs)
             if node.is_item and node in known and not result.requires_grad:
                 result.data.copy_(known[node])  # a norm's statistics, which its node has saved
             is_whole_view = node.is_view and node.root in known

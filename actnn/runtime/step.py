@@ -72,7 +72,7 @@ class Step:
         self.entries: list[Entry] = []
         self.sender = Sender(form.host_limit)
         self.round: Any = None  # of the budget, which lasts for as long as its steps do
-        self.holder: Any = _Holder()  # of the rows of exact tensors, until backward frees them
+        self.holder = _Holder()  # of the rows of exact tensors, until backward frees them
         # While a node's backward is being repeated: the entry to disturb, if any.
         self.is_trial, self.disturbed = False, None  # type: bool, Entry | None
         schedule = controller.observer.schedule
@@ -209,7 +209,7 @@ class Step:
             known = {_WAITING_STEPS: float(min(controller.meter.waiting_steps(), 4))}
             watched = controller.observer.watch(self._number, self.entries, self._levels, known, *how)
         if not retains_graph():
-            self._levels, self.holder = {}, None
+            self._levels, self.holder = {}, _Holder()
         taker = module_taking_derivative(self._thread)
         self._latest_pass = backward_pass_id(), watched, taker and type(taker)
 

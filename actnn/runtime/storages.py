@@ -35,10 +35,15 @@ def elements_key(dense: Tensor) -> Hashable:
     return dense.storage_offset(), dense.numel(), dense.dtype, version_of(dense)
 
 
-def borrow(x: Tensor, node: Any, index: int) -> None:
-    """Note that a block has saved `x`, which the model may still overwrite, as in `x += f(x)`."""
+def borrow(x: Tensor, node: Any, index: int, step: object) -> int:
+    """Note that a block has saved `x`, which the model may still overwrite, as in `x += f(x)`.
+
+    Return its bytes, unless another node of the step has counted them.
+    """
     notes = notes_of(x)
     notes.borrowers = [*(each for each in notes.borrowers if each[0]()), (weakref.ref(node), index)]
+    was_counted, notes.counted_by = notes.counted_by is step, step
+    return 0 if was_counted else x.nbytes
 
 
 def before_write(x: Tensor) -> None:
