@@ -7,11 +7,11 @@ from actnn.codec.packed import Packed
 from actnn.codec.quantizing import quantize
 from actnn.compat import *  # noqa: F403
 from actnn.compressor import Compressor, compress, compressor_of, remove, report
+from actnn.custom import register_rule, save_for_backward, saved_tensors
 from actnn.estimating import estimate
 from actnn.reporting import Report
 from actnn.reporting.estimate import Estimate
 from actnn.resuming import ResumeCallback
-from actnn.custom import register_rule, save_for_backward, saved_tensors
 
 __version__ = "0.2.0"
 __all__ = [

@@ -42,6 +42,7 @@ def _parser() -> argparse.ArgumentParser:
     estimate.add_argument("--length", type=_positive, help="in tokens, or an image's side")
     estimate.add_argument("--lora-rank", type=_positive, help="on all linear layers")
     estimate.add_argument("--plan-for", default="h100", help="the hardware (default: h100)")
+    estimate.add_argument("--memory", help="such as 80GiB, to say how large a batch would fit")
     estimate.add_argument("--plot", metavar="FILE", help="also save a picture")
     return parser
 
@@ -53,7 +54,7 @@ def main(arguments: Sequence[str] = ()) -> None:
         return
     try:
         model, loss = named_model(options.model, options.batch, options.length, options.lora_rank)
-        print(found := actnn.estimate(model, loss, plan_for=options.plan_for))
+        print(found := actnn.estimate(model, loss, plan_for=options.plan_for, memory=options.memory))
         if options.plot:
             found.plot(options.plot)
     except (ValueError, OSError, ImportError) as error:

@@ -13,7 +13,6 @@ from torch import Tensor, nn
 
 from actnn.compressor import compressor_of
 from actnn.estimating import bound_loss
-
 from actnn.plan.estimates import LEAST_VARIANCE
 from actnn.plan.widths import DEFAULT_NOISE
 from actnn.reporting.tables import WIDTH, aligned, printable, shortened, wrapped

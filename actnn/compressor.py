@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import threading
 import weakref
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import cached_property, partial
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from itertools import chain
 from typing import Any, TypeVar
 
@@ -15,7 +16,12 @@ from torch import nn
 
 from actnn import entry_points, libraries
 from actnn._torch import features
-from actnn._torch.checkpoints import is_in_checkpoint, is_in_reentrant_checkpoint, is_recomputing, must_stand_down
+from actnn._torch.checkpoints import (
+    is_in_checkpoint,
+    is_in_reentrant_checkpoint,
+    is_recomputing,
+    must_stand_down,
+)
 from actnn._torch.compiler import ON_COMPILE, never_compiled
 from actnn._torch.dispatch import is_functionalizing, is_transformed, without_mode
 from actnn._torch.modules import running_modules
@@ -26,7 +32,7 @@ from actnn.compiled.running import take_over_compilation
 from actnn.eager.mode import EagerMode
 from actnn.entry_points import MEMBER
 from actnn.logits import HeadFinder, widest_hidden_layer
-from actnn.membership import EXCLUDED, Place, check_exclusions, places_in, survey
+from actnn.membership import EXCLUDED, Place, check_exclusions, marks_of, places_in, survey
 from actnn.options import Exclusions, Options, checked_options
 from actnn.reporting import Report
 from actnn.reporting.advice import TRANSFORMED, Advice, warn_if_trainer_has_resumed
@@ -214,19 +220,19 @@ class Compressor:
             if member is None or member.place != place:
                 member = vars(module)[MEMBER] = _Member(self, *place)
             member.block, member.segments, member.mark.module = None, None, weakref.ref(module)
-            member.children = [*map(id, module._modules.values())]
         if not prefix:
             self._root, self._budget.blocks = weakref.ref(model), {}
         blocks = [x for x in ([model] if was_block else find_blocks(model)) if x in places and not places[x].excluded]
         inner = {x for block in blocks for x in block.modules()} - set(blocks)
         for module, place in places.items():
             member = vars(module)[MEMBER]
+            member.children = marks_of(module._modules.values())
             if module in blocks:
                 member.block = self._block(place.name, module)
             elif module not in inner and is_plain_sequential(module) and not place.excluded:
                 member.segments = [
-                    (x, None if x in places or MEMBER in vars(x) else self._block(place.name, x, is_segment=True))
-                    for x in segments_of(module)
+                    (x, names, self._block(place.name, x, is_segment=True) if len(names) > 1 else None)
+                    for x, names in segments_of(module)
                 ]
             if module in inner:  # Dynamo would have to trace through our own forward
                 entry_points.detach(module)
@@ -252,9 +258,9 @@ class _Member:
         self.compressor, self.place = compressor, Place(name, excluded, pattern)
         self.name, self.excluded, self.mark = name, excluded, Marker(compressor, name, pattern)
         # These follow from the model's structure, and are found again after unpickling.
-        self.children: list[int] | None = None
+        self.children: list[object] | None = None
         self.block: Block | None = None
-        self.segments: list[tuple[nn.Module, Block | None]] | None = None
+        self.segments: list[tuple[Any, list[str], Block | None]] | None = None
 
     def __reduce__(self) -> Any:
         return _Member, (self.compressor, *self.place)
@@ -292,8 +298,11 @@ class _Member:
         if self.block and forward is not getattr(type(module), "training_step", None):
             return scope.run_block(self.block, module, forward, args, kwargs)
         if self.segments and forward is nn.Sequential.forward and len(args) == 1 and not kwargs:
-            x = args[0]
-            for part, block in self.segments:
+            x, is_replica = args[0], self.mark.module is None or self.mark.module() is not module
+            for part, names, block in self.segments:
+                if is_replica:  # as DataParallel makes, with children of its own
+                    children = OrderedDict((name, module._modules[name]) for name in names)
+                    part = nn.Sequential(children) if block else children[names[0]]
                 x = scope.run_block(block, part, forward, (x,), {}) if block else part(x)
             return x
         if scope.form.peak_budget is not None and libraries.makes_unasked_cache(module, args, kwargs):

@@ -11,15 +11,21 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
 
 from actnn import entry_points
-from actnn._torch.dispatch import DATA_DEPENDENT_ERRORS, ORDINARY_TYPES, DispatchMode, fake_tensors, is_fake
+from actnn._torch.dispatch import (
+    DATA_DEPENDENT_ERRORS,
+    ORDINARY_TYPES,
+    DispatchMode,
+    fake_tensors,
+    is_fake,
+)
 from actnn._torch.operators import is_operator
+from actnn._torch.subclasses import tree_map_only
 from actnn.compressor import compress, compressor_of
 from actnn.entry_points import MEMBER
 from actnn.graph import Node, Spec
-from actnn.options import checked_hardware
+from actnn.options import bytes_in, checked_hardware
 from actnn.plan.cost import seconds_of
 from actnn.plan.hardware import PRESETS, Hardware, preset_for
 from actnn.plan.profiles import Profile
@@ -106,18 +112,24 @@ def _left_as_it_was(model: nn.Module) -> Iterator[None]:
 
 
 class _Clock(DispatchMode):
-    """Adds up the modelled time of the operators that run."""
+    """Adds up the modelled time of the operators that run, on the device and on the host."""
 
     def __init__(self, hardware: Hardware) -> None:
         super().__init__()
-        self._hardware, self.seconds = hardware, 0.0
+        self._hardware, self._device, self._host = hardware, 0.0, 0.0
+
+    @property
+    def seconds(self) -> float:
+        return max(self._device, self._host)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         if is_operator(func) and (results := tensors_in([result])):
             args, kwargs = tree_map_only(Tensor, lambda x: Node(spec=Spec.of(x)), (args, kwargs or {}))
             node = Node(func, args, kwargs, Spec.of(results[0]))
-            self.seconds += seconds_of(node, sum(Spec.of(x).nbytes({}) for x in results), {}, self._hardware)
+            seconds = seconds_of(node, sum(Spec.of(x).nbytes({}) for x in results), {}, self._hardware)
+            self._device += seconds
+            self._host += self._hardware.host_seconds * bool(seconds)
         return result
 
 
@@ -158,7 +170,7 @@ def _plain_seconds(step: _Step, plan_for: str) -> float:
 
 
 def estimate(
-    model: nn.Module, loss_fn: Callable[..., Tensor], *, plan_for: str | None = None
+    model: nn.Module, loss_fn: Callable[..., Tensor], *, plan_for: str | None = None, memory: int | str | None = None
 ) -> Estimate:
     """Return the modelled peak and time of plain training, of checkpointing, and of actnn's plans.
 
@@ -167,12 +179,14 @@ def estimate(
         loss_fn: `loss_fn()`, or `loss_fn(model)`, returns the loss of one batch. It runs on
             tensors that have no memory.
         plan_for: the hardware to model, such as "h100". By default it is that of the model.
+        memory: the device's, such as "80GiB". Each row then says how much larger a batch would fit.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"estimate takes a torch.nn.Module, not {type(model).__name__}")
     weights, step = [*model.parameters()], _Step(model, bound_loss(model, loss_fn))
     if not any(x.requires_grad for x in weights):
         raise ValueError("no parameter of this model requires a gradient")
+    room = None if memory is None else bytes_in(memory, "memory")
     hardware = checked_hardware(plan_for) or preset_for(weights[0].device)
     try:
         seconds = _plain_seconds(step, hardware)
@@ -185,4 +199,4 @@ def estimate(
             "as in a mixture of experts. Run one step with a peak_budget, and read actnn.report"
         ) from error
     gradients = local_bytes(x for x in weights if x.requires_grad)
-    return Estimate(plain, exact, packed, seconds, hardware, local_bytes(weights), gradients)
+    return Estimate(plain, exact, packed, seconds, hardware, local_bytes(weights), gradients, room)

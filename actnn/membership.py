@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from torch import nn
@@ -62,6 +62,11 @@ def places_in(
     return places
 
 
+def marks_of(modules: Iterable[nn.Module | None]) -> list[object]:
+    """Return the modules' members, which DataParallel's replicas share with their originals."""
+    return [x if x is None else id(x.__dict__.get(MEMBER, x)) for x in modules]
+
+
 def survey(model: nn.Module) -> tuple[bool, list[nn.Module]]:
     """Return whether the modules outside the blocks have changed, and those that checkpoint.
 
@@ -73,7 +78,7 @@ def survey(model: nn.Module) -> tuple[bool, list[nn.Module]]:
             seen.add(id(module))
             attributes, children = module.__dict__, [*module._modules.values()]
             member = attributes.get(MEMBER)
-            has_changed |= member is None or member.children != [*map(id, children)]
+            has_changed |= member is None or member.children != marks_of(children)
             if any(attributes.get(name) is True for name in CHECKPOINT_SWITCHES):
                 checkpointing.append(module)
             if member is None or member.block is None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from actnn._torch.autograd import next_node_number
+from actnn._torch.autograd import backward_pass_id, next_node_number
 from actnn._torch.compiler import Backend
 from actnn._torch.dispatch import ORDINARY_TYPES, without_mode
 from actnn.capture import caches
@@ -48,6 +48,12 @@ class Block:
         self.layer_number = caches.layer_number(module)
 
 
+def _is_frozen(module: nn.Module) -> bool:
+    """DataParallel's replicas have no parameters, but train all the same."""
+    flags = [x.requires_grad for x in module.parameters()]
+    return bool(flags) and not any(flags)
+
+
 class Scope:
     """Owns the step and the modes. Without gradients it serves only to keep logits lazy.
 
@@ -73,7 +79,13 @@ class Scope:
         return Keeper(self.step, lambda: self.location or self.compressor._locate())
 
     def _get_keeper(self) -> Keeper | None:
-        return self.keeper if self.has_gradients else None
+        if not self.has_gradients:
+            return None
+        if self._opener is self.compressor and self.step.usage.backward_has_run and backward_pass_id() == -1:
+            self.step.close(has_failed=False)  # a `with` block around a whole loop
+            del self.step
+            vars(self).pop("keeper", None)
+        return self.keeper
 
     @contextmanager
     def opened(self, args: Any = (), kwargs: Any = None) -> Iterator[list[Any]]:
@@ -94,8 +106,8 @@ class Scope:
                     self.mode.flush()
                 ends = tensors_in(outputs)
                 if keeper:
-                    keeper.catch_up(x.grad_fn for x in ends)
-                    keeper.settle()
+                    self.keeper.catch_up(x.grad_fn for x in ends)
+                    self.keeper.settle()
                 if self.round:
                     self.round.end_pass(ends)
             has_failed = False
@@ -114,11 +126,12 @@ class Scope:
         """Return `forward(module, *args, **kwargs)`, from the block's graph if it has one."""
         with without_mode(EagerMode):
             tensors = tensors_in([args, kwargs])
+            self._get_keeper()
             self.mode.flush()
             self.keeper.catch_up([x.grad_fn for x in tensors])
             self.keeper.settle()
             self.step.usage.blocks += 1
-            if not (any(x.requires_grad for x in tensors) or any(x.requires_grad for x in module.parameters())):
+            if not any(x.requires_grad for x in tensors) and _is_frozen(module):
                 return forward(module, *args, **kwargs)
             has_cache = any(map(caches.is_cache, (*args, *kwargs.values())))
             call = {"forward": forward, "module": module, "args": args, "kwargs": kwargs}

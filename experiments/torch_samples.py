@@ -33,8 +33,7 @@ from torch.testing._internal.common_modules import module_db
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import actnn
-from actnn.rules.registry import RULES
-from actnn.tape import LEAST_ELEMENTS
+from actnn.rules.table import LEAST_ELEMENTS, RULES
 
 DTYPES = torch.float32, torch.bfloat16
 MOST_ELEMENTS, MOST_BYTES = 2**19, 2**32
@@ -109,7 +108,9 @@ def stem(name: str) -> str:
     return re.sub(r"_|\dd$|loss$|forward$|^\w+(?=pad\dd)", "", last.lower())
 
 
-RULED = {stem(each.__name__) for each in RULES} | {"multiheadattention"}
+RULED = {stem(re.sub("^native_|_with_indices$", "", name)) for name in RULES}
+RULED |= {"linear", "conv", "convtranspose", "matmul", "crossentropy", "dropout", "rmsnorm"}
+RULED |= {"scaleddotproductattention", "multiheadattention"}
 
 
 def has_rule(name: str) -> bool:

@@ -92,6 +92,12 @@ def memory(model, batch):
     return step_memory(lambda: model(batch), batch.device, requested=True)
 
 
+def ran_traced(model):
+    """Whether a graph of ours has run in the latest step."""
+    compressor = model if isinstance(model, actnn.Compressor) else actnn.compressor_of(model)
+    return bool({*compressor._controller.usage.ways.values()} - {"eager", "checkpointed"})
+
+
 def settled(model, steps=12, size=8, **options):
     actnn.compress(model, **options)
     for number in range(steps):

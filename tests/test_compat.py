@@ -199,8 +199,8 @@ def test_compress_takes_group_size_and_rounding(kind, form):
 
 def test_the_controller_works_in_the_general_format():
     plain = Transformer(depth=1)
-    model = settled(copy.deepcopy(plain), group_size=32, activation_budget="300kB")
-    assert actnn.report(model).bytes_peak <= 300_000
+    model = settled(copy.deepcopy(plain), group_size=32, bits=3)
+    assert 2.5 < actnn.report(model).average_bits <= 3
     assert 0.5 < actnn.report(model).noise / true_noise(model, plain)[0] < 2
 
 

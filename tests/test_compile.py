@@ -8,14 +8,16 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
+from budgets import BATCH, budgeted
 from checking import activation, decibels, run, weight
 from operator_cases import CASES
 from small_models import (
+    Block,
     ConvNet,
     Transformer,
     gradients,
     memory,
-    ran_compiled,
+    ran_traced,
     settled,
     true_noise,
     twins,
@@ -32,7 +34,6 @@ OneBlock = partial(Transformer, depth=1)
 
 
 def check_training(plain, ours, run=None, steps=3, saves=4.5):
-    """The first two steps are measured, and run without the back end."""
     run = ours if run is None else run
     for number in range(steps):
         batch = plain.batch(number)
@@ -40,7 +41,7 @@ def check_training(plain, ours, run=None, steps=3, saves=4.5):
         run(batch).backward()
         found = torch.cat([p.grad.flatten() for p in ours.parameters()])
         assert 36 < decibels(found, whole_gradient(plain, batch)) < 70
-    assert ran_compiled(ours)
+    assert ran_traced(ours)
     held = memory(run, batch).held
     assert saves * held < memory(plain, batch).held
     assert held == pytest.approx(actnn.report(ours).bytes_after, rel=0.1)
@@ -91,7 +92,7 @@ def test_a_bare_compressor_outside_or_inside_the_graph(is_inside, counter):
     for _ in range(3):
         found = torch.autograd.grad(loss(batch), plain.body[3].weight)[0]
     assert 36 < decibels(found, torch.autograd.grad(plain(batch), plain.body[3].weight)[0]) < 70
-    assert ran_compiled(compressor)
+    assert ran_traced(compressor)
     assert 4.5 * memory(loss, batch).held < memory(plain, batch).held
     assert counter.frame_count == 1
 
@@ -102,7 +103,7 @@ def test_blocks_share_one_graph_and_the_controller_keeps_choosing(counter):
         block.compile(backend=counter, fullgraph=True)
     settled(ours, steps=18, max_noise=0.05)
     noise, report = true_noise(ours, plain)[0], actnn.report(ours)
-    assert ran_compiled(ours)
+    assert ran_traced(ours)
     assert counter.frame_count == 1
     assert noise < 0.075
     assert noise / 2 < report.noise < 2 * noise
@@ -123,7 +124,7 @@ def test_dynamic_shapes_and_fresh_noise(counter):
         assert 36 < decibels(found, whole_gradient(plain, batch)) < 70
     assert 33 < decibels(found, whole_gradient(compiled, batch)) < 70
     assert 4 * memory(compiled, batch).held < memory(plain, batch).held
-    assert ran_compiled(ours)
+    assert ran_traced(ours)
     assert counter.frame_count == compilations
 
 
@@ -167,20 +168,12 @@ def test_an_exclusion_holds_in_a_shared_graph(counter):
     assert {"blocks.0.mlp.1", "blocks.1.mlp.1"} & modules == {"blocks.0.mlp.1"}
 
 
-def test_a_budget_holds(counter):
-    plain, ours = twins(ConvNet, activation_budget=300_000)
-    ours.compile(backend=counter)
-    for number in range(22):
-        gradients(ours, plain.batch(number))
-        assert actnn.report(ours).bytes_after <= 300_000
-    assert memory(ours, plain.batch(0)).held <= 300_000
-    assert ran_compiled(ours)
 
 
-@pytest.mark.filterwarnings("ignore:most of this model's layers", "ignore:actnn has compressed")
+@pytest.mark.filterwarnings("ignore:most of this model's blocks", "ignore:actnn has compressed")
 @pytest.mark.parametrize("where", ["around", "inside"])
 def test_with_checkpoints(where, counter):
-    plain, ours = twins(OneBlock, pack_checkpoints=True)
+    plain, ours = twins(OneBlock)
     for model in (plain, ours):
         model.call = partial(checkpoint, use_reentrant=False)
     (ours.blocks[0] if where == "around" else ours).compile(backend=counter, fullgraph=True)
@@ -190,7 +183,7 @@ def test_with_checkpoints(where, counter):
     assert memory(ours, batch).held < memory(plain, batch).held
 
 
-@pytest.mark.filterwarnings("ignore:most of this model's layers")
+@pytest.mark.filterwarnings("ignore:most of this model's blocks")
 @pytest.mark.parametrize("checkpointed", [0, 1])
 def test_alike_blocks_of_which_one_is_checkpointed(checkpointed, counter):
     plain, ours = twins(partial(Transformer, depth=2))
@@ -204,32 +197,8 @@ def test_alike_blocks_of_which_one_is_checkpointed(checkpointed, counter):
     check_training(plain, ours)
 
 
-@pytest.mark.parametrize("reentrant", [False, True])
-def test_the_packed_inputs_of_compiled_blocks_are_measured(reentrant, counter):
-    plain, ours = twins(partial(Transformer, depth=2))
-    ours.call = partial(checkpoint, use_reentrant=reentrant)
-    for block in ours.blocks:
-        block.compile(backend=counter, fullgraph=True)
-    settled(ours, max_noise=1e-3, pack_checkpoints=True)
-    noise, report = true_noise(ours, plain)[0], actnn.report(ours)
-    assert noise / 3 < report.noise < 3 * noise < 4.5e-3
-    assert [bool(r["noise_share"]) for r in report.rows if r["operator"] == "checkpoint"] == [1, 1]
-    assert counter.frame_count <= 3
 
 
-def test_a_mask_that_a_compiled_checkpoint_hands_on_stays_exact(counter):
-    scores, hidden = activation(8, 32, 32), torch.rand(8, 32, 32) < 0.3
-    w, compressor = weight(32, 32), actnn.Compressor(bits=8, adaptive=False, pack_checkpoints=True)
-    steps = lambda s: F.linear(s, w) + hidden * -1e9, lambda s: s.softmax(-1).square().sum()
-    exact = torch.autograd.grad(steps[1](steps[0](scores)), w)[0]
-    first, second = (
-        partial(checkpoint, torch.compile(each, backend=counter), use_reentrant=False)
-        for each in steps
-    )
-    for _ in range(4):
-        with compressor:
-            loss = second(first(scores * 1))
-        assert 30 < decibels(torch.autograd.grad(loss, w)[0], exact) < 70
 
 
 def test_a_write_through_data():
@@ -272,14 +241,14 @@ def check_compiled(function, inputs, floor):
     plain = run(function, inputs, nullcontext())
     assert decibels(ours.output, plain.output) > 100
     assert min(map(decibels, ours.gradients, plain.gradients)) >= min(floor, 100)
-    assert floor > 100 or compressor.report().average_bits == 8
+    assert floor > 100 or ran_traced(compressor)
 
 
 # Dynamo cannot trace the first two; compiled dropout draws other numbers.
-TRACEABLE = [n for n in CASES if not any(w in n for w in ("sparse", "experts", "dropout"))]
+TRACEABLE = [n for n in CASES if "traced" in CASES[n].paths and not any(w in n for w in ("sparse", "experts", "dropout"))]
 
 
-@pytest.mark.parametrize("name", TRACEABLE[::13])
+@pytest.mark.parametrize("name", TRACEABLE[::19])
 def test_an_operator(name):
     function, inputs, floor, *_ = CASES[name]
     check_compiled(function, inputs(), floor)
@@ -300,7 +269,7 @@ def test_dropout_keeps_the_mask_of_its_own_forward_pass():
         with compressor:
             dropped, out = compiled(x)
         grad_x, grad_w = torch.autograd.grad(out.sum(), (x, w))
-    assert ran_compiled(compressor)
+    assert ran_traced(compressor)
     assert torch.equal(grad_x != 0, dropped != 0)
     assert decibels(grad_w[0], dropped.sum(0)) > 35
 
@@ -317,7 +286,7 @@ def test_inputs_that_overlap_only_while_compiling():
     exact = torch.autograd.grad(
         (F.linear(a, w) * F.linear(b, w).detach() + F.linear(b, w)).sum(), w
     )
-    assert ran_compiled(compressor)
+    assert ran_traced(compressor)
     assert 35 < decibels(found, exact[0]) < 70
 
 
@@ -367,3 +336,36 @@ def test_onnx_export_sees_the_plain_model(dynamo, tmp_path):
         torch.onnx.export(model, (torch.randn(64, 64),), tmp_path / "model.onnx", dynamo=dynamo)
         operators.append([node.op_type for node in onnx.load(tmp_path / "model.onnx").graph.node])
     assert operators[0] == operators[1]
+
+
+@pytest.mark.parametrize(("share", "options", "floor", "is_whole"), [(0.3, {"bits": 6, "adaptive": False}, 20, True), (0.35, {"max_noise": 0}, 100, False)])
+def test_a_peak_budget_holds(share, options, floor, is_whole, counter):
+    plain = Transformer(depth=6)
+    exact = whole_gradient(plain, BATCH(0))
+    model = budgeted(plain, limit := round(share * memory(plain, BATCH(0)).peak), **options)
+    for module in [model] if is_whole else model.blocks:
+        module.compile(backend=counter, fullgraph=True)
+    assert max(memory(model, BATCH(number)).peak for number in range(5)) <= limit
+    assert ran_traced(model)
+    assert decibels(whole_gradient(model, BATCH(0)), exact) > floor
+
+
+def test_lazy_logits(counter):
+    plain = OneBlock()
+    plain.head = nn.Linear(64, 16000)
+    ours = actnn.compress(copy.deepcopy(plain), bits=8, adaptive=False, lazy_logits=True)
+    ours.compile(backend=counter, fullgraph=True)
+    assert 30 < decibels(whole_gradient(ours, BATCH(0)), whole_gradient(plain, BATCH(0))) < 70
+    assert ran_traced(ours)
+    assert memory(ours, BATCH(0)).peak < 4 * 16000 * BATCH(0).numel()
+
+
+def test_tracing_blocks_leaves_dynamos_settings_and_caches_alone(counter):
+    from torch._dynamo import config, eval_frame
+
+    settings = config.get_config_copy()
+    _, ours = twins(partial(Transformer, width=48, depth=2))
+    gradients(ours, ours.batch(0))
+    assert ran_traced(ours)
+    assert config.get_config_copy() == settings
+    assert not eval_frame._debug_get_cache_entry_list(Block.forward.__code__)

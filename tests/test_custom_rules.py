@@ -4,8 +4,8 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from torch.nn.modules._functions import SyncBatchNorm
 from checking import activation, check, check_exact, weight
+from torch.nn.modules._functions import SyncBatchNorm
 
 import actnn
 

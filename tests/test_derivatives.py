@@ -51,8 +51,8 @@ def test_forces_are_exact_and_the_rest_is_compressed(training):
     ours = actnn.compress(copy.deepcopy(plain))
     assert same_bits(ours(x), plain(x))
     rows = actnn.report(ours).rows
-    assert {row["module"] for row in rows if row["kept"] == "packed"} == {"0", "2"}
-    assert "a derivative in the forward pass" in str(actnn.report(ours))
+    assert {row["module"] for row in rows if row["kept"] == "packed"} == {"0", "2", "3"}
+    assert "a derivative in the forward pass" in actnn.report(ours).table()
 
 
 @pytest.mark.parametrize("derive", [slope, by_backward])

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from checking import decibels
 from measuring import step_memory
-from small_models import Transformer, gradients, ran_compiled
+from small_models import Transformer, gradients, ran_traced
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Replicate
@@ -64,7 +64,7 @@ def check_compiled(rank, wrap):
         assert 36 < decibels(whole_gradient(ours, batch), whole_gradient(plain, batch)) < 70
     before, after = (step_memory(lambda m=m: m(batch)).held for m in (plain, ours))
     assert 4 * after < before, actnn.report(ours)
-    assert ran_compiled(ours)
+    assert ran_traced(ours)
 
 
 def check_independent_noise():
@@ -118,7 +118,7 @@ def check_sharded_head():
 
 
 def check_peak_budget(rank, wrap):
-    """A replay reads weights that FSDP2 has freed in between."""
+    """Recomputing reads weights that FSDP2 has freed in between."""
     torch.manual_seed(0)
     model, batch = Transformer(depth=4), Transformer.batch(rank, 16, 64)
     plain = wrap(copy.deepcopy(model))

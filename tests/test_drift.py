@@ -124,7 +124,7 @@ def run_out_of_memory(*_, **__):
 def test_measuring_that_fails_warns_once_and_recovers(scale, cause, monkeypatch):
     model, latest = actnn.compress(Transformer(depth=1)), set()
     if cause == "out of memory":
-        monkeypatch.setattr(Trials, "run", run_out_of_memory)
+        monkeypatch.setattr(Trials, "_measure", run_out_of_memory)
 
     def train():
         for number in range(60):

@@ -108,7 +108,7 @@ def test_a_few_large_tokens_are_enough(attend):
 )
 @pytest.mark.filterwarnings("ignore:actnn has compressed nothing")
 def test_a_norm_of_one_or_two_elements(norm, shape, traced):
-    check_exact(norm, activation(*shape), traced=traced)
+    check_exact(norm, activation(*shape), kept=None, traced=traced)
 
 
 def test_batch_norm_with_a_weight_that_has_gaps():

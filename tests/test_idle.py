@@ -91,8 +91,8 @@ def test_a_small_saving_warns_once_with_its_largest_reason():
     model = actnn.compress(Recurrent())
     (text,) = warnings_of(lambda: gradients(model, torch.randn(20, 8, 32)))
     assert "saves only" in text
-    assert "workspace" in text
-    assert "indices" not in str(actnn.report(model))
+    assert "in lstm" in text
+    assert "indices" not in actnn.report(model).table()
 
 
 def test_layers_that_are_called_past_the_model_warn_once():
@@ -188,4 +188,4 @@ def test_log_softmax_reads_its_result_where_that_is_kept_anyway(order):
     def function(x):
         return x.log_softmax(-1).sin()
 
-    check(function, activation(128, 256), floor=100, kept=None, saves=1, order=order)
+    check(function, activation(128, 256), floor=100, kept=None, saves=1, order=order, traced=True)

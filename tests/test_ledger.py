@@ -1,15 +1,10 @@
 """The report's bytes, held against the allocator; and sizes as people type them."""
 
-import copy
-import random
-import re
 
 import pytest
 import torch
-from checking import decibels
 from measuring import step_memory
-from small_models import ConvNet, Transformer, gradients, settled, true_noise
-from torch import nn
+from small_models import ConvNet, Transformer, settled
 
 import actnn
 from actnn.options import bytes_in

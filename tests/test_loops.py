@@ -323,12 +323,7 @@ def test_a_backward_that_writes_into_its_saved_tensor(uses_the_store):
     with actnn.Compressor(bits=8):
         y = x.sin()
         loss = size(F.linear(y, w) + Square.apply(y))
-    if uses_the_store:
-        found = torch.autograd.grad(loss, (x, w))
-        assert min(map(decibels, found, exact)) > 38
-    else:  # as in plain PyTorch, where the linear layer reads what was overwritten
-        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-            loss.backward()
+    assert min(map(decibels, torch.autograd.grad(loss, (x, w)), exact)) > 38
 
 
 @pytest.mark.parametrize("layer", [nn.LayerNorm, nn.BatchNorm1d])
@@ -347,7 +342,7 @@ def test_attention_under_a_mask_of_minus_infinity():
         return F.scaled_dot_product_attention(q, k, v, mask)
 
     for function in (by_hand, fused):
-        check(function, *(activation(8, 4, 64, 32) for _ in range(3)), floor=34, saves=3)
+        check(function, *(activation(8, 4, 64, 32) for _ in range(3)), floor=34, saves=3, traced=True)
 
 
 @pytest.mark.cpu

@@ -1,93 +1,156 @@
-"""`offload=True`. Without a GPU, a host that scrambles what it holds stands in for the real one."""
+"""Offloading. Without a GPU, a stand-in runs each copy as early or as late as its events allow."""
 
-import weakref
-from collections import Counter, defaultdict
+import copy
+from contextlib import nullcontext
+from functools import partial
 
 import pytest
 import torch
-from checking import check, decibels
-from operator_cases import CASES
+from budgets import BATCH, budgeted, deep
+from checking import decibels
 from small_models import ConvNet, Transformer, gradients, memory, twins, whole_gradient
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.checkpoint import checkpoint
+from stand_in import StandIn
+from torch import nn
 
 import actnn
-from actnn.run.nodes import tensors_in
-from actnn.run.replay.calls import written_by
-from actnn.saved import offloading
+from actnn.runtime import bus
+
+GPU = {"plan_for": "h100"}
 
 
-@pytest.fixture(autouse=True)
-def moves(device, monkeypatch):
-    """The bytes that have gone to the host."""
-    sizes, to_host, to_device = [], offloading.to_host, offloading.to_device
+@pytest.fixture
+def stand_in(monkeypatch, device):
+    def install(is_late, ignored=""):
+        if device.type != "cpu":
+            return nullcontext()
+        return StandIn(is_late, ignored).installed(monkeypatch)
 
-    scrambled = weakref.WeakSet()
-
-    def away(x):
-        sizes.append(x.nbytes)
-        moved = to_host(x.flip(0) if x.is_cpu else x)
-        scrambled.update([moved.untyped_storage()] * x.is_cpu)
-        return moved
-
-    def back(x, home):
-        moved = to_device(x.flip(0) if x.untyped_storage() in scrambled else x, home)
-        return moved
-
-    monkeypatch.setattr(offloading, "is_worthwhile", lambda x: True)
-    monkeypatch.setattr(offloading, "to_host", away)
-    monkeypatch.setattr(offloading, "to_device", back)
-    return sizes
+    return install
 
 
+
+
+def agrees(kind, context, steps=3, **options):
+    """Whether offloading leaves every bit of the gradients as it is."""
+    plain, staying = twins(kind, offload=False, **GPU, **options)
+    leaving = actnn.compress(plain, offload=True, **GPU, **options)
+    for batch in map(kind.batch, range(steps)):
+        with context:
+            found = whole_gradient(leaving, batch)
+        if not torch.equal(found, whole_gradient(staying, batch)):
+            return False
+    report = actnn.report(leaving)
+    assert report.bytes_on_host > 0.8 * report.bytes_after
+    return True
+
+
+@pytest.mark.parametrize("is_late", [False, True])
+@pytest.mark.parametrize("options", [{"max_noise": 0.01}, {"max_noise": 0}], ids=str)
 @pytest.mark.parametrize("kind", [Transformer, ConvNet])
-@pytest.mark.parametrize("options", [{"max_noise": 1e-7}, {"activation_budget": 400_000}])
-@pytest.mark.usefixtures("tiny_slices")
-def test_the_gradients_are_those_without_it(kind, options, moves):
-    plain, staying = twins(kind, **options)
-    leaving = actnn.compress(plain, offload=True, **options)
-    for number in range(5):
-        batch = kind.batch(number)
-        assert torch.equal(whole_gradient(leaving, batch), whole_gradient(staying, batch))
-    moves.clear()
-    leaving(batch)
-    assert sum(moves) > 0.6 * actnn.report(leaving).bytes_after
+def test_the_gradients_are_those_without_it(kind, options, is_late, stand_in):
+    assert agrees(kind, stand_in(is_late), **options)
 
 
-@pytest.mark.parametrize("name", [n for n in CASES if "by hand" in n or "concat" in n])
-def test_what_is_released_late_or_stored_in_parts_comes_back(name):
-    case = CASES[name]
-    check(case.function, *case.inputs(), floor=case.floor, kept=case.kept, offload=True)
+@pytest.mark.cpu
+@pytest.mark.parametrize(
+    ("ignored", "is_late"),
+    [("for the source", False), ("before freeing", True), ("before reading", True)],
+)
+def test_the_stand_in_notices_each_wait_that_is_missing(ignored, is_late, stand_in):
+    assert not agrees(Transformer, stand_in(is_late, ignored), steps=1, max_noise=0)
 
 
-def test_with_packed_checkpoints(moves):
-    plain, ours = twins(offload=True, pack_checkpoints=True)
-    ours.call = lambda block, x: checkpoint(block, x, use_reentrant=False)
-    batch = plain.batch(0)
-    assert decibels(whole_gradient(ours, batch), whole_gradient(plain, batch)) > 36
-    assert len(moves) >= 3
+@pytest.mark.cpu
+@pytest.mark.parametrize("is_protected", [True, False])
+def test_a_write_waits_for_the_copy_of_what_it_overwrites(is_protected, stand_in, monkeypatch):
+    class Adding(nn.Sequential):
+        def forward(self, x):
+            for block in self:
+                x += block(x)
+            return x.square().mean()
+
+    if not is_protected:
+        monkeypatch.setattr("actnn.runtime.storages.before_write", lambda _: None)
+    layers = (nn.Sequential(nn.LayerNorm(64), nn.Linear(64, 8), nn.Linear(8, 64)) for _ in range(3))
+    plain, x = Adding(*layers), torch.randn(256, 64, requires_grad=True)
+    ours = actnn.compress(copy.deepcopy(plain), max_noise=0, offload=True, **GPU)
+    with stand_in(is_late=True):
+        found = torch.autograd.grad(ours(x * 1), x)[0]
+    y = x
+    for block in plain:
+        y = y + block(y)
+    assert (decibels(found, torch.autograd.grad(y.square().mean(), x)[0]) > 100) == is_protected
+
+
+@pytest.mark.cpu
+def test_copies_come_back_ahead_of_their_readers_and_little_memory_is_pinned(stand_in):
+    _, model = twins(partial(Transformer, depth=6), offload=True, **GPU)
+    actnn.compressor_of(model).freeze()
+    with stand_in(is_late=True) as streams:
+        gradients(model, BATCH(0))
+    assert streams.unawaited_fetches > 0.8 * streams.fetches > 16
+    sent = actnn.report(model).bytes_on_host
+    assert sent < streams.pinned < 1.02 * sent + bus.CHUNK
+
+
+@pytest.mark.cpu
+def test_a_budget_offloads_by_itself_only_when_nothing_else_fits(stand_in):
+    plain = Transformer(depth=24)
+    exact = whole_gradient(plain, BATCH(0))
+    for limit, offload, does in [("12MB", None, False), ("8MB", None, True), ("12MB", True, True)]:
+        model = budgeted(plain, limit, max_noise=0, offload=offload, **GPU)
+        with stand_in(is_late=True):
+            found = [whole_gradient(model, BATCH(0)) for _ in range(2)]
+        assert min(decibels(x, exact) for x in found) > 100
+        assert bool(actnn.report(model).bytes_on_host) == does
+        assert ("on the host" in str(actnn.report(model))) == does
+    with pytest.raises(RuntimeError, match="cannot be kept"):
+        gradients(budgeted(plain, "8MB", max_noise=0, offload=False, **GPU), BATCH(0))
+
+
+@pytest.mark.parametrize("budget", [None, "9MB"])
+def test_the_host_holds_no_more_than_it_is_given(budget, stand_in):
+    model = budgeted(deep(), budget, max_noise=0, offload="1MB", **GPU)
+    for _ in range(3):
+        with stand_in(is_late=True):
+            gradients(model, BATCH(0))
+        assert actnn.report(model).bytes_on_host <= 1e6
+    assert actnn.report(model).bytes_on_host > 0
+
+
+@pytest.mark.cpu
+def test_training_goes_on_if_pinning_fails(stand_in, monkeypatch):
+    def fail(_):
+        raise RuntimeError("out of memory")
+
+    (plain, ours), batch = twins(offload=True, **GPU), Transformer.batch(0)
+    with stand_in(is_late=True), pytest.warns(UserWarning, match="cannot pin host memory"):
+        monkeypatch.setattr(bus, "pinned", fail)
+        found = whole_gradient(ours, batch)
+    assert decibels(found, whole_gradient(plain, batch)) > 36
 
 
 @pytest.mark.parametrize("offload", [False, True])
 def test_with_save_on_cpu(offload):
-    (plain, ours), batch = twins(offload=offload), Transformer.batch(0)
+    (plain, ours), batch = twins(offload=offload, **GPU), Transformer.batch(0)
     # Unpinned, it reads them at once. It makes its copies on the default device.
     with torch.autograd.graph.save_on_cpu(pin_memory=batch.is_cuda), torch.device("cpu"):
-        found, (before, after) = (
-            whole_gradient(ours, batch),
-            (memory(m, batch) for m in (plain, ours)),
-        )
+        found = whole_gradient(ours, batch)
     assert decibels(found, whole_gradient(plain, batch)) > 36
-    assert after.held <= before.held / 4 or not batch.is_cpu
 
 
-def test_in_compiled_code(moves):
-    (plain, ours), batch = twins(ConvNet, offload=True), ConvNet.batch(0)
+@pytest.mark.usefixtures("counter")
+def test_in_compiled_code_and_for_second_derivatives():
+    (plain, ours), batch = twins(ConvNet, offload=True, **GPU), ConvNet.batch(0)
+    found = []
+    for model in (ours, plain):
+        first = torch.autograd.grad(model(batch), model.body[3].weight, create_graph=True)[0]
+        found += torch.autograd.grad(first.square().sum(), model.body[0].weight)
+    assert decibels(*found) > 25
     ours.compile(backend="aot_eager", fullgraph=True)
     for _ in range(3):
-        moves.clear()
         assert decibels(whole_gradient(ours, batch), whole_gradient(plain, batch)) > 36
-    assert len(moves) == 5
+    assert actnn.report(ours).bytes_on_host > 0
 
 
 def test_the_device_holds_less(device):
@@ -98,66 +161,3 @@ def test_the_device_holds_less(device):
     for model in (staying, leaving):
         gradients(model, batch)
     assert memory(leaving, batch).held < memory(staying, batch).held / 4
-
-
-class Clocks(TorchDispatchMode):
-    """Vector clocks of the streams. It finds races, even where all work is done at once."""
-
-    def __init__(self, monkeypatch):
-        super().__init__()
-        self.clocks, self.races, self.moved = defaultdict(Counter), [], Counter()
-        self.touched = []  # addresses, stream, its time, and whether it was a write
-        self.ahead = 0  # copies that were started before the one before them was read
-        self._unread = set()
-        record, wait = torch.cuda.Event.record, torch.cuda.Event.wait
-
-        def recording(event, stream):
-            event.clock = self.clocks[stream.cuda_stream].copy()
-            record(event, stream)
-
-        def waiting(event, stream):
-            self.clocks[stream.cuda_stream] |= getattr(event, "clock", Counter())
-            wait(event, stream)
-
-        monkeypatch.setattr(torch.cuda.Event, "record", recording)
-        monkeypatch.setattr(torch.cuda.Event, "wait", waiting)
-
-    def touch(self, x, stream, writes):
-        low, clock = x.data_ptr(), self.clocks[stream]
-        for start, stop, other, time, wrote in self.touched:
-            if start < low + x.nbytes and low < stop and (writes or wrote) and clock[other] < time:
-                self.races.append((x.shape, writes))
-        self.touched.append((low, low + x.nbytes, stream, clock[stream], writes))
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        out, stream = func(*args, **kwargs or {}), torch.cuda.current_stream().cuda_stream
-        if func.is_view or "empty" in func.__name__:
-            return out
-        self.clocks[stream][stream] += 1
-        written = written_by(func, args, kwargs or {})
-        for x in tensors_in([args, out]):
-            if x.is_cuda and x.is_contiguous():
-                self.touch(x, stream, any(x is y for y in (*written, out)))
-                self._unread.discard(x.data_ptr())
-        if func is torch.ops.aten.copy_.default and args[0].device != args[1].device:
-            self.moved[args[0].device.type, stream != 0] += args[0].nbytes
-            if args[0].is_cuda:
-                self.ahead += bool(self._unread)
-                self._unread.add(args[0].data_ptr())
-        return out
-
-
-@pytest.mark.parametrize("is_partial", [False, True])
-def test_copies_run_beside_the_computation_once_and_in_order(is_partial, device, monkeypatch):
-    if device.type != "cuda":
-        pytest.skip("needs CUDA")
-    (_, model), batch = twins(offload=True), Transformer.batch(0)
-    actnn.compressor_of(model).freeze()
-    gradients(model, batch)
-    with Clocks(monkeypatch) as clocks:
-        for _ in range(2):  # the second reuses the memory of the first
-            model(batch).backward(inputs=[model.blocks[1].out.weight] if is_partial else None)
-    assert clocks.races == []
-    assert clocks.moved.keys() == {("cpu", True), ("cuda", True)}
-    assert (clocks.moved["cuda", True] == clocks.moved["cpu", True]) != is_partial
-    assert clocks.ahead > 10

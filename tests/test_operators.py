@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from checking import activation, check, check_exact, skip_if_pytorch_cannot
+from checking import activation, check, skip_if_pytorch_cannot
 from operator_cases import CASES
 
 from actnn.codec.format import EXACT, Format

@@ -4,20 +4,13 @@ import copy
 
 import pytest
 import torch
-import torch.nn.functional as F
-from checking import activation, check, compressed_in, weight
+from checking import activation, check, compressed_in
 from small_models import Transformer, gradients, settled, widths
 from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import actnn
 from actnn.plan.hardware import preset_in
-
-
-
-
-
-
 
 
 @pytest.mark.parametrize(("hardware", "kept"), [("cpu", "packed"), ("h100", "derived")])

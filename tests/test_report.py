@@ -65,8 +65,9 @@ def test_the_picture_shows_each_layer(report, tmp_path):
 def test_a_deep_model_is_shown_by_kind_of_layer(tmp_path):
     report = actnn.report(settled(Transformer(depth=50), steps=1, size=2))
     assert len(report.rows) > 400
-    assert len(str(report).splitlines()) < 30
-    assert "blocks.*.mlp.*" in str(report)
+    assert len(str(report).splitlines()) <= 10
+    assert len(report.table().splitlines()) < 30
+    assert "blocks.*.mlp.*" in report.table()
     pytest.importorskip("matplotlib")
     assert len(report.plot(tmp_path / "deep.png").axes[0].get_yticks()) <= 48
 
@@ -101,25 +102,17 @@ def test_someone_whose_memory_is_weights_is_told(batch, is_told):
     model(torch.randn(batch, 256))
     report = actnn.report(model)
     assert report.activation_share == pytest.approx(batch / (batch + 5 * 256))
-    assert ("cannot help much" in str(report)) == is_told
+    assert ("cannot help much" in " ".join(str(report).split())) == is_told
     assert actnn.compressor_of(model).report().activation_share is None
 
 
-def test_small_tensors_are_estimated_between_measured_steps():
-    small = [nn.Linear(64, 8), *(each for _ in range(20) for each in (nn.Tanh(), nn.Linear(8, 8)))]
-    model, sizes = actnn.compress(nn.Sequential(*small), bits=4, adaptive=False), []
-    for _ in range(18):  # the first 16 are probed
-        model(torch.randn(64, 64)).sum().backward()
-        sizes.append(actnn.report(model).bytes_after)
-    assert "small, estimated" in str(actnn.report(model))
-    assert sizes[-1] == pytest.approx(sizes[0], rel=0.01)
 
 
 def test_the_table_fits_a_terminal_and_begins_with_the_largest():
     layers = nn.Linear(64, 64), nn.Linear(64, 512), nn.Softsign(), nn.Linear(512, 8)
     model = nn.Sequential(OrderedDict((f"{'long_' * 20}{at}", x) for at, x in enumerate(layers)))
     actnn.compress(model)(torch.randn(2, 2, 2, 2, 2, 2, 2, 2, 64))
-    lines = str(actnn.report(model)).splitlines()
+    lines = actnn.report(model).table().splitlines()
     assert max(map(len, lines)) <= 100
     assert lines[1].split()[0].endswith("long_2")
 

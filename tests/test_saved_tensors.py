@@ -310,7 +310,7 @@ class Subclass(torch.Tensor):
     ("function", "reason"),
     [
         (lambda x: F.gelu(x.double()), "float64"),
-        (lambda x: torch.fft.fft(x).square().real, "not floating point"),
+        (lambda x: torch.fft.fft(x).sin().real, "not floating point"),
         (lambda x: F.gelu(x.as_subclass(Subclass)).as_subclass(torch.Tensor), "subclass"),
         (lambda x: torch.sparse.mm(x.to_sparse(), x), "sparse"),
         (

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from checking import activation, decibels, weight
-from measuring import step_memory
+from measuring import bytes_left_by, step_memory
 from small_models import Transformer
 
 import actnn
@@ -166,17 +166,33 @@ def test_peft(compress_first, folder):
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-@pytest.mark.parametrize("pack", [False, True])
-def test_gradient_checkpointing_enable(reentrant, pack, recwarn):
-    plain, ours = llama(), compress(llama(), pack_checkpoints=pack)
+def test_a_budget_takes_over_checkpointing_says_so_once_and_gives_it_back(reentrant, recwarn):
+    plain, ours = llama(), llama()
     for model in (plain, ours):
         model.gradient_checkpointing_enable({"use_reentrant": reentrant})
         language_loss(model).backward()
-    found, exact = (torch.cat([p.grad.flatten() for p in m.parameters()]) for m in (ours, plain))
-    assert decibels(found, exact) > 34
-    assert sum("pack_checkpoints=True" in str(each.message) for each in recwarn) == (not pack)
-    before, after = (step_memory(partial(language_loss, model)).held for model in (plain, ours))
-    assert after < before * (0.35 if pack else 0.6)
+    limit = step_memory(partial(language_loss, plain)).peak
+    compress(ours, peak_budget=limit)
+    assert max(step_memory(partial(language_loss, ours)).peak for _ in range(3)) <= limit
+    for model in (plain, ours):
+        model.zero_grad()
+        language_loss(model).backward()
+    assert 30 < decibels(*(torch.cat([p.grad.flatten() for p in m.parameters()]) for m in (ours, plain))) < 80
+    assert sum("checkpointing off" in str(each.message) for each in recwarn) == 1
+    assert not ours.is_gradient_checkpointing
+    assert actnn.remove(ours).is_gradient_checkpointing
+
+
+def test_under_a_budget_a_cache_costs_nothing_unless_it_is_read():
+    plain, ours = llama(), compress(llama(), peak_budget="1GB")
+    ours(TOKENS[:8]).logits.sum().backward()
+    held = []
+    for use_cache in (False, True):
+        plain.config.use_cache = ours.config.use_cache = use_cache
+        held.append(bytes_left_by(partial(ours, TOKENS[:8]), TOKENS.device)[1])
+    assert held[1] < held[0] + 8 * 64 * 64 * 4
+    found, expected = (getattr(out, "cache", None) or out.past_key_values for out in (ours(TOKENS[:8]), plain(TOKENS[:8])))
+    assert torch.equal(found.layers[3].keys, expected.layers[3].keys)
 
 
 @pytest.mark.parametrize("checkpointing", [False, True])
@@ -206,7 +222,7 @@ def test_sft_trainer_with_nf4_weights(checkpointing, folder, recwarn):
 
     # Its adapters are in bfloat16, so each step is rounded.
     compare(train, language_loss, folder, floor=20, saves=1 if checkpointing else 2.5)
-    assert sum("pack_checkpoints=True" in str(each.message) for each in recwarn) == checkpointing
+    assert sum("are checkpointed" in str(each.message) for each in recwarn) == checkpointing
 
 
 def with_trainer(model, folder, options):
@@ -264,6 +280,24 @@ def test_lazy_logits_in_trainers(make, options, has_own_head, folder):
     assert before - after > (0 if has_own_head else 2 * 4 * 8 * 64 * WORDS)
     assert make is not with_trainer or 2.5 * after < before
     assert "computed whole" not in str(actnn.report(model))
+
+
+@pytest.mark.parametrize(("make", "compress_first"), [(with_sft, True), (with_dpo, False)])
+def test_trls_own_head_is_made_to_fit(make, compress_first, folder):
+    options, changes, limit = QUIET | {"max_steps": 2, "save_strategy": "no"}, [], 12 * 2**20
+    for line in (lambda model: model, partial(actnn.compress, peak_budget=limit, max_noise=0)):
+        model = line(llama(WORDS, 2)) if compress_first else llama(WORDS, 2)
+        start, trainer = trainable(model), make(model, folder, dict(options))
+        if not compress_first:
+            line(trainer.model)
+        trainer.train()
+        changes.append(trainable(model) - start)
+    assert decibels(*changes) > 70
+    step = partial(trainer.compute_loss, model.train(), next(iter(trainer.get_train_dataloader())))
+    step().backward()
+    # DPO's reference model is not compressed, and runs TRL's head as it is.
+    assert make is with_dpo or step_memory(step).peak <= 1.02 * limit
+    assert actnn.report(model).step_peak <= 1.02 * limit
 
 
 def test_lazy_logits_leave_generation_and_a_quantized_head_alone():
@@ -355,14 +389,11 @@ class Fused(torch.autograd.Function):
         return grad_gate, up
 
 
-@pytest.mark.parametrize("is_read_first", [False, True])
-def test_what_a_fused_function_keeps_is_not_also_packed(is_read_first):
+def test_what_a_fused_function_keeps_is_not_also_packed():
     x, w = activation(512, 64), weight(64, 64)
 
     def loss():
         gate, up = x.sin() * 1, x.cos() * 1
-        if is_read_first:
-            return F.linear(gate, w).sum() + Fused.apply(gate, up).sum()
         return Fused.apply(gate, up).sum() + F.linear(gate, w).sum()
 
     exact, before = torch.autograd.grad(loss(), (x, w)), step_memory(loss).held

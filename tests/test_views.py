@@ -86,7 +86,7 @@ def test_overlapping_windows_with_gaps_between_them(batch, step, gap):
         activation(batch, 512),
         weight(8, 64),
         floor=38,
-        kept="packed" * (step == 32),
+        kept="packed" if step == 32 else None,
         saves=1,
     )
 

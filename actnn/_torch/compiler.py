@@ -5,8 +5,6 @@ from __future__ import annotations
 import functools
 import threading
 from collections.abc import Callable
-from contextlib import AbstractContextManager
-from types import CodeType
 from typing import Any, TypeVar
 
 import torch

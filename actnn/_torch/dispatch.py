@@ -5,19 +5,17 @@ from __future__ import annotations
 import functools
 import types
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode, resolve_name
 
-from actnn._torch import features
 from actnn._torch.features import (
     CAPTURE,
     COMPILE,
     COMPRESSION,
-    LAZY_LOGITS,
     PEAK_BUDGET,
     SPEED,
     private,
@@ -40,9 +38,6 @@ _without_dispatch_modes = private(
     "utils._python_dispatch._disable_current_modes", CAPTURE, nullcontext
 )
 torch_functions_off = private("_C.DisableTorchFunction", COMPRESSION, nullcontext)
-subclasses_off = private("_C.DisableTorchFunctionSubclass", LAZY_LOGITS)
-_make_wrapper = private("Tensor._make_wrapper_subclass", LAZY_LOGITS)
-_forbid_pointers = private("_C._set_storage_data_ptr_access_error_msg", LAZY_LOGITS)
 subclasses_are_asked: Callable[[], bool] = private("_C._is_torch_function_enabled", COMPRESSION)
 _infrastructure_mode = private("_C._get_dispatch_mode", COMPRESSION)
 _MODE_KEYS = private("_C._TorchDispatchModeKey", COMPRESSION)
@@ -86,31 +81,8 @@ class DispatchMode(_Mode):  # type: ignore[misc]
         return True  # or Dynamo would give up for good on any frame that first runs under one
 
 
-@functools.cache
-def written_arguments(operator: Any) -> list[tuple[int, str]]:
-    """The positions and names of those that it overwrites."""
-    arguments = enumerate(operator._schema.arguments)
-    return [(at, x.name) for at, x in arguments if x.alias_info and x.alias_info.is_write]
 
 
-class Wrapper(Tensor):
-    """A tensor with no memory, whose subclass takes every call."""
-
-    why_no_memory: str
-
-    @classmethod
-    def empty(
-        cls,
-        shape: Sequence[int],
-        strides: Sequence[int],
-        offset: int,
-        dtype: torch.dtype,
-        device: torch.device,
-    ) -> Any:
-        x = _make_wrapper(cls, shape, strides, offset, dtype=dtype, device=device)
-        with torch_functions_off():  # C++ that goes round the dispatcher would read a null pointer
-            _forbid_pointers(x.untyped_storage()._cdata, cls.why_no_memory)
-        return x
 
 
 def _public_stream(device: int) -> int:
@@ -144,14 +116,9 @@ def is_plain_subclass(kind: type) -> bool:
     )
 
 
-@functools.lru_cache(maxsize=256)
-def _goes_first(kind: type) -> bool:
-    return is_plain_subclass(kind) or issubclass(kind, Wrapper)
-
-
 def awaits_subclass(kinds: Iterable[type]) -> bool:
-    """Whether a plain subclass's `__torch_function__`, or ours, has yet to see the running call."""
-    return any(map(_goes_first, kinds)) and subclasses_are_asked()
+    """Whether a plain subclass's `__torch_function__` has yet to see the running call."""
+    return any(map(is_plain_subclass, kinds)) and subclasses_are_asked()
 
 
 def _is_past_its_subclass(x: Tensor) -> bool:
@@ -184,9 +151,6 @@ def is_lazy(x: Tensor) -> bool:
     return x.is_neg() or _is_zero(x)
 
 
-def is_traced(x: object) -> bool:
-    """Whether it stands for a tensor while the compiler derives a backward graph."""
-    return type(x) is _TRACED
 
 
 def is_fake(x: object) -> bool:

@@ -60,23 +60,12 @@ def module_taking_derivative(thread: int) -> nn.Module | None:
     return next(_modules_in(_within_training_step(callers)), None)
 
 
-def weights_of(module: nn.Module) -> Iterable[Tensor | None]:
-    """What it has in the place of parameters, also as a replica or in a functional call."""
-    attributes = vars(module)
-    weights: dict[str, Any] = attributes.get("_former_parameters") or module._parameters
+
+
+
+
+def running_weights() -> Iterable[Tensor | None]:
+    """Return what the innermost module has for parameters, also as a replica or in a functional call."""
+    attributes = vars(module) if (module := next(running_modules(), None)) is not None else {}
+    weights: dict[str, Any] = attributes.get("_former_parameters") or attributes.get("_parameters", {})
     return weights.values()
-
-
-def innermost_module(skipped: int) -> dict[str, Any]:
-    """The attributes of the first of `running_modules`, quickly; empty if there is none.
-
-    So many frames above the caller are known to be no module's.
-    """
-    frame: types.FrameType | None = sys._getframe(2 + skipped)
-    while frame is not None:
-        code = frame.f_code
-        if code is _MODULE_CALL or code.co_name == SCOPED_FORWARD:
-            attributes: dict[str, Any] = frame.f_locals["self"].__dict__
-            return attributes
-        frame = frame.f_back
-    return {}

@@ -8,7 +8,7 @@ from collections import Counter, OrderedDict
 from collections.abc import Iterator
 
 from torch import nn
-from torch.nn.utils.parametrize import is_parametrized
+from torch.nn.utils.parametrize import ParametrizationList, is_parametrized
 
 from actnn._torch.compiler import is_compiled_wrapper
 
@@ -26,7 +26,7 @@ def is_plain_sequential(module: nn.Module) -> bool:
 
 def _is_composite(module: nn.Module) -> bool:
     is_callable = type(module).forward is not nn.Module.forward and not is_compiled_wrapper(module)
-    return is_callable and bool(module._modules) and not is_parametrized(module)
+    return is_callable and bool(module._modules) and not (is_parametrized(module) or isinstance(module, ParametrizationList))
 
 
 def _has_norm(module: nn.Module) -> bool:
@@ -70,8 +70,8 @@ def find_blocks(model: nn.Module) -> set[nn.Module]:
     return set(search(model))
 
 
-def segments_of(sequential: nn.Module) -> list[nn.Module]:
-    """Return a Sequential's children, with its runs of plain layers gathered into segments.
+def segments_of(sequential: nn.Module) -> list[tuple[nn.Module, list[str]]]:
+    """Return a Sequential's children and their names, with its runs of plain layers gathered into segments.
 
     A run of n layers with weights makes about sqrt(n) segments, as is best for recomputing. A new
     segment is a Sequential that is no module of the model. A last Linear may be a head, and is
@@ -80,19 +80,19 @@ def segments_of(sequential: nn.Module) -> list[nn.Module]:
     named = [(name, x) for name, x in sequential._modules.items() if x is not None]
     layers = sum(bool(_matrices(x)) for _, x in named if not _is_composite(x))
     each = max(_LEAST_LAYERS_IN_A_SEGMENT, round(math.sqrt(layers) / 2))
-    parts: list[nn.Module] = []
+    parts: list[tuple[nn.Module, list[str]]] = []
     run: OrderedDict[str, nn.Module] = OrderedDict()
 
     def close() -> None:
         is_worthwhile = len(run) > 1 and any(map(_matrices, run.values()))
-        parts.extend([nn.Sequential(run.copy())] if is_worthwhile else run.values())
+        parts.extend([(nn.Sequential(run.copy()), [*run])] if is_worthwhile else [(x, [name]) for name, x in run.items()])
         run.clear()
 
     for at, (name, child) in enumerate(named):
         is_head = at == len(named) - 1 and isinstance(child, nn.Linear)
         if child._modules or is_head or child._forward_hooks or child._forward_pre_hooks:
             close()
-            parts.append(child)
+            parts.append((child, [name]))
             continue
         if _matrices(child) and sum(bool(_matrices(x)) for x in run.values()) >= each:
             close()

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from actnn._torch import tracing
-from actnn._torch.dispatch import dispatch_modes, without_dispatch_modes
+from actnn._torch.dispatch import without_dispatch_modes
 from actnn.capture.convert import UnsuitableError, to_graph
 from actnn.graph import Graph, Role
 
@@ -94,9 +94,10 @@ class BlockTracer:
 
         `cache` says in what form the call has a key-value cache, if it has one.
         """
-        if dispatch_modes():  # they would change the dispatch keys that the guards compare
-            with without_dispatch_modes():
-                return self.trace_for(call, cache)
+        with without_dispatch_modes():  # they would change the dispatch keys that the guards compare
+            return self._find(call, cache)
+
+    def _find(self, call: dict[str, Any], cache: str) -> Trace | str:
         choices, latest, module = _kernel_choices(), self._latest, call["module"]
         if latest is not None and latest.kernel_choices == choices and latest.accepts(call):
             return latest

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor, nn
 
 from actnn.runtime.weights import is_held_anyway
-from actnn.runtime import offloading
 
 BATCH_NORMS = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
 
@@ -109,8 +108,9 @@ def current_options() -> dict[str, Any] | None:
 
 
 def _to_host(x: Tensor) -> tuple[torch.device, Tensor]:
-    moves = x.layout == torch.strided and offloading.is_worthwhile(x) and not is_held_anyway(x)
-    return x.device, offloading.to_host(x.detach()) if moves else x.detach()
+    moves = x.layout == torch.strided and not x.is_cpu and not is_held_anyway(x)
+    host = torch.empty_like(x, device="cpu", pin_memory=x.is_cuda) if moves else None
+    return x.device, x.detach() if host is None else host.copy_(x.detach(), non_blocking=x.is_cuda)
 
 
 def _from_host(moved: tuple[torch.device, Tensor]) -> Tensor:

@@ -104,7 +104,7 @@ class _Builder:
     def _before_operator(self, node: fx.Node) -> None:
         """Start a new stretch at each segment of a Sequential, and at a head or a loss."""
         member, modules = self._member()[0], origin_of(node)[0]
-        segments = (x for x, _ in (member and member.segments) or () if {id(x), *map(id, x.children())} & {*modules})
+        segments = (x for x, *_ in (member and member.segments) or () if {id(x), *map(id, x.children())} & {*modules})
         segment = next(segments, self._segment)
         result = node.meta.get("example_value")
         is_wide = node.target is F.linear and isinstance(result, Tensor) and compiler.hint(result.shape[-1]) >= _LEAST_CLASSES

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ from torch.autograd.graph import Node
 from actnn._torch import autograd
 from actnn._torch.autograd import Hooks, function_of, next_node_number, node_number, saved_argument
 from actnn._torch.dispatch import is_ordinary, parts_of
+from actnn._torch.modules import forward_modules, running_weights
 from actnn._torch.operators import describe
 from actnn.codec import masks
 from actnn.codec.format import NO_VECTORS
@@ -29,9 +30,20 @@ from actnn.rules.conditioning import LEAST_SAMPLE, is_by_long_rows
 from actnn.rules.operators import blank
 from actnn.rules.pooling import GEOMETRY, Pooling
 from actnn.rules.styles import Statistics, scheme_for, with_options
-from actnn.rules.table import ATTENTION, LEAST_ELEMENTS, Kind, Rule, Style, has_smooth_slope, linear_part, rule_for, unread_operands
+from actnn.rules.table import (
+    ATTENTION,
+    LEAST_ELEMENTS,
+    Kind,
+    Rule,
+    Style,
+    has_smooth_slope,
+    linear_part,
+    rule_for,
+    unread_operands,
+)
+from actnn.runtime.derivatives import Taker
 from actnn.runtime.step import Step
-from actnn.runtime.storages import notes_of
+from actnn.runtime.storages import elements_key, notes_of
 from actnn.runtime.usage import Row
 from actnn.runtime.weights import is_held_anyway, is_weight
 
@@ -48,7 +60,7 @@ class Origin(NamedTuple):
     """The call that has made some nodes."""
 
     label: str = ""
-    operands: Sequence[Tensor] = ()  # none if it has overwritten the first
+    operands: tuple[Tensor, ...] = ()  # none if it has overwritten the first
     drop_rate: float | None = None
     hooks: Hooks | None = None  # the user's, which were suspended so that we come first
 
@@ -75,6 +87,7 @@ class Keeper:
         self.step, self.locate = step, locate
         self.unseen = next_node_number()  # nodes from this number on have not been looked into
         self._turns: dict[str, int] = {}
+        self._projected: tuple[object, Projection, Tensor] | None = None
         self._square: _NodeKeeper | None = None  # the latest node, if it waits to see its reader
 
     def key_for(self, module: str, label: str) -> str:
@@ -99,6 +112,20 @@ class Keeper:
                 self._square = keeper
             else:
                 keeper.run()
+
+    def projected(self, x: Tensor, share: float) -> tuple[Projection, Tensor]:
+        """Return a random projection and its result, which consecutive readers of `x` share."""
+        key = notes_of(x), elements_key(x), x.shape, x.stride()
+        if self._projected is None or self._projected[0] != key:
+            projection = Projection.of(x.shape[-1], share, self.step.next_seed())
+            self._projected = key, projection, projection.down(x).contiguous()
+        return self._projected[1:]
+
+    def before_reading_gradient(self, x: Tensor) -> None:
+        """Refuse if a forward pass reads a derivative that its own `backward()` has made lossy."""
+        if (key := self.step.lossy_read) and not isinstance(x, torch.nn.Parameter):
+            if (module := next(forward_modules(), None)) is not None:
+                raise Taker.of(module).refusal(key)
 
     def settle(self, reader: Node | None = None) -> None:
         """A square's operand is packed only if long rows of it are summed. See conditioning.py."""
@@ -230,7 +257,7 @@ class _NodeKeeper:
     def _why_not_packed(self, name: str, x: Tensor, rule: Rule) -> str:
         if self._step.controller.is_exact:
             return "max_noise=0"
-        if is_weight(x):
+        if is_weight(x) or ".parametrizations." in f".{self._module}." or (rule.is_product and self._stands_for_weight(x)):
             return "a weight"
         if notes_of(x).counted_by is self._step.usage.token:
             return "another operator keeps it exact"
@@ -252,6 +279,11 @@ class _NodeKeeper:
             return _MAGNIFIED
         return ""
 
+    def _stands_for_weight(self, x: Tensor) -> bool:
+        is_layer = self._origin.label.startswith(("linear", "conv"))
+        given = [*running_weights(), *self._origin.operands[1:] * is_layer]
+        return any(y is not None and autograd.base_of(y) is autograd.base_of(x) for y in given)
+
     def _mask(self, name: str, x: Tensor) -> Load | None:
         layout, rate = (x.shape, x.stride(), x.dtype), self._origin.drop_rate
         bounds = None if self._function else linear_part(self._operator, self._argument)
@@ -261,7 +293,7 @@ class _NodeKeeper:
         if rate is not None and rate < 1 and name == "other" and not x.requires_grad:
             held = self._hold(x, masks.between(x, 0.0), "mask", 1)
             return lambda: masks.unpacked(held.get(), *layout).div_(1 - rate)
-        if bounds is None:
+        if bounds is None or (name == "result" and self._step.controller.is_exact):
             return None
         low, high, _ = bounds  # any value on the same side of the bounds gives the same gradient
         held, inside = self._hold(x, masks.between(x.detach(), low, high), "mask", 1), (low + high) / 2 if high == high else abs(low) * 2 + 1
@@ -310,8 +342,8 @@ class _NodeKeeper:
         step, form, view, x = self._step, self._step.form, Spec.of(x), x.detach()
         counted, projection = x if counted is None else counted, None
         if form.project is not None and self._operator == "mm" and self._function:
-            projection = Projection.of(x.shape[-1], form.project, step.next_seed())
-            view = Spec.of(x := projection.down(x).contiguous())
+            projection, x = self._keeper.projected(x, form.project)
+            view = Spec.of(x)
         if rule.style is Style.NORM and "batch" not in self._operator:
             x = x.contiguous()  # so that its statistics go by rows
         elif not is_dense(x):

@@ -12,7 +12,11 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from actnn import logits
-from actnn._torch.autograd import next_node_number, top_saved_tensor_hooks, without_saved_tensor_hooks
+from actnn._torch.autograd import (
+    next_node_number,
+    top_saved_tensor_hooks,
+    without_saved_tensor_hooks,
+)
 from actnn._torch.checkpoints import must_stand_down
 from actnn._torch.compiler import is_users_compilation, never_compiled, notice_compilation
 from actnn._torch.dispatch import awaits_subclass, is_ordinary
@@ -23,6 +27,7 @@ from actnn.runtime import storages
 from actnn.runtime.tensors import tensors_in
 
 REPLACEMENTS: dict[Any, Callable[..., Any]] = {}  # what `register_rule` has added
+_GRAD = vars(Tensor.__base__)["grad"].__get__
 _DROPOUTS = F.dropout, torch.dropout
 _WRITERS = "__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__ipow__", "__set__"
 
@@ -56,8 +61,12 @@ class EagerMode(TorchFunctionMode):
                 notice_compilation()
             return func(*args, **kwargs)
         label, is_in_place = _described(func)
-        if label == "get" or (types and awaits_subclass(types)):
-            return NotImplemented if label != "get" and logits.LazyLogits not in types else func(*args, **kwargs)
+        if label == "get" and func == _GRAD and (keeper := self._keeper()):
+            keeper.before_reading_gradient(args[0])
+        if label == "get":
+            return func(*args, **kwargs)
+        if types and awaits_subclass(types):
+            return NotImplemented
         if is_in_place or (kwargs and (kwargs.get("inplace") or kwargs.get("out") is not None)):
             is_in_place = True
             self.flush()
@@ -74,7 +83,7 @@ class EagerMode(TorchFunctionMode):
             result = self._replacement(keeper, func, args, kwargs)
             result = func(*args, **kwargs) if result is None else result
             if next_node_number() != first:
-                operands = [] if is_in_place else tensors_in(args)
+                operands = () if is_in_place else tuple(tensors_in(args))
                 rate = kwargs.get("p", args[1] if len(args) > 1 else None) if func in _DROPOUTS else None
                 ends = tensors_in([args[0] if result is None and args else result])
                 keeper.catch_up([x.grad_fn for x in ends], Origin(label, operands, rate, hooks), first)
@@ -88,7 +97,9 @@ class EagerMode(TorchFunctionMode):
                 return result
         if func is F.cross_entropy:
             return cross_entropy(keeper, *args, **kwargs)
-        return WRAPPERS[func](*args, **kwargs) if func in WRAPPERS else None
+        # Where nothing is packed, the next layer keeps a ReLU's result, and a mask would come on top.
+        is_useless = keeper.step.controller.is_exact and "relu" in _described(func)[0]
+        return WRAPPERS[func](*args, **kwargs) if func in WRAPPERS and not is_useless else None
 
     def flush(self) -> None:
         """Pack for the Functions that have returned. Until then their nodes have saved nothing."""

@@ -14,8 +14,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from actnn._torch import features, subclasses
+from actnn._torch.autograd import base_of
+from actnn._torch.dispatch import subclasses_are_asked, torch_functions_off
 from actnn._torch.modules import running_modules
-from actnn._torch.subclasses import base_of, functions_off, is_plain
+from actnn._torch.subclasses import is_plain
 from actnn.logits.formulas import Formula
 from actnn.logits.head import DeferredLinear, Product, working_bytes
 from actnn.logits.host import Host
@@ -128,9 +130,9 @@ class HeadFinder:
     ) -> Tensor | None:
         """Return lazy logits for a call of one of `READERS`, or None if it is not a head's."""
         # Inside a subclass's own handler, the result would be converted to that subclass.
-        if not (features.is_on(features.LAZY_LOGITS) and subclasses.are_subclasses_asked()):
+        if not (features.is_on(features.LAZY_LOGITS) and subclasses_are_asked()):
             return None
-        with functions_off():
+        with torch_functions_off():
             if (operands := _operands(func, args, kwargs)) is None:
                 return None
             x, weight, bias = operands

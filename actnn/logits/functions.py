@@ -15,7 +15,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from actnn._torch.subclasses import functions_off, is_plain, never_compiled, tree_map_only
+from actnn._torch.compiler import never_compiled
+from actnn._torch.dispatch import torch_functions_off
+from actnn._torch.subclasses import is_plain, tree_map_only
 from actnn.logits.formulas import Formula
 from actnn.logits.host import Host
 from actnn.logits.layout import Frame
@@ -67,7 +69,7 @@ class _Copy(torch.autograd.Function):
     @staticmethod
     @never_compiled
     def backward(ctx: Any, grad: Any) -> tuple[Tensor | None, ...]:
-        with functions_off():
+        with torch_functions_off():
             # Autograd casts an ordinary gradient by itself. An expanded one comes from a sum.
             if isinstance(grad, LazyLogits) or (grad is not None and not all(grad.stride())):
                 grad = _Copy.apply(grad, *ctx.arguments)

@@ -22,8 +22,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from actnn._torch import subclasses
-from actnn._torch.subclasses import base_of, functions_off, never_compiled, version_of
+from actnn._torch.autograd import after_backward_pass, base_of, retains_graph
+from actnn._torch.compiler import never_compiled
+from actnn._torch.dispatch import is_fake, torch_functions_off
+from actnn._torch.subclasses import version_of
 from actnn.logits.formulas import Formula, Tile, as_index
 from actnn.logits.host import Host
 from actnn.logits.layout import Frame
@@ -52,7 +54,7 @@ class Product(Formula):
         self._version, self._values = version_of(weight), cast(Tensor | None, None)
         # A write through `.data` leaves the version alone. Looking for one would stall a GPU.
         is_free = x.is_cpu and not host.hardware(x.device).launch_seconds
-        self._sample = self._bits().clone() if is_free and not subclasses.is_fake(x) else None
+        self._sample = self._bits().clone() if is_free and not is_fake(x) else None
         _LIVE.add(self)
         _watch_optimizers()
 
@@ -248,12 +250,12 @@ class DeferredLinear(torch.autograd.Function):
     def backward(ctx: Any, grad: Any) -> tuple[Tensor | None, ...]:
         # Unpacking raises PyTorch's own errors, for a freed graph and for a changed weight.
         (x, weight), product, needs = ctx.saved_tensors, ctx.product, ctx.needs_input_grad
-        if not subclasses.retains_graph():
+        if not retains_graph():
             ctx.product, product.is_spent = None, True
-        subclasses.after_backward(functools.partial(_after_backward, weakref.ref(product)))
+        after_backward_pass(functools.partial(_after_backward, weakref.ref(product)))
         if grad is None:
             return (None,) * 5
-        with functions_off():
+        with torch_functions_off():
             if not isinstance(grad, LazyLogits):
                 ctx.host.note_whole("the gradient of the logits", grad.numel() * x.element_size())
             elif not torch.is_grad_enabled() and (formula := formula_of(grad, ctx.frame)):

@@ -14,7 +14,9 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from actnn._torch.subclasses import functions_off, is_plain, never_compiled
+from actnn._torch.compiler import never_compiled
+from actnn._torch.dispatch import torch_functions_off
+from actnn._torch.subclasses import is_plain
 from actnn.logits.formulas import Formula, Rowwise, Tile, as_index
 from actnn.logits.host import Host
 from actnn.logits.layout import Frame
@@ -196,7 +198,7 @@ class Pick(torch.autograd.Function):
     @never_compiled
     def backward(ctx: Any, grad: Any) -> tuple[Tensor | None, ...]:
         (rows, columns, x), frame = ctx.saved_tensors, ctx.frame
-        with functions_off():
+        with torch_functions_off():
             if torch.is_grad_enabled() or not is_plain(grad):  # for a second derivative, or vmap
                 points = _rows_of(rows, columns), columns
                 whole = grad.new_zeros(frame.matrix).index_put(points, grad, True)

@@ -15,14 +15,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from actnn._torch.subclasses import (
-    base_of,
-    dispatch_off,
-    is_fake,
-    is_in_backward,
-    is_plain,
-    tree_leaves,
-)
+from actnn._torch.autograd import base_of
+from actnn._torch.dispatch import is_fake
+from actnn._torch.subclasses import dispatch_off, is_in_backward, is_plain, tree_leaves
 from actnn.logits import log_probs
 from actnn.logits.formulas import Constant, Formula, Pointwise, Rows, Rowwise, patched, selected
 from actnn.logits.layout import Frame, Layout

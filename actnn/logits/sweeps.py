@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from actnn._torch.subclasses import functions_off
+from actnn._torch.dispatch import torch_functions_off
 from actnn.logits.formulas import Formula, Tile
 from actnn.logits.host import Host
 
@@ -27,7 +27,7 @@ def computing(device: torch.device) -> Iterator[None]:
     """Run kernels as they are written: a formula has its types already, and needs no history."""
     is_casting = torch.amp.is_autocast_available(device.type)
     with (
-        functions_off(),
+        torch_functions_off(),
         torch.no_grad(),
         torch.autocast(device.type, enabled=False) if is_casting else nullcontext(),
     ):

@@ -19,7 +19,9 @@ import torch
 from torch import Tensor
 
 from actnn._torch import subclasses
-from actnn._torch.subclasses import functions_off, tree_leaves, tree_map_only
+from actnn._torch.compiler import never_compiled
+from actnn._torch.dispatch import torch_functions_off
+from actnn._torch.subclasses import tree_leaves, tree_map_only
 from actnn.logits.formulas import Dense, Formula, selected
 from actnn.logits.host import Host
 from actnn.logits.layout import Frame, Layout, layout_of
@@ -96,7 +98,7 @@ class LazyLogits(Tensor):
         return frame.unflatten(evaluate(part, host)).view(self.shape)
 
     @classmethod
-    @subclasses.never_compiled
+    @never_compiled
     def __torch_function__(
         cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
@@ -122,13 +124,13 @@ class LazyLogits(Tensor):
         return func(*args, **kwargs)
 
     @classmethod
-    @subclasses.never_compiled
+    @never_compiled
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         kwargs, parameters = kwargs or {}, subclasses.schema_of(func).arguments
         arguments = dict(zip((each.name for each in parameters), args, strict=False)) | kwargs
-        with functions_off():
+        with torch_functions_off():
             # Without autograd, as in inference mode, composite operators arrive undecomposed.
             if (out := func.decompose(*args, **kwargs)) is not NotImplemented:
                 return out
@@ -201,7 +203,7 @@ def materialize(x: Tensor, operator: str = "materialize") -> Tensor:
     """
     if not isinstance(x, LazyLogits):
         return x
-    with functions_off():
+    with torch_functions_off():
         return cast(Tensor, _Materialize.apply(x, operator))
 
 
@@ -227,7 +229,7 @@ def _call_lazily(func: Any, name: str, args: Any, kwargs: Any, writes: bool) -> 
         args, kwargs = tree_map_only(Tensor, _with_real_gradient, (args, kwargs))
     out = NotImplemented
     if func in FUNCTIONS:
-        with functions_off():
+        with torch_functions_off():
             out = FUNCTIONS[func](func, *args, **kwargs)
     if out is NotImplemented:
         out = func(*args, **kwargs)

@@ -17,8 +17,8 @@ from actnn.noise.recording import Recording
 from actnn.noise.sampling import Sample, Sampler
 from actnn.noise.schedule import Schedule
 from actnn.noise.tracing import sensitivities_in
-from actnn.plan.estimates import Measurement
 from actnn.plan.entry import Entry
+from actnn.plan.estimates import Measurement
 
 # A result is read once this many further passes have begun. The device has long finished by then,
 # and unlike polling, a fixed lag makes a run reproducible.

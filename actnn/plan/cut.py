@@ -68,7 +68,7 @@ def pooling_of(node: Node) -> Pooling | None:
 def is_shared_argument(node: Node, backward: Backward) -> bool:
     """Whether an input is of the kind that all blocks get, such as a mask or a rotary table."""
     graph = backward.graph
-    if node.role is not Role.ARGUMENT or graph.input_gradients[graph.inputs.index(node)]:
+    if node.role is not Role.ARGUMENT or (at := graph.inputs.index(node)) in graph.arguments[:1] or graph.input_gradients[at]:
         return False
     outputs = [x.spec.shape for x in graph.outputs if isinstance(x, Node) and x.spec]
     return node.tensor.shape not in outputs

@@ -17,8 +17,6 @@ from actnn.rules.operators import LOOSELY_LAID_OUT, laid_out, passes
 from actnn.rules.values import is_random
 
 
-
-
 class Saved(NamedTuple):
     """A tensor that the forward function hands to the backward function."""
 

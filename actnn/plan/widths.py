@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import statistics
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
@@ -11,8 +10,8 @@ import numpy as np
 
 from actnn.codec.format import EXACT, WIDTHS
 from actnn.plan.allocation import Table, allocate
-from actnn.plan.estimates import Estimates, Sensitivity
 from actnn.plan.entry import Size
+from actnn.plan.estimates import Estimates, Sensitivity
 from actnn.rules.table import Kind
 
 Widths = dict[str, int]

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from actnn.plan import budget
-from actnn.plan.profiles import AIM, Profile
+from actnn.plan.profiles import AIM, Profile, host_bytes
 from actnn.reporting import plotting, tables
 from actnn.reporting.report import File
 from actnn.reporting.tables import size
@@ -26,14 +26,15 @@ class _Plans:
 
     def __init__(self, profile: Profile, seconds: float, offloads: bool) -> None:
         self._slots = profile.slots
-        self._stages = profile.stages(lambda _: BITS, False, lambda way: offloads or not way.offloads, profile.head[1])
+        self._costs = profile.costs(lambda _: BITS, is_measured=False)
+        self._stages = profile.stages(self._costs, lambda way: offloads or not way.sent, profile.head[1])
         self._outside = seconds - sum(options[0].seconds for options in self._stages)
 
     def row(self, method: str, plan: Sequence[int]) -> dict[str, Any]:
         peak = max(budget.peaks_of(self._stages, plan))
         seconds = self._outside + sum(x[at].seconds for x, at in zip(self._stages, plan, strict=True))
         limit = math.ceil(peak / AIM) + 1 if method.startswith("actnn") else None
-        return {"method": method, "peak": peak, "peak_budget": limit, "seconds": seconds}
+        return {"method": method, "peak": peak, "peak_budget": limit, "seconds": seconds, "host_bytes": host_bytes(self._costs, plan)}
 
     def fixed(self, method: str, *ways: str) -> dict[str, Any]:
         """Return the row in which each block takes the first of these ways that it has."""
@@ -50,7 +51,10 @@ class _Plans:
 
 
 class Estimate:
-    """`print` it, `plot` it, or read `rows`: `method`, `peak`, `peak_budget` and `seconds`."""
+    """`print` it, `plot` it, or read `rows`: `method`, `peak`, `peak_budget`, `seconds` and `host_bytes`.
+
+    Given the device's memory, each row also has `scale`: how many times this batch would fit.
+    """
 
     def __init__(
         self,
@@ -61,6 +65,7 @@ class Estimate:
         hardware: str,
         bytes_weights: int,
         bytes_gradients: int,
+        memory: int | None,
     ) -> None:
         """`plain` has whole logits, `packed` has `BITS` bits, and a plain step takes `seconds`."""
         self.hardware, self.bytes_weights = hardware, bytes_weights
@@ -70,32 +75,38 @@ class Estimate:
             usual.fixed("plain", "kept", "eager"),
             usual.fixed("checkpointing", "recomputed", "checkpointed"),
         ]
-        if any(way.offloads for slot in exact.slots for way in slot.ways):
+        if any(way.sent for slot in exact.slots for way in slot.ways):
             self.rows.append(_Plans(exact, seconds, True).fixed(_RIVAL, "recomputed, offloaded", "checkpointed"))
         peaks = [row["peak"] for row in self.rows]
         for method, profile in ((f"actnn, {BITS} bits", packed), ("actnn, exact", exact)):
             self.rows += _Plans(profile, seconds, offloads=False).curve(method, *peaks[:2])
             if len(peaks) > 2:
-                self.rows += _Plans(profile, seconds, True).curve(f"{method}, offloaded", peaks[2], peaks[2])[:1]
+                rows = _Plans(profile, seconds, True).curve(f"{method}, offloaded", peaks[2], peaks[2])
+                self.rows += rows[:: max(1, len(rows) - 1)]  # at the rival's peak, and at the least
+        self._rest = bytes_weights + bytes_gradients + self.bytes_optimizer
+        for row in self.rows if memory else ():  # a peak grows no faster than the tokens do
+            row["scale"] = max(0, (memory or 0) - self._rest) / row["peak"]
 
     def __repr__(self) -> str:
-        others = self.bytes_weights + self.bytes_gradients + self.bytes_optimizer
-        table = [("method", "peak", "with the rest", "time", "over plain", "peak_budget")]
+        table = [("method", "peak", "in all", "time", "ratio", "peak_budget", "host", *["fits"] * ("scale" in self.rows[0]))]
         table += (
             (
                 row["method"],
                 size(row["peak"]),
-                size(row["peak"] + others),
+                size(row["peak"] + self._rest),
                 f"{1e3 * row['seconds']:.4g} ms",
                 f"{row['seconds'] / self.rows[0]['seconds']:.2f}",
                 size(row["peak_budget"]) if row["peak_budget"] else "-",
+                size(row["host_bytes"]) if row["host_bytes"] else "-",
+                *([f"{row['scale']:.3g}x"] if "scale" in row else []),
             )
             for row in self.rows
         )
         notes = (
             f"The rest: {size(self.bytes_weights)} of weights, {size(self.bytes_gradients)} of "
             f"gradients and {size(self.bytes_optimizer)} of Adam's state.",
-            f"Modelled for {self.hardware}, without the host's time; nothing has run.",
+            f"Modelled for {self.hardware}; nothing has run."
+            + " Fits: how many times this batch, in sequences or in their length, fits the memory." * ("scale" in self.rows[0]),
         )
         return "\n".join([*tables.aligned(table, table[0][1:]), "", *tables.wrapped(notes)])
 

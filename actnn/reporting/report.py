@@ -6,7 +6,7 @@ import codecs
 import json
 import math
 import os
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Collection
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,15 +14,15 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 
 from actnn.codec.format import EXACT
+from actnn.plan.entry import average_bits
+from actnn.plan.widths import DEFAULT_NOISE
 from actnn.reporting import plotting, tables
 from actnn.reporting.tables import printable, size
-from actnn.runtime.controller import Controller
-from actnn.plan.widths import DEFAULT_NOISE
 from actnn.runtime.budget import PROMISE, Budget
+from actnn.runtime.controller import Controller
 from actnn.runtime.step import Form
 from actnn.runtime.usage import Row, Usage
 from actnn.runtime.weights import ADAM_STATES, local_bytes
-from actnn.plan.entry import Entry, average_bits
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -89,6 +89,7 @@ class Report:
         self.bytes_after: int = sum(row["bytes_after"] for row in self.rows)
         self.bytes_live: int = controller.meter.count()
         self.bytes_peak: int = max(usage.peak, self.bytes_after)
+        self.bytes_on_host: int = usage.sent
         self.timeline: list[tuple[str, int]] = budget.timeline
         self.step_peak: int | None = budget.peak
         self.step_peak_at: str = max(self.timeline, key=lambda each: each[1], default=("", 0))[0]
@@ -157,6 +158,7 @@ class Report:
             "step_peak_at",
             "peak_budget",
             "plain_peak",
+            "bytes_on_host",
             "bytes_weights",
             "bytes_gradients",
             "activation_share",
@@ -178,6 +180,7 @@ class Report:
     def _summary(self) -> list[str]:
         held = f"Held for backward: {size(self.bytes_after)}, where PyTorch holds {size(self.bytes_before)}"
         bits = f", at {self.average_bits:.1f} bits on average" if self.average_bits else ""
+        bits += f"; {size(self.bytes_on_host)} of it on the host" * bool(self.bytes_on_host)
         lines = [*self._peak(), held + bits, self._plan(), self._noise(), self._next_step()]
         return [*filter(None, lines)]
 
@@ -203,6 +206,8 @@ class Report:
         return f"Plan: {'; '.join(parts) or 'no blocks, so each operator is packed on its own'}"
 
     def _noise(self) -> str:
+        if self._max_noise == 0:
+            return "Noise: none, since nothing is lossy"
         if self.noise is None:
             return f"Noise: not known: {self.noise_doubt if self._usage.entries else 'nothing is packed'}"
         bound = self._max_noise or DEFAULT_NOISE

@@ -22,7 +22,17 @@ from actnn.graph import Graph, Node, Sizes, ancestors, evaluate, map_nodes, node
 from actnn.rules import hazards, norms
 from actnn.rules.conditioning import magnified_in
 from actnn.rules.operators import blank, clamp_by_masks, passes, scale_by_mask
-from actnn.rules.table import ATTENTION, LEAST_ELEMENTS, Kind, Style, has_smooth_slope, is_backward, linear_part, rule_for, unread_operands
+from actnn.rules.table import (
+    ATTENTION,
+    LEAST_ELEMENTS,
+    Kind,
+    Style,
+    has_smooth_slope,
+    is_backward,
+    linear_part,
+    rule_for,
+    unread_operands,
+)
 from actnn.rules.values import is_random, unpackable_in, weights_in
 
 _ATTENTION_RESULTS = "out", "output", "logsumexp"

@@ -22,11 +22,10 @@ from actnn.plan.entry import Size
 from actnn.plan.footprint import saved_bytes, sizes_of_saved
 from actnn.plan.functions import Function, is_step
 from actnn.plan.fusion import EACH, Kernel
-from actnn.plan.hardware import Hardware
-from actnn.plan.schedule import Schedule
-from actnn.plan.slices import ROWS
 from actnn.plan.offloading import window_for
 from actnn.plan.profiles import TYPICAL_BITS
+from actnn.plan.schedule import Schedule
+from actnn.plan.slices import ROWS
 from actnn.rules.styles import with_options
 from actnn.runtime.emit import emit
 from actnn.runtime.step import Form
@@ -119,7 +118,7 @@ class Launch:
         self._layouts = [
             (at, x.node.tensor.at(sizes)) for at, x in enumerate(kernel.leaves) if x.storage is Storage.KEEP
         ]
-        self._programs: dict[tuple[Format, ...], Program] = {}
+        self._programs: dict[tuple[Any, ...], Program] = {}
 
     def run(self, tensors: list[Tensor], into: Sequence[Tensor | None], formats: Sequence[Format]) -> list[Tensor]:
         for at, spec in self._layouts:
@@ -128,10 +127,11 @@ class Launch:
                 tensors[at] = x.new_empty_strided(spec.shape, spec.strides).copy_(x)
         outputs = [
             torch.empty_strided(x.shape, x.strides, dtype=x.dtype, device=x.device)
-            if spare is None else spare.as_strided(x.shape, x.strides)
+            if spare is None or spare.dtype is not x.dtype else spare.as_strided(x.shape, x.strides)
             for x, spare in zip_longest(self._outputs, into)
         ]
-        key, inputs = tuple([formats[site] for site in self._sites]), Inputs(tensors)
+        # Tracing also mispredicts some types, as that of a norm's statistics under autocast.
+        key, inputs = (*[formats[site] for site in self._sites], *[x.dtype for x in tensors]), Inputs(tensors)
         if (program := self._programs.get(key)) is None:
             formula = self._formula(inputs, formats)
             program = program_for(formula, len(inputs) + len(outputs), len(outputs), 0, self._count)
@@ -148,9 +148,9 @@ class Launch:
             elif leaf.storage is Storage.BITS:
                 leaves.append((terms.masked, 1, slot))
             elif leaf.repeat == EACH:
-                leaves.append((terms.dense, slot, 0, leaf.node.tensor.dtype))
+                leaves.append((terms.dense, slot, 0, inputs[slot].dtype))
             else:
-                leaves.append((terms.vector, slot, 0, leaf.node.tensor.dtype, channels, inner))
+                leaves.append((terms.vector, slot, 0, inputs[slot].dtype, channels, inner))
         is_noisy = bool(self._sites) and all(formats[x].bits != EXACT for x in self._sites)
         return Kernel.results, kernel, is_noisy and not kernel.outputs[0].is_gradient, *leaves
 

@@ -8,12 +8,16 @@ from __future__ import annotations
 
 import functools
 import inspect
+import re
 from collections.abc import Iterator
 from types import CodeType, FunctionType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch import nn
 from torch.autograd import functional
+
+from actnn.entry_points import MEMBER
 
 REASON = "a derivative in the forward pass may read it"
 _TAKERS: list[object] = [torch.autograd.grad, functional.jacobian, functional.hessian]
@@ -58,12 +62,23 @@ def _is_torchs(function: FunctionType) -> bool:
     return str(function.__module__).partition(".")[0] == "torch"
 
 
-def refusal(taker: type, key: str) -> RuntimeError:
-    """Return the error for a derivative, taken in a module of that class, that meets this entry."""
-    keeper = key.rsplit(":", 2)[0]
-    return RuntimeError(
-        f"the forward pass of {taker.__name__} takes a derivative through "
-        f"{keeper or 'the top-level module'!r}, whose activations actnn has compressed, so the "
-        f"model's output would be wrong. Exclude all modules that the derivative passes through, "
-        f"beginning with exclude=[{keeper!r}], or do not compress this model."
-    )
+class Taker(NamedTuple):
+    """A module whose forward pass is taking a derivative."""
+
+    kind: str
+    name: str | None  # within a compressed model
+
+    @classmethod
+    def of(cls, module: nn.Module) -> Taker:
+        return cls(type(module).__name__, getattr(vars(module).get(MEMBER), "name", None))
+
+    def refusal(self, key: str) -> RuntimeError:
+        """Return the error for a derivative that meets the packed tensor with this key."""
+        keeper = re.sub(r"\[.*?\]", "", key.rsplit(":", 2)[0])
+        is_inside = self.name and f"{keeper}.".startswith(f"{self.name}.")
+        return RuntimeError(
+            f"the forward pass of {self.kind}{f' ({self.name!r})' * bool(self.name)} takes a derivative through "
+            f"{keeper or 'the top-level module'!r}, whose activations actnn has compressed, so the "
+            f"model's output would be wrong. Exclude all modules that the derivative passes through, "
+            f"beginning with exclude=[{self.name if is_inside else keeper!r}], or do not compress this model."
+        )

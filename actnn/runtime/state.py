@@ -15,15 +15,15 @@ from actnn.noise.observer import Result
 from actnn.noise.sampling import Sample
 from actnn.noise.schedule import LONGEST_GAP, Schedule
 from actnn.noise.tracker import Tracker
+from actnn.plan.entry import Size
 from actnn.plan.estimates import BatchKind, Estimates, Known, Measurement, Sensitivity
-from actnn.plan.widths import DEFAULT_NOISE, Goal
 from actnn.plan.profiles import Profile, Slot, Way
+from actnn.plan.widths import DEFAULT_NOISE, Goal
+from actnn.rules.table import Kind
 from actnn.runtime.budget import Budget
-from actnn.runtime.step import Form
 from actnn.runtime.controller import Controller
 from actnn.runtime.schema import Items, Maybe, Number, Where, check
-from actnn.plan.entry import Size
-from actnn.rules.table import Kind
+from actnn.runtime.step import Form
 
 VERSION = 2
 

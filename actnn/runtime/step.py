@@ -17,7 +17,16 @@ from actnn._torch.compiler import never_compiled
 from actnn._torch.dispatch import is_fake
 from actnn._torch.modules import module_taking_derivative
 from actnn.codec import standardize
-from actnn.codec.format import EXACT, NO_VECTORS, SCALES, Format, Scheme, Vectors, format_for
+from actnn.codec.format import (
+    EXACT,
+    NO_AXIS,
+    NO_VECTORS,
+    SCALES,
+    Format,
+    Scheme,
+    Vectors,
+    format_for,
+)
 from actnn.codec.layout import GroupSize, Rounding
 from actnn.codec.noise import is_capturing, scramble
 from actnn.noise.observer import Watched
@@ -70,6 +79,7 @@ class Step:
         self.controller, self.form = controller, form
         self.usage = controller.usage_for(opener)
         self.entries: list[Entry] = []
+        self.lossy_read = ""  # the key of a lossy tensor that a backward pass has read
         self.sender = Sender(form.host_limit)
         self.round: Any = None  # of the budget, which lasts for as long as its steps do
         self.holder = _Holder()  # of the rows of exact tensors, until backward frees them
@@ -83,7 +93,7 @@ class Step:
         self._levels: dict[str, Tensor] = {}
         self._number: int | None = None  # among the steps that have packed something
         self._seed, self._thread = 0, threading.get_ident()
-        self._latest_pass: tuple[int, Watched | None, type | None] = -1, None, None
+        self._latest_pass: tuple[int, Watched | None, derivatives.Taker | None] = -1, None, None
 
     def next_seed(self) -> int:
         if self._number is None:  # late, so that a pass which packs nothing changes no later noise
@@ -146,6 +156,8 @@ class Step:
         if scheme.outer == SCALES:
             statistics = standardize.channel_ranges(dense, scheme.channels, scheme.inner)
         format = format_for(scheme, bits, dense.device)
+        if scheme.group and format.nbytes > dense.nbytes:  # the user's groups are too short to save anything
+            format = format_for(scheme._replace(group=0, outer=NO_AXIS), bits := EXACT, dense.device)
         buffer = format.pack(dense, self.next_seed(), statistics)
         entry = self.add_entry(key, size, bits, dense)
         if may_share:
@@ -156,7 +168,15 @@ class Step:
         """Return the codes as a backward should read them: with more noise, in their trial."""
         if entry != self.disturbed:
             return format, buffer
-        return format.repack(buffer, entry.trial_bits, scramble(self._seed, len(entry.key), buffer.numel()))
+        scheme, bits = format.scheme, format.bits
+        if bits == EXACT:
+            return format.repack(buffer, entry.trial_bits, self._seed)
+        if scheme.rounding == "stochastic" and bits > 1 and not format.has_group_widths:
+            # Its variance depends on the values, which lie on the grid by now. A coarser one stands in.
+            return format.repack(buffer, bits - 1, self._seed)
+        # Subtracting the dither or not makes a difference with the very variance of the noise.
+        rounding: Rounding = "stochastic" if scheme.rounding == "dither" else "dither"
+        return format_for(scheme._replace(rounding=rounding), bits, format.device), buffer
 
     def close(self, has_failed: bool) -> None:
         usage = self.usage
@@ -183,8 +203,10 @@ class Step:
         if self._latest_pass[0] != backward_pass_id():
             self._enter_pass(grad)
         _, watched, taker = self._latest_pass
-        if taker and (lossy := [x for x in entries or () if x.bits != EXACT]):
-            raise derivatives.refusal(taker, lossy[0].key)
+        if lossy := next((x.key for x in entries or () if x.bits != EXACT), ""):
+            self.lossy_read = lossy
+            if taker:
+                raise taker.refusal(lossy)
         if watched is None:
             return
         # PyTorch's nodes are noticed in some steps only, and samples must be alike in all.
@@ -211,7 +233,7 @@ class Step:
         if not retains_graph():
             self._levels, self.holder = {}, _Holder()
         taker = module_taking_derivative(self._thread)
-        self._latest_pass = backward_pass_id(), watched, taker and type(taker)
+        self._latest_pass = backward_pass_id(), watched, taker and derivatives.Taker.of(taker)
 
 
 class _Holder:

@@ -1,0 +1,209 @@
+"""With `max_noise=0`, the gradient is PyTorch's whatever a block does, or there is an error."""
+
+import copy
+import random
+from contextlib import nullcontext
+
+import pytest
+import torch
+import torch.nn.functional as F
+from budgets import force
+from checking import decibels, random_state, same_bits
+from measuring import step_memory
+from small_models import ran_traced
+from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+import actnn
+
+
+class Cube(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x**3 / 8
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * ctx.saved_tensors[0] ** 2 * 3 / 8
+
+
+def write_in_place(block, h):
+    h = h * 1
+    h[:, ::2] *= 2
+    return h.relu_()
+
+
+def moving_average(block, h):
+    out = h - block.average
+    block.average.data.lerp_(h.detach().mean(0), 0.5)
+    return out
+
+
+def counted(block, h):
+    block.calls += 1
+    return h * (1 + block.calls % 3 / 4)
+
+
+PARTS = [
+    write_in_place,
+    moving_average,
+    counted,
+    lambda block, h: block.norm(h),
+    lambda block, h: h + torch.randn(h.shape, generator=block.generator),
+    lambda block, h: h * torch.empty_like(h).bernoulli_(0.8, generator=block.generator),
+    lambda block, h: F.dropout(h, block.rate),
+    lambda block, h: (F.dropout(h, 0.5), h)[1],
+    lambda block, h: F.linear(F.linear(h, block.down.weight), block.up.weight).tanh(),
+    lambda block, h: Cube.apply(h.tanh()),
+    lambda block, h: h.sin() if h.sum() > 0 else h.cos(),
+    lambda block, h: h * block.scale,
+    lambda block, h: (h + block.codebook[(h[:, 0] > 0).long()]).sigmoid(),
+    lambda block, h: torch.cond(h.sum() > 0, torch.sin, torch.cos, (h,)),
+]
+# Each changes something between two steps.
+CHANGES = [
+    lambda model: setattr(model[1], "scale", model[1].scale + 0.5),
+    lambda model: setattr(model[2], "rate", 0.4),
+    lambda model: model[1].up.register_forward_hook(lambda _, __, y: y * 2),
+    lambda model: model[2].down.register_full_backward_pre_hook(lambda _, grads: (-grads[0],)),
+    lambda model: model[1].up.requires_grad_(False),
+    lambda model: model[2].eval(),
+    lambda model: model[1].up.weight.data.mul_(1.5),
+    lambda model: setattr(model[2].up, "weight", model[1].up.weight),
+    lambda model: setattr(model[1], "down", copy.deepcopy(model[2].down)),
+    lambda model: model[3].codebook.data.add_(1),
+]
+
+
+class Awkward(nn.Module):
+    def __init__(self, parts=()):
+        super().__init__()
+        self.up, self.norm, self.down = nn.Linear(16, 64), nn.BatchNorm1d(64), nn.Linear(64, 16)
+        self.parts, self.scale, self.rate, self.calls = parts, 1.0, 0.2, 0
+        self.generator = torch.Generator(torch.empty(0).device).manual_seed(7)
+        self.register_buffer("average", torch.zeros(64))
+        self.register_buffer("codebook", torch.randn(2, 64))
+
+    def forward(self, x):
+        h = self.up(x)
+        for part in self.parts:
+            h = part(self, h)
+        return x + self.down(F.gelu(h))
+
+
+def build(parts, **options):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(16, 16), *(Awkward(parts) for _ in range(3)))
+    return actnn.compress(model, max_noise=0, **options) if options else model
+
+
+def outcome(model, number, between=lambda: None):
+    torch.manual_seed(number)
+    model.zero_grad()
+    loss = model(torch.randn(128, 16)).square().mean()
+    between()
+    loss.backward()
+    states = [x.generator.get_state() for x in model[1:]]
+    found = torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None])
+    return found, [loss, *model.buffers(), *states, *random_state()]
+
+
+def assert_same(found, expected):
+    assert decibels(found[0], expected[0]) > 100
+    assert all(map(torch.equal, found[1], expected[1]))
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_random_awkward_blocks_that_change_between_steps(seed, monkeypatch):
+    force(monkeypatch, "recomputed", "checkpointed")
+    choose = random.Random(seed)
+    parts = [PARTS[seed % len(PARTS)], *choose.sample(PARTS[:-1], seed // len(PARTS) + 1)]
+    plain, ours = build(parts), build(parts, peak_budget="1GB")
+    for number, change in enumerate([CHANGES[seed % len(CHANGES)], choose.choice(CHANGES), None]):
+        assert_same(outcome(ours, number), outcome(plain, number))
+        for model in (plain, ours) if change else ():
+            change(model)
+    held = [step_memory(lambda m=m: m(torch.randn(128, 16)).sum()).held for m in (ours, plain)]
+    assert held[0] < 0.6 * held[1]
+
+
+@pytest.mark.parametrize("way", ["recomputed", "derived"])
+@pytest.mark.parametrize("name", ["1.up.bias", "2.codebook", "2.up.weight", "1.norm.bias"])
+@pytest.mark.parametrize("parts", [PARTS[3:4] + PARTS[12:13], PARTS[3:4] + PARTS[10:13]], ids=["traced", "untraced"])
+def test_a_write_through_data_before_backward_gives_pytorchs_gradient_or_names_the_module(parts, name, way, monkeypatch):
+    force(monkeypatch, way, "checkpointed")
+
+    def run(model):
+        return outcome(model, 0, lambda: model.state_dict()[name].data.add_(1))
+
+    expected = run(build(parts))
+    try:
+        found = run(build(parts, peak_budget="1GB"))
+    except RuntimeError as error:
+        if f"exclude=['{name[0]}']" not in str(error):
+            raise
+        found = run(build(parts, peak_budget="1GB", exclude=name[0]))
+    assert_same(found, expected)
+
+
+def test_an_attribute_that_changes_in_every_step_is_not_traced_in_every_step(monkeypatch):
+    from actnn._torch import tracing
+
+    traces, capture = [], tracing.capture
+    monkeypatch.setattr(tracing, "capture", lambda *args: traces.append(1) or capture(*args))
+    plain, ours = build(PARTS[11:12]), build(PARTS[11:12], offload=False)
+    for number in range(14):
+        plain[1].scale = ours[1].scale = 1 + number / 16
+        assert_same(outcome(ours, number), outcome(plain, number))
+    assert len(traces) <= 9
+
+
+def test_alike_blocks_share_a_trace_whatever_their_number_and_their_lengths(monkeypatch):
+    transformers = pytest.importorskip("transformers")
+    from actnn._torch import tracing
+
+    traces, capture = [], tracing.capture
+    monkeypatch.setattr(tracing, "capture", lambda *args: traces.append(1) or capture(*args))
+    sizes = {"hidden_size": 48, "intermediate_size": 80, "num_attention_heads": 2, "vocab_size": 64}
+    plain = transformers.LlamaForCausalLM(transformers.LlamaConfig(num_hidden_layers=6, **sizes)).train()
+    ours = actnn.compress(copy.deepcopy(plain))
+    for length in (40, 50, 33, 71):
+        tokens = torch.randint(64, (2, length))
+        assert same_bits(*(model(tokens, labels=tokens).loss for model in (ours, plain)))
+    assert ran_traced(ours)
+    assert len(traces) <= 2
+
+
+def test_backward_keeps_the_forward_passs_choice_of_attention(monkeypatch):
+    def attend(_, h):
+        return F.scaled_dot_product_attention(*[h.view(1, 2, 128, 32)] * 3).reshape(h.shape)
+
+    force(monkeypatch, "recomputed")
+    plain, ours = build([attend]), build([attend], peak_budget="1GB")
+    for context, is_fused in ((nullcontext(), True), (sdpa_kernel(SDPBackend.MATH), False)):
+        with context:
+            losses = [model(torch.ones(128, 16).cumsum(0) / 99).sum() for model in (ours, plain)]
+        with torch.profiler.profile() as trace:
+            losses[0].backward()
+        assert same_bits(*losses)
+        assert any("_attention" in event.name for event in trace.events()) == is_fused
+
+
+@pytest.mark.cpu
+def test_losses_that_take_turns_have_the_variance_of_their_own_kind():
+    layers = nn.Linear(32, 128), nn.GELU(), nn.Linear(128, 128), nn.GELU(), nn.Linear(128, 1)
+    plain, errors, exact = nn.Sequential(*layers), [], []
+    ours = actnn.compress(copy.deepcopy(plain))
+    for _ in range(40):
+        x, found = torch.randn(512, 32) + 0.5, []
+        for model in (ours, plain):
+            model.zero_grad()
+            F.softplus(model(x)).mean().backward()
+            found.append(torch.cat([p.grad.flatten() for p in model.parameters()]))
+        errors.append((found[0] - found[1]).square().sum())
+        exact.append(found[1])
+        F.softplus(-ours(torch.randn(512, 32))).mean().backward()
+    noise = torch.stack(errors[20:]).mean() / torch.stack(exact[20:]).var(0).sum()
+    assert noise < 0.125
+    assert noise / 3 < actnn.report(ours).noise < 3 * noise
