@@ -22,7 +22,7 @@ from actnn._torch.checkpoints import (
     is_recomputing,
     must_stand_down,
 )
-from actnn._torch.compiler import ON_COMPILE, never_compiled
+from actnn._torch.compiler import ON_COMPILE, call_compiled, never_compiled
 from actnn._torch.dispatch import is_functionalizing, is_transformed, without_mode
 from actnn._torch.modules import running_modules
 from actnn.capture.blocks import find_blocks, is_plain_sequential, segments_of
@@ -80,15 +80,19 @@ class Compressor:
         self._set_up(options, Controller(options.goal))
 
     def _set_up(self, options: Options, controller: Controller) -> None:
-        self._options, self._controller = options, controller
+        self._options = options
         features.warn_of_missing()
-        self._budget = Budget(options.form, partial(_controller_of, weakref.ref(self)))
+        self._budget = Budget(options.form, controller)
         self._heads = HeadFinder(controller.widest_hidden) if options.form.wants_lazy_logits else None
         self._advice = Advice(self._budget.is_on)
         self._is_paused = self._has_taken_over = False
         self._failures: dict[Any, list[str]] = {}  # why blocks could not be traced, by family
         self._root: Callable[[], nn.Module | None] = lambda: None
         self._mark = Marker(self, "")
+
+    @property
+    def _controller(self) -> Controller:
+        return self._budget.controller
 
     @never_compiled
     def __enter__(self) -> Compressor:
@@ -136,7 +140,7 @@ class Compressor:
         if self._heads is not None:
             self._heads.widest_hidden = max(self._heads.widest_hidden, after.widest_hidden)
         states.load_budget(self._budget, state, self._options.goal)
-        self._controller = after
+        self._budget.controller = after
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.state_dict(), "form": self._options.form._asdict(), "exclude": self._options.exclude}
@@ -152,10 +156,10 @@ class Compressor:
         """Steps at the present widths, or plain ones, that the controller does not remember."""
         real = self._controller
         try:
-            self._controller, self._is_paused = real.rehearsal(), is_exact
+            self._budget.controller, self._is_paused = real.rehearsal(), is_exact
             yield
         finally:
-            self._controller, self._is_paused = real, False
+            self._budget.controller, self._is_paused = real, False
 
     def _may_open(self, is_whole: bool) -> bool:
         if self._is_paused or not features.is_on(features.COMPRESSION):
@@ -270,9 +274,14 @@ class _Member:
         _Member.__init__(self, **state, pattern=state["name"])
 
     @never_compiled
-    def run(self, module: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
-        """Return `forward(module, *args, **kwargs)`, computed inside the compressor's scope."""
+    def run(self, module: nn.Module, forward: Any, args: Any, kwargs: Any, dynamo: object = None) -> Any:
+        """Return `forward(module, *args, **kwargs)`, computed inside the compressor's scope.
+
+        `dynamo` is given after a graph break in the user's `torch.compile`, which then goes on.
+        """
         scope, owner = thread.scope, self.compressor
+        if dynamo and not (self.block or self.segments):
+            forward = partial(call_compiled, dynamo, forward)
         if _is_inference(module, args, kwargs):
             with without_mode(EagerMode):
                 return forward(module, *args, **kwargs)
@@ -295,6 +304,9 @@ class _Member:
             if self.block and (is_in_checkpoint() or is_in_reentrant_checkpoint()):
                 scope.step.usage.checkpointed_blocks += 1
             return forward(module, *args, **kwargs)
+        if self.block and libraries.checkpoints_itself(module):
+            scope.step.usage.checkpointed_blocks += 1
+            return forward(module, *args, **kwargs)
         if self.block and forward is not getattr(type(module), "training_step", None):
             return scope.run_block(self.block, module, forward, args, kwargs)
         if self.segments and forward is nn.Sequential.forward and len(args) == 1 and not kwargs:
@@ -314,8 +326,6 @@ class _Member:
         return self.run(module, forward, args, kwargs)
 
 
-def _controller_of(reference: Any) -> Controller:
-    return reference()._controller  # type: ignore[no-any-return]
 
 
 def _head_host(reference: weakref.ref[Compressor]) -> HeadHost | None:

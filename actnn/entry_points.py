@@ -18,7 +18,7 @@ import torch
 from torch import nn
 from torch.nn.utils.parametrize import is_parametrized
 
-from actnn._torch.compiler import is_compiled_wrapper, never_compiled
+from actnn._torch.compiler import active_dynamo, is_compiled_wrapper, never_compiled
 from actnn._torch.modules import REPLICATE
 
 _Module = TypeVar("_Module", bound=nn.Module)
@@ -102,7 +102,7 @@ def _in_scope(module: nn.Module, name: str, hidden: str) -> Function:
         if member is None:  # removed, from under another library's wrapper
             return method(self, *args, **kwargs)
         if not torch.compiler.is_compiling():
-            return member.run(self, method, args, kwargs)
+            return member.run(self, method, args, kwargs, active_dynamo())
         member.mark.enter()
         try:  # on a graph break in here, Dynamo runs this frame eagerly, which opens the scope
             return method(self, *args, **kwargs)

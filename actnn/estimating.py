@@ -19,10 +19,12 @@ from actnn._torch.dispatch import (
     DispatchMode,
     fake_tensors,
     is_fake,
+    torch_functions_off,
 )
 from actnn._torch.operators import is_operator
 from actnn._torch.subclasses import tree_map_only
 from actnn.compressor import compress, compressor_of
+from actnn.eager.mode import BetweenBlocks
 from actnn.entry_points import MEMBER
 from actnn.graph import Node, Spec
 from actnn.options import bytes_in, checked_hardware
@@ -77,7 +79,7 @@ def _fake_of(x: Tensor) -> Tensor:
     return fake.requires_grad_(x.requires_grad)
 
 
-class _OffMeta(TorchFunctionMode):
+class _OffMeta(BetweenBlocks):
     """PyTorch chooses its kernels by the device, and has none for this one."""
 
     def __init__(self) -> None:
@@ -94,8 +96,12 @@ class _OffMeta(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        args, kwargs = tree_map_only(Tensor, self._moved, (args, kwargs or {}))
+        args, kwargs = self.moved(func, args, kwargs or {})
         return func(*args, **kwargs)
+
+    def moved(self, _: object, args: Any, kwargs: Any) -> Any:
+        with torch_functions_off():
+            return tree_map_only(Tensor, self._moved, (args, kwargs))
 
 
 @contextmanager
@@ -145,7 +151,7 @@ def _on_fakes(step: _Step) -> Iterator[Callable[[], None]]:
                 vars(module)[kind] = {key: x if x is None else fakes.setdefault(x, _fake_of(x)) for key, x in tensors}
 
         def run() -> None:
-            with _OffMeta():
+            with _OffMeta() as mode, step.model.register_forward_pre_hook(mode.moved, with_kwargs=True):
                 loss = step()
             loss.backward()
 

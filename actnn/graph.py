@@ -248,6 +248,7 @@ class Graph:
     mutated: Sequence[int]
     symbols: Mapping[str, SizeSource]
     example_sizes: Sizes
+    has_checkpoints: bool  # its code asks for recomputation, by `torch.utils.checkpoint`
 
     @functools.cached_property
     def device(self) -> torch.device:

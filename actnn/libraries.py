@@ -39,6 +39,10 @@ def take_over_checkpoints(modules: Iterable[nn.Module], is_quiet: bool) -> None:
         )
 
 
+def checkpoints_itself(module: nn.Module) -> bool:
+    return module.training and vars(module).get(CHECKPOINT_SWITCHES[0]) is True
+
+
 def restore_checkpoints(module: nn.Module) -> None:
     if name := vars(module).pop(_SWITCHED_OFF, None):
         setattr(module, name, True)

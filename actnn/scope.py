@@ -17,7 +17,7 @@ from actnn._torch.dispatch import ORDINARY_TYPES, without_mode
 from actnn.capture import caches
 from actnn.capture.traces import BlockTracer, Trace
 from actnn.eager.keeper import Keeper
-from actnn.eager.mode import REPLACEMENTS, EagerMode
+from actnn.eager.mode import REPLACEMENTS, BetweenBlocks, EagerMode
 from actnn.eager.recompute import checkpointed
 from actnn.graph import Graph
 from actnn.plan.hardware import Hardware, hardware_for
@@ -124,7 +124,7 @@ class Scope:
 
     def run_block(self, block: Block, module: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
         """Return `forward(module, *args, **kwargs)`, from the block's graph if it has one."""
-        with without_mode(EagerMode):
+        with without_mode(BetweenBlocks):
             tensors = tensors_in([args, kwargs])
             self._get_keeper()
             self.mode.flush()
@@ -176,7 +176,7 @@ class Scope:
         self.is_in_block = True
         try:
             if is_checkpointed:
-                step.sender.close()  # no mode will see the block write to what is being sent
+                step.sender.close()  # its plan has no room for what earlier blocks are still sending
                 with without_mode(EagerMode):
                     output = checkpointed(step, block.name, module, forward, args, kwargs)
                 self.keeper.unseen = next_node_number()

@@ -8,7 +8,7 @@ import pytest
 import torch
 from checking import activation, decibels
 from measuring import step_memory
-from small_models import Transformer, memory, twins, whole_gradient
+from small_models import Block, Transformer, memory, twins, whole_gradient
 from torch import nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
@@ -48,6 +48,34 @@ def test_checkpoints_inside_the_scope_cost_no_memory(kind):
     alone, both = memory(plain, batch), memory(ours, batch)
     assert both.held < alone.held
     assert both.peak <= alone.peak
+
+
+def test_a_checkpoint_inside_a_block_is_honoured():
+    class Saving(Block):
+        def forward(self, x):
+            return modern(super().forward, x)
+
+    plain = Transformer(depth=0)
+    plain.blocks.extend(Saving(64) for _ in range(6))
+    ours, batch = actnn.compress(copy.deepcopy(plain), bits=8, adaptive=False), plain.batch(0)
+    assert decibels(whole_gradient(ours, batch), whole_gradient(plain, batch)) > 38
+    assert memory(ours, batch).held < memory(plain, batch).held
+
+
+@both_kinds
+def test_hooks_that_bear_one_call_only_are_called_once_in_a_measured_step(run):
+    (plain, ours), away = twins(), {}
+
+    def send(x):
+        away[key := object()] = x.detach()
+        return key
+
+    ours.call = lambda block, x: run(block, x) if block is ours.blocks[1] else block(x)
+    with torch.autograd.graph.saved_tensors_hooks(send, away.pop):
+        loss = ours(batch := plain.batch(0))
+    loss.backward()
+    found = torch.cat([p.grad.flatten() for p in ours.parameters()])
+    assert 36 < decibels(found, whole_gradient(plain, batch)) < 70
 
 
 @both_kinds

@@ -422,7 +422,7 @@ def test_an_audit_gives_the_true_error_and_leaves_no_trace(plain):
 
     before, audit = everything(), actnn.audit(model, lambda model: model(batch), draws=1)
     assert everything() == before
-    compressor._controller = compressor._controller.rehearsal()
+    compressor._budget.controller = compressor._controller.rehearsal()
     exact, lossy = gradients(plain, batch), gradients(model, batch)
     assert [row["parameter"] for row in audit.rows] == [n for n, _ in model.named_parameters()]
     assert audit.rows[0]["error"] == pytest.approx(

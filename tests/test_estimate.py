@@ -27,9 +27,11 @@ def test_an_estimate_needs_no_memory_and_leaves_no_trace(tmp_path):
     row = next(x for x in found.rows if x["method"] == "actnn, 4 bits" and x["peak"] < rivals[1])
     assert row["seconds"] < found.rows[1]["seconds"]
     model = budgeted(plain, row["peak_budget"], bits=4, adaptive=False)
+    actnn.compressor_of(model).freeze()
     peaks = [memory(model, batch).peak for _ in range(2)]
     assert peaks[1] == pytest.approx(row["peak"], rel=0.05)
-    assert actnn.estimate(model, lambda m: m(batch)).rows[:2] == found.rows[:2]
+    again = actnn.estimate(model, lambda m: m(batch)).rows[:2]
+    assert again == [pytest.approx(row, rel=0.01) for row in found.rows[:2]]
     assert memory(model, batch).peak == pytest.approx(peaks[1], rel=0.02)
     found.plot(tmp_path / "estimate.png")
     assert (tmp_path / "estimate.png").stat().st_size > 10_000

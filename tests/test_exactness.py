@@ -196,14 +196,14 @@ def test_losses_that_take_turns_have_the_variance_of_their_own_kind():
     plain, errors, exact = nn.Sequential(*layers), [], []
     ours = actnn.compress(copy.deepcopy(plain))
     for _ in range(40):
-        x, found = torch.randn(512, 32) + 0.5, []
+        x, found = torch.randn(64, 32) + 0.5, []
         for model in (ours, plain):
             model.zero_grad()
             F.softplus(model(x)).mean().backward()
             found.append(torch.cat([p.grad.flatten() for p in model.parameters()]))
         errors.append((found[0] - found[1]).square().sum())
         exact.append(found[1])
-        F.softplus(-ours(torch.randn(512, 32))).mean().backward()
+        F.softplus(-ours(torch.randn(64, 32))).mean().backward()
     noise = torch.stack(errors[20:]).mean() / torch.stack(exact[20:]).var(0).sum()
     assert noise < 0.125
     assert noise / 3 < actnn.report(ours).noise < 3 * noise

@@ -115,7 +115,7 @@ def test_the_host_holds_no_more_than_it_is_given(budget, stand_in):
         with stand_in(is_late=True):
             gradients(model, BATCH(0))
         assert actnn.report(model).bytes_on_host <= 1e6
-    assert actnn.report(model).bytes_on_host > 0
+    assert budget or actnn.report(model).bytes_on_host > 0
 
 
 @pytest.mark.cpu

@@ -17,7 +17,7 @@ from budgets import BATCH, budgeted, deep, with_checkpoints
 from checking import decibels
 from measuring import step_memory
 from models import resnet50
-from small_models import Transformer, gradients, memory, true_noise, whole_gradient
+from small_models import Transformer, gradients, memory, settled, true_noise, whole_gradient
 from test_recomputing import RawScale
 from torch import nn
 
@@ -46,7 +46,7 @@ def test_the_solver_agrees_with_an_exhaustive_search(seed):
 from checking import decibels
 from measuring import step_memory
 from models import resnet50
-from small_models import Transformer, gradients, memory, true_noise, whole_gradient
+from small_models import Transformer, gradients, memory, settled, true_noise, whole_gradient
 from torch import nn
 
 import actnn
@@ -133,17 +133,18 @@ class Nudge(nn.Sequential):
 
 
 @pytest.mark.cpu
-def test_the_noise_is_measured_as_well_as_with_no_budget():
+@pytest.mark.parametrize("limit", [None, "25MiB"])
+def test_noise_that_earlier_layers_magnify_is_measured(limit):
     """What a layer makes of the next norm's error, only a trial with room can tell."""
     blocks = (Nudge(nn.Conv2d(16, 16, 1), nn.BatchNorm2d(16), nn.ReLU()) for _ in range(30))
-    plain, noises = nn.Sequential(nn.Conv2d(3, 16, 1), nn.BatchNorm2d(16), *blocks), []
-    for options in ({}, {"peak_budget": "25MiB"}):
-        model = actnn.compress(copy.deepcopy(plain), bits=4, adaptive=False, **options)
-        torch.manual_seed(0)
-        for _ in range(5):
-            model(30 + torch.randn(16, 3, 32, 32)).square().mean().backward()
-        noises.append(actnn.report(model).noise)
-    assert 2 / 3 < noises[1] / noises[0] < 3 / 2
+    plain = nn.Sequential(nn.Conv2d(3, 16, 1), nn.BatchNorm2d(16), *blocks)
+    plain.register_forward_hook(lambda _, __, y: y.square().mean())
+    plain.batch = lambda number, size: 30 + torch.randn(size, 3, 32, 32, generator=torch.Generator().manual_seed(number))
+    model = settled(copy.deepcopy(plain), 6, 16, bits=4, adaptive=False, peak_budget=limit)
+    errors = [(whole_gradient(model, x) - whole_gradient(plain, x), whole_gradient(plain, x)) for x in map(plain.batch, range(3), [16] * 3)]
+    error = sum(float(a.square().sum() / b.square().sum()) for a, b in errors) / 3
+    variance = actnn.compressor_of(model)._controller.estimates.variance
+    assert 1 / 2 < actnn.report(model).noise * variance / error < 2
 
 
 def test_it_holds_when_the_length_jumps_and_over_two_passes():

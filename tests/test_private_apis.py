@@ -13,7 +13,7 @@ pytestmark = [pytest.mark.cpu, pytest.mark.skipif(not hasattr(os, "fork"), reaso
 # One import of torch, then a child for each symbol, which lacks it while it imports actnn.
 SCRIPT = """
 import functools, json, os, sys, warnings
-import torch, torch._dynamo
+import torch, torch._dynamo, torch._functorch.aot_autograd
 from torch import nn
 
 def trial(path):
@@ -22,7 +22,8 @@ def trial(path):
     found = getattr(owner, name)
     delattr(owner, name)
     import actnn
-    setattr(owner, name, found)
+    if "aot_" not in name:  # which is looked for at first use
+        setattr(owner, name, found)
     torch.manual_seed(0)
     model, x = nn.Sequential(nn.Linear(64, 64), nn.GELU(), nn.Linear(64, 8)), torch.randn(256, 64)
     exact = torch.autograd.grad(model(x).square().sum(), model[0].weight)[0]
@@ -52,10 +53,10 @@ EXPECTED = {
     "_C._autograd._top_saved_tensors_default_hooks": (False, False),
     "_C._current_autograd_node": (True, False),
     "_C._autograd._get_current_graph_task_keep_graph": (True, True),
-    "_C._autograd._pop_saved_tensors_default_hooks": (True, True),
+    "_C._autograd._pop_saved_tensors_default_hooks": (False, False),
     "_C._len_torch_dispatch_stack": (True, True),
     "_C._dynamo.eval_frame._FrameAction": (True, True),
-    "_grouped_mm": (True, True),
+    "_functorch.aot_autograd.aot_export_joint_with_descriptors": (True, True),
 }
 
 

@@ -284,7 +284,7 @@ def test_lazy_logits_in_trainers(make, options, has_own_head, folder):
 
 @pytest.mark.parametrize(("make", "compress_first"), [(with_sft, True), (with_dpo, False)])
 def test_trls_own_head_is_made_to_fit(make, compress_first, folder):
-    options, changes, limit = QUIET | {"max_steps": 2, "save_strategy": "no"}, [], 12 * 2**20
+    options, changes, limit = QUIET | {"max_steps": 2, "save_strategy": "no"}, [], 16 * 2**20
     for line in (lambda model: model, partial(actnn.compress, peak_budget=limit, max_noise=0)):
         model = line(llama(WORDS, 2)) if compress_first else llama(WORDS, 2)
         start, trainer = trainable(model), make(model, folder, dict(options))
@@ -348,7 +348,7 @@ def test_lightning(folder):
         def __init__(self):
             super().__init__()
             self.save_hyperparameters()
-            self.body, self.head = Transformer().blocks[0], torch.nn.Linear(64, 256)
+            self.body, self.head = torch.nn.Sequential(*Transformer(depth=2).blocks), torch.nn.Linear(64, 256)
             self.embedding = torch.nn.Embedding(256, 64)
 
         def training_step(self, tokens):

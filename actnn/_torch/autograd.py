@@ -111,9 +111,13 @@ def saved_slots(node: Any) -> list[tuple[str, Any]]:
     return found
 
 
+def is_hooked(slot: Any) -> bool:
+    return slot is not None and slot.unpack_hook is not None
+
+
 def tensor_in(slot: Any) -> Tensor | None:
     """Return None if the slot is empty, or if hooks have taken its tensor."""
-    x = None if slot is None or slot.unpack_hook is not None else slot.data
+    x = None if slot is None or is_hooked(slot) else slot.data
     return x if isinstance(x, Tensor) else None
 
 

@@ -19,6 +19,9 @@ Backend = Callable[[torch.fx.GraphModule, list[Any]], Callable[..., Any]]
 _ACTIONS = private("_C._dynamo.eval_frame._FrameAction", COMPILE)
 _STRATEGY = private("_C._dynamo.eval_frame._FrameExecStrategy", COMPILE)
 _set_strategy = private("_C._dynamo.eval_frame.set_code_exec_strategy", COMPILE)
+_set_dynamo = private("_C._dynamo.eval_frame.set_eval_frame", COMPILE)
+# It returns None unless the running code was called from within a `torch.compile`.
+active_dynamo: Callable[[], object] = private("_C._dynamo.eval_frame.get_eval_frame_callback", COMPILE, lambda: None)
 _HIGHER_ORDER = private("_ops.HigherOrderOperator", COMPILE)
 
 
@@ -28,6 +31,15 @@ def never_compiled(function: _Function, with_callees: bool = True) -> _Function:
         callees = _ACTIONS.SKIP if with_callees else _ACTIONS.DEFAULT
         _set_strategy(function.__code__, _STRATEGY(_ACTIONS.SKIP, callees))
     return function
+
+
+def call_compiled(dynamo: object, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Call `function` with Dynamo as `active_dynamo` has found it, from code that is never compiled."""
+    before = _set_dynamo(dynamo)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        _set_dynamo(before)
 
 
 def run_while_tracing(function: _Function) -> _Function:
@@ -68,6 +80,7 @@ def is_users_compilation() -> bool:
 def wrap_backend(wrap: Callable[[Backend], Backend]) -> None:
     """Wrap the back end of the graph that Dynamo is tracing, and of no other."""
     try:
+        from torch._dynamo import config
         from torch._dynamo.symbolic_convert import InstructionTranslator
 
         output: Any = InstructionTranslator.current_tx().output
@@ -81,6 +94,9 @@ def wrap_backend(wrap: Callable[[Backend], Backend]) -> None:
     if not (output.export or hasattr(output, "actnn_has_wrapped")):
         wrapped.__name__ = getattr(backend, "__name__", "actnn")
         output.compiler_fn, output.actnn_has_wrapped = wrapped, True
+        # Under `dynamic=True` a norm's epsilon would be read from a tensor, which no block can do.
+        output.add_cleanup_hook(functools.partial(setattr, config, "specialize_float", config.specialize_float))
+        config.specialize_float = True
 
 
 def replays_cuda_graphs(backend: Any) -> bool:

@@ -198,6 +198,10 @@ def is_in_backward(node: fx.Node) -> bool:
     return "backward" in node.meta.get("partitioner_tag", "")
 
 
+def is_checkpointed(node: fx.Node) -> bool:
+    return "recompute" in node.meta and "RECOMPUTE" in str(node.meta["recompute"])
+
+
 def origin_of(node: fx.Node) -> tuple[list[int], str]:
     """Return the ids of the modules that a node belongs to, innermost first, and its function."""
     meta = node.meta

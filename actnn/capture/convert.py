@@ -12,7 +12,7 @@ from torch import Tensor, fx
 from actnn._torch.compiler import formula_of, has_size_from_data, hint
 from actnn._torch.dispatch import is_fake
 from actnn._torch.operators import describe, is_operator
-from actnn._torch.tracing import description_of, is_in_backward, origin_of
+from actnn._torch.tracing import description_of, is_checkpointed, is_in_backward, origin_of
 from actnn.graph import Graph, Node, Role, SizeSource, Spec, ancestors, is_symbolic, nodes_in
 from actnn.rules.norms import BATCH_NORMS, ROW_NORMS, RUNNING_STATISTICS
 from actnn.rules.values import is_random
@@ -195,7 +195,7 @@ def to_graph(
     symbols, examples = _symbols_in(given)
     _check_symbols([*values.values()], symbols)
     graph = Graph(
-        inputs, [*forward], outputs, output_gradients, [*backward], input_gradients, mutated, symbols, examples
+        inputs, [*forward], outputs, output_gradients, [*backward], input_gradients, mutated, symbols, examples, any(map(is_checkpointed, joint.graph.nodes))
     )
     _check_statistics(graph)
     _check_outputs(graph, may_nest)

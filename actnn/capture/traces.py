@@ -34,7 +34,7 @@ def _kernel_choices() -> Hashable:
         cuda.mem_efficient_sdp_enabled(),
         cuda.math_sdp_enabled(),
         cuda.cudnn_sdp_enabled(),
-        torch._C._get_cudnn_enabled(),
+        bool(torch.backends.cudnn.enabled),
     )
 
 

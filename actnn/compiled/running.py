@@ -14,6 +14,7 @@ from torch import Tensor, fx, nn
 
 from actnn import entry_points
 from actnn._torch import compiler
+from actnn._torch.checkpoints import must_stand_down
 from actnn._torch.compiler import Backend, never_compiled
 from actnn._torch.dispatch import without_mode
 from actnn._torch.tracing import joint_graph, origin_of
@@ -129,7 +130,7 @@ class _Builder:
             part.excluded = frozenset(path for path, x in members if x and x.excluded)
             part.graph = self._graph_of(stretch, {id(x): path for path, x in inside})
             part.suffix = "" if member and member.block else f"[{len(self.steps)}]"
-        if not (part.graph or part.is_eager):
+        if not part.is_eager:  # it is compiled only if it is ever called
             part.function = torch.compile(stretch.module, backend=self.backend)
         self.steps.append(part)
 
@@ -185,7 +186,7 @@ class _Program:
 
     def _run(self, part: _Part, values: dict[fx.Node, Any]) -> Any:
         scope, inputs = thread.scope, [values[x] for x in part.stretch.inputs]
-        if scope is None or not scope.has_gradients:
+        if scope is None or not scope.has_gradients or must_stand_down():
             return part.function(*inputs)
         name, excluded = (Marker.of(values[part.tag]).name, "") if part.tag else scope.keeper.locate()
         if part.is_eager:

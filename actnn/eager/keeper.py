@@ -165,6 +165,8 @@ class _NodeKeeper:
     def run(self, why_exact: str = "") -> None:
         node, function, slots = self._node, self._function, autograd.saved_slots(self._node)
         self._excluded = self._excluded or why_exact
+        # Neither other people's Functions nor a checkpoint's hooks may run twice.
+        is_repeatable = (function is None or bool(self._operator)) and not any(autograd.is_hooked(x) for _, x in slots)
         names = getattr(node, "actnn_saved", getattr(function, "SAVED", [x for x, _ in slots]))
         found = [(name, slot, autograd.tensor_in(slot)) for name, (_, slot) in zip(names, slots, strict=False)]
         if saved := [(name, slot, x) for name, slot, x in found if x is not None]:
@@ -176,7 +178,6 @@ class _NodeKeeper:
                 self._keep_attention()
             for name, slot, x in saved:
                 self._keep(name, slot, x)
-        is_repeatable = function is None or bool(self._operator)
         if self._loads or self._operator == "relu" or self._step.notices_all:
             self._step.notice(node, self._entries if is_repeatable else None, bool(self._entries))
 
@@ -201,7 +202,8 @@ class _NodeKeeper:
         if load := self._loads.pop(name, None) if name == "lossy" else self._loads.get(name):
             autograd.replace_saved(slot, Saved(load, x.device), Saved.load)
         elif self._origin.hooks:
-            slot.register_hooks(*self._origin.hooks)
+            pack, unpack = self._origin.hooks
+            autograd.replace_saved(slot, self._step.repeatable(partial(unpack, pack(x))), lambda get: get())
         if reason:
             self._add_row(x, self._step.holder, "exact", 8 * x.element_size(), x.untyped_storage().nbytes(), reason)
 

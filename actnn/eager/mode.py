@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -40,7 +40,21 @@ def _described(func: Any) -> tuple[str, bool]:
     return name.strip("_"), is_in_place and name != "requires_grad_"
 
 
-class EagerMode(TorchFunctionMode):
+def before_writes(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    """Tell those who rely on memory that a call is about to overwrite. Return whether it writes."""
+    if not (_described(func)[1] or (kwargs and (kwargs.get("inplace") or kwargs.get("out") is not None))):
+        return False
+    for x in tensors_in([kwargs["out"]] if kwargs.get("out") is not None else args[:1]):
+        if is_ordinary(x):
+            storages.before_write(x)
+    return True
+
+
+class BetweenBlocks(TorchFunctionMode):
+    """A mode of ours, which is off while a block is traced or runs from its graph."""
+
+
+class EagerMode(BetweenBlocks):
     """Runs the wrappers, and shows the keeper every node.
 
     Args:
@@ -60,24 +74,19 @@ class EagerMode(TorchFunctionMode):
             if is_users_compilation():
                 notice_compilation()
             return func(*args, **kwargs)
-        label, is_in_place = _described(func)
+        label = _described(func)[0]
         if label == "get" and func == _GRAD and (keeper := self._keeper()):
             keeper.before_reading_gradient(args[0])
         if label == "get":
             return func(*args, **kwargs)
         if types and awaits_subclass(types):
             return NotImplemented
-        if is_in_place or (kwargs and (kwargs.get("inplace") or kwargs.get("out") is not None)):
-            is_in_place = True
-            self.flush()
-            for x in tensors_in([kwargs["out"]] if kwargs.get("out") is not None else args[:1]):
-                if is_ordinary(x):
-                    storages.before_write(x)
+        self.flush()
+        is_in_place = before_writes(func, args, kwargs)
         if self._defer_head and func in logits.READERS and (lazy := self._defer_head(func, args, kwargs)) is not None:
             return lazy
         if not torch.is_grad_enabled() or must_stand_down() or (keeper := self._keeper()) is None:
             return func(*args, **kwargs)
-        self.flush()
         first, hooks = next_node_number(), top_saved_tensor_hooks(False)
         with without_saved_tensor_hooks(hooks):
             result = self._replacement(keeper, func, args, kwargs)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -11,15 +12,20 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
+from actnn._torch.autograd import version_of
 from actnn._torch.dispatch import is_ordinary
+from actnn._torch.subclasses import tree_map_only
+from actnn.eager.mode import before_writes
+from actnn.runtime.storages import notes_of
+from actnn.runtime.tensors import tensors_in
 from actnn.runtime import fingerprints
 from actnn.runtime.step import Step
 
 _LARGEST_COPY = 1 << 20  # bytes; larger buffers are fingerprinted
 
 
-class _Generators(TorchFunctionMode):
-    """Notes each generator that a call is given, with the state that it had at first."""
+class _Watching(TorchFunctionMode):
+    """Notes writes, and each generator that a call is given with the state that it had at first."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -29,14 +35,35 @@ class _Generators(TorchFunctionMode):
         for x in (*args, *(kwargs or {}).values()):
             if type(x) is torch.Generator and x not in self.states:
                 self.states[x] = x.get_state()
+        before_writes(func, args, kwargs or {})
         return func(*args, **(kwargs or {}))
+
+
+class _Input:
+    """A block's argument as it was, also if the model overwrites it afterwards."""
+
+    def __init__(self, x: Tensor) -> None:
+        self._values, self._requires_grad = x.detach(), x.requires_grad
+        self._version, self._is_copy = version_of(x), False
+        notes_of(x).copies.append(weakref.ref(self))
+
+    def finish(self) -> None:
+        """Take a copy, since its memory is about to change."""
+        self._values, self._is_copy = self._values.clone(), True
+
+    def again(self) -> Tensor:
+        if not self._is_copy and version_of(self._values) != self._version:
+            raise RuntimeError("the input of a block that actnn recomputes has been modified by an inplace operation")
+        x = self._values.detach().requires_grad_(self._requires_grad)
+        return x.clone() if self._is_copy else x  # the block may overwrite it once more
 
 
 class _Replay:
     """What `checkpoint` does not put back: attributes, buffers, and generators of the block's own."""
 
     def __init__(self, step: Step, name: str, block: nn.Module) -> None:
-        self._step, self._name, self._block, self._generators = step, name, block, _Generators()
+        self._step, self._name, self._block, self._watching = step, name, block, _Watching()
+        self._first: Tensor | None = None
         self._attributes = {x: dict(vars(x)) for x in block.modules()}
         self._buffers = {
             (module, key): x.detach().clone()
@@ -55,7 +82,7 @@ class _Replay:
 
     @contextmanager
     def first_run(self) -> Iterator[None]:
-        with self._generators:
+        with self._watching:
             yield
         self._first = self._fingerprint()
 
@@ -63,9 +90,9 @@ class _Replay:
     def second_run(self) -> Iterator[None]:
         attributes = {x: dict(vars(x)) for x in self._attributes}
         buffers = {(module, key): module._buffers[key] for module, key in self._buffers}
-        states = {x: x.get_state() for x in self._generators.states}
+        states = {x: x.get_state() for x in self._watching.states}
         copies = {place: x.clone() for place, x in self._buffers.items()}
-        _put(self._attributes, copies, self._generators.states)
+        _put(self._attributes, copies, self._watching.states)
         try:
             yield
         finally:  # a checkpoint stops its second run early, by an exception
@@ -86,12 +113,14 @@ def _put(attributes: dict[nn.Module, Any], buffers: dict[Any, Any], states: dict
 
 def checkpointed(step: Step, name: str, block: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """Return `forward(block, *args, **kwargs)`, which backward will run again."""
-    replay, has_run = _Replay(step, name, block), False
+    replay, first = _Replay(step, name, block), [(args, kwargs)]
+    kept = tree_map_only(Tensor, lambda x: _Input(x) if is_ordinary(x) else x, (args, kwargs))
 
-    def run(*args: Any) -> Any:
-        nonlocal has_run
-        context, has_run = replay.second_run() if has_run else replay.first_run(), True
-        with context:
+    def run(_: Tensor) -> Any:
+        with replay.first_run() if first else replay.second_run():
+            args, kwargs = first.pop() if first else tree_map_only(_Input, _Input.again, kept)
             return forward(block, *args, **kwargs)
 
-    return checkpoint(run, *args, use_reentrant=False)
+    # The empty tensor tells it whose random stream and whose autocast to put back.
+    devices = [x.device for x in tensors_in([args, kwargs]) if not x.is_cpu]
+    return checkpoint(run, torch.empty(0, device=(*devices, "cpu")[0]), use_reentrant=False)

@@ -24,7 +24,7 @@ class Held:
     def __init__(self, buffer: Tensor, step: Step, hooks: Hooks | None) -> None:
         self.get: Callable[[], Tensor]
         if hooks is not None:
-            self.get = partial(hooks[1], hooks[0](buffer))
+            self.get = step.repeatable(partial(hooks[1], hooks[0](buffer)))
         elif step.form.offload and step.form.peak_budget is None and step.form.is_accelerated(buffer.device):
             step.sender.line_up([parcel := step.sender.send(buffer, 2 * buffer.nbytes)])
             self.get = lambda: parcel.fetch(looks_ahead=not (step.is_trial or retains_graph()))

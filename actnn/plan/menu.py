@@ -83,7 +83,13 @@ class Menu:
 
     @cached_property
     def usual(self) -> Choice:
-        """The cut that is taken without a budget. It repeats no product with a weight."""
+        """The cut that is taken without a budget. It repeats no product with a weight, unless the code does."""
+        if self.graph.has_checkpoints:
+            return Choice("recomputed", self._schedule(self._backward(is_lossy=False), Recompute.ANYTHING, _LEAST_PRICE))
+        return self._cheap
+
+    @cached_property
+    def _cheap(self) -> Choice:
         schedule = self._schedule(self._backward(self._is_lossy), Recompute.CHEAP, _USUAL_PRICE)
         return Choice("packed" if schedule.sites else "derived", schedule)
 
@@ -129,16 +135,16 @@ class Menu:
 
     def _cuts(self) -> list[Choice]:
         exact = self._backward(is_lossy=False)
-        cheap = self._schedule(exact, Recompute.CHEAP, _USUAL_PRICE) if self._is_lossy else self.usual.schedule
+        cheap = self._schedule(exact, Recompute.CHEAP, _USUAL_PRICE) if self._is_lossy else self._cheap.schedule
         least = self._schedule(exact, Recompute.ANYTHING, _LEAST_PRICE)
         found = [self.plain, Choice("derived", cheap), Choice("recomputed", least)]
         between = self._between(exact, cheap, least, _BISECTIONS)
         found += (Choice("partly recomputed", each) for each in between)
         if self._is_lossy:
-            lossy = self.usual.schedule.mirrors
-            found.append(self.usual)
+            lossy = self._cheap.schedule.mirrors
+            found.append(self._cheap)
             least = self._schedule(lossy, Recompute.ANYTHING, _LEAST_PRICE)
-            between = self._between(lossy, self.usual.schedule, least, 1)
+            between = self._between(lossy, self._cheap.schedule, least, 1)
             found += (
                 Choice("packed and recomputed", each, f"/{at}") for at, each in enumerate([least, *between])
             )

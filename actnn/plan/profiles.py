@@ -155,7 +155,7 @@ _NEVER = 2**60
 
 
 class Plan(NamedTuple):
-    ways: dict[tuple[str, int], tuple[Slot, Way]]  # by block and turn
+    ways: dict[tuple[str, int], tuple[Slot, Way, Cost]]  # by block and turn
     head_room: int  # the working memory of lazy logits
     least_peak: int  # of any plan, if this one does not fit; otherwise 0
 
@@ -177,10 +177,10 @@ def plan_for(
                 break
             if host_bytes(costs, chosen) <= host_limit:
                 spare = room - budget.peaks_of(stages, chosen)[-1]
-                return _plan(profile, chosen, min(usual_head, head + math.floor(spare)), 0)
+                return _plan(profile, costs, chosen, min(usual_head, head + math.floor(spare)), 0)
     share = host_limit / max(1, len(costs))
     stages = profile.stages(costs, lambda way: way.is_allowed(resort, offload) and way.sent <= share, least_head)
-    return _plan(profile, budget.least_plan(stages), least_head, budget.least_peak(stages))
+    return _plan(profile, costs, budget.least_plan(stages), least_head, budget.least_peak(stages))
 
 
 def safest_way(
@@ -218,6 +218,6 @@ def safest_way(
     return least(resort if peak <= _TIGHT * limit else Resort.SLICING_FORWARD, blocks[1])[1]
 
 
-def _plan(profile: Profile, chosen: Sequence[int], head_room: int, least_peak: int) -> Plan:
-    ways = {(x.block, x.turn): (x, x.ways[at]) for x, at in zip(profile.slots, chosen, strict=False)}
+def _plan(profile: Profile, costs: list[list[Cost]], chosen: Sequence[int], head_room: int, least_peak: int) -> Plan:
+    ways = {(x.block, x.turn): (x, x.ways[at], each[at]) for x, each, at in zip(profile.slots, costs, chosen, strict=False)}
     return Plan(ways, head_room, least_peak)

@@ -25,7 +25,7 @@ class _Plans:
     """The plans of one profile, whose plain step takes `seconds`."""
 
     def __init__(self, profile: Profile, seconds: float, offloads: bool) -> None:
-        self._slots = profile.slots
+        self._slots, self._seconds = profile.slots, seconds
         self._costs = profile.costs(lambda _: BITS, is_measured=False)
         self._stages = profile.stages(self._costs, lambda way: offloads or not way.sent, profile.head[1])
         self._outside = seconds - sum(options[0].seconds for options in self._stages)
@@ -39,7 +39,10 @@ class _Plans:
     def fixed(self, method: str, *ways: str) -> dict[str, Any]:
         """Return the row in which each block takes the first of these ways that it has."""
         names = [[x.name for x in slot.ways] for slot in self._slots]
-        return self.row(method, [*(next((x.index(way) for way in ways if way in x), 0) for x in names), 0])
+        plan = [next((x.index(way) for way in ways if way in x), 0) for x in names]
+        # Others recompute with PyTorch's own operators, so they pay for a whole second forward pass.
+        again = sum(slot.ways[0].forward_seconds for slot, at in zip(self._slots, plan, strict=True) if at)
+        return self.row(method, [*plan, 0]) | {"seconds": self._seconds + again}
 
     def curve(self, method: str, most: int, *rivals: int) -> list[dict[str, Any]]:
         """Return rows from `most` down to the least peak, with one just below each rival's."""

@@ -43,10 +43,10 @@ def _described(module: nn.Module, args: Any, kwargs: Any) -> tuple[str, list[int
 
 
 class Budget:
-    """One compressor's profiles and plans. `controller` returns its present controller."""
+    """One compressor's profiles and plans."""
 
-    def __init__(self, form: Form, controller: Callable[[], Controller]) -> None:
-        self._form, self._controller = form, controller
+    def __init__(self, form: Form, controller: Controller) -> None:
+        self._form, self.controller = form, controller
         self.is_on = form.peak_budget is not None
         self.limit: float = form.peak_budget if isinstance(form.peak_budget, int) else math.inf
         self.profiles: list[Profile] = []
@@ -63,7 +63,7 @@ class Budget:
         self._allocator_start: tuple[int, int] | None = None
 
     def widths(self) -> Widths:
-        return self._controller().width_for
+        return self.controller.width_for
 
     def restore(self, profiles: list[Profile], rounds: int) -> None:
         self.profiles, self.rounds, self._plans = profiles, rounds, {}
@@ -94,7 +94,7 @@ class Budget:
         return found
 
     def _is_watched(self, kind: str, extent: list[int]) -> bool:
-        if self._controller().is_rehearsal:
+        if self.controller.is_rehearsal:
             return False
         if not self.is_on:
             return self.rounds in _FIRST_WATCHES or (self.rounds + 1) % _WATCH_PERIOD == 0
@@ -126,7 +126,7 @@ class Budget:
         return profile, profile and self._plan(profile)
 
     def _plan(self, profile: Profile) -> Plan:
-        controller = self._controller()
+        controller = self.controller
         key = self.limit, controller.revision, controller.is_learning or controller.is_rehearsal
         known = self._plans.get(id(profile))
         if known is None or not (known[0] == key or controller.is_rehearsal):
@@ -137,14 +137,14 @@ class Budget:
 
     def safest(self, block: str, ways: Sequence[Way], position: int) -> Way:
         """Return the way for a block that no plan covers."""
-        costs = [cost_of(way, block, self.widths(), self._controller().is_learning) for way in ways]
+        costs = [cost_of(way, block, self.widths(), self.controller.is_learning) for way in ways]
         blocks = max(2, len(self.blocks)), max(1, len(self.blocks) - position)
         return safest_way(ways, costs, blocks, self.limit, self._form.offload, self._host_limit)
 
     def end_round(self, current: Round, goes_on: bool) -> None:
         """Take in what a round has measured. It goes on if backward has retained its graph."""
         self._is_in_backward = False
-        if self._controller().is_rehearsal:
+        if self.controller.is_rehearsal:
             return
         self.rounds += not goes_on
         by_allocator = self._allocator_peak(current.device)
@@ -158,7 +158,7 @@ class Budget:
         self.timeline = current.timeline
         stretch, watched = max(current.timeline, key=lambda each: each[1])
         self.peak = max(watched, by_allocator)
-        before, after = self._controller().usage.before_and_after()
+        before, after = self.controller.usage.before_and_after()
         self.plain_peak = max(self.peak, current.after + current.held + before - after)
         if not self.is_on:
             return
@@ -168,7 +168,7 @@ class Budget:
         if is_over and self.rounds == 1 and not goes_on and isinstance(self._form.peak_budget, int) and least > PROMISE * self.limit:
             raise RuntimeError(
                 f"peak_budget={in_units(self.limit)} cannot be kept: the least peak of this step is "
-                f"{in_units(least)}, at {stretch}. Raise peak_budget to that, or use a smaller batch."
+                f"{in_units(max(least, self.peak))}, at {stretch}. Raise peak_budget to that, or use a smaller batch."
             )
         if is_over:
             self._warn(self.peak, stretch, current, least)
@@ -177,7 +177,8 @@ class Budget:
         """A round has left its plan while it was not watched, so only its blocks are known."""
         peaks = [x.below + max(x.cost.forward_peak, x.cost.backward_peak) for x in current.visits]
         if max(peaks, default=0) > PROMISE * self.limit:
-            self._warn(max(peaks), "its blocks alone", current, 0)
+            self._warn(max(peaks), "its blocks alone, in a pass that was not foreseen", current, 0)
+            self.profiles = [x for x in self.profiles if x is not current.profile]  # it is learnt anew
 
     def _update_profile(self, current: Round, unseen: int) -> Profile:
         slots = [x.slot for x in current.visits]

@@ -45,6 +45,7 @@ class Call:
         self.formats: list[Format] = [None] * len(keys)  # type: ignore[list-item]
         self.entries: list[Entry] = [None] * len(keys)  # type: ignore[list-item]
         self._own_bytes = [0] * len(keys)
+        self._unpacked: tuple[Any, ...] = ()
         self._parcels: dict[int, Parcel] = {}
         self._fingerprint: Tensor | None = None
         self.histories: dict[int, Callable[[], Tensor]] = {}
@@ -68,7 +69,8 @@ class Call:
         for at, place in code.shared.items():
             nbytes += storages.borrow(tensors[place], node, at, usage.token)
         usage.add(self, nbytes, partial(block_rows, binding, self.name, self.entries, self._own_bytes, notes))
-        self.step.notice(node, tuple(self.entries))
+        # A plan leaves room for trials only in the blocks that pack something.
+        self.step.notice(node, tuple(self.entries) if self.entries or not self.step.form.peak_budget else None)
         for at, value in zip(graph.mutated, outputs, strict=False):
             storages.before_write(inputs[at])
             with torch.set_grad_enabled(value.requires_grad):
@@ -102,7 +104,9 @@ class Call:
 
     def backward(self, ctx: Any, gradients: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
         code, step, formats = self.binding.code, self.step, self.formats
-        given: list[Any] = [*ctx.saved_tensors]
+        # The user's unpack hooks may bear only one call, so trials leave the tensors for the real pass.
+        given: list[Any] = [*(self._unpacked or ctx.saved_tensors)]
+        self._unpacked = (*given,) if step.is_trial else ()
         self._is_last = not (step.is_trial or retains_graph())
         if self._is_last:  # so that each saved tensor is freed after its last reader
             clear_saved(ctx)

@@ -76,10 +76,11 @@ class Round:
         self.look_up(signature)
         turn, budget = self._turns[block], self._budget
         self._turns[block] += 1
-        slot, way = (self.plan.ways if self.plan else {}).get((block, turn), (None, None))
+        slot, way, planned = (self.plan.ways if self.plan else {}).get((block, turn), (None, None, None))
         if not (slot and way and slot.signature == signature and input_bytes <= slot.input_bytes):
             self.is_planned, slot = False, None
-        if self.watcher is None and way and self.is_planned:
+        if self.watcher is None and way and planned and self.is_planned:
+            self.held += planned.held
             return way
         found = slot.ways if slot and not is_traced else ways()
         if way and self.is_planned:

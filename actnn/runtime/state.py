@@ -195,7 +195,7 @@ def _from_version_1(state: Mapping[str, Any]) -> dict[str, Any]:
     goal, previous = dict(state["goal"]), state["previous"]
     if goal.pop("budget") is not None and goal["max_noise"] is None:
         goal["max_noise"] = DEFAULT_NOISE
-    new = {"goal": goal, "recent": [previous] if previous else [], "turn": 0, "rounds": 0, "profiles": []}
+    new = {"goal": goal, "recent": [previous] if previous else [], "turn": 0, "rounds": state["steps"], "profiles": []}
     return {**state, **new, "version": VERSION}
 
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -38,6 +38,7 @@ from actnn.runtime.controller import Controller
 from actnn.runtime.offloading import Sender
 from actnn.runtime.storages import elements_key, notes_of
 
+_Unpacked = TypeVar("_Unpacked")
 _SEED_STRIDE = 0x9E3779B97F4A7C15  # odd, and it changes both halves, which the kernels hash apart
 _WAITING_STEPS = "forward passes"  # a level that tells apart the passes of a GAN, say
 
@@ -111,7 +112,9 @@ class Step:
 
     def width_for(self, key: str, device: torch.device, is_hazard: bool = False) -> int:
         controller = self.controller
-        if is_hazard and self.form.is_accelerated(device):
+        if is_hazard and (self.form.is_accelerated(device) or self.form.peak_budget):
+            if self.round and key not in controller.tracker.hazards:
+                self.round.is_planned = False  # the plan has counted on fewer bytes
             controller.note_hazard(key)
         if is_hazard or key in controller.tracker.hazards:
             self.usage.hazards.add(key)
@@ -178,6 +181,16 @@ class Step:
         rounding: Rounding = "stochastic" if scheme.rounding == "dither" else "dither"
         return format_for(scheme._replace(rounding=rounding), bits, format.device), buffer
 
+    def repeatable(self, unpack: Callable[[], _Unpacked]) -> Callable[[], _Unpacked]:
+        """Let trials share one call of the user's unpack hook, which may bear no second one."""
+        found: list[_Unpacked] = []
+
+        def get() -> _Unpacked:
+            found.extend([] if found else [unpack()])
+            return found[0] if self.is_trial else found.pop()
+
+        return get
+
     def close(self, has_failed: bool) -> None:
         usage = self.usage
         self.sender.close()
@@ -214,7 +227,11 @@ class Step:
             watched.sampler.begin(running_node(), grad)
         if (probe := watched.probe) is not None and probe.is_open:
             probe.watch(running_node())
-            if probe.measures_noise and entries is not None:
+            if entries is None:  # an error ends here
+                probe.errors.pop(probe.number_of(running_node()), None)
+            elif probe.measures_noise:
+                if self.round and self.round.watcher:  # whose own hook comes after this one
+                    self.round.watcher.push_for_this_node()
                 Trials(probe, running_node(), self._trying, self.usage.peak / 2).run(gradients, entries)
 
     def _trying(self, is_trial: bool, entry: Entry | None) -> None:

@@ -22,7 +22,7 @@ class Notes:
         self.counted_by: object = None  # the latest step in which some node holds it exact
         self.packed: dict[Hashable, Any] = {}
         self.borrowers: list[tuple[weakref.ref[Any], int]] = []
-        self.copies: list[weakref.ref[Any]] = []  # to the host, which may still be reading it
+        self.copies: list[weakref.ref[Any]] = []  # that must `finish` before it is overwritten
 
 
 def notes_of(x: Tensor) -> Notes:
