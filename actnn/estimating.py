@@ -6,6 +6,7 @@ import inspect
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -86,8 +87,8 @@ class _OffMeta(BetweenBlocks):
         super().__init__()
         self._fakes: dict[Tensor, Tensor] = {}
 
-    def _moved(self, x: Tensor) -> Tensor:
-        if is_fake(x) or type(x) not in ORDINARY_TYPES or not x.is_meta:
+    def _moved(self, is_batch: bool, x: Tensor) -> Tensor:
+        if is_fake(x) or type(x) not in ORDINARY_TYPES or not (x.is_meta or is_batch):
             return x
         if x not in self._fakes:
             self._fakes[x] = _fake_of(x)
@@ -99,9 +100,9 @@ class _OffMeta(BetweenBlocks):
         args, kwargs = self.moved(func, args, kwargs or {})
         return func(*args, **kwargs)
 
-    def moved(self, _: object, args: Any, kwargs: Any) -> Any:
+    def moved(self, callee: object, args: Any, kwargs: Any) -> Any:
         with torch_functions_off():
-            return tree_map_only(Tensor, self._moved, (args, kwargs))
+            return tree_map_only(Tensor, partial(self._moved, isinstance(callee, nn.Module)), (args, kwargs))
 
 
 @contextmanager

@@ -99,6 +99,7 @@ class Scope:
             with ExitStack() as stack:
                 stack.enter_context(without_mode(EagerMode))
                 if self.round and self.round.watcher:
+                    self.round.watcher.count(tensors_in([args, kwargs]))  # the batch is part of the step
                     stack.enter_context(self.round.watcher)
                 thread.scope = self
                 with self.mode:

@@ -31,7 +31,7 @@ def test_an_estimate_needs_no_memory_and_leaves_no_trace(tmp_path):
     peaks = [memory(model, batch).peak for _ in range(2)]
     assert peaks[1] == pytest.approx(row["peak"], rel=0.05)
     again = actnn.estimate(model, lambda m: m(batch)).rows[:2]
-    assert again == [pytest.approx(row, rel=0.01) for row in found.rows[:2]]
+    assert again == found.rows[:2]
     assert memory(model, batch).peak == pytest.approx(peaks[1], rel=0.02)
     found.plot(tmp_path / "estimate.png")
     assert (tmp_path / "estimate.png").stat().st_size > 10_000
@@ -59,7 +59,7 @@ def test_an_estimate_from_the_shell(tmp_path, capsys):
     transformers.LlamaConfig(num_hidden_layers=2, **sizes).save_pretrained(tmp_path)
     main(["estimate", str(tmp_path), "--batch", "4", "--length", "512", "--lora-rank", "8", "--memory", "2GiB"])
     assert re.search(
-        r"(?s)fits .*checkpointing .*offloaded checkpoints .*exact .* 736.0 KiB of gradients", capsys.readouterr().out
+        r"(?s)fits.*checkpointing .*offloaded checkpoints .*exact .* 736.0 KiB of gradients", capsys.readouterr().out
     )
     with pytest.raises(SystemExit):
         main(["estimate", str(tmp_path), "--batch", "0"])

@@ -42,7 +42,7 @@ class Watcher(DispatchMode):
         return result
 
     def count(self, tensors: Iterable[Tensor]) -> None:
-        for x in tensors:
+        for x in _plain(tensors):
             storage = x.untyped_storage()
             if x.device == self.device and id(storage) not in self._storages:
                 reference = weakref.ref(storage, partial(self._forget, id(storage)))
@@ -79,7 +79,7 @@ class Watcher(DispatchMode):
 
     @never_compiled
     def _before_node(self, gradients: Sequence[Tensor | None]) -> None:
-        self.count(_plain(tensors_in(gradients)))  # a loss outside the model has made the first
+        self.count(tensors_in(gradients))  # a loss outside the model has made the first
         self.push_for_this_node()
 
     @never_compiled
