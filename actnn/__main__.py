@@ -54,7 +54,9 @@ def main(arguments: Sequence[str] = ()) -> None:
         return
     try:
         model, loss = named_model(options.model, options.batch, options.length, options.lora_rank)
-        print(found := actnn.estimate(model, loss, plan_for=options.plan_for, memory=options.memory))
+        print(
+            found := actnn.estimate(model, loss, plan_for=options.plan_for, memory=options.memory)
+        )
         if options.plot:
             found.plot(options.plot)
     except (ValueError, OSError, ImportError) as error:

@@ -83,7 +83,9 @@ class Compressor:
         self._options = options
         features.warn_of_missing()
         self._budget = Budget(options.form, controller)
-        self._heads = HeadFinder(controller.widest_hidden) if options.form.wants_lazy_logits else None
+        self._heads = (
+            HeadFinder(controller.widest_hidden) if options.form.wants_lazy_logits else None
+        )
         self._advice = Advice(self._budget.is_on)
         self._is_paused = self._has_taken_over = False
         self._failures: dict[Any, list[str]] = {}  # why blocks could not be traced, by family
@@ -143,7 +145,11 @@ class Compressor:
         self._budget.controller = after
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.state_dict(), "form": self._options.form._asdict(), "exclude": self._options.exclude}
+        return {
+            **self.state_dict(),
+            "form": self._options.form._asdict(),
+            "exclude": self._options.exclude,
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         form, exclude, state = states.form_from(state), state["exclude"], states.checked(state)
@@ -173,7 +179,11 @@ class Compressor:
         if self._heads is not None:
             self._heads.begin_pass()
         if not torch.is_grad_enabled():
-            return self._heads is not None and self._budget.is_on and not torch.is_inference_mode_enabled()
+            return (
+                self._heads is not None
+                and self._budget.is_on
+                and not torch.is_inference_mode_enabled()
+            )
         self._advice.note_scope()
         return True
 
@@ -203,7 +213,11 @@ class Compressor:
         has_changed, checkpointing = survey(module)
         if has_changed:
             self._enrol(module, member.name)
-        if (root := self._root()) is not None and member.name and not entry_points.is_attached(root):
+        if (
+            (root := self._root()) is not None
+            and member.name
+            and not entry_points.is_attached(root)
+        ):
             entry_points.attach(root, is_root=True)  # TRL replaces it, to add a head of its own
         if self._budget.is_on:
             libraries.expect_head(partial(_head_host, weakref.ref(self)))
@@ -226,7 +240,11 @@ class Compressor:
             member.block, member.segments, member.mark.module = None, None, weakref.ref(module)
         if not prefix:
             self._root, self._budget.blocks = weakref.ref(model), {}
-        blocks = [x for x in ([model] if was_block else find_blocks(model)) if x in places and not places[x].excluded]
+        blocks = [
+            x
+            for x in ([model] if was_block else find_blocks(model))
+            if x in places and not places[x].excluded
+        ]
         inner = {x for block in blocks for x in block.modules()} - set(blocks)
         for module, place in places.items():
             member = vars(module)[MEMBER]
@@ -235,7 +253,11 @@ class Compressor:
                 member.block = self._block(place.name, module)
             elif module not in inner and is_plain_sequential(module) and not place.excluded:
                 member.segments = [
-                    (x, names, self._block(place.name, x, is_segment=True) if len(names) > 1 else None)
+                    (
+                        x,
+                        names,
+                        self._block(place.name, x, is_segment=True) if len(names) > 1 else None,
+                    )
                     for x, names in segments_of(module)
                 ]
             if module in inner:  # Dynamo would have to trace through our own forward
@@ -274,7 +296,9 @@ class _Member:
         _Member.__init__(self, **state, pattern=state["name"])
 
     @never_compiled
-    def run(self, module: nn.Module, forward: Any, args: Any, kwargs: Any, dynamo: object = None) -> Any:
+    def run(
+        self, module: nn.Module, forward: Any, args: Any, kwargs: Any, dynamo: object = None
+    ) -> Any:
         """Return `forward(module, *args, **kwargs)`, computed inside the compressor's scope.
 
         `dynamo` is given after a graph break in the user's `torch.compile`, which then goes on.
@@ -297,7 +321,9 @@ class _Member:
             owner._advice.after_forward(owner._controller.usage)
         return outputs[0]
 
-    def _run_inside(self, scope: Scope, module: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
+    def _run_inside(
+        self, scope: Scope, module: nn.Module, forward: Any, args: Any, kwargs: Any
+    ) -> Any:
         if not scope.has_gradients or scope.is_in_block:
             return forward(module, *args, **kwargs)
         if not torch.is_grad_enabled() or must_stand_down():
@@ -317,15 +343,17 @@ class _Member:
                     part = nn.Sequential(children) if block else children[names[0]]
                 x = scope.run_block(block, part, forward, (x,), {}) if block else part(x)
             return x
-        if scope.form.peak_budget is not None and libraries.makes_unasked_cache(module, args, kwargs):
+        if scope.form.peak_budget is not None and libraries.makes_unasked_cache(
+            module, args, kwargs
+        ):
             run = partial(forward, module)
-            return libraries.run_with_lazy_cache(run, partial(self._run_again, module, forward), args, kwargs)
+            return libraries.run_with_lazy_cache(
+                run, partial(self._run_again, module, forward), args, kwargs
+            )
         return forward(module, *args, **kwargs)
 
     def _run_again(self, module: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
         return self.run(module, forward, args, kwargs)
-
-
 
 
 def _head_host(reference: weakref.ref[Compressor]) -> HeadHost | None:
@@ -391,9 +419,7 @@ def compress(
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"compress takes a torch.nn.Module, not {type(model).__name__}")
-    form = Form(
-        group_size, rounding, project, offload, plan_for, lazy_logits, peak_budget
-    )
+    form = Form(group_size, rounding, project, offload, plan_for, lazy_logits, peak_budget)
     options = checked_options(bits, adaptive, max_noise, form, exclude)
     check_exclusions(model, options)
     if isinstance(model, torch.jit.ScriptModule):

@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from actnn import entry_points
 from actnn._torch.dispatch import (
@@ -102,7 +101,9 @@ class _OffMeta(BetweenBlocks):
 
     def moved(self, callee: object, args: Any, kwargs: Any) -> Any:
         with torch_functions_off():
-            return tree_map_only(Tensor, partial(self._moved, isinstance(callee, nn.Module)), (args, kwargs))
+            return tree_map_only(
+                Tensor, partial(self._moved, isinstance(callee, nn.Module)), (args, kwargs)
+            )
 
 
 @contextmanager
@@ -132,9 +133,13 @@ class _Clock(DispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         if is_operator(func) and (results := tensors_in([result])):
-            args, kwargs = tree_map_only(Tensor, lambda x: Node(spec=Spec.of(x)), (args, kwargs or {}))
+            args, kwargs = tree_map_only(
+                Tensor, lambda x: Node(spec=Spec.of(x)), (args, kwargs or {})
+            )
             node = Node(func, args, kwargs, Spec.of(results[0]))
-            seconds = seconds_of(node, sum(Spec.of(x).nbytes({}) for x in results), {}, self._hardware)
+            seconds = seconds_of(
+                node, sum(Spec.of(x).nbytes({}) for x in results), {}, self._hardware
+            )
             self._device += seconds
             self._host += self._hardware.host_seconds * bool(seconds)
         return result
@@ -149,10 +154,15 @@ def _on_fakes(step: _Step) -> Iterator[Callable[[], None]]:
         for module in step.modules():
             for kind in ("_parameters", "_buffers"):
                 tensors = vars(module)[kind].items()
-                vars(module)[kind] = {key: x if x is None else fakes.setdefault(x, _fake_of(x)) for key, x in tensors}
+                vars(module)[kind] = {
+                    key: x if x is None else fakes.setdefault(x, _fake_of(x)) for key, x in tensors
+                }
 
         def run() -> None:
-            with _OffMeta() as mode, step.model.register_forward_pre_hook(mode.moved, with_kwargs=True):
+            with (
+                _OffMeta() as mode,
+                step.model.register_forward_pre_hook(mode.moved, with_kwargs=True),
+            ):
                 loss = step()
             loss.backward()
 
@@ -177,7 +187,11 @@ def _plain_seconds(step: _Step, plan_for: str) -> float:
 
 
 def estimate(
-    model: nn.Module, loss_fn: Callable[..., Tensor], *, plan_for: str | None = None, memory: int | str | None = None
+    model: nn.Module,
+    loss_fn: Callable[..., Tensor],
+    *,
+    plan_for: str | None = None,
+    memory: int | str | None = None,
 ) -> Estimate:
     """Return the modelled peak and time of plain training, of checkpointing, and of actnn's plans.
 

@@ -79,7 +79,9 @@ class Spec(NamedTuple):
     @property
     def is_contiguous(self) -> bool:
         wanted = self.contiguous(self.shape).strides
-        return all(size == 1 or a == b for size, a, b in zip(self.shape, self.strides, wanted, strict=True))
+        return all(
+            size == 1 or a == b for size, a, b in zip(self.shape, self.strides, wanted, strict=True)
+        )
 
     def contiguous(self, shape: tuple[Dim, ...]) -> Spec:
         """Return a contiguous tensor of the same type with this shape."""
@@ -167,7 +169,9 @@ class Node:
     @functools.cached_property
     def arguments(self) -> dict[str, Any]:
         """All arguments by name, with their defaults."""
-        return self.info.defaults | dict(zip(self.info.names, self.args, strict=False)) | self.kwargs
+        return (
+            self.info.defaults | dict(zip(self.info.names, self.args, strict=False)) | self.kwargs
+        )
 
     def with_arguments(self, arguments: Mapping[str, Any]) -> Node:
         """Return a copy in which these arguments, given by name, have other values."""

@@ -59,12 +59,22 @@ class _TrlHead:
 
     def apply(self, *args: Any) -> Any:
         release_head()
-        given = dict(zip([*inspect.signature(self.function.forward).parameters][1:], args, strict=False))
+        given = dict(
+            zip([*inspect.signature(self.function.forward).parameters][1:], args, strict=False)
+        )
         if (host := self._host()) and given.keys() >= {"hidden", "weight", "chunk_size"}:
             hidden, classes = given["hidden"], len(given["weight"])
             each = _TILE_BYTES_WITH_TRITON if hidden.is_cuda else _TILE_BYTES
-            column, widest = each * min(max(len(hidden), 1), _TRL_ROWS), min(classes, given["chunk_size"])
-            host.note_head((len(hidden), classes), hidden.nbytes, column * min(widest, _LEAST_TILE_WIDTH), column * widest)
+            column, widest = (
+                each * min(max(len(hidden), 1), _TRL_ROWS),
+                min(classes, given["chunk_size"]),
+            )
+            host.note_head(
+                (len(hidden), classes),
+                hidden.nbytes,
+                column * min(widest, _LEAST_TILE_WIDTH),
+                column * widest,
+            )
             steps = (host.slice_bytes() or column * widest) // (column * _LEAST_TILE_WIDTH)
             given["chunk_size"] = min(widest, max(1, steps) * _LEAST_TILE_WIDTH)
         return self.function.apply(*given.values())
@@ -87,7 +97,11 @@ def release_head() -> None:
 def _cache_position(kind: type[nn.Module]) -> int | None:
     """Return how many positional arguments come before those that concern the cache."""
     names = [*inspect.signature(kind.forward).parameters][1:]
-    return min(names.index(x) for x in ("use_cache", *_CACHE_NAMES) if x in names) if "use_cache" in names else None
+    return (
+        min(names.index(x) for x in ("use_cache", *_CACHE_NAMES) if x in names)
+        if "use_cache" in names
+        else None
+    )
 
 
 def makes_unasked_cache(module: nn.Module, args: Any, kwargs: Any) -> bool:
@@ -123,12 +137,16 @@ def _lazy_cache_class() -> type:
     return LazyCache
 
 
-def run_with_lazy_cache(run: Callable[..., Any], again: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+def run_with_lazy_cache(
+    run: Callable[..., Any], again: Callable[..., Any], args: Any, kwargs: Any
+) -> Any:
     """Return `run` with no cache. Reading the output's cache calls `again`, with the same draws."""
     tensors = tensors_in([args, kwargs])
     device = tensors[0].device if tensors else torch.device("cpu")
     state, versions = randomness.state_of(device), [x._version for x in tensors]
-    autocast = torch.autocast(device.type, torch.get_autocast_dtype(device.type), torch.is_autocast_enabled(device.type))
+    autocast = torch.autocast(
+        device.type, torch.get_autocast_dtype(device.type), torch.is_autocast_enabled(device.type)
+    )
 
     def compute() -> Any:
         if versions != [x._version for x in tensors]:

@@ -43,7 +43,9 @@ thread = _Thread()
 class Block:
     """What a compressor knows of one block of its model."""
 
-    def __init__(self, name: str, module: nn.Module, excluded: frozenset[str], failures: Any) -> None:
+    def __init__(
+        self, name: str, module: nn.Module, excluded: frozenset[str], failures: Any
+    ) -> None:
         self.name, self.excluded, self.tracer = name, excluded, BlockTracer(failures)
         self.layer_number = caches.layer_number(module)
 
@@ -63,7 +65,11 @@ class Scope:
     """
 
     def __init__(self, compressor: Compressor, opener: object) -> None:
-        self.compressor, self._opener, self.has_gradients = compressor, opener, torch.is_grad_enabled()
+        self.compressor, self._opener, self.has_gradients = (
+            compressor,
+            opener,
+            torch.is_grad_enabled(),
+        )
         self.form, heads = compressor._options.form, compressor._heads
         self.mode = EagerMode(self._get_keeper, self._defer_head if heads else None)
         self.round: Round | None = None
@@ -81,7 +87,11 @@ class Scope:
     def _get_keeper(self) -> Keeper | None:
         if not self.has_gradients:
             return None
-        if self._opener is self.compressor and self.step.usage.backward_has_run and backward_pass_id() == -1:
+        if (
+            self._opener is self.compressor
+            and self.step.usage.backward_has_run
+            and backward_pass_id() == -1
+        ):
             self.step.close(has_failed=False)  # a `with` block around a whole loop
             del self.step
             vars(self).pop("keeper", None)
@@ -93,13 +103,17 @@ class Scope:
         outer, outputs, budget = thread.scope, list[Any](), self.compressor._budget
         keeper = self._get_keeper()
         if keeper and isinstance(self._opener, nn.Module):
-            self.round = self.step.round = budget.round_for(self._opener, args, kwargs, self.step.expects_trials)
+            self.round = self.step.round = budget.round_for(
+                self._opener, args, kwargs, self.step.expects_trials
+            )
         has_failed = True
         try:
             with ExitStack() as stack:
                 stack.enter_context(without_mode(EagerMode))
                 if self.round and self.round.watcher:
-                    self.round.watcher.count(tensors_in([args, kwargs]))  # the batch is part of the step
+                    self.round.watcher.count(
+                        tensors_in([args, kwargs])
+                    )  # the batch is part of the step
                     stack.enter_context(self.round.watcher)
                 thread.scope = self
                 with self.mode:
@@ -123,7 +137,9 @@ class Scope:
 
     # ---- Blocks
 
-    def run_block(self, block: Block, module: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
+    def run_block(
+        self, block: Block, module: nn.Module, forward: Any, args: Any, kwargs: Any
+    ) -> Any:
         """Return `forward(module, *args, **kwargs)`, from the block's graph if it has one."""
         with without_mode(BetweenBlocks):
             tensors = tensors_in([args, kwargs])
@@ -138,11 +154,17 @@ class Scope:
             call = {"forward": forward, "module": module, "args": args, "kwargs": kwargs}
             trace = self._trace_for(block, call, tensors, has_cache)
             if isinstance(trace, Trace):
-                return trace.run(call, partial(self.run_graph, trace.graph, block.name, block.excluded))
+                return trace.run(
+                    call, partial(self.run_graph, trace.graph, block.name, block.excluded)
+                )
         self.step.usage.untraced[block.name] = trace
-        return self._run_untraced(block, module, forward, args, kwargs, not has_cache and not block.excluded)
+        return self._run_untraced(
+            block, module, forward, args, kwargs, not has_cache and not block.excluded
+        )
 
-    def _trace_for(self, block: Block, call: dict[str, Any], tensors: list[Tensor], has_cache: bool) -> Trace | str:
+    def _trace_for(
+        self, block: Block, call: dict[str, Any], tensors: list[Tensor], has_cache: bool
+    ) -> Trace | str:
         if self.form.project is not None:
             return "project needs the eager path"
         if not ORDINARY_TYPES.issuperset(map(type, tensors)):
@@ -157,21 +179,42 @@ class Scope:
         trace = block.tracer.trace_for(call, "a cache" * has_cache)
         if REPLACEMENTS and isinstance(trace, Trace):
             names = {getattr(x, "__name__", "") for x in REPLACEMENTS}
-            return "it calls an operator with a registered rule" if names & trace.graph.labels else trace
+            return (
+                "it calls an operator with a registered rule"
+                if names & trace.graph.labels
+                else trace
+            )
         return trace
 
-    def run_graph(self, graph: Graph, name: str, excluded: frozenset[str], inputs: Sequence[Any], backend: Backend | None = None) -> Any:
+    def run_graph(
+        self,
+        graph: Graph,
+        name: str,
+        excluded: frozenset[str],
+        inputs: Sequence[Any],
+        backend: Backend | None = None,
+    ) -> Any:
         outputs = run_graph(self.step, graph, name, excluded, inputs, backend)
         self.keeper.unseen = next_node_number()
         return outputs
 
     def _run_untraced(
-        self, block: Block, module: nn.Module, forward: Any, args: Any, kwargs: Any, can_recompute: bool
+        self,
+        block: Block,
+        module: nn.Module,
+        forward: Any,
+        args: Any,
+        kwargs: Any,
+        can_recompute: bool,
     ) -> Any:
         current, step, is_checkpointed = self.round, self.step, False
         nbytes = input_bytes(tensors_in(args)[:1] or tensors_in([kwargs])[:1])
-        if is_planned := current is not None and (self.form.peak_budget is not None or current.watcher is not None):
-            ways = partial(untraced_ways, nbytes, can_recompute and self.form.peak_budget is not None)
+        if is_planned := current is not None and (
+            self.form.peak_budget is not None or current.watcher is not None
+        ):
+            ways = partial(
+                untraced_ways, nbytes, can_recompute and self.form.peak_budget is not None
+            )
             is_checkpointed = bool(current.choose(block.name, 1, nbytes, ways, False).choice)  # type: ignore[union-attr]
         step.usage.ways[block.name] = "checkpointed" if is_checkpointed else "eager"
         self.is_in_block = True
@@ -181,7 +224,16 @@ class Scope:
                 with without_mode(EagerMode):
                     output = checkpointed(step, block.name, module, forward, args, kwargs)
                 self.keeper.unseen = next_node_number()
-                row = Row(block.name, type(module).__name__, (), "recomputed", 0, nbytes, nbytes, step.usage.untraced[block.name])
+                row = Row(
+                    block.name,
+                    type(module).__name__,
+                    (),
+                    "recomputed",
+                    0,
+                    nbytes,
+                    nbytes,
+                    step.usage.untraced[block.name],
+                )
                 step.usage.add(step.holder, nbytes, [row].__iter__)
             else:
                 output = forward(module, *args, **kwargs)
@@ -194,7 +246,10 @@ class Scope:
     # ---- Lazy logits
 
     def _defer_head(self, func: Any, args: Any, kwargs: Any) -> Tensor | None:
-        heads, (module, excluded) = self.compressor._heads, self.location or self.compressor._locate()
+        heads, (module, excluded) = (
+            self.compressor._heads,
+            self.location or self.compressor._locate(),
+        )
         if heads is None or excluded or self.is_in_block:
             return None
         step = self.step if self.has_gradients else None
@@ -204,7 +259,9 @@ class Scope:
 class HeadHost:
     """Tells lazy logits how much memory they may take, and notes what they do."""
 
-    def __init__(self, compressor: Compressor, step: Step | None, current: Round | None, module: str) -> None:
+    def __init__(
+        self, compressor: Compressor, step: Step | None, current: Round | None, module: str
+    ) -> None:
         self._budget, self._form = compressor._budget, compressor._options.form
         self._step, self._round, self._module = step, current, module
 
@@ -216,7 +273,9 @@ class HeadHost:
             return None
         return self._round.head_room if self._round else round(self._budget.limit / 2)
 
-    def note_head(self, shape: Sequence[int], held: int, least_working: int, usual_working: int) -> None:
+    def note_head(
+        self, shape: Sequence[int], held: int, least_working: int, usual_working: int
+    ) -> None:
         if self._round is not None and self._budget.is_on:
             self._round.note_head(least_working, usual_working)
         if self._step is not None:
@@ -229,4 +288,6 @@ class HeadHost:
         if self._step is not None:
             self._step.usage.whole_logits.append(operator)
         tensors = _TENSORS_OF_A_WHOLE_USE if self._step and torch.is_grad_enabled() else 1
-        self._budget.warn_of_whole_logits(operator, tensors * nbytes, self._round.held if self._round else 0)
+        self._budget.warn_of_whole_logits(
+            operator, tensors * nbytes, self._round.held if self._round else 0
+        )

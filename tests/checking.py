@@ -98,10 +98,22 @@ def check_exact(function, *inputs, **options):
 
 
 def compressed_in(report):
-    return Counter(row["kept"] for row in report.rows if row["kept"] not in ("exact", "shared", "recomputed"))
+    return Counter(
+        row["kept"] for row in report.rows if row["kept"] not in ("exact", "shared", "recomputed")
+    )
 
 
-def check(function, *inputs, floor=math.inf, kept="packed", saves=1.5, bits=8, order=1, traced=False, **options):
+def check(
+    function,
+    *inputs,
+    floor=math.inf,
+    kept="packed",
+    saves=1.5,
+    bits=8,
+    order=1,
+    traced=False,
+    **options,
+):
     """The same forward bits and random streams, and gradients at least `floor` dB above the noise.
 
     Plain PyTorch passes that too, so this also checks what became of the tensors. `kept` lists
@@ -119,7 +131,9 @@ def check(function, *inputs, floor=math.inf, kept="packed", saves=1.5, bits=8, o
         assert decibels(*pair) >= floor, f"gradient {at}: {decibels(*pair):.1f} dB"
     report, wanted = compressor.report(), Counter((kept or "").split())
     found = compressed_in(report)
-    assert not found if kept == "" else found >= wanted, f"{dict(found)}, not {kept!r}\n{report.table()}"
+    assert not found if kept == "" else found >= wanted, (
+        f"{dict(found)}, not {kept!r}\n{report.table()}"
+    )
     assert ours.held * saves <= plain.held + 60, f"{plain.held} -> {ours.held}\n{report.table()}"
     compressor.load_state_dict(start)  # the same noise again
     compressor.freeze()

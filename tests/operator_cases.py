@@ -258,7 +258,13 @@ for label, function in {
     "where, method": lambda x: x.where(x > 0.3, 0.0),
 }.items():
     keeps_bools = any(word in label for word in ("fill", "where", "dropout"))
-    alone(label, function, EXACT, 7.5 if keeps_bools else 30, paths=TRACED if "clamp" in label or "view" in label else BOTH)
+    alone(
+        label,
+        function,
+        EXACT,
+        7.5 if keeps_bools else 30,
+        paths=TRACED if "clamp" in label or "view" in label else BOTH,
+    )
 alone("relu, channels last", F.relu, EXACT, 30, channels_last)
 alone("relu of a slice", lambda x: x[:, ::2].relu(), EXACT, 30)
 alone("hardsigmoid", F.hardsigmoid, EXACT, 1, kept="")
@@ -381,7 +387,14 @@ case("attention, causal", attend(is_causal=True, scale=0.1), heads, SMOOTH, 4.4)
 case("attention, dropout", attend(dropout_p=0.4), heads, SMOOTH, 4.4, paths=TRACED)
 case("attention, grouped", attend(enable_gqa=True), lambda: heads(2), SMOOTH, 4.4)
 case("attention, mask", attend(), lambda: [*heads(), ~future()], SMOOTH, 4.4, paths=TRACED)
-case("attention, learnt bias", attend(), lambda: [*heads(), W(4, 128, 128)], SMOOTH, 3.5, paths=TRACED)
+case(
+    "attention, learnt bias",
+    attend(),
+    lambda: [*heads(), W(4, 128, 128)],
+    SMOOTH,
+    3.5,
+    paths=TRACED,
+)
 section("packed packed packed derived", TRACED)
 case(
     "attention by hand",
@@ -438,7 +451,6 @@ for reduction in ("mean", "sum", "none"):
             lambda: A(200, 300, scale=3),
         )
 alone("cross entropy, positions", loss((4, 50)), LINEAR, 3.5, lambda: A(4, 300, 50, scale=3))
-
 
 
 def logits():
@@ -571,12 +583,8 @@ then_linear("derived: cast", lambda x, *_: F.gelu(x).bfloat16().float(), 7)
 then_linear(
     "derived: copy", lambda x, *_: F.gelu(x).transpose(0, 1).contiguous().transpose(0, 1), 7
 )
-then_linear(
-    "derived: masked_fill", lambda x, y, _: F.gelu(x).masked_fill(y > 0, 0.5), 7
-)
-then_linear(
-    "derived: sum", lambda x, y, _: F.gelu(x).add_(F.silu(y), alpha=2), 5.2
-)
+then_linear("derived: masked_fill", lambda x, y, _: F.gelu(x).masked_fill(y > 0, 0.5), 7)
+then_linear("derived: sum", lambda x, y, _: F.gelu(x).add_(F.silu(y), alpha=2), 5.2)
 for label, function, saves in [
     ("relu", F.relu_, 6.5),
     ("relu6", lambda x: F.relu6(x * 4, inplace=True), 6.5),
@@ -588,7 +596,9 @@ for label, function, saves in [
         ("batch", lambda x, w: F.batch_norm(x, None, None, w, w, True)),
         ("group", lambda x, w: F.group_norm(x, 4, w, w)),
     ]:
-        for layout, make in [("", image), (", channels last", channels_last)][: 1 + (kind == "batch")]:
+        for layout, make in [("", image), (", channels last", channels_last)][
+            : 1 + (kind == "batch")
+        ]:
             case(
                 f"derived: {kind} norm, {label}{layout}",
                 lambda x, w, last, function=function, norm=norm: F.conv2d(

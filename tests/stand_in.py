@@ -92,7 +92,16 @@ class StandIn(TorchDispatchMode):
             is_stale = not self.is_late and self._written.get(storage, 0) > self._side.waited_until
             if not is_leaving:
                 device.fill_(RUBBISH)
-            self.copies.append((is_leaving, self.clock, host, weakref.ref(storage), device.storage_offset(), is_stale))
+            self.copies.append(
+                (
+                    is_leaving,
+                    self.clock,
+                    host,
+                    weakref.ref(storage),
+                    device.storage_offset(),
+                    is_stale,
+                )
+            )
             if not self.is_late:
                 self._run_until(len(self.copies))
             return args[0]

@@ -9,8 +9,23 @@ from torch import nn
 import actnn
 
 NOISY = [
-    *("gelu", "tanh", "elu", "mul, by itself", "div, by a statistic", "conv 2d", "layer norm", "linear"),
-    *("einsum, three", "cross entropy, mean, smoothed", "log_softmax, gathered", "logsumexp", "softmax"),
+    *(
+        "gelu",
+        "tanh",
+        "elu",
+        "mul, by itself",
+        "div, by a statistic",
+        "conv 2d",
+        "layer norm",
+        "linear",
+    ),
+    *(
+        "einsum, three",
+        "cross entropy, mean, smoothed",
+        "log_softmax, gathered",
+        "logsumexp",
+        "softmax",
+    ),
     *("attention", "attention, dropout", "attention by hand", "messages"),
     *(f"derived: {name}" for name in ("swiglu", "concatenation", "dropout", "rms norm by hand")),
     *(f"derived: batch norm, {name}" for name in ("relu", "relu6", "upsampled")),
@@ -42,8 +57,6 @@ class Case(nn.Module):
 def audited(name, draws, **options):
     model = actnn.compress(Case(name), bits=4, adaptive=False, **options)
     return actnn.audit(model, lambda: model(), draws=draws)
-
-
 
 
 @pytest.mark.parametrize("name", NOISY)

@@ -107,10 +107,6 @@ def least_decibels(ours, plain, batch, **options):
     return min(decibels(a, b) for a, b in zip(found, exact, strict=True) if b.dim() > 1)
 
 
-
-
-
-
 class Experts(nn.Module):
     def __init__(self):
         super().__init__()
@@ -182,7 +178,15 @@ def python_calls(function):
 
 def test_a_steady_step_runs_no_python_for_an_operator_that_packs_nothing():
     def calls(operators):
-        blocks = (nn.Sequential(nn.Linear(32, 32), *[nn.Dropout(0.0), Shifted()] * operators, nn.GELU(), nn.Linear(32, 32)) for _ in range(4))
+        blocks = (
+            nn.Sequential(
+                nn.Linear(32, 32),
+                *[nn.Dropout(0.0), Shifted()] * operators,
+                nn.GELU(),
+                nn.Linear(32, 32),
+            )
+            for _ in range(4)
+        )
         model = actnn.compress(nn.Sequential(*blocks))
         actnn.compressor_of(model).freeze()
         for _ in range(4):

@@ -89,28 +89,6 @@ def test_a_checkpoint_around_the_scope_is_exact(run):
     assert both.held <= alone.held
 
 
-
-
-
-
-
-
-
-
-
-
-
-
-
-
-
-
-
-
-
-
-
-
 @pytest.mark.parametrize("kind", ["reentrant", "non-reentrant"])
 def test_a_mostly_checkpointed_model_is_told_once_of_both_ways_on(kind):
     def messages(model):
@@ -128,5 +106,3 @@ def test_a_mostly_checkpointed_model_is_told_once_of_both_ways_on(kind):
         KINDS[kind](block, x) if block is one_block.blocks[1] else block(x)
     )
     assert not messages(one_block)
-
-

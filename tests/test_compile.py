@@ -168,8 +168,6 @@ def test_an_exclusion_holds_in_a_shared_graph(counter):
     assert {"blocks.0.mlp.1", "blocks.1.mlp.1"} & modules == {"blocks.0.mlp.1"}
 
 
-
-
 @pytest.mark.filterwarnings("ignore:most of this model's blocks", "ignore:actnn has compressed")
 @pytest.mark.parametrize("where", ["around", "inside"])
 def test_with_checkpoints(where, counter):
@@ -195,10 +193,6 @@ def test_alike_blocks_of_which_one_is_checkpointed(checkpointed, counter):
     for block in ours.blocks:
         block.compile(backend=counter, fullgraph=True)
     check_training(plain, ours, unreported=8 * 32 * 64 * 4)  # the checkpoint's input
-
-
-
-
 
 
 def test_a_write_through_data():
@@ -245,7 +239,11 @@ def check_compiled(function, inputs, floor):
 
 
 # Dynamo cannot trace the first two; compiled dropout draws other numbers.
-TRACEABLE = [n for n in CASES if "traced" in CASES[n].paths and not any(w in n for w in ("sparse", "experts", "dropout"))]
+TRACEABLE = [
+    n
+    for n in CASES
+    if "traced" in CASES[n].paths and not any(w in n for w in ("sparse", "experts", "dropout"))
+]
 
 
 @pytest.mark.parametrize("name", TRACEABLE[::19])
@@ -338,7 +336,10 @@ def test_onnx_export_sees_the_plain_model(dynamo, tmp_path):
     assert operators[0] == operators[1]
 
 
-@pytest.mark.parametrize(("share", "options", "floor", "is_whole"), [(0.3, {"bits": 6, "adaptive": False}, 20, True), (0.35, {"max_noise": 0}, 100, False)])
+@pytest.mark.parametrize(
+    ("share", "options", "floor", "is_whole"),
+    [(0.3, {"bits": 6, "adaptive": False}, 20, True), (0.35, {"max_noise": 0}, 100, False)],
+)
 def test_a_peak_budget_holds(share, options, floor, is_whole, counter):
     plain = Transformer(depth=6)
     exact = whole_gradient(plain, BATCH(0))

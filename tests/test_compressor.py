@@ -59,7 +59,11 @@ def gradient(model, batch, forward=None):
 
 
 def packed_modules(model):
-    return {row["module"] for row in actnn.report(model).rows if row["kept"] not in ("exact", "recomputed")}
+    return {
+        row["module"]
+        for row in actnn.report(model).rows
+        if row["kept"] not in ("exact", "recomputed")
+    }
 
 
 def is_plain_pytorch():
@@ -149,9 +153,7 @@ def test_exclude(model, batch, exclude, gone):
     everything = packed_modules(model)
     actnn.compress(model, exclude=exclude)(batch)
     assert everything - packed_modules(model) >= gone
-    assert gone & {
-        row["module"] for row in actnn.report(model).rows if row["reason"] == "excluded"
-    }
+    assert gone & {row["module"] for row in actnn.report(model).rows if row["reason"] == "excluded"}
     assert "blocks.0.norm" in packed_modules(model)
 
 

@@ -63,7 +63,9 @@ def renormalised(x):
 )
 def test_a_logarithm_or_a_quotient_of_probabilities(function, traced):
     # A clamp's mask may come on top of the exact probabilities.
-    report = check(function, activation(64, 64, scale=3), floor=34, kept=None, saves=0.98, traced=traced)
+    report = check(
+        function, activation(64, 64, scale=3), floor=34, kept=None, saves=0.98, traced=traced
+    )
     assert function is renormalised or kinds_of(report, "softmax") <= {"exact", "recomputed"}
 
 
@@ -99,7 +101,9 @@ def over_channels(x, _, w):
     return x * torch.rsqrt(x.pow(2).mean(1, keepdim=True) + 1e-6) * w
 
 
-@pytest.mark.parametrize(("level", "shared"), [(0.0, False), (1e-4, True), (1e4, False), (1e4, True)])
+@pytest.mark.parametrize(
+    ("level", "shared"), [(0.0, False), (1e-4, True), (1e4, False), (1e4, True)]
+)
 @pytest.mark.parametrize(
     ("norm", "odd_one"),
     [
@@ -124,8 +128,19 @@ def test_a_norm_of_slices_that_are_empty_tiny_or_huge(norm, odd_one, level, shar
         pytest.skip("there only a measured step looks for extreme values, so two steps differ")
     x = activation(8, 16, 14, 14)
     x.data[odd_one] *= level
-    saves = 1 if traced or not shared else 0.8  # eagerly, x is packed before the norm keeps it exact
-    check(function, x, weight(14), weight(4, 16, 1, 1), floor=30, kept=None, saves=saves, traced=traced)
+    saves = (
+        1 if traced or not shared else 0.8
+    )  # eagerly, x is packed before the norm keeps it exact
+    check(
+        function,
+        x,
+        weight(14),
+        weight(4, 16, 1, 1),
+        floor=30,
+        kept=None,
+        saves=saves,
+        traced=traced,
+    )
 
 
 @pytest.mark.parametrize(
@@ -141,7 +156,15 @@ def test_a_norm_of_slices_that_are_empty_tiny_or_huge(norm, odd_one, level, shar
 def test_a_norm_of_a_norm_of_an_empty_slice(norm, empty, traced):
     x = activation(8, 16, 14, 14)
     x.data[empty] = 0
-    check(lambda x, last: F.conv2d(norm(norm(x) * 2), last), x, weight(4, 16, 1, 1), floor=30, kept=None, saves=1, traced=traced)
+    check(
+        lambda x, last: F.conv2d(norm(norm(x) * 2), last),
+        x,
+        weight(4, 16, 1, 1),
+        floor=30,
+        kept=None,
+        saves=1,
+        traced=traced,
+    )
 
 
 def set_item(x, fill):
@@ -165,14 +188,24 @@ def set_item(x, fill):
 )
 def test_the_large_values_of_a_mask_do_not_swamp_their_neighbours(masked, fill, traced):
     x = activation(64, 64)
-    report = check(lambda x: masked(x, fill).sigmoid(), x, floor=34, kept=None, saves=0.96, traced=traced)
+    report = check(
+        lambda x: masked(x, fill).sigmoid(), x, floor=34, kept=None, saves=0.96, traced=traced
+    )
     assert kinds_of(report, "sigmoid") == {"derived" if traced else "exact"}
 
 
 @pytest.mark.parametrize("scale", [torch.mul, torch.div])
 def test_a_learnt_temperature_after_a_mask(scale, traced):
     x, mask = activation(64, 64), torch.tensor([-1e9] + [0.0] * 63)
-    check(lambda x, t: scale(x + mask, t.exp()).softmax(-1), x, weight(1), floor=34, kept=None, saves=1, traced=traced)
+    check(
+        lambda x, t: scale(x + mask, t.exp()).softmax(-1),
+        x,
+        weight(1),
+        floor=34,
+        kept=None,
+        saves=1,
+        traced=traced,
+    )
 
 
 def test_a_row_that_is_masked_out_does_not_spread_nan():
@@ -180,7 +213,15 @@ def test_a_row_that_is_masked_out_does_not_spread_nan():
         p = x.masked_fill(torch.arange(64)[:, None] == 3, -math.inf).softmax(-1)
         return F.linear(p, w).nan_to_num()
 
-    check(function, activation(64, 100), weight(8, 100, frozen=True), floor=34, kept=None, saves=1, traced=True)
+    check(
+        function,
+        activation(64, 100),
+        weight(8, 100, frozen=True),
+        floor=34,
+        kept=None,
+        saves=1,
+        traced=True,
+    )
 
 
 def test_rms_norm_survives_tokens_that_are_thousands_of_times_larger(traced):

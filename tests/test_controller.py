@@ -249,7 +249,9 @@ def test_a_saved_state_of_version_1_opens_under_any_goal():
     model = actnn.compress(Transformer(), max_noise=0.1)
     actnn.compressor_of(model).load_state_dict(state)
     opened = actnn.compressor_of(model).state_dict()
-    assert all(opened[name] == state[name] for name in ("seed", "steps", "tensors", "sizes", "spread"))
+    assert all(
+        opened[name] == state[name] for name in ("seed", "steps", "tensors", "sizes", "spread")
+    )
     actnn.compressor_of(actnn.compress(model, bits=2.5)).load_state_dict(state)
     for number in range(20):  # its tensors have other names now, and are measured anew
         gradients(model, model.batch(number))
@@ -446,5 +448,3 @@ def test_an_audit_refuses_a_batch_that_changes():
     model, numbers = actnn.compress(Transformer()), iter(range(2))
     with pytest.raises(ValueError, match="same batch"):
         actnn.audit(model, lambda: model(model.batch(next(numbers))))
-
-

@@ -57,12 +57,24 @@ def test_an_estimate_from_the_shell(tmp_path, capsys):
     transformers, _ = pytest.importorskip("transformers"), pytest.importorskip("peft")
     sizes = {"hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 8}
     transformers.LlamaConfig(num_hidden_layers=2, **sizes).save_pretrained(tmp_path)
-    main(["estimate", str(tmp_path), "--batch", "4", "--length", "512", "--lora-rank", "8", "--memory", "2GiB"])
+    main(
+        [
+            "estimate",
+            str(tmp_path),
+            "--batch",
+            "4",
+            "--length",
+            "512",
+            "--lora-rank",
+            "8",
+            "--memory",
+            "2GiB",
+        ]
+    )
     assert re.search(
-        r"(?s)fits.*checkpointing .*offloaded checkpoints .*exact .* 736.0 KiB of gradients", capsys.readouterr().out
+        r"(?s)fits.*checkpointing .*offloaded checkpoints .*exact .* 736.0 KiB of gradients",
+        capsys.readouterr().out,
     )
     with pytest.raises(SystemExit):
         main(["estimate", str(tmp_path), "--batch", "0"])
     assert "at least 1" in capsys.readouterr().err
-
-

@@ -130,8 +130,12 @@ def test_random_awkward_blocks_that_change_between_steps(seed, monkeypatch):
 
 @pytest.mark.parametrize("way", ["recomputed", "derived"])
 @pytest.mark.parametrize("name", ["1.up.bias", "2.codebook", "2.up.weight", "1.norm.bias"])
-@pytest.mark.parametrize("parts", [PARTS[3:4] + PARTS[12:13], PARTS[3:4] + PARTS[10:13]], ids=["traced", "untraced"])
-def test_a_write_through_data_before_backward_gives_pytorchs_gradient_or_names_the_module(parts, name, way, monkeypatch):
+@pytest.mark.parametrize(
+    "parts", [PARTS[3:4] + PARTS[12:13], PARTS[3:4] + PARTS[10:13]], ids=["traced", "untraced"]
+)
+def test_a_write_through_data_before_backward_gives_pytorchs_gradient_or_names_the_module(
+    parts, name, way, monkeypatch
+):
     force(monkeypatch, way, "checkpointed")
 
     def run(model):
@@ -166,7 +170,9 @@ def test_alike_blocks_share_a_trace_whatever_their_number_and_their_lengths(monk
     traces, capture = [], tracing.capture
     monkeypatch.setattr(tracing, "capture", lambda *args: traces.append(1) or capture(*args))
     sizes = {"hidden_size": 48, "intermediate_size": 80, "num_attention_heads": 2, "vocab_size": 64}
-    plain = transformers.LlamaForCausalLM(transformers.LlamaConfig(num_hidden_layers=6, **sizes)).train()
+    plain = transformers.LlamaForCausalLM(
+        transformers.LlamaConfig(num_hidden_layers=6, **sizes)
+    ).train()
     ours = actnn.compress(copy.deepcopy(plain))
     for length in (40, 50, 33, 71):
         tokens = torch.randint(64, (2, length))

@@ -55,7 +55,9 @@ def test_an_infinity_before_a_function_that_saturates(function, value, traced):
 def test_a_float16_outlier_spares_its_neighbours(function, value, traced):
     x, w = activation(64, 64, dtype=torch.float16), weight(8, 64, dtype=torch.float16)
     x.data[3, 5] = value
-    (found, exact), of_weight = both(lambda x, w: F.linear(function(x), w) / 64, x, w, traced=traced)
+    (found, exact), of_weight = both(
+        lambda x, w: F.linear(function(x), w) / 64, x, w, traced=traced
+    )
     assert_agree(found[3], exact[3], floor=26)
     assert_agree(*of_weight)
 
@@ -93,7 +95,9 @@ def test_a_few_large_tokens_are_enough(attend):
     sizes = torch.ones(64, 1)
     sizes[1:8] = 30
     inputs = (activation(4, 2, 64, 16) for _ in range(3))
-    for found, exact in both(lambda q, k, v: attend(q * sizes, k * sizes, v * 2), *inputs, traced=True):
+    for found, exact in both(
+        lambda q, k, v: attend(q * sizes, k * sizes, v * 2), *inputs, traced=True
+    ):
         assert_agree(found, exact, floor=36)
 
 

@@ -1,5 +1,6 @@
 """Backward reads codes in few launches, and its shortcuts hide no gradient that someone wants."""
 
+import copy
 from collections import Counter
 from contextlib import nullcontext
 
@@ -53,7 +54,11 @@ CASES = {
     "batch norm, relu": (batch_norm_relu, IMAGES, BATCH_NORM),
     "batch norm, relu in place": (lambda *a: batch_norm_relu(*a, True), IMAGES, BATCH_NORM),
     "batch norm over rows": (batch_norm_relu, (256, 64), BATCH_NORM),
-    "layer norm": (lambda x, w, _: F.layer_norm(x, [64], w, w), ROWS, {"run": 1, "native_layer_norm_backward": 1}),
+    "layer norm": (
+        lambda x, w, _: F.layer_norm(x, [64], w, w),
+        ROWS,
+        {"run": 1, "native_layer_norm_backward": 1},
+    ),
     "rms norm": (lambda x, w, _: F.rms_norm(x, [64], w), ROWS, {"run": 1, "sum": 1}),
     "rms norm by hand": (rms_norm, ROWS, {"run": 1, "sum": 1}),
     "rms norm of T5": (rms_norm_of_t5, ROWS, {"run": 1, "sum": 1}),
@@ -221,7 +226,14 @@ def test_what_only_looks_like_an_rms_norm(statistic):
         return w * (x * statistic(x, y)) + y
 
     check(
-        function, activation(*ROWS), activation(*ROWS), weight(64), floor=33, kept=None, saves=0.5, traced=True
+        function,
+        activation(*ROWS),
+        activation(*ROWS),
+        weight(64),
+        floor=33,
+        kept=None,
+        saves=0.5,
+        traced=True,
     )
 
 
@@ -241,8 +253,6 @@ def test_one_rebuild_serves_queries_keys_and_values():
     check(function, x, *weights, floor=38, kept="packed derived", traced=True)
 
 
-
-
 def test_autocast_holds_no_copy_of_a_weight():
     x, w = activation(64, 256), weight(256, 256)
     with torch.autocast(x.device.type, torch.bfloat16), frozen():
@@ -250,3 +260,24 @@ def test_autocast_holds_no_copy_of_a_weight():
         out, held = bytes_left_by(lambda: F.linear(x.clone(), w), x.device)
         assert torch.is_autocast_cache_enabled()
     assert held - out.nbytes < w.numel()
+
+
+def test_a_residual_block_derives_its_input_from_the_block_before_it():
+    class Residual(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            convolutions = (torch.nn.Conv2d(16, 16, 1, bias=False) for _ in range(2))
+            self.body = torch.nn.Sequential(*convolutions, torch.nn.BatchNorm2d(16))
+
+        def forward(self, x):
+            return (self.body(x) + x).relu()
+
+    plain, x = torch.nn.Sequential(*(Residual() for _ in range(6))), torch.randn(8, 16, 16, 16)
+    ours, found = actnn.compress(copy.deepcopy(plain), bits=6, adaptive=False), []
+    for model in (ours, plain):
+        loss = model(x).square().mean()
+        model[1].body[2].bias.data.add_(5)
+        found.append(torch.autograd.grad(loss, [block.body[0].weight for block in model]))
+    assert min(map(decibels, *found)) > 25
+    first = [row["kept"] for row in actnn.report(ours).rows if row["module"].endswith("body.0")]
+    assert first == ["packed", *["derived"] * 3, "packed", "derived"]

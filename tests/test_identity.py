@@ -106,7 +106,9 @@ def test_a_forward_that_others_set_on_the_instance(compress_first):
     assert "Mul" in inner(x).grad_fn.name()
 
 
-needs_script = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
+needs_script = pytest.mark.skipif(
+    not hasattr(torch.jit, "script"), reason="this torch has no TorchScript"
+)
 
 
 @needs_script

@@ -8,7 +8,9 @@ import actnn
 
 ROOT = Path(actnn.__file__).parent
 LAYERS = "__main__ __init__ dataloader layers scoped_class compat resuming named_models auditing estimating compressor"
-LAYERS += " custom compiled scope membership options libraries reporting eager logits capture runtime"
+LAYERS += (
+    " custom compiled scope membership options libraries reporting eager logits capture runtime"
+)
 LAYERS += " entry_points noise plan rules graph codec cpp_extension _torch"
 
 
@@ -21,7 +23,9 @@ def imports_of(path):
 
 def test_imports_point_down_and_no_two_files_import_each_other():
     layers = LAYERS.split()
-    files = {".".join(x.relative_to(ROOT.parent).with_suffix("").parts): x for x in ROOT.rglob("*.py")}
+    files = {
+        ".".join(x.relative_to(ROOT.parent).with_suffix("").parts): x for x in ROOT.rglob("*.py")
+    }
     imports = {name: imports_of(path) for name, path in files.items()}
     for name, others in imports.items():
         own = layers.index(name.split(".")[1])
@@ -31,5 +35,9 @@ def test_imports_point_down_and_no_two_files_import_each_other():
 
 def test_only_one_package_names_torchs_private_modules():
     private = re.compile(r"torch(\.\w+)*\._[A-Za-z]")
-    found = [x.name for x in ROOT.rglob("*.py") if "_torch" not in x.parts and private.search(x.read_text())]
+    found = [
+        x.name
+        for x in ROOT.rglob("*.py")
+        if "_torch" not in x.parts and private.search(x.read_text())
+    ]
     assert found == []

@@ -1,6 +1,5 @@
 """The report's bytes, held against the allocator; and sizes as people type them."""
 
-
 import pytest
 import torch
 from measuring import step_memory
@@ -22,8 +21,6 @@ def plain(request):
 
 def held(model, *batches):
     return step_memory(lambda: sum(map(model, batches)), batches[0].device, requested=True).held
-
-
 
 
 @pytest.mark.parametrize(
@@ -71,35 +68,3 @@ def test_the_ledger_agrees_with_the_allocator(plain, options):
 def test_a_dropped_graph_leaves_the_ledger(plain):
     actnn.compress(plain)(plain.batch(0))
     assert actnn.report(plain).bytes_live == 0
-
-
-
-
-
-
-
-
-
-
-
-
-
-
-
-
-
-
-
-
-
-
-
-
-
-
-
-
-
-
-
-

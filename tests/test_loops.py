@@ -342,7 +342,9 @@ def test_attention_under_a_mask_of_minus_infinity():
         return F.scaled_dot_product_attention(q, k, v, mask)
 
     for function in (by_hand, fused):
-        check(function, *(activation(8, 4, 64, 32) for _ in range(3)), floor=34, saves=3, traced=True)
+        check(
+            function, *(activation(8, 4, 64, 32) for _ in range(3)), floor=34, saves=3, traced=True
+        )
 
 
 @pytest.mark.cpu

@@ -28,8 +28,6 @@ def stand_in(monkeypatch, device):
     return install
 
 
-
-
 def agrees(kind, context, steps=3, **options):
     """Whether offloading leaves every bit of the gradients as it is."""
     plain, staying = twins(kind, offload=False, **GPU, **options)

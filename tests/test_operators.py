@@ -14,7 +14,11 @@ from actnn.runtime.controller import Controller
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'", "ignore:Sparse CSR")
 ON_EACH_PATH = [(name, path) for name, case in CASES.items() for path in case.paths]
 # Tracing takes a fifth of a second, so the variants of a case take the eager path, with some traced.
-VARIANTS = [(name, case.paths[-(at % 8 == 0)]) for at, (name, case) in enumerate(CASES.items()) if "eager" in case.paths or at % 2]
+VARIANTS = [
+    (name, case.paths[-(at % 8 == 0)])
+    for at, (name, case) in enumerate(CASES.items())
+    if "eager" in case.paths or at % 2
+]
 HALVES = torch.bfloat16, torch.float16
 # PyTorch's own fused attention has no second derivative.
 NO_SECOND_ORDER = ("attention", "heads", "hardsigmoid")
@@ -25,7 +29,9 @@ def check_case(name, path, function=None, inputs=None, **changes):
     expected = {"floor": case.floor, "kept": case.kept, "saves": case.saves} | changes
     if name == "attention by hand" and torch.empty(0).is_cuda:
         expected["saves"] *= 0.8  # there PyTorch's own dropout keeps a byte for each, not four
-    return check(function or case.function, *(inputs or case.inputs()), traced=path == "traced", **expected)
+    return check(
+        function or case.function, *(inputs or case.inputs()), traced=path == "traced", **expected
+    )
 
 
 def in_half(saves):
@@ -38,10 +44,9 @@ def test_forward_gradients_and_memory(name, path):
     check_case(name, path)
 
 
-
-
 @pytest.mark.parametrize(
-    ("name", "path"), [x for x in VARIANTS if "by hand" in x[0] or not any(word in x[0] for word in NO_SECOND_ORDER)]
+    ("name", "path"),
+    [x for x in VARIANTS if "by hand" in x[0] or not any(word in x[0] for word in NO_SECOND_ORDER)],
 )
 def test_second_order_gradients(name, path):
     function, make_inputs, floor, *_ = CASES[name]
@@ -75,8 +80,6 @@ def test_autocast(name, path, device):
     check_case(name, path, mixed, floor=min(floor - 4, 26), saves=in_half(saves))
 
 
-
-
 def passing(cases):
     for case in cases:
         try:
@@ -84,10 +87,6 @@ def passing(cases):
         except AssertionError:
             continue
         yield case
-
-
-
-
 
 
 @pytest.mark.parametrize("fault", ["stays exact", "also keeps the original"])

@@ -30,10 +30,15 @@ from actnn.runtime import free_memory
 @pytest.mark.parametrize("seed", range(20))
 def test_the_solver_agrees_with_an_exhaustive_search(seed):
     draw = random.Random(seed).randrange
-    stages = [[budget.Option(held := draw(50), held + draw(60), draw(20)) for _ in range(1 + draw(4))] for _ in range(5)]
+    stages = [
+        [budget.Option(held := draw(50), held + draw(60), draw(20)) for _ in range(1 + draw(4))]
+        for _ in range(5)
+    ]
 
     def outcome(plan):
-        return max(budget.peaks_of(stages, plan)), sum(x[at].seconds for x, at in zip(stages, plan, strict=True))
+        return max(budget.peaks_of(stages, plan)), sum(
+            x[at].seconds for x, at in zip(stages, plan, strict=True)
+        )
 
     plans = [*map(outcome, itertools.product(*(range(len(x)) for x in stages)))]
     least = min(plans)[0]
@@ -43,6 +48,8 @@ def test_the_solver_agrees_with_an_exhaustive_search(seed):
         peak, seconds = outcome(budget.quickest_plan(stages, limit))
         assert peak <= limit
         assert seconds == min(time for most, time in plans if most <= limit)
+
+
 from checking import decibels
 from measuring import step_memory
 from models import resnet50
@@ -64,7 +71,9 @@ def test_every_step_fits_and_is_measured(share, options):
     assert max(peaks) <= limit
     assert peaks[-1] > 0.8 * limit
     assert actnn.report(model).step_peak == pytest.approx(peaks[-1], rel=0.1)
-    assert re.search(r"Peak: .* MiB, measured; \d+% of the budget.*\nSet by: the", str(actnn.report(model)))
+    assert re.search(
+        r"Peak: .* MiB, measured; \d+% of the budget.*\nSet by: the", str(actnn.report(model))
+    )
 
 
 @pytest.mark.cpu
@@ -116,8 +125,6 @@ def test_a_model_with_no_blocks_and_an_unusual_result():
     assert max(step_memory(lambda: model(x).loss).peak for _ in range(3)) <= limit
 
 
-
-
 def test_noise_stays_bounded_under_a_tight_budget():
     plain = deep()
     model = budgeted(plain, 0.8 * memory(with_checkpoints(plain), BATCH(0)).peak, max_noise=0.01)
@@ -139,9 +146,14 @@ def test_noise_that_earlier_layers_magnify_is_measured(limit):
     blocks = (Nudge(nn.Conv2d(16, 16, 1), nn.BatchNorm2d(16), nn.ReLU()) for _ in range(30))
     plain = nn.Sequential(nn.Conv2d(3, 16, 1), nn.BatchNorm2d(16), *blocks)
     plain.register_forward_hook(lambda _, __, y: y.square().mean())
-    plain.batch = lambda number, size: 30 + torch.randn(size, 3, 32, 32, generator=torch.Generator().manual_seed(number))
+    plain.batch = lambda number, size: (
+        30 + torch.randn(size, 3, 32, 32, generator=torch.Generator().manual_seed(number))
+    )
     model = settled(copy.deepcopy(plain), 6, 16, bits=4, adaptive=False, peak_budget=limit)
-    errors = [(whole_gradient(model, x) - whole_gradient(plain, x), whole_gradient(plain, x)) for x in map(plain.batch, range(3), [16] * 3)]
+    errors = [
+        (whole_gradient(model, x) - whole_gradient(plain, x), whole_gradient(plain, x))
+        for x in map(plain.batch, range(3), [16] * 3)
+    ]
     error = sum(float(a.square().sum() / b.square().sum()) for a, b in errors) / 3
     variance = actnn.compressor_of(model)._controller.estimates.variance
     assert 1 / 2 < actnn.report(model).noise * variance / error < 2
@@ -157,18 +169,6 @@ def test_it_holds_when_the_length_jumps_and_over_two_passes():
     for number in range(3):
         batch = BATCH(number)
         assert step_memory(lambda x=batch: model(x) - model(x + 0), batch.device).peak <= limit
-
-
-
-
-
-
-
-
-
-
-
-
 
 
 def test_no_noise_alone_still_saves():
@@ -194,10 +194,6 @@ def test_a_resumed_run_goes_on_with_its_plan():
         actnn.compressor_of(second).load_state_dict(state)
 
 
-
-
-
-
 def test_blocks_are_found_by_structure_however_the_model_is_wrapped():
     model = resnet50(1, 32, width=2).model
     assert find_blocks(model) >= {*model[3:19]}
@@ -209,7 +205,10 @@ def test_with_room_to_spare_the_gradient_is_pytorchs():
     plain = deep()
     model = budgeted(plain, "10GiB", lazy_logits=False, max_noise=0)
     for number in range(3):
-        assert decibels(whole_gradient(model, BATCH(number)), whole_gradient(plain, BATCH(number))) > 120
+        assert (
+            decibels(whole_gradient(model, BATCH(number)), whole_gradient(plain, BATCH(number)))
+            > 120
+        )
     assert "recomputed" not in str(actnn.report(model))
 
 
@@ -218,9 +217,13 @@ def test_a_budget_that_cannot_be_kept_names_the_least_that_can(options):
     plain = deep()
     with pytest.raises(RuntimeError, match="cannot be kept") as error:
         budgeted(plain, "100kB", **options)(BATCH(0)).backward()
-    least = 2**20 * float(re.search(r"least peak of this step is ([\d.]+) MiB", str(error.value))[1])
+    least = 2**20 * float(
+        re.search(r"least peak of this step is ([\d.]+) MiB", str(error.value))[1]
+    )
     model = budgeted(plain, least, **options)
-    assert 0.95 * least < max(memory(model, BATCH(number)).peak for number in range(4)) <= 1.02 * least
+    assert (
+        0.95 * least < max(memory(model, BATCH(number)).peak for number in range(4)) <= 1.02 * least
+    )
     assert least < memory(with_checkpoints(plain), BATCH(0)).peak
 
 
@@ -232,7 +235,11 @@ def test_a_later_batch_that_cannot_fit_runs_and_warns_with_its_measured_peak():
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             peak = memory(model, BATCH(1, size=size)).peak
-        said = [float(x) for each in caught for x in re.findall(r"a step took ([\d.]+) MiB", str(each.message))]
+        said = [
+            float(x)
+            for each in caught
+            for x in re.findall(r"a step took ([\d.]+) MiB", str(each.message))
+        ]
         assert said == pytest.approx([peak / 2**20] * is_news, rel=0.05)
 
 

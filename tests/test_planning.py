@@ -33,8 +33,6 @@ class Operators(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-
-
 def test_a_dispatch_mode_sees_the_kernels_and_changes_no_bit():
     found = []
     for is_watched in (False, True):
@@ -96,5 +94,3 @@ def test_a_frozen_compressor_measures_no_more_and_keeps_its_widths(options):
             gradients(each, model.batch(0))  # which, with no variance, would call for more bits
         assert widths(each) == before
         assert actnn.compressor_of(each).state_dict()["schedule"] == state["schedule"]
-
-

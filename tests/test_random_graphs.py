@@ -85,4 +85,11 @@ def random_graph(seed, has_dropout=True):
 @pytest.mark.parametrize("seed", range(40))
 def test_a_random_graph_matches_pytorch(seed, traced):
     inputs = activation(4, SIDE, SIDE, SIDE), weight(SIDE, SIDE)
-    check(random_graph(seed), *inputs, floor=26, kept=None if traced else "packed", saves=1, traced=traced)
+    check(
+        random_graph(seed),
+        *inputs,
+        floor=26,
+        kept=None if traced else "packed",
+        saves=1,
+        traced=traced,
+    )

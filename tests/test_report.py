@@ -106,8 +106,6 @@ def test_someone_whose_memory_is_weights_is_told(batch, is_told):
     assert actnn.compressor_of(model).report().activation_share is None
 
 
-
-
 def test_the_table_fits_a_terminal_and_begins_with_the_largest():
     layers = nn.Linear(64, 64), nn.Linear(64, 512), nn.Softsign(), nn.Linear(512, 8)
     model = nn.Sequential(OrderedDict((f"{'long_' * 20}{at}", x) for at, x in enumerate(layers)))

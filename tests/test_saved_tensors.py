@@ -61,8 +61,6 @@ def test_an_original_that_is_kept_anyway_serves_all(x, w, packs_first):
     check_exact(function, x, w, floor=120, bits=1, traced=packs_first)
 
 
-
-
 def test_a_weight_that_is_overwritten_is_an_error(x, w):
     with actnn.Compressor():
         y = F.linear(x.clone(), w)
@@ -132,11 +130,14 @@ def test_weights_are_never_lossy(x, made, traced):
 
 
 def test_a_dense_adjacency_stays_exact(x, traced):
-    check_exact(lambda x, adjacency: adjacency @ x, x, torch.rand(256, 256), floor=120, bits=1, traced=traced)
-
-
-
-
+    check_exact(
+        lambda x, adjacency: adjacency @ x,
+        x,
+        torch.rand(256, 256),
+        floor=120,
+        bits=1,
+        traced=traced,
+    )
 
 
 @pytest.mark.parametrize("order", [1, 2])
@@ -216,8 +217,6 @@ def one_channel_last(x, w):
 )
 def test_unusual_programs(x, w, function, traced):
     check(function, x, w, floor=30, kept=None, saves=1, traced=traced)
-
-
 
 
 @pytest.mark.parametrize("bad", [math.nan, math.inf])

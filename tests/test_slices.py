@@ -84,8 +84,13 @@ def test_slices_give_pytorchs_results(name, shape, regions):
 
 
 def test_a_weights_gradient_is_summed_in_float32(regions):
-    x, up, down = activation(4000, 32, dtype=torch.bfloat16), *(weight(*s, dtype=torch.bfloat16) for s in ((256, 32), (32, 256)))
-    found = sliced_and_plain(lambda x, up, down: F.linear(F.gelu(F.linear(x, up)), down), x, up, down)
+    x, up, down = (
+        activation(4000, 32, dtype=torch.bfloat16),
+        *(weight(*s, dtype=torch.bfloat16) for s in ((256, 32), (32, 256))),
+    )
+    found = sliced_and_plain(
+        lambda x, up, down: F.linear(F.gelu(F.linear(x, up)), down), x, up, down
+    )
     assert len(regions) == 2
     assert min(map(decibels, *found)) > 45
 
@@ -97,13 +102,18 @@ def test_a_budget_slices_backward_first_and_forward_only_if_it_must(tensors, is_
     plain = nn.Sequential(nn.Linear(32, 32), *(Residual(torch.tanh) for _ in range(3)))
     x, limit = torch.randn(4096, 32), tensors * 4096 * 256 * 4  # the forward pass has four at once
     model = budgeted(copy.deepcopy(plain), limit, max_noise=0)
-    assert max(step_memory(lambda: model(x.clone()).square().mean()).peak for _ in range(3)) <= 1.02 * limit
+    assert (
+        max(step_memory(lambda: model(x.clone()).square().mean()).peak for _ in range(3))
+        <= 1.02 * limit
+    )
     report = " ".join(str(actnn.report(model)).split())
     assert "in slices" in report
     assert ("in both directions" in report) == is_forward_sliced
     assert is_forward_sliced or same_bits(model(x), plain(x))
     found = []
     for each in (model, plain):
-        first = torch.autograd.grad(each(x).square().mean(), each[1].mlp.up.weight, create_graph=True)[0]
+        first = torch.autograd.grad(
+            each(x).square().mean(), each[1].mlp.up.weight, create_graph=True
+        )[0]
         found += torch.autograd.grad(first.square().sum(), each[1].mlp.up.weight)
     assert decibels(*found) > 100

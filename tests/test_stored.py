@@ -38,5 +38,8 @@ def test_a_state_of_version_1(name):
     actnn.compressor_of(model).load_state_dict(state)
     opened = actnn.compressor_of(model).state_dict()
     assert (state["version"], opened["version"]) == (1, 2)
-    assert all(opened[key] == state[key] for key in ("seed", "steps", "schedule", "tensors", "sizes", "spread"))
+    assert all(
+        opened[key] == state[key]
+        for key in ("seed", "steps", "schedule", "tensors", "sizes", "spread")
+    )
     assert gradient(model, torch.randn(256, 8)).isfinite().all()

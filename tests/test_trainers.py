@@ -177,7 +177,11 @@ def test_a_budget_takes_over_checkpointing_says_so_once_and_gives_it_back(reentr
     for model in (plain, ours):
         model.zero_grad()
         language_loss(model).backward()
-    assert 30 < decibels(*(torch.cat([p.grad.flatten() for p in m.parameters()]) for m in (ours, plain))) < 80
+    assert (
+        30
+        < decibels(*(torch.cat([p.grad.flatten() for p in m.parameters()]) for m in (ours, plain)))
+        < 80
+    )
     assert sum("checkpointing off" in str(each.message) for each in recwarn) == 1
     assert not ours.is_gradient_checkpointing
     assert actnn.remove(ours).is_gradient_checkpointing
@@ -191,7 +195,10 @@ def test_under_a_budget_a_cache_costs_nothing_unless_it_is_read():
         plain.config.use_cache = ours.config.use_cache = use_cache
         held.append(bytes_left_by(partial(ours, TOKENS[:8]), TOKENS.device)[1])
     assert held[1] < held[0] + 8 * 64 * 64 * 4
-    found, expected = (getattr(out, "cache", None) or out.past_key_values for out in (ours(TOKENS[:8]), plain(TOKENS[:8])))
+    found, expected = (
+        getattr(out, "cache", None) or out.past_key_values
+        for out in (ours(TOKENS[:8]), plain(TOKENS[:8]))
+    )
     assert torch.equal(found.layers[3].keys, expected.layers[3].keys)
 
 
@@ -348,7 +355,10 @@ def test_lightning(folder):
         def __init__(self):
             super().__init__()
             self.save_hyperparameters()
-            self.body, self.head = torch.nn.Sequential(*Transformer(depth=2).blocks), torch.nn.Linear(64, 256)
+            self.body, self.head = (
+                torch.nn.Sequential(*Transformer(depth=2).blocks),
+                torch.nn.Linear(64, 256),
+            )
             self.embedding = torch.nn.Embedding(256, 64)
 
         def training_step(self, tokens):

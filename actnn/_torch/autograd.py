@@ -165,7 +165,9 @@ def run_backward(node: Any, gradients: Sequence[Tensor | None]) -> Sequence[Tens
         results = node(*gradients)
         return results if isinstance(results, tuple) else (results,)
     results = node.apply(*gradients)
-    pairs = zip(results if isinstance(results, tuple) else (results,), node.needs_input_grad, strict=False)
+    pairs = zip(
+        results if isinstance(results, tuple) else (results,), node.needs_input_grad, strict=False
+    )
     wanted = iter([x for x, is_needed in pairs if is_needed])
     return [None if target is None else next(wanted) for target, _ in node.next_functions]
 

@@ -21,7 +21,9 @@ _STRATEGY = private("_C._dynamo.eval_frame._FrameExecStrategy", COMPILE)
 _set_strategy = private("_C._dynamo.eval_frame.set_code_exec_strategy", COMPILE)
 _set_dynamo = private("_C._dynamo.eval_frame.set_eval_frame", COMPILE)
 # It returns None unless the running code was called from within a `torch.compile`.
-active_dynamo: Callable[[], object] = private("_C._dynamo.eval_frame.get_eval_frame_callback", COMPILE, lambda: None)
+active_dynamo: Callable[[], object] = private(
+    "_C._dynamo.eval_frame.get_eval_frame_callback", COMPILE, lambda: None
+)
 _HIGHER_ORDER = private("_ops.HigherOrderOperator", COMPILE)
 
 
@@ -95,13 +97,17 @@ def wrap_backend(wrap: Callable[[Backend], Backend]) -> None:
         wrapped.__name__ = getattr(backend, "__name__", "actnn")
         output.compiler_fn, output.actnn_has_wrapped = wrapped, True
         # Under `dynamic=True` a norm's epsilon would be read from a tensor, which no block can do.
-        output.add_cleanup_hook(functools.partial(setattr, config, "specialize_float", config.specialize_float))
+        output.add_cleanup_hook(
+            functools.partial(setattr, config, "specialize_float", config.specialize_float)
+        )
         config.specialize_float = True
 
 
 def replays_cuda_graphs(backend: Any) -> bool:
     inner = getattr(backend, "_torchdynamo_orig_backend", backend)
-    return bool(getattr(inner, "config", {}).get("triton.cudagraphs")) or "cudagraphs" in str(getattr(inner, "compiler_name", ""))
+    return bool(getattr(inner, "config", {}).get("triton.cudagraphs")) or "cudagraphs" in str(
+        getattr(inner, "compiler_name", "")
+    )
 
 
 def sets_state(target: object) -> bool:
@@ -138,7 +144,12 @@ def formula_of(size: Any) -> Any:
         return size.node.pytype(formula)
     # Dynamo has ruled out sizes of 0 and 1, so the usual max(1, size) in a stride is the size.
     return formula.replace(
-        lambda x: type(x).__name__ == "Max" and len(x.args) == 2 and sympy.S.One in x.args and all(map(_is_product, x.args)),
+        lambda x: (
+            type(x).__name__ == "Max"
+            and len(x.args) == 2
+            and sympy.S.One in x.args
+            and all(map(_is_product, x.args))
+        ),
         lambda x: x.args[0] * x.args[1],
     )
 

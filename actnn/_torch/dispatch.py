@@ -81,10 +81,6 @@ class DispatchMode(_Mode):  # type: ignore[misc]
         return True  # or Dynamo would give up for good on any frame that first runs under one
 
 
-
-
-
-
 def _public_stream(device: int) -> int:
     return int(torch.cuda.current_stream(device).cuda_stream)
 
@@ -149,8 +145,6 @@ def is_plain_gradient(x: Tensor) -> bool:
 def is_lazy(x: Tensor) -> bool:
     """Whether its memory does not hold its values: it is negated on reading, or all zeros."""
     return x.is_neg() or _is_zero(x)
-
-
 
 
 def is_fake(x: object) -> bool:

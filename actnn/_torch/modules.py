@@ -60,12 +60,10 @@ def module_taking_derivative(thread: int) -> nn.Module | None:
     return next(_modules_in(_within_training_step(callers)), None)
 
 
-
-
-
-
 def running_weights() -> Iterable[Tensor | None]:
     """Return what the innermost module has for parameters, also as a replica or in a functional call."""
     attributes = vars(module) if (module := next(running_modules(), None)) is not None else {}
-    weights: dict[str, Any] = attributes.get("_former_parameters") or attributes.get("_parameters", {})
+    weights: dict[str, Any] = attributes.get("_former_parameters") or attributes.get(
+        "_parameters", {}
+    )
     return weights.values()

@@ -76,7 +76,9 @@ def quickest_call(op: Any, starts_with_tensor: bool) -> Callable[..., Any]:
         return op  # type: ignore[no-any-return]
     name = op.__name__.replace("_unsafe_view", "view")
     if name == "view.default" and op.namespace == "aten":
-        return Tensor.reshape  # a kernel may lay out its result otherwise than tracing has predicted
+        return (
+            Tensor.reshape
+        )  # a kernel may lay out its result otherwise than tracing has predicted
     if starts_with_tensor and op.namespace == "aten" and name in _METHODS:
         return getattr(Tensor, name.partition(".")[0])  # type: ignore[no-any-return]
     return op._op  # type: ignore[no-any-return]
@@ -86,7 +88,9 @@ def quickest_call(op: Any, starts_with_tensor: bool) -> Callable[..., Any]:
 def _autograd_and_autocast() -> Any:
     names = [name for name in _KEY.__members__ if name.startswith("Autocast")]
     names += ["AutogradFunctionality", "AutogradOther", "ADInplaceOrView"]
-    return functools.reduce(_KEY_SET.add, (getattr(_KEY, x) for x in names), _KEY_SET(_KEY.Undefined))
+    return functools.reduce(
+        _KEY_SET.add, (getattr(_KEY, x) for x in names), _KEY_SET(_KEY.Undefined)
+    )
 
 
 def below_autograd() -> AbstractContextManager[Any]:

@@ -39,19 +39,13 @@ def wrapper(
     return x
 
 
-
-
 def version_of(x: Tensor) -> int | None:
     """Count the writes to `x`. An inference tensor has no counter."""
     return None if x.is_inference() else x._version
 
 
-
-
 def schema_of(operator: Any) -> Any:
     return operator._schema
-
-
 
 
 def is_plain(x: Tensor) -> bool:

@@ -88,7 +88,9 @@ def new_size_history() -> Any:
 @contextmanager
 def _own_kernels() -> Iterator[None]:
     keys, removed = torch._C.DispatchKey, []
-    for packet in (getattr(torch.ops.aten, x) for x in _NEVER_DECOMPOSED if hasattr(torch.ops.aten, x)):
+    for packet in (
+        getattr(torch.ops.aten, x) for x in _NEVER_DECOMPOSED if hasattr(torch.ops.aten, x)
+    ):
         for op in (getattr(packet, name) for name in packet.overloads()):
             for key in {keys.Autograd, keys.CompositeImplicitAutograd} & op.py_kernels.keys():
                 removed.append((op, key, op.py_kernels.pop(key)))
@@ -134,7 +136,13 @@ def joint_graph(module: fx.GraphModule, examples: Sequence[Any]) -> fx.GraphModu
     from torch._functorch import aot_autograd, config
 
     with ExitStack() as stack:
-        for context in (_lock, _own_kernels(), _keeping_unused_operators(), _known(config, _AOT_SETTINGS), fx.traceback.preserve_node_meta()):
+        for context in (
+            _lock,
+            _own_kernels(),
+            _keeping_unused_operators(),
+            _known(config, _AOT_SETTINGS),
+            fx.traceback.preserve_node_meta(),
+        ):
             stack.enter_context(context)
         exported = aot_autograd.aot_export_joint_with_descriptors(stack, module, tuple(examples))
         return exported.graph_module  # type: ignore[no-any-return]

@@ -26,7 +26,11 @@ def is_plain_sequential(module: nn.Module) -> bool:
 
 def _is_composite(module: nn.Module) -> bool:
     is_callable = type(module).forward is not nn.Module.forward and not is_compiled_wrapper(module)
-    return is_callable and bool(module._modules) and not (is_parametrized(module) or isinstance(module, ParametrizationList))
+    return (
+        is_callable
+        and bool(module._modules)
+        and not (is_parametrized(module) or isinstance(module, ParametrizationList))
+    )
 
 
 def _has_norm(module: nn.Module) -> bool:
@@ -85,7 +89,11 @@ def segments_of(sequential: nn.Module) -> list[tuple[nn.Module, list[str]]]:
 
     def close() -> None:
         is_worthwhile = len(run) > 1 and any(map(_matrices, run.values()))
-        parts.extend([(nn.Sequential(run.copy()), [*run])] if is_worthwhile else [(x, [name]) for name, x in run.items()])
+        parts.extend(
+            [(nn.Sequential(run.copy()), [*run])]
+            if is_worthwhile
+            else [(x, [name]) for name, x in run.items()]
+        )
         run.clear()
 
     for at, (name, child) in enumerate(named):

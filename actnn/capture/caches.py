@@ -33,6 +33,10 @@ def layer_number(block: nn.Module) -> int | None:
 
 def narrowed(cache: Any, number: int | None) -> Any:
     """Return a `LayerCache` if that does all that this cache would do for the layer."""
-    is_plain = is_cache(cache) and type(cache).__name__ == "DynamicCache" and not getattr(cache, "offloading", True)
+    is_plain = (
+        is_cache(cache)
+        and type(cache).__name__ == "DynamicCache"
+        and not getattr(cache, "offloading", True)
+    )
     has_layer = is_plain and number is not None and number < len(cache.layers)
     return LayerCache(cache.layers[number]) if has_layer else cache

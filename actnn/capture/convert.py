@@ -72,17 +72,34 @@ def _convert(node: fx.Node, values: Mapping[fx.Node, Any], paths: Mapping[int, s
     if info.name in _DROPPED:
         return args[0]
     rest = [kwargs.get(x, info.defaults.get(x)) for x in info.names[len(args) : info.positional]]
-    kwargs = {key: _plain(x) for key, x in kwargs.items() if key not in info.names[: info.positional]}
+    kwargs = {
+        key: _plain(x) for key, x in kwargs.items() if key not in info.names[: info.positional]
+    }
     modules, label = origin_of(node)
     module = next((paths[each] for each in modules if each in paths), "")
     if info.name in ROW_NORMS and not (x := args[0]).tensor.is_contiguous:
         # The kernel would make this copy itself. As a value of the graph, it can be packed by rows.
         layout = {"memory_format": torch.contiguous_format}
-        args = Node(torch.ops.aten.clone.default, (x,), layout, x.tensor.contiguous(x.tensor.shape), None, module, label), *args[1:]
+        args = (
+            Node(
+                torch.ops.aten.clone.default,
+                (x,),
+                layout,
+                x.tensor.contiguous(x.tensor.shape),
+                None,
+                module,
+                label,
+            ),
+            *args[1:],
+        )
     if info.name.startswith("unsafe_"):
         raise UnsuitableError(f"{op} hides that its results are views")
     found = Node(op, (*_plain([*args, *rest]),), kwargs, _spec_of(example), None, module, label)
-    if info.name == "bernoulli" and args[0].name == "empty_like" and args[0].tensor[:2] != found.tensor[:2]:
+    if (
+        info.name == "bernoulli"
+        and args[0].name == "empty_like"
+        and args[0].tensor[:2] != found.tensor[:2]
+    ):
         raise UnsuitableError("its dropout would draw in another order, on a transposed tensor")
     if is_in_backward(node) and is_random(found):  # it must draw in backward, and only once
         return Node(op, found.args, kwargs, found.spec, Role.GRADIENT, module, label)
@@ -103,7 +120,10 @@ def _symbols_in(inputs: Sequence[fx.Node]) -> tuple[dict[str, SizeSource], dict[
 
 def _check_symbols(values: Sequence[Any], known: Mapping[str, SizeSource]) -> None:
     specs = [x.spec for x in values if isinstance(x, Node) and x.spec]
-    sizes = {*(x for x in values if is_symbolic(x)), *(x for s in specs for x in (*s.shape, *s.strides))}
+    sizes = {
+        *(x for x in values if is_symbolic(x)),
+        *(x for s in specs for x in (*s.shape, *s.strides)),
+    }
     if any(str(each) not in known for x in sizes if is_symbolic(x) for each in x.free_symbols):
         raise UnsuitableError("it has a size that its inputs do not tell")
 
@@ -111,8 +131,14 @@ def _check_symbols(values: Sequence[Any], known: Mapping[str, SizeSource]) -> No
 def _check_statistics(graph: Graph) -> None:
     """A batch norm updates its running statistics, though its schema does not say so."""
     updating = {x for x in graph.forward if x.name in BATCH_NORMS and x.arguments["training"]}
-    running = {x.root for node in updating for x in nodes_in(node.arguments[name] for name in RUNNING_STATISTICS)}
-    if any(x.root in running for node in graph.forward if node not in updating for x in node.inputs):
+    running = {
+        x.root
+        for node in updating
+        for x in nodes_in(node.arguments[name] for name in RUNNING_STATISTICS)
+    }
+    if any(
+        x.root in running for node in graph.forward if node not in updating for x in node.inputs
+    ):
         raise UnsuitableError("it reads running statistics that it also updates")
 
 
@@ -164,7 +190,9 @@ def to_graph(
         elif node.op == "get_attr":
             if not isinstance(constant := getattr(joint, node.target), Tensor) or is_fake(constant):
                 raise UnsuitableError("it has control flow of its own, such as torch.cond")
-            forward[values.setdefault(node, Node(_Constant(constant), spec=Spec.of(constant)))] = None
+            forward[values.setdefault(node, Node(_Constant(constant), spec=Spec.of(constant)))] = (
+                None
+            )
         elif node.op == "call_function" and "_assert_tensor_metadata" not in str(node.target):
             found = values[node] = _convert(node, values, paths)
             if isinstance(found, Node) and found.name in ROW_NORMS and found.args[0].op:
@@ -188,14 +216,25 @@ def to_graph(
             output_gradients.append(tangents.get(description))
         elif description is not None:
             raise UnsuitableError(f"it has an output of the kind {kind}")
-    effects = [x for x in forward if is_random(x) or (x.name in BATCH_NORMS and x.arguments["training"])]
+    effects = [
+        x for x in forward if is_random(x) or (x.name in BATCH_NORMS and x.arguments["training"])
+    ]
     used = set(ancestors([*nodes_in([outputs, input_gradients]), *effects]))
     used |= {x for x in (*forward, *backward) if x.is_item and x.args[0] in used}
     forward, backward = ({x: None for x in each if x in used} for each in (forward, backward))
     symbols, examples = _symbols_in(given)
     _check_symbols([*values.values()], symbols)
     graph = Graph(
-        inputs, [*forward], outputs, output_gradients, [*backward], input_gradients, mutated, symbols, examples, any(map(is_checkpointed, joint.graph.nodes))
+        inputs,
+        [*forward],
+        outputs,
+        output_gradients,
+        [*backward],
+        input_gradients,
+        mutated,
+        symbols,
+        examples,
+        any(map(is_checkpointed, joint.graph.nodes)),
     )
     _check_statistics(graph)
     _check_outputs(graph, may_nest)

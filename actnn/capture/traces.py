@@ -94,7 +94,9 @@ class BlockTracer:
 
         `cache` says in what form the call has a key-value cache, if it has one.
         """
-        with without_dispatch_modes():  # they would change the dispatch keys that the guards compare
+        with (
+            without_dispatch_modes()
+        ):  # they would change the dispatch keys that the guards compare
             return self._find(call, cache)
 
     def _find(self, call: dict[str, Any], cache: str) -> Trace | str:
@@ -124,6 +126,8 @@ class BlockTracer:
             except UnsuitableError as error:
                 failures.append(str(error))
             except Exception as error:  # the eager run will raise again if the fault is the model's
-                failures.append(f"Dynamo cannot trace it: {str(error).strip().partition(chr(10))[0]}")
+                failures.append(
+                    f"Dynamo cannot trace it: {str(error).strip().partition(chr(10))[0]}"
+                )
             gc.collect()  # the frames of a failed trace are in cycles, and hold the block's inputs
         return self._refusals.setdefault((module.training, cache), failures[-1])

@@ -105,12 +105,22 @@ class _Builder:
     def _before_operator(self, node: fx.Node) -> None:
         """Start a new stretch at each segment of a Sequential, and at a head or a loss."""
         member, modules = self._member()[0], origin_of(node)[0]
-        segments = (x for x, *_ in (member and member.segments) or () if {id(x), *map(id, x.children())} & {*modules})
+        segments = (
+            x
+            for x, *_ in (member and member.segments) or ()
+            if {id(x), *map(id, x.children())} & {*modules}
+        )
         segment = next(segments, self._segment)
         result = node.meta.get("example_value")
-        is_wide = node.target is F.linear and isinstance(result, Tensor) and compiler.hint(result.shape[-1]) >= _LEAST_CLASSES
+        is_wide = (
+            node.target is F.linear
+            and isinstance(result, Tensor)
+            and compiler.hint(result.shape[-1]) >= _LEAST_CLASSES
+        )
         heads = member and member.compressor._heads
-        is_head = node.target is F.cross_entropy or bool(is_wide and heads and result.shape[-1] > heads.widest_hidden)  # type: ignore[union-attr]
+        is_head = node.target is F.cross_entropy or bool(
+            is_wide and heads and result.shape[-1] > heads.widest_hidden
+        )  # type: ignore[union-attr]
         if segment is not self._segment or (is_head and not self._is_at_head):
             self._close()
         self._segment, self._is_at_head = segment, self._is_at_head or is_head
@@ -123,7 +133,9 @@ class _Builder:
         part = _Part(stretch, stretch.module.forward, self._tags[-1] if self._tags else None)
         is_in_scope = bool(self._tags) or thread.scope is not None
         # Logits may be lazy from a head on, and a compiler would make them whole.
-        part.is_eager = self._is_at_head or (is_in_scope and any(x.target in REPLACEMENTS for x in nodes))
+        part.is_eager = self._is_at_head or (
+            is_in_scope and any(x.target in REPLACEMENTS for x in nodes)
+        )
         if is_in_scope and not part.is_eager and not (member and member.excluded):
             inside = [*module.named_modules()] if module else []
             members = ((path, vars(x).get(MEMBER)) for path, x in inside)
@@ -144,23 +156,44 @@ class _Builder:
             else Role.BUFFER if compiler.is_module_state(x) else Role.ARGUMENT
             for x in stretch.inputs
         ]  # fmt: skip
-        layouts = [(x.shape, x.stride(), x.dtype, x.requires_grad) if isinstance(x, Tensor) else x for x in examples]
-        key = stretch.module.code, repr(layouts), *roles, torch.is_autocast_enabled("cpu"), torch.is_autocast_enabled("cuda")
+        layouts = [
+            (x.shape, x.stride(), x.dtype, x.requires_grad) if isinstance(x, Tensor) else x
+            for x in examples
+        ]
+        key = (
+            stretch.module.code,
+            repr(layouts),
+            *roles,
+            torch.is_autocast_enabled("cpu"),
+            torch.is_autocast_enabled("cuda"),
+        )
         if key not in self._graphs:
             try:
-                self._graphs[key] = to_graph(joint_graph(stretch.module, examples), roles, paths, may_nest=True)
+                self._graphs[key] = to_graph(
+                    joint_graph(stretch.module, examples), roles, paths, may_nest=True
+                )
             except Exception:  # the user's back end takes it, and reports any fault of the model's
                 self._graphs[key] = None
         return self._graphs[key]
 
 
 class _Program:
-    def __init__(self, whole: fx.GraphModule, steps: Sequence[_Part | fx.Node], backend: Backend | None) -> None:
-        self._inputs, self._result = whole.graph.find_nodes(op="placeholder", sort=True), whole.graph.output_node()
+    def __init__(
+        self, whole: fx.GraphModule, steps: Sequence[_Part | fx.Node], backend: Backend | None
+    ) -> None:
+        self._inputs, self._result = (
+            whole.graph.find_nodes(op="placeholder", sort=True),
+            whole.graph.output_node(),
+        )
         self._steps, self._backend = steps, backend
         reads = [x.all_input_nodes if isinstance(x, fx.Node) else x.stretch.inputs for x in steps]
-        last = {x: at for at, each in enumerate([*reads, self._result.all_input_nodes]) for x in each}
-        self._dying = [[x for x in each if last[x] == at and x.op != "placeholder"] for at, each in enumerate(reads)]
+        last = {
+            x: at for at, each in enumerate([*reads, self._result.all_input_nodes]) for x in each
+        }
+        self._dying = [
+            [x for x in each if last[x] == at and x.op != "placeholder"]
+            for at, each in enumerate(reads)
+        ]
 
     @never_compiled
     def __call__(self, *inputs: Any) -> Any:
@@ -188,7 +221,9 @@ class _Program:
         scope, inputs = thread.scope, [values[x] for x in part.stretch.inputs]
         if scope is None or not scope.has_gradients or must_stand_down():
             return part.function(*inputs)
-        name, excluded = (Marker.of(values[part.tag]).name, "") if part.tag else scope.keeper.locate()
+        name, excluded = (
+            (Marker.of(values[part.tag]).name, "") if part.tag else scope.keeper.locate()
+        )
         if part.is_eager:
             outer, scope.location = scope.location, (name, excluded)
             try:
@@ -226,7 +261,9 @@ def _compile(backend: Backend, whole: fx.GraphModule, examples: list[Any]) -> Ca
         whole.recompile()
         return backend(whole, examples)
     # A CUDA graph's outputs are overwritten by its next replay, and alike blocks share one.
-    return _Program(whole, builder.steps, None if compiler.replays_cuda_graphs(backend) else backend)
+    return _Program(
+        whole, builder.steps, None if compiler.replays_cuda_graphs(backend) else backend
+    )
 
 
 def take_over_compilation() -> None:

@@ -19,7 +19,11 @@ def extract(whole: fx.GraphModule, nodes: Sequence[fx.Node]) -> Stretch:
     """Return the stretch of these nodes. Alike stretches get the same code, whatever their names."""
     inside, graph = set(nodes), fx.Graph()
     # The sizes come first, since a block may use symbols that none of its tensors shows alone.
-    sizes = [x for x in whole.graph.find_nodes(op="placeholder") if isinstance(x.meta.get("example_value"), torch.SymInt)]
+    sizes = [
+        x
+        for x in whole.graph.find_nodes(op="placeholder")
+        if isinstance(x.meta.get("example_value"), torch.SymInt)
+    ]
     read = [*dict.fromkeys(x for node in nodes for x in node.all_input_nodes if x not in inside)]
     inputs = [*dict.fromkeys([*sizes, *(x for x in read if x.op != "get_attr")])]
     copies = {x: graph.placeholder(f"input_{at}") for at, x in enumerate(inputs)}

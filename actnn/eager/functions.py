@@ -24,9 +24,13 @@ aten = torch.ops.aten
 Gradients = tuple[Tensor | None, ...]
 
 
-def _unless_unused(backward: Callable[[Any, Tensor], Gradients]) -> Callable[[Any, Tensor | None], Gradients]:
+def _unless_unused(
+    backward: Callable[[Any, Tensor], Gradients],
+) -> Callable[[Any, Tensor | None], Gradients]:
     """As with PyTorch's own nodes, a result that gets no gradient gives none to the weights."""
-    return lambda ctx, grad: (None,) * len(ctx.needs_input_grad) if grad is None else backward(ctx, grad)
+    return lambda ctx, grad: (
+        (None,) * len(ctx.needs_input_grad) if grad is None else backward(ctx, grad)
+    )
 
 
 def _save(ctx: Any, *tensors: Tensor | None) -> None:
@@ -47,7 +51,11 @@ class Linear(torch.autograd.Function):
     @staticmethod
     @_unless_unused
     def backward(ctx: Any, grad: Tensor) -> Gradients:
-        (x, weight), needs, rows = ctx.saved_tensors, ctx.needs_input_grad, grad.reshape(-1, grad.shape[-1])
+        (x, weight), needs, rows = (
+            ctx.saved_tensors,
+            ctx.needs_input_grad,
+            grad.reshape(-1, grad.shape[-1]),
+        )
         with autocast_off(grad.device):
             of_weight = rows.T @ x.reshape(-1, x.shape[-1]).to(grad.dtype) if needs[1] else None
             del x
@@ -61,7 +69,9 @@ class Convolution(torch.autograd.Function):
     OPERATOR, SAVED, makes_activations = "convolution", ("input", "weight"), True
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, function: Any, options: Any) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, function: Any, options: Any
+    ) -> Tensor:
         _save(ctx, x if weight.requires_grad else None, weight)
         ctx.options, ctx.layout = options, (x.shape, x.stride())
         return _unviewed(_uncached(function, x, weight, bias, *options))
@@ -74,7 +84,11 @@ class Convolution(torch.autograd.Function):
         geometry = stride, padding, dilation, False, [0] * len(stride), groups
         with autocast_off(grad.device):
             operands = grad, x, weight.to(grad.dtype), [weight.shape[0]]
-            return *aten.convolution_backward(*operands, *geometry, ctx.needs_input_grad[:3]), None, None
+            return (
+                *aten.convolution_backward(*operands, *geometry, ctx.needs_input_grad[:3]),
+                None,
+                None,
+            )
 
 
 class ReLU(torch.autograd.Function):
@@ -97,7 +111,9 @@ class ReLU(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> Gradients:
         (mask,) = ctx.saved_tensors
         if torch.is_grad_enabled() or not is_plain_gradient(grad):
-            return torch.where(masks.unpacked(mask, grad.shape, ctx.strides, torch.bool), grad, 0), None
+            return torch.where(
+                masks.unpacked(mask, grad.shape, ctx.strides, torch.bool), grad, 0
+            ), None
         return masks.apply(with_strides(grad, ctx.strides), mask, 1.0, 0.0), None
 
 
@@ -107,8 +123,18 @@ class BatchNorm(torch.autograd.Function):
     OPERATOR, SAVED = "native_batch_norm", ("input", "weight", "result1", "result2", "reserve")
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, running: Any, momentum: float, eps: float) -> Tensor:
-        found = aten._batch_norm_impl_index(x, weight, bias, *running, True, momentum, eps, torch.backends.cudnn.enabled)
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        running: Any,
+        momentum: float,
+        eps: float,
+    ) -> Tensor:
+        found = aten._batch_norm_impl_index(
+            x, weight, bias, *running, True, momentum, eps, torch.backends.cudnn.enabled
+        )
         out, mean, inverse, reserve, ctx.kernel = found
         _save(ctx, x, weight, mean, inverse, reserve)
         ctx.eps = eps
@@ -122,7 +148,12 @@ class BatchNorm(torch.autograd.Function):
         found = aten._batch_norm_impl_index_backward(
             ctx.kernel, x, grad, weight, None, None, mean, inverse, True, ctx.eps, needs, reserve
         )
-        return *(each if is_needed else None for each, is_needed in zip(found, needs, strict=True)), None, None, None
+        return (
+            *(each if is_needed else None for each, is_needed in zip(found, needs, strict=True)),
+            None,
+            None,
+            None,
+        )
 
 
 def _uncached(function: Callable[..., Tensor], *args: Any) -> Tensor:
@@ -140,7 +171,9 @@ def _unviewed(x: Tensor) -> Tensor:
     return x.data
 
 
-_linear, _convolution, _relu, _batch_norm = map(direct_apply, (Linear, Convolution, ReLU, BatchNorm))
+_linear, _convolution, _relu, _batch_norm = map(
+    direct_apply, (Linear, Convolution, ReLU, BatchNorm)
+)
 
 
 def _is_usual(x: Any, *others: Tensor | None) -> bool:
@@ -151,10 +184,16 @@ def _is_usual(x: Any, *others: Tensor | None) -> bool:
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
     is_matrix = weight.dim() == 2 and (bias is None or bias.dim() == 1)
-    is_of_weights = isinstance(weight, torch.nn.Parameter) and not isinstance(input, torch.nn.Parameter)
+    is_of_weights = isinstance(weight, torch.nn.Parameter) and not isinstance(
+        input, torch.nn.Parameter
+    )
     # For other layouts, PyTorch picks its kernel by whether the weight needs a gradient.
     is_matrix = is_matrix and is_ordinary(input) and (input.dim() == 2 or input.is_contiguous())
-    return _linear(input, weight, bias) if is_matrix and is_of_weights and _is_usual(input, weight, bias) else None
+    return (
+        _linear(input, weight, bias)
+        if is_matrix and is_of_weights and _is_usual(input, weight, bias)
+        else None
+    )
 
 
 def _convolution_by(function: Callable[..., Tensor], rank: int) -> Callable[..., Tensor | None]:
@@ -167,10 +206,21 @@ def _convolution_by(function: Callable[..., Tensor], rank: int) -> Callable[...,
         dilation: Any = 1,
         groups: int = 1,
     ) -> Tensor | None:
-        if isinstance(padding, str) or input.dim() != rank + 2 or not _is_usual(input, weight, bias):
+        if (
+            isinstance(padding, str)
+            or input.dim() != rank + 2
+            or not _is_usual(input, weight, bias)
+        ):
             return None
-        sizes = ([*x] * (rank // len(x)) if isinstance(x, Sequence) else [x] * rank for x in (stride, padding, dilation))
-        return _convolution(input, weight, bias, function, (*sizes, groups)) if is_dense(input) else None
+        sizes = (
+            [*x] * (rank // len(x)) if isinstance(x, Sequence) else [x] * rank
+            for x in (stride, padding, dilation)
+        )
+        return (
+            _convolution(input, weight, bias, function, (*sizes, groups))
+            if is_dense(input)
+            else None
+        )
 
     return convolution
 
@@ -190,7 +240,13 @@ def batch_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> Tensor | None:
-    if not (training and eps > 0 and _is_usual(input, weight, bias) and input.dim() > 1 and input.numel() > input.shape[1]):
+    if not (
+        training
+        and eps > 0
+        and _is_usual(input, weight, bias)
+        and input.dim() > 1
+        and input.numel() > input.shape[1]
+    ):
         return None
     return _batch_norm(input, weight, bias, (running_mean, running_var), momentum, eps)  # type: ignore[no-any-return]
 

@@ -70,7 +70,9 @@ def _operator_of(kind: type) -> str:
     """Return the ATen name for one of PyTorch's node classes, such as GeluBackward0."""
     words = re.sub(r"(?<=\d)D", "d", re.sub(r"Backward\d*$", "", kind.__name__))
     name = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", words).lower()
-    is_private = hasattr(torch.ops.aten, f"_{name}") and (rule_for(f"_{name}") or not hasattr(torch.ops.aten, name))
+    is_private = hasattr(torch.ops.aten, f"_{name}") and (
+        rule_for(f"_{name}") or not hasattr(torch.ops.aten, name)
+    )
     return f"_{name}" if is_private else name
 
 
@@ -95,7 +97,9 @@ class Keeper:
         turn = self._turns[key] = self._turns.get(key := f"{module}:{label}:", 0) + 1
         return f"{key}{min(turn, _MOST_TURNS)}"
 
-    def catch_up(self, nodes: Iterable[Node | None], origin: Origin = Origin(), first: int = 0) -> None:  # noqa: B008
+    def catch_up(
+        self, nodes: Iterable[Node | None], origin: Origin = Origin(), first: int = 0
+    ) -> None:  # noqa: B008
         """Look into these nodes and the unseen ones behind them. `origin` made those from `first` on."""
         found: dict[Node, None] = {}
         pending, stop = [*nodes], next_node_number()
@@ -140,7 +144,11 @@ class _NodeKeeper:
         self._function: Any = function_of(node)
         self._entries: list[Entry] = []
         self._loads: dict[str, Load] = {}
-        self._operator = _operator_of(type(node)) if self._function is None else getattr(self._function, "OPERATOR", "")
+        self._operator = (
+            _operator_of(type(node))
+            if self._function is None
+            else getattr(self._function, "OPERATOR", "")
+        )
         self._module, self._excluded = keeper.locate()
 
     def is_square(self) -> bool:
@@ -155,25 +163,37 @@ class _NodeKeeper:
         return is_small and other is not None and other.requires_grad and not is_weight(other)
 
     def is_summed_by(self, reader: Node) -> bool:
-        if _operator_of(type(reader)) not in ("mean", "sum") or reader.next_functions[0][0] is not self._node:
+        if (
+            _operator_of(type(reader)) not in ("mean", "sum")
+            or reader.next_functions[0][0] is not self._node
+        ):
             return False
         if (x := autograd.tensor_in(autograd.saved_slots(self._node)[0][1])) is None:
             return False
         dims = {dim % x.dim() for dim in _dims_of(reader) or range(x.dim())}
-        return is_by_long_rows(tuple(1 if dim in dims else size for dim, size in enumerate(x.shape)), Spec.of(x))
+        return is_by_long_rows(
+            tuple(1 if dim in dims else size for dim, size in enumerate(x.shape)), Spec.of(x)
+        )
 
     def run(self, why_exact: str = "") -> None:
         node, function, slots = self._node, self._function, autograd.saved_slots(self._node)
         self._excluded = self._excluded or why_exact
         # Neither other people's Functions nor a checkpoint's hooks may run twice.
-        is_repeatable = (function is None or bool(self._operator)) and not any(autograd.is_hooked(x) for _, x in slots)
+        is_repeatable = (function is None or bool(self._operator)) and not any(
+            autograd.is_hooked(x) for _, x in slots
+        )
         names = getattr(node, "actnn_saved", getattr(function, "SAVED", [x for x, _ in slots]))
-        found = [(name, slot, autograd.tensor_in(slot)) for name, (_, slot) in zip(names, slots, strict=False)]
+        found = [
+            (name, slot, autograd.tensor_in(slot))
+            for name, (_, slot) in zip(names, slots, strict=False)
+        ]
         if saved := [(name, slot, x) for name, slot, x in found if x is not None]:
             self._tensors = {name: x for name, _, x in saved}
             is_foreign = function is not None and not self._operator
             self._label = function.__name__ if is_foreign else self._origin.label or self._operator
-            self._rule = _OF_A_FUNCTION if hasattr(node, "actnn_saved") else rule_for(self._operator)
+            self._rule = (
+                _OF_A_FUNCTION if hasattr(node, "actnn_saved") else rule_for(self._operator)
+            )
             if self._rule is ATTENTION and not self._excluded:
                 self._keep_attention()
             for name, slot, x in saved:
@@ -188,10 +208,18 @@ class _NodeKeeper:
         elif name in self._loads:
             pass
         elif not is_ordinary(x):
-            kind = "nested" if x.is_nested else "a subclass" if x.layout is torch.strided else "sparse"
+            kind = (
+                "nested" if x.is_nested else "a subclass" if x.layout is torch.strided else "sparse"
+            )
             nbytes = sum(part.nbytes for part in parts_of(x))
-            row = Row(self._module, self._label, (), "exact", 8 * x.element_size(), nbytes, nbytes, kind)
-            if not isinstance(x, torch.nn.Parameter) and not hasattr(x, "to_local") and type(x) is not LazyLogits:
+            row = Row(
+                self._module, self._label, (), "exact", 8 * x.element_size(), nbytes, nbytes, kind
+            )
+            if (
+                not isinstance(x, torch.nn.Parameter)
+                and not hasattr(x, "to_local")
+                and type(x) is not LazyLogits
+            ):
                 self._step.usage.add(self._step.holder, nbytes, [row].__iter__)
         elif is_held_anyway(x):
             pass
@@ -203,23 +231,65 @@ class _NodeKeeper:
             autograd.replace_saved(slot, Saved(load, x.device), Saved.load)
         elif self._origin.hooks:
             pack, unpack = self._origin.hooks
-            autograd.replace_saved(slot, self._step.repeatable(partial(unpack, pack(x))), lambda get: get())
+            autograd.replace_saved(
+                slot, self._step.repeatable(partial(unpack, pack(x))), lambda get: get()
+            )
         if reason:
-            self._add_row(x, self._step.holder, "exact", 8 * x.element_size(), x.untyped_storage().nbytes(), reason)
+            self._add_row(
+                x,
+                self._step.holder,
+                "exact",
+                8 * x.element_size(),
+                x.untyped_storage().nbytes(),
+                reason,
+            )
 
     def _add_row(
-        self, x: Tensor, holder: object, kept: str, bits: int, nbytes: int, reason: str = "", entry: Entry | None = None
+        self,
+        x: Tensor,
+        holder: object,
+        kept: str,
+        bits: int,
+        nbytes: int,
+        reason: str = "",
+        entry: Entry | None = None,
     ) -> None:
         notes, before = notes_of(x), x.untyped_storage().nbytes()
-        row = Row(self._module, self._label, tuple(x.shape), kept, bits, before, nbytes, reason, entry, notes)
+        row = Row(
+            self._module,
+            self._label,
+            tuple(x.shape),
+            kept,
+            bits,
+            before,
+            nbytes,
+            reason,
+            entry,
+            notes,
+        )
         is_counted = kept == "exact" and notes.counted_by is self._step.usage.token
         if kept == "exact":
             notes.counted_by = self._step.usage.token
         self._step.usage.add(holder, 0 if is_counted else nbytes, [row].__iter__)
 
-    def _hold(self, x: Tensor, buffer: Tensor, kept: str, bits: int, entry: Entry | None = None, is_shared: bool = False) -> Held:
+    def _hold(
+        self,
+        x: Tensor,
+        buffer: Tensor,
+        kept: str,
+        bits: int,
+        entry: Entry | None = None,
+        is_shared: bool = False,
+    ) -> Held:
         held = Held(buffer, self._step, self._origin.hooks)
-        self._add_row(x, held, "shared" if is_shared else kept, bits, 0 if is_shared else buffer.nbytes, entry=entry)
+        self._add_row(
+            x,
+            held,
+            "shared" if is_shared else kept,
+            bits,
+            0 if is_shared else buffer.nbytes,
+            entry=entry,
+        )
         return held
 
     def _argument(self, name: str, default: Any = None) -> Any:
@@ -259,7 +329,11 @@ class _NodeKeeper:
     def _why_not_packed(self, name: str, x: Tensor, rule: Rule) -> str:
         if self._step.controller.is_exact:
             return "max_noise=0"
-        if is_weight(x) or ".parametrizations." in f".{self._module}." or (rule.is_product and self._stands_for_weight(x)):
+        if (
+            is_weight(x)
+            or ".parametrizations." in f".{self._module}."
+            or (rule.is_product and self._stands_for_weight(x))
+        ):
             return "a weight"
         if notes_of(x).counted_by is self._step.usage.token:
             return "another operator keeps it exact"
@@ -271,13 +345,24 @@ class _NodeKeeper:
             count, other = autograd.result_numel(self._node), self._tensors.get("other")
             if Spec.of(x).distinct < count:
                 return "broadcast"
-            if other is not None and self._is_scaled() and not is_by_long_rows(other.shape, Spec.of(x)):
+            if (
+                other is not None
+                and self._is_scaled()
+                and not is_by_long_rows(other.shape, Spec.of(x))
+            ):
                 return _MAGNIFIED
             if self._operator == "div" and other is not None and other.numel() == count:
                 return _MAGNIFIED
-        if rule.is_product and not x.requires_grad and any(y.requires_grad and not is_weight(y) for y in self._origin.operands):
+        if (
+            rule.is_product
+            and not x.requires_grad
+            and any(y.requires_grad and not is_weight(y) for y in self._origin.operands)
+        ):
             return _MAGNIFIED  # as a graph's adjacency is
-        if rule.style is Style.NORM and x.numel() < LEAST_SAMPLE * self._tensors.get("result1", x[:0]).numel():
+        if (
+            rule.style is Style.NORM
+            and x.numel() < LEAST_SAMPLE * self._tensors.get("result1", x[:0]).numel()
+        ):
             return _MAGNIFIED
         return ""
 
@@ -298,13 +383,22 @@ class _NodeKeeper:
         if bounds is None or (name == "result" and self._step.controller.is_exact):
             return None
         low, high, _ = bounds  # any value on the same side of the bounds gives the same gradient
-        held, inside = self._hold(x, masks.between(x.detach(), low, high), "mask", 1), (low + high) / 2 if high == high else abs(low) * 2 + 1
-        return lambda: masks.unpacked(held.get(), *layout).mul_(inside - low + abs(low) + 1).add_(low - abs(low) - 1)
+        held, inside = (
+            self._hold(x, masks.between(x.detach(), low, high), "mask", 1),
+            (low + high) / 2 if high == high else abs(low) * 2 + 1,
+        )
+        return lambda: (
+            masks.unpacked(held.get(), *layout)
+            .mul_(inside - low + abs(low) + 1)
+            .add_(low - abs(low) - 1)
+        )
 
     def _positions(self, indices: Tensor) -> Load | str:
         rank, pooled = int(self._operator[len("max_pool")]), self._tensors["self"].shape
         pooling = Pooling.of(rank, {name: self._argument(name) for name in GEOMETRY})
-        if pooling is None or not (indices.is_contiguous() or indices.movedim(-rank - 1, -1).is_contiguous()):
+        if pooling is None or not (
+            indices.is_contiguous() or indices.movedim(-rank - 1, -1).is_contiguous()
+        ):
             return "not floating point"
         held = self._hold(indices, pooling.pack(indices, pooled), "positions", pooling.bits)
         layout = indices.shape, indices.stride()
@@ -312,7 +406,9 @@ class _NodeKeeper:
 
     def _derived_result(self, result: Tensor) -> Load | str:
         x, function = next(iter(self._origin.operands), None), getattr(torch, self._operator)
-        is_whole_call = self._origin.label == self._operator and x is not None and x.dtype is result.dtype
+        is_whole_call = (
+            self._origin.label == self._operator and x is not None and x.dtype is result.dtype
+        )
         if x is None or not is_whole_call or not is_ordinary(x) or self._step.controller.is_exact:
             return "its reader needs it exact"
         load = self._pack(x, Rule(kind=Kind.CURVED), result)
@@ -327,8 +423,12 @@ class _NodeKeeper:
         if self._operator == "logsumexp":
             shift = self._tensors["result"].detach().view(x.narrow(dim, 0, 1).shape)
         largest, place = x.detach().max(dim, keepdim=True)
-        load = self._pack((x.detach().float() - shift).exp_().scatter_(dim, place, 0), _PROBABILITIES, x)
-        return lambda: load().clamp_min_(0).log_().add_(shift).to(dtype).scatter_(dim, place, largest)
+        load = self._pack(
+            (x.detach().float() - shift).exp_().scatter_(dim, place, 0), _PROBABILITIES, x
+        )
+        return lambda: (
+            load().clamp_min_(0).log_().add_(shift).to(dtype).scatter_(dim, place, largest)
+        )
 
     def _statistics(self, x: Tensor) -> tuple[Statistics | None, Any]:
         mean, inverse = (self._tensors.get(f"result{at}") for at in (1, 2))
@@ -336,11 +436,18 @@ class _NodeKeeper:
         if inverse is None or not inverse.numel() or self._argument("training") is False:
             return None, NO_VECTORS
         if "batch" in self._operator:
-            return Statistics(x.shape[1], x.stride(1), False) if x.shape[1] > 1 else None, (mean, inverse)
-        by_row = Statistics(inverse.numel(), x.numel() // inverse.numel(), "group" not in self._operator)
+            return Statistics(x.shape[1], x.stride(1), False) if x.shape[1] > 1 else None, (
+                mean,
+                inverse,
+            )
+        by_row = Statistics(
+            inverse.numel(), x.numel() // inverse.numel(), "group" not in self._operator
+        )
         return by_row if x.is_contiguous() else None, (mean, inverse)
 
-    def _pack(self, x: Tensor, rule: Rule, counted: Tensor | None = None, is_hazard: bool | None = None) -> Load:
+    def _pack(
+        self, x: Tensor, rule: Rule, counted: Tensor | None = None, is_hazard: bool | None = None
+    ) -> Load:
         step, form, view, x = self._step, self._step.form, Spec.of(x), x.detach()
         counted, projection = x if counted is None else counted, None
         if form.project is not None and self._operator == "mm" and self._function:
@@ -350,35 +457,69 @@ class _NodeKeeper:
             x = x.contiguous()  # so that its statistics go by rows
         elif not is_dense(x):
             x = x[tuple(slice(None if stride else 1) for stride in x.stride())]
-            x = x.contiguous() if rule.style is Style.NORM else copied(x, *Spec.of(x).compacted({})[:3])
+            x = (
+                x.contiguous()
+                if rule.style is Style.NORM
+                else copied(x, *Spec.of(x).compacted({})[:3])
+            )
         layout = Spec.of(x)
-        statistics, vectors = self._statistics(x) if rule.style is Style.NORM else (None, NO_VECTORS)
-        scheme = with_options(scheme_for(rule.style, layout, statistics), layout, form.group_size, form.rounding)
+        statistics, vectors = (
+            self._statistics(x) if rule.style is Style.NORM else (None, NO_VECTORS)
+        )
+        scheme = with_options(
+            scheme_for(rule.style, layout, statistics), layout, form.group_size, form.rounding
+        )
         if is_hazard is None:
             # What a hand-written norm reads is scaled row by row, as a product's operands are.
             is_of_norm = self.is_square() or self._is_scaled()
             is_elementwise = not (rule.is_product or is_of_norm) and rule.style is Style.BY_RANK
             is_hazard = is_elementwise and step.runs_checks(x) and hazards.has_outliers(x)
-        key, size = self._keeper.key_for(self._module, self._label), Size(x.numel(), x.element_size(), rule.kind)
-        packed = step.pack(flat(x), scheme, key, size, is_hazard, vectors if statistics else NO_VECTORS, True)
-        held = self._hold(counted, packed.buffer, "packed", packed.entry.bits, packed.entry, packed.is_shared)
+        key, size = (
+            self._keeper.key_for(self._module, self._label),
+            Size(x.numel(), x.element_size(), rule.kind),
+        )
+        packed = step.pack(
+            flat(x), scheme, key, size, is_hazard, vectors if statistics else NO_VECTORS, True
+        )
+        held = self._hold(
+            counted, packed.buffer, "packed", packed.entry.bits, packed.entry, packed.is_shared
+        )
         self._entries.append(packed.entry)
         load = partial(decoded, step, held, packed.format, packed.entry, layout, view)
         return (lambda: projection.up(load())) if projection else load
 
     def _keep_attention(self) -> None:
         op, tensors = getattr(torch.ops.aten, self._operator).default, self._tensors
-        names = [*ATTENTION.reads, "output", "logsumexp" if "logsumexp" in tensors else "log_sumexp"]
+        names = [
+            *ATTENTION.reads,
+            "output",
+            "logsumexp" if "logsumexp" in tensors else "log_sumexp",
+        ]
         given = [tensors.get(name) for name in names]
-        if self._argument("dropout_p") or self._step.controller.is_exact or any(x is None or not is_ordinary(x) for x in given):
+        if (
+            self._argument("dropout_p")
+            or self._step.controller.is_exact
+            or any(x is None or not is_ordinary(x) for x in given)
+        ):
             return
         query, key, value = operands = [tensors[name] for name in ATTENTION.reads]
         if any(x.dtype not in DTYPES or x.numel() < LEAST_ELEMENTS for x in operands):
             return
-        is_hazard = self._step.runs_checks(query) and hazards.has_large_scores(query, key, self._argument("scale"))
-        loads = [x.detach if is_weight(x) else self._pack(x, ATTENTION, None, is_hazard and x is not value) for x in operands]
+        is_hazard = self._step.runs_checks(query) and hazards.has_large_scores(
+            query, key, self._argument("scale")
+        )
+        loads = [
+            x.detach
+            if is_weight(x)
+            else self._pack(x, ATTENTION, None, is_hazard and x is not value)
+            for x in operands
+        ]
         options: Mapping[str, Any] = {
-            name: tensors[name].detach() if name in tensors else self._argument(name, name == "compute_log_sumexp" or describe(op).defaults.get(name))
+            name: tensors[name].detach()
+            if name in tensors
+            else self._argument(
+                name, name == "compute_log_sumexp" or describe(op).defaults.get(name)
+            )
             for name in describe(op).names[3:]
         }
         again = AttentionAgain(op, loads, dict(options))

@@ -42,7 +42,9 @@ def _described(func: Any) -> tuple[str, bool]:
 
 def before_writes(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
     """Tell those who rely on memory that a call is about to overwrite. Return whether it writes."""
-    if not (_described(func)[1] or (kwargs and (kwargs.get("inplace") or kwargs.get("out") is not None))):
+    if not (
+        _described(func)[1] or (kwargs and (kwargs.get("inplace") or kwargs.get("out") is not None))
+    ):
         return False
     for x in tensors_in([kwargs["out"]] if kwargs.get("out") is not None else args[:1]):
         if is_ordinary(x):
@@ -62,13 +64,17 @@ class EagerMode(BetweenBlocks):
         defer_head: returns lazy logits for a call that is a head's, and otherwise None.
     """
 
-    def __init__(self, keeper: Callable[[], Keeper | None], defer_head: Callable[..., Tensor | None] | None) -> None:
+    def __init__(
+        self, keeper: Callable[[], Keeper | None], defer_head: Callable[..., Tensor | None] | None
+    ) -> None:
         super().__init__()
         self._keeper, self._defer_head = keeper, defer_head
         self.waiting: list[Any] = []  # the nodes of Functions that have asked for packing
 
     @never_compiled
-    def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
         kwargs = kwargs or {}
         if torch.compiler.is_compiling():
             if is_users_compilation():
@@ -83,7 +89,11 @@ class EagerMode(BetweenBlocks):
             return NotImplemented
         self.flush()
         is_in_place = before_writes(func, args, kwargs)
-        if self._defer_head and func in logits.READERS and (lazy := self._defer_head(func, args, kwargs)) is not None:
+        if (
+            self._defer_head
+            and func in logits.READERS
+            and (lazy := self._defer_head(func, args, kwargs)) is not None
+        ):
             return lazy
         if not torch.is_grad_enabled() or must_stand_down() or (keeper := self._keeper()) is None:
             return func(*args, **kwargs)
@@ -93,13 +103,22 @@ class EagerMode(BetweenBlocks):
             result = func(*args, **kwargs) if result is None else result
             if next_node_number() != first:
                 operands = () if is_in_place else tuple(tensors_in(args))
-                rate = kwargs.get("p", args[1] if len(args) > 1 else None) if func in _DROPOUTS else None
+                rate = (
+                    kwargs.get("p", args[1] if len(args) > 1 else None)
+                    if func in _DROPOUTS
+                    else None
+                )
                 ends = tensors_in([args[0] if result is None and args else result])
-                keeper.catch_up([x.grad_fn for x in ends], Origin(label, operands, rate, hooks), first)
+                keeper.catch_up(
+                    [x.grad_fn for x in ends], Origin(label, operands, rate, hooks), first
+                )
         return result
 
     def _replacement(self, keeper: Keeper, func: Any, args: Sequence[Any], kwargs: Any) -> Any:
-        if not (func in WRAPPERS or func is F.cross_entropy or func in REPLACEMENTS) or keeper.locate()[1]:
+        if (
+            not (func in WRAPPERS or func is F.cross_entropy or func in REPLACEMENTS)
+            or keeper.locate()[1]
+        ):
             return None
         if func in REPLACEMENTS and any(x.requires_grad for x in tensors_in([args, kwargs])):
             if (result := REPLACEMENTS[func](*args, **kwargs)) is not None:

@@ -16,10 +16,10 @@ from actnn._torch.autograd import version_of
 from actnn._torch.dispatch import is_ordinary
 from actnn._torch.subclasses import tree_map_only
 from actnn.eager.mode import before_writes
-from actnn.runtime.storages import notes_of
-from actnn.runtime.tensors import tensors_in
 from actnn.runtime import fingerprints
 from actnn.runtime.step import Step
+from actnn.runtime.storages import notes_of
+from actnn.runtime.tensors import tensors_in
 
 _LARGEST_COPY = 1 << 20  # bytes; larger buffers are fingerprinted
 
@@ -53,7 +53,9 @@ class _Input:
 
     def again(self) -> Tensor:
         if not self._is_copy and version_of(self._values) != self._version:
-            raise RuntimeError("the input of a block that actnn recomputes has been modified by an inplace operation")
+            raise RuntimeError(
+                "the input of a block that actnn recomputes has been modified by an inplace operation"
+            )
         x = self._values.detach().requires_grad_(self._requires_grad)
         return x.clone() if self._is_copy else x  # the block may overwrite it once more
 
@@ -69,12 +71,19 @@ class _Replay:
             (module, key): x.detach().clone()
             for module in block.modules()
             for key, x in module._buffers.items()
-            if x is not None and is_ordinary(x) and not x.requires_grad and x.nbytes <= _LARGEST_COPY
+            if x is not None
+            and is_ordinary(x)
+            and not x.requires_grad
+            and x.nbytes <= _LARGEST_COPY
         }
 
     def _fingerprint(self) -> Tensor | None:
         large = (x for x in self._block.buffers() if is_ordinary(x) and x.nbytes > _LARGEST_COPY)
-        tensors = [x for x in (*self._block.parameters(), *large) if is_ordinary(x) and x.untyped_storage().nbytes()]
+        tensors = [
+            x
+            for x in (*self._block.parameters(), *large)
+            if is_ordinary(x) and x.untyped_storage().nbytes()
+        ]
         if not tensors or len({x.device for x in tensors}) > 1:
             return None
         with torch.no_grad():
@@ -102,7 +111,9 @@ class _Replay:
                 self._step.controller.weight_checks.compare(self._first, now, self._name)
 
 
-def _put(attributes: dict[nn.Module, Any], buffers: dict[Any, Any], states: dict[torch.Generator, Tensor]) -> None:
+def _put(
+    attributes: dict[nn.Module, Any], buffers: dict[Any, Any], states: dict[torch.Generator, Tensor]
+) -> None:
     for module, values in attributes.items():
         vars(module).update(values)
     for (module, key), x in buffers.items():
@@ -111,7 +122,9 @@ def _put(attributes: dict[nn.Module, Any], buffers: dict[Any, Any], states: dict
         generator.set_state(state)
 
 
-def checkpointed(step: Step, name: str, block: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+def checkpointed(
+    step: Step, name: str, block: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any
+) -> Any:
     """Return `forward(block, *args, **kwargs)`, which backward will run again."""
     replay, first = _Replay(step, name, block), [(args, kwargs)]
     kept = tree_map_only(Tensor, lambda x: _Input(x) if is_ordinary(x) else x, (args, kwargs))

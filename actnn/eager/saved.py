@@ -25,7 +25,11 @@ class Held:
         self.get: Callable[[], Tensor]
         if hooks is not None:
             self.get = step.repeatable(partial(hooks[1], hooks[0](buffer)))
-        elif step.form.offload and step.form.peak_budget is None and step.form.is_accelerated(buffer.device):
+        elif (
+            step.form.offload
+            and step.form.peak_budget is None
+            and step.form.is_accelerated(buffer.device)
+        ):
             step.sender.line_up([parcel := step.sender.send(buffer, 2 * buffer.nbytes)])
             self.get = lambda: parcel.fetch(looks_ahead=not (step.is_trial or retains_graph()))
         else:
@@ -43,10 +47,14 @@ class Saved:
             return self._make()
 
 
-def decoded(step: Step, held: Held, format: Format, entry: Entry, layout: Spec, view: Spec) -> Tensor:
+def decoded(
+    step: Step, held: Held, format: Format, entry: Entry, layout: Spec, view: Spec
+) -> Tensor:
     """Return packed values. They are dense in `layout`, and `view` may repeat some of them."""
     format, buffer = step.disturb(format, held.get(), entry)
-    out = torch.empty_strided(layout.shape, layout.strides, dtype=layout.dtype, device=layout.device)
+    out = torch.empty_strided(
+        layout.shape, layout.strides, dtype=layout.dtype, device=layout.device
+    )
     format.unpack(buffer, out)
     return out if view.shape == layout.shape else out.expand(view.shape)
 
@@ -54,7 +62,9 @@ def decoded(step: Step, held: Held, format: Format, entry: Entry, layout: Spec, 
 class AttentionAgain:
     """Attention's results, from its lossy operands. Its backward needs all five to agree."""
 
-    def __init__(self, op: Any, operands: Sequence[Callable[[], Tensor]], options: dict[str, Any]) -> None:
+    def __init__(
+        self, op: Any, operands: Sequence[Callable[[], Tensor]], options: dict[str, Any]
+    ) -> None:
         self._op, self._operands, self._options = op, operands, options
         self._ready: dict[int, Tensor] = {}
 

@@ -59,7 +59,11 @@ class Sampler:
     """Of one backward pass."""
 
     def __init__(
-        self, backward_pass: int, elements: int, levels: Mapping[str, Tensor], known: dict[str, float]
+        self,
+        backward_pass: int,
+        elements: int,
+        levels: Mapping[str, Tensor],
+        known: dict[str, float],
     ) -> None:
         """`levels` are still on the device, and those in `known` are not."""
         self._known = known

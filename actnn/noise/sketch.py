@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from actnn.codec.layout import ceil_div, densified, flat
@@ -36,10 +37,10 @@ def sketch(x: Tensor) -> Tensor:
     values = flat(densified(x))
     count, rest = divmod(len(values), SIZE)
     rows, each_row = values[rest:].view(count, SIZE), signs(count, x.device)
-    total = values.new_zeros(SIZE, dtype=torch.float32)
-    total[:rest] = values[:rest]
+    total = F.pad(values[:rest].float(), (0, SIZE - rest))
+    if x.dtype == torch.float32:
+        return total.addmv_(rows.T, each_row)
     at_once = _ROWS_AT_ONCE.get(x.device.type, _ACCELERATOR_ROWS)
-    at_once = max(1, count) if x.dtype == torch.float32 else at_once
     for start in range(0, count, at_once):
         part = slice(start, start + at_once)
         total.addmv_(rows[part].float().T, each_row[part])

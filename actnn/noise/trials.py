@@ -62,11 +62,19 @@ class Trials:
         target = self._node.next_functions[index][0]
         return not hasattr(target, "variable") and x.nbytes <= self._room
 
-    def _measure(self, gradients: Gradients, entries: Sequence[Entry], incoming: dict[int, Tensor]) -> None:
+    def _measure(
+        self, gradients: Gradients, entries: Sequence[Entry], incoming: dict[int, Tensor]
+    ) -> None:
         probe, edges, errors = self._probe, defaultdict[int, Edge](Edge), dict[int, Tensor]()
         if incoming:
-            given = [incoming.get(at, x if x is None else x.new_zeros(()).expand_as(x)) for at, x in enumerate(gradients)]
-            given = [x if x is None or g is None else x.to(g.dtype) for x, g in zip(given, gradients, strict=True)]
+            given = [
+                incoming.get(at, x if x is None else x.new_zeros(()).expand_as(x))
+                for at, x in enumerate(gradients)
+            ]
+            given = [
+                x if x is None or g is None else x.to(g.dtype)
+                for x, g in zip(given, gradients, strict=True)
+            ]
             sizes = [probe.note(x) for x in incoming.values()]
             incoming.clear()
             for index, x in self._backward(given).items():

@@ -46,7 +46,10 @@ def seconds_of(node: Node, result_bytes: int, sizes: Sizes, hardware: Hardware) 
     operands = [x.spec for x in node.inputs if x.spec]
     seconds = (result_bytes + sum(x.nbytes(sizes) for x in operands)) / hardware.bandwidth
     if count := operations(node, sizes):
-        is_wide = operands[-1].dtype in (torch.float32, torch.float64) and not rule_for(node.name) is ATTENTION
+        is_wide = (
+            operands[-1].dtype in (torch.float32, torch.float64)
+            and not rule_for(node.name) is ATTENTION
+        )
         seconds = max(seconds, count / hardware.rate_for(is_wide))
     if node.info.is_seeded and node.spec and not hardware.launch_seconds:
         seconds += _SECONDS_A_DRAW_ON_A_CPU * _numel(node, sizes)

@@ -68,7 +68,11 @@ def pooling_of(node: Node) -> Pooling | None:
 def is_shared_argument(node: Node, backward: Backward) -> bool:
     """Whether an input is of the kind that all blocks get, such as a mask or a rotary table."""
     graph = backward.graph
-    if node.role is not Role.ARGUMENT or (at := graph.inputs.index(node)) in graph.arguments[:1] or graph.input_gradients[at]:
+    if (
+        node.role is not Role.ARGUMENT
+        or (at := graph.inputs.index(node)) in graph.arguments[:1]
+        or graph.input_gradients[at]
+    ):
         return False
     outputs = [x.spec.shape for x in graph.outputs if isinstance(x, Node) and x.spec]
     return node.tensor.shape not in outputs
@@ -104,7 +108,9 @@ class _Prices:
         if is_shared_argument(node, backward):
             nbytes //= _SHARED_BY
         is_extra = node not in self._in_forward  # then the forward pass would have to compute it
-        if is_extra and (is_plain or backward.is_excluded(node) or node.spec.dtype is not torch.bool):
+        if is_extra and (
+            is_plain or backward.is_excluded(node) or node.spec.dtype is not torch.bool
+        ):
             return None
         options = [] if node.is_view or mirror.is_view else [(float(nbytes), Storage.KEEP)]
         work = self._pass_over(node.spec.nbytes(self._sizes))
@@ -143,7 +149,11 @@ class _Prices:
         if mirror in backward.lossy and any(x.input.root is node for x in backward.norms.values()):
             return False  # only the norm's own statistics keep its input's noise in proportion
         weights = [x.root for x in node.inputs if x in backward.weights]
-        if rule is ATTENTION or node.info.namespace not in ("aten", "") or (weights and rule and rule.is_product):
+        if (
+            rule is ATTENTION
+            or node.info.namespace not in ("aten", "")
+            or (weights and rule and rule.is_product)
+        ):
             return False
         is_cast = node.name == "_to_copy" and node.args[0].root.role is Role.PARAMETER
         return is_cast or all(x.op is not None or is_small_state(x, backward) for x in weights)
@@ -161,7 +171,9 @@ def _minimum_cut(
     network.add_nodes_from([_SOURCE, _SINK])
 
     def connect(start: int, end: int, cost: float | None) -> None:
-        network.add_edge(start, end, **({} if cost is None else {"capacity": int(_SCALE * cost) + 1}))
+        network.add_edge(
+            start, end, **({} if cost is None else {"capacity": int(_SCALE * cost) + 1})
+        )
 
     for node, at in number.items():
         stored = to_store[node]
@@ -194,7 +206,9 @@ def choose_cut(backward: Backward, policy: Policy, hardware: Hardware) -> Cut:
     used = ancestors([x for x in mirrors if x in needed], cut.__contains__)
     exact = {backward.source[x] for x in used if x in backward.source and x not in backward.lossy}
     free = [x for x in mirrors if x in backward.lossy and backward.source.get(x) in exact]
-    if not (free := [x for x in free if x not in backward.must_compute and x.spec and not x.is_view]):
+    if not (
+        free := [x for x in free if x not in backward.must_compute and x.spec and not x.is_view]
+    ):
         return cut
     to_store |= dict.fromkeys(free, (0.0, Storage.ALIAS))
     needed |= {backward.exact(backward.source[x]) for x in free}

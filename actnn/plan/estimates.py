@@ -170,12 +170,17 @@ class Estimates:
             for old in reversed(self.recent)
             if old.step != new.step and new.backward_pass - old.backward_pass <= _MOST_PASSES_APART
         ]
-        self.recent = [*self.recent[1 - _MOST_PASSES_APART :], new._replace(variances={}, sensitivities=None)]
+        self.recent = [
+            *self.recent[1 - _MOST_PASSES_APART :],
+            new._replace(variances={}, sensitivities=None),
+        ]
         # Where losses or tasks take turns, the variance is that among the passes of one of them.
         self.turn = max(self.turn - 1, 0)
         if spreads and min(spreads) < _UNLIKE * spreads[0]:
             self.pairs, self.turn = self.pairs if self.turn else 0, _TURNS_REMEMBERED
-        has_like_pass = not self.turn or (spreads and min(spreads) * _UNLIKE < self.spread) or not self.pairs
+        has_like_pass = (
+            not self.turn or (spreads and min(spreads) * _UNLIKE < self.spread) or not self.pairs
+        )
         if spreads and has_like_pass:
             spread = min(spreads) if self.turn else spreads[0]
             if (

@@ -52,14 +52,18 @@ class _Run(NamedTuple):
 
 
 class _Simulator:
-    def __init__(self, schedule: Schedule, hardware: Hardware) -> None:
-        self._schedule, self._hardware = schedule, hardware
+    def __init__(
+        self, schedule: Schedule, hardware: Hardware, instructions: Mapping[Step, float]
+    ) -> None:
+        self._schedule, self._hardware, self._instructions = schedule, hardware, instructions
 
     def _region(self, region: Region, sizes: Sizes) -> _Run:
         rows = -(-evaluate(region.rows, sizes) // region.slices)
         each = self.run(region.function, {}, {**sizes, ROWS: rows})
         sums = sum(4 * evaluate(x.numel, sizes) for x, leading in region.results if not leading)
-        return _Run(each.peak + sums, region.slices * (each.seconds + 3 * sums / self._hardware.bandwidth))
+        return _Run(
+            each.peak + sums, region.slices * (each.seconds + 3 * sums / self._hardware.bandwidth)
+        )
 
     def run(self, function: Function, known: Mapping[Node, int], sizes: Sizes) -> _Run:
         """`known` has the bytes of the saved tensors. Those among the parameters are freed."""
@@ -78,25 +82,45 @@ class _Simulator:
             if owner_of(line) is line:
                 live += 0 if line.is_item else allocated[line]
                 freed[last[line]] += nbytes[line]
-            inner = self._region(self._schedule.regions[line.op.index], sizes) if is_step(line, "in_slices") else _Run(0, 0)
+            inner = (
+                self._region(self._schedule.regions[line.op.index], sizes)
+                if is_step(line, "in_slices")
+                else _Run(0, 0)
+            )
             peak, live = max(peak, live + inner.peak), live - freed[at]
             if not isinstance(line.op, Step) or (written[line] and not is_step(line, "fetch")):
                 codes = sum(known.get(x, 0) for x in line.inputs if not x.spec)
-                seconds += seconds_of(line, written[line] + codes, sizes, hardware) + inner.seconds
+                arithmetic = hardware.seconds_for(self._instructions.get(line.op, 0))
+                seconds += (
+                    max(seconds_of(line, written[line] + codes, sizes, hardware), arithmetic)
+                    + inner.seconds
+                )
                 launches += not (line.is_view or line.is_item)
         return _Run(peak, max(seconds, launches * hardware.host_seconds))
 
 
 def footprint_of(
-    schedule: Schedule, sizes: Sizes, packed: Sequence[int], hardware: Hardware
+    schedule: Schedule,
+    sizes: Sizes,
+    packed: Sequence[int],
+    hardware: Hardware,
+    instructions: Mapping[Step, float] | None = None,
 ) -> Footprint:
-    """Return what a schedule takes at these sizes, given the bytes of each packed tensor."""
-    each, simulator = sizes_of_saved(schedule, sizes, packed), _Simulator(schedule, hardware)
+    """Return what a schedule takes at these sizes, given the bytes of each packed tensor.
+
+    `instructions` has those that each of actnn's own launches runs in all.
+    """
+    each, simulator = (
+        sizes_of_saved(schedule, sizes, packed),
+        _Simulator(schedule, hardware, instructions or {}),
+    )
     stores = nodes_in(schedule.forward.results[len(schedule.graph.outputs) :])
     made = zip((x.args[0] if is_step(x, "send") else x for x in stores), each, strict=False)
     forward = simulator.run(schedule.forward, {x: count for x, count in made if x.op}, sizes)
     fetches = {x.op.index: x for x in schedule.backward.lines if is_step(x, "fetch")}
-    given = {fetches.get(at, schedule.backward.parameters[at]): count for at, count in enumerate(each)}
+    given = {
+        fetches.get(at, schedule.backward.parameters[at]): count for at, count in enumerate(each)
+    }
     backward = simulator.run(schedule.backward, given, sizes)
     sent = [each[at] for at in schedule.sent]
     peaks = (x.peak + window_for(sent) for x in (forward, backward))

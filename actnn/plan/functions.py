@@ -14,7 +14,7 @@ from actnn.plan.fusion import Kernel
 from actnn.rules.operators import laid_out
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Step:
     """An operator that the runtime supplies: a method of the running call, by its name."""
 
@@ -36,7 +36,11 @@ def is_step(line: Node, *methods: str) -> bool:
 
 def owner_of(node: Node) -> Node:
     """Return the line that has allocated the memory of a line's result."""
-    if node.is_item and (overwritten := node.args[0].kwargs.get("into")) and overwritten[node.args[1]]:
+    if (
+        node.is_item
+        and (overwritten := node.args[0].kwargs.get("into"))
+        and overwritten[node.args[1]]
+    ):
         return owner_of(overwritten[node.args[1]])
     is_alias = node.is_view or node.info.is_mutable or node.op is laid_out
     return owner_of(node.args[0]) if is_alias else node
@@ -63,13 +67,26 @@ def _is_spare(x: Node, line: Node, like: Spec, at: int, last: dict[Node, int]) -
     """Whether an operand is the function's own, is as large as a result, and dies at this line."""
     owner = owner_of(x)
     is_read_again = any(owner_of(each) is owner for each in line.inputs if each is not x)
-    is_alike = all(y and y.is_dense and y.numel == like.numel and y.dtype is like.dtype for y in (x.spec, owner.spec))
-    return owner.op is not None and owner.name != "constant" and last[owner] == at and is_alike and not is_read_again
+    is_alike = all(
+        y and y.is_dense and y.numel == like.numel and y.dtype is like.dtype
+        for y in (x.spec, owner.spec)
+    )
+    return (
+        owner.op is not None
+        and owner.name != "constant"
+        and last[owner] == at
+        and is_alike
+        and not is_read_again
+    )
 
 
 def _can_overwrite(line: Node, at: int, last: dict[Node, int]) -> bool:
     first = line.args[0]
-    return isinstance(first, Node) and first.spec == line.spec and _is_spare(first, line, line.tensor, at, last)
+    return (
+        isinstance(first, Node)
+        and first.spec == line.spec
+        and _is_spare(first, line, line.tensor, at, last)
+    )
 
 
 def with_reuse(function: Function, kernels: Sequence[Kernel] = ()) -> Function:
@@ -79,7 +96,14 @@ def with_reuse(function: Function, kernels: Sequence[Kernel] = ()) -> Function:
         if is_step(line, "launch"):
             kernel = kernels[line.op.index]
             into = [
-                next((line.args[x] for x in slots if _is_spare(line.args[x], line, output.tensor, at, last)), None)
+                next(
+                    (
+                        line.args[x]
+                        for x in slots
+                        if _is_spare(line.args[x], line, output.tensor, at, last)
+                    ),
+                    None,
+                )
                 for output, slots in zip(kernel.outputs, kernel.last_reads(), strict=True)
             ]
             changes |= {line: replace(line, kwargs={"into": into})} if any(into) else {}
@@ -94,17 +118,28 @@ def fuse_relus(function: Function) -> Function:
     masks = {
         line.args[0]: line
         for line in function.lines
-        if is_step(line, "mask_between") and line.args[0].name == "relu"
-        and line.args[1] == 0 and line.args[2] != line.args[2] and line.args[0].tensor.is_dense
+        if is_step(line, "mask_between")
+        and line.args[0].name == "relu"
+        and line.args[1] == 0
+        and line.args[2] != line.args[2]
+        and line.args[0].tensor.is_dense
     }
     moved = set(masks.values())
-    lines = [x for line in function.lines if line not in moved for x in (line, masks.get(line)) if x]
+    lines = [
+        x for line in function.lines if line not in moved for x in (line, masks.get(line)) if x
+    ]
     function = function._replace(lines=lines)
     last, changes = last_uses(function), dict[Node, Node]()
     for at, relu in enumerate(lines):
         if relu in masks:
             x, strides = relu.args[0], [*relu.tensor.strides]
-            out = torch.ops.aten.alias.default if _can_overwrite(relu, at, last) else Step("empty_like")
+            out = (
+                torch.ops.aten.alias.default
+                if _can_overwrite(relu, at, last)
+                else Step("empty_like")
+            )
             changes[relu] = replace(relu, op=out)
-            changes[masks[relu]] = replace(masks[relu], op=Step("relu_with_mask"), args=(x, relu, strides))
+            changes[masks[relu]] = replace(
+                masks[relu], op=Step("relu_with_mask"), args=(x, relu, strides)
+            )
     return rewritten(function, changes)

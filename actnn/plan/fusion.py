@@ -71,12 +71,16 @@ class Kernel:
 
     def last_reads(self) -> list[list[int]]:
         """For each output, the plain leaves that it reads and no later one does. It may overwrite one."""
-        reader = {x: at for at, each in enumerate(self._operands) for x in _leaves_in([each], set())}
-        plain = [(slot, reader[x]) for slot, x in enumerate(self.leaves) if x[1:] == (EACH, Storage.KEEP)]
+        reader = {
+            x: at for at, each in enumerate(self._operands) for x in _leaves_in([each], set())
+        }
+        plain = [
+            (slot, reader[x]) for slot, x in enumerate(self.leaves) if x[1:] == (EACH, Storage.KEEP)
+        ]
         return [[slot for slot, last in plain if last == at] for at in range(len(self.outputs))]
 
-    def results(self, is_clamped: bool, *leaves: Term) -> list[Term]:
-        """Return the program's terms, given one for each leaf."""
+    def values(self, *leaves: Term) -> list[Term]:
+        """Return a term for each output, given one for each leaf."""
         known: dict[Any, Term] = dict(zip(self.leaves, leaves, strict=True))
 
         def term(x: Any) -> Any:
@@ -85,7 +89,14 @@ class Kernel:
                 known[x] = terms.rounded(value, x.rounding)
             return known[x] if isinstance(x, Operand) else x
 
-        pairs = zip(map(term, self._operands), self.outputs, strict=True)
+        return [*map(term, self._operands)]
+
+    def value(self, *leaves: Term) -> Term:
+        return self.values(*leaves)[0]
+
+    def results(self, is_clamped: bool, *leaves: Term) -> list[Term]:
+        """Return the program's terms, which store those values."""
+        pairs = zip(self.values(*leaves), self.outputs, strict=True)
         if is_clamped:  # noise must not carry a value beyond the end of its type
             return [terms.store_finite(x, node.tensor.dtype) for x, node in pairs]
         return [terms.store(x, node.tensor.dtype, -1 - at) for at, (x, node) in enumerate(pairs)]
@@ -108,7 +119,13 @@ def _repeat_of(operand: Spec, result: Spec) -> Repeat | None:
 class Fuser:
     """Builds the kernels of one cut. `done` has the gradients that have been computed so far."""
 
-    def __init__(self, backward: Backward, cut: Cut, done: Collection[Node], users: Mapping[Node, Sequence[Node]]) -> None:
+    def __init__(
+        self,
+        backward: Backward,
+        cut: Cut,
+        done: Collection[Node],
+        users: Mapping[Node, Sequence[Node]],
+    ) -> None:
         self._backward, self._cut, self._done = backward, cut, done
         self._users, self._sources = users, dict[Node, tuple[frozenset[Node], bool]]()
         self._members: dict[Node, tuple[Repeat, Operand]] = {}
@@ -127,7 +144,10 @@ class Fuser:
         return Kernel({mirror: found}, mirror.tensor.numel) if found and is_worthwhile else None
 
     def for_gradients(
-        self, first: Node, later: Sequence[Node], is_read_outside: Callable[[Node, Collection[Node]], bool]
+        self,
+        first: Node,
+        later: Sequence[Node],
+        is_read_outside: Callable[[Node, Collection[Node]], bool],
     ) -> tuple[Kernel, Collection[Node]] | None:
         """Return a kernel for `first` and all of `later` that can join it, and its members."""
         for takes_sums in (True, False):
@@ -146,7 +166,9 @@ class Fuser:
         return (Kernel(operands, count), members) if is_worthwhile else None
 
     def _is_large(self, node: Node) -> bool:
-        return bool(node.spec) and evaluate(node.tensor.numel, self._backward.sizes) >= LEAST_ELEMENTS
+        return (
+            bool(node.spec) and evaluate(node.tensor.numel, self._backward.sizes) >= LEAST_ELEMENTS
+        )
 
     def _try_joining(self, node: Node, count: Dim, takes_sums: bool) -> None:
         if node.spec is None or node.is_view:
@@ -181,8 +203,12 @@ class Fuser:
         formula, spec = formula_for(node), node.spec
         if not (formula and spec and spec.dtype in DTYPES and spec.is_dense and node.inputs):
             return None
-        args = [self._operand(x, spec, repeat, depth) if isinstance(x, Node) else x for x in node.args]
-        if any(isinstance(x, Node) and found is None for x, found in zip(node.args, args, strict=True)):
+        args = [
+            self._operand(x, spec, repeat, depth) if isinstance(x, Node) else x for x in node.args
+        ]
+        if any(
+            isinstance(x, Node) and found is None for x, found in zip(node.args, args, strict=True)
+        ):
             return None
         backward = self._backward
         is_exact = not backward.lossy or not (node.is_gradient or node in backward.lossy)

@@ -12,6 +12,9 @@ import torch
 LEAST_SLICE_BYTES = 8 << 20
 _CALLS_IN_A_SLICE = 2  # a rebuild and its reader
 _FLOAT32_SLOWDOWN = 10
+_INSTRUCTIONS_A_BYTE = (
+    7.5  # that an H100 issues while it moves one; other GPUs have at least as many
+)
 
 
 class Hardware(NamedTuple):
@@ -25,6 +28,10 @@ class Hardware(NamedTuple):
         """Return the operations a second of a product. A GPU's tensor cores take no float32."""
         is_slower = is_float32 and self.launch_seconds
         return self.product_rate / (_FLOAT32_SLOWDOWN if is_slower else 1)
+
+    def seconds_for(self, instructions: float) -> float:
+        """Return the time of so many of a GPU kernel's instructions, summed over its threads."""
+        return instructions / _INSTRUCTIONS_A_BYTE / self.bandwidth if self.launch_seconds else 0.0
 
     @property
     def slice_bytes(self) -> int:

@@ -85,7 +85,10 @@ class Menu:
     def usual(self) -> Choice:
         """The cut that is taken without a budget. It repeats no product with a weight, unless the code does."""
         if self.graph.has_checkpoints:
-            return Choice("recomputed", self._schedule(self._backward(is_lossy=False), Recompute.ANYTHING, _LEAST_PRICE))
+            return Choice(
+                "recomputed",
+                self._schedule(self._backward(is_lossy=False), Recompute.ANYTHING, _LEAST_PRICE),
+            )
         return self._cheap
 
     @cached_property
@@ -107,14 +110,21 @@ class Menu:
     def choices(self) -> list[Choice]:
         """All that a budget chooses from."""
         found = self._cuts()
-        found += [x for choice in found if "recomputed" in choice.name for x in self._sliced(choice)]
-        return found + [x for choice in found[1:] if self._may_offload for x in self._offloaded(choice)]
+        found += [
+            x for choice in found if "recomputed" in choice.name for x in self._sliced(choice)
+        ]
+        return found + [
+            x for choice in found[1:] if self._may_offload for x in self._offloaded(choice)
+        ]
 
     def _sliced(self, choice: Choice) -> Iterator[Choice]:
         """Yield the same cut in slices, in backward and then in both directions, where that helps."""
         tokens, last = evaluate(self.graph.tokens, self._sizes), choice.schedule
         count = min(max(_USUAL_SLICES, tokens // _MOST_ROWS), tokens // _LEAST_ROWS)
-        options = {"in slices": Slicing(1, count), "in slices in both directions": Slicing(count, count)}
+        options = {
+            "in slices": Slicing(1, count),
+            "in slices in both directions": Slicing(count, count),
+        }
         for name, slicing in [*options.items()][: 0 if count < 4 else 2 - self._stores_last]:
             schedule = Schedule(last.mirrors, last.cut, True, self._stores_last, slicing)
             before, after = self._footprint(last), self._footprint(schedule)
@@ -126,16 +136,24 @@ class Menu:
         """Yield the cut with all on the host, and with as much as the bus moves in its forward pass."""
         schedule = choice.schedule
         nbytes = sizes_of_saved(schedule, self._sizes, self._packed_bytes(schedule))
-        nbytes = [0 if x.is_copy else count for x, count in zip(schedule.saved, nbytes, strict=True)]
+        nbytes = [
+            0 if x.is_copy else count for x, count in zip(schedule.saved, nbytes, strict=True)
+        ]
         hidden = self._footprint(schedule).forward_seconds * self.hardware.bus_rate
         whole, part = chosen_for(nbytes, math.inf), chosen_for(nbytes, hidden)
         for sent, name in reversed({part: "partly offloaded", whole: "offloaded"}.items()):
             if sent:
-                yield choice._replace(name=f"{choice.name}, {name}", schedule=offloaded(schedule, sent))
+                yield choice._replace(
+                    name=f"{choice.name}, {name}", schedule=offloaded(schedule, sent)
+                )
 
     def _cuts(self) -> list[Choice]:
         exact = self._backward(is_lossy=False)
-        cheap = self._schedule(exact, Recompute.CHEAP, _USUAL_PRICE) if self._is_lossy else self._cheap.schedule
+        cheap = (
+            self._schedule(exact, Recompute.CHEAP, _USUAL_PRICE)
+            if self._is_lossy
+            else self._cheap.schedule
+        )
         least = self._schedule(exact, Recompute.ANYTHING, _LEAST_PRICE)
         found = [self.plain, Choice("derived", cheap), Choice("recomputed", least)]
         between = self._between(exact, cheap, least, _BISECTIONS)
@@ -146,19 +164,24 @@ class Menu:
             least = self._schedule(lossy, Recompute.ANYTHING, _LEAST_PRICE)
             between = self._between(lossy, self._cheap.schedule, least, 1)
             found += (
-                Choice("packed and recomputed", each, f"/{at}") for at, each in enumerate([least, *between])
+                Choice("packed and recomputed", each, f"/{at}")
+                for at, each in enumerate([least, *between])
             )
             if self._has_attention:
                 once = self._schedule(self._backward(True, False), Recompute.CHEAP, _USUAL_PRICE)
                 found.append(Choice("packed, with exact attention", once))
         return found
 
-    def _between(self, backward: Backward, fast: Schedule, small: Schedule, depth: int) -> list[Schedule]:
+    def _between(
+        self, backward: Backward, fast: Schedule, small: Schedule, depth: int
+    ) -> list[Schedule]:
         """Return the cuts that beat any mixture of these two, by pricing time as they trade it."""
         first, second = self._footprint(fast), self._footprint(small)
         if not depth or first.held <= second.held or second.seconds <= first.seconds:
             return []
-        price = (first.held - second.held) / (second.seconds - first.seconds) / self.hardware.bandwidth
+        price = (
+            (first.held - second.held) / (second.seconds - first.seconds) / self.hardware.bandwidth
+        )
         middle = self._schedule(backward, Recompute.ANYTHING, price)
         if not second.held < self._footprint(middle).held < first.held:
             return []

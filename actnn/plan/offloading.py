@@ -57,12 +57,14 @@ def _fetching(schedule: Schedule) -> Function:
         fetches[value] = Node(Step("fetch", at), (parameters[at],), spec=value.spec)
     for line in function.lines:
         lines += [*(x for x in line.inputs if x in fetches), line]
-    return rewritten(Function(parameters, [*dict.fromkeys([*lines, *fetches])], function.results), fetches)
+    return rewritten(
+        Function(parameters, [*dict.fromkeys([*lines, *fetches])], function.results), fetches
+    )
 
 
 def offloaded(schedule: Schedule, sent: frozenset[int]) -> Schedule:
     """Return the same cut, in which the saved tensors at these positions wait on the host."""
     schedule = copy.copy(schedule)
-    schedule.sent = sent
+    schedule.sent, schedule.offer = sent, None
     schedule.forward, schedule.backward = _sending(schedule), _fetching(schedule)
     return schedule

@@ -58,7 +58,9 @@ class Way(NamedTuple):
 
     def is_allowed(self, resort: Resort, offload: bool | None) -> bool:
         may_offload = resort >= Resort.OFFLOADING if offload is None else offload
-        return (may_offload or not self.sent) and (resort is Resort.SLICING_FORWARD or not self.slices_forward)
+        return (may_offload or not self.sent) and (
+            resort is Resort.SLICING_FORWARD or not self.slices_forward
+        )
 
 
 class Cost(NamedTuple):
@@ -77,7 +79,12 @@ def key_of(block: str, site: str) -> str:
 def cost_of(way: Way, block: str, widths: Widths, is_measured: bool) -> Cost:
     """Return what a way takes with the controller's widths."""
     here, away = (
-        round(sum(size.bytes_at(widths(key_of(block, x))) - size.bytes_at(TYPICAL_BITS) for x, size in sites.items()))
+        round(
+            sum(
+                size.bytes_at(widths(key_of(block, x))) - size.bytes_at(TYPICAL_BITS)
+                for x, size in sites.items()
+            )
+        )
         for sites in (way.sites, way.sent_sites)
     )
     held, sent, more = way.held + here, way.sent + away, here + max(away, 0)
@@ -120,13 +127,18 @@ class Profile:
     def serves(self, kind: str, extent: Sequence[int]) -> bool:
         if kind != self.kind or len(extent) != len(self.extent):
             return False
-        return all(a <= b <= _MUCH_SMALLER * a or a == b for a, b in zip(extent, self.extent, strict=True))
+        return all(
+            a <= b <= _MUCH_SMALLER * a or a == b for a, b in zip(extent, self.extent, strict=True)
+        )
 
     def merge(self, slots: list[Slot]) -> None:
         """Take in a watched step's slots, and keep those that it has skipped or had smaller."""
         merged, place = [*slots], 0
         for old in self.slots:
-            at = next((at for at, x in enumerate(merged) if (x.block, x.turn) == (old.block, old.turn)), None)
+            at = next(
+                (at for at, x in enumerate(merged) if (x.block, x.turn) == (old.block, old.turn)),
+                None,
+            )
             if at is None:
                 merged.insert(at := place, old)
             elif merged[at].signature == old.signature and merged[at].input_bytes < old.input_bytes:
@@ -138,12 +150,23 @@ class Profile:
         return [[cost_of(way, x.block, widths, is_measured) for way in x.ways] for x in self.slots]
 
     def stages(
-        self, costs: list[list[Cost]], allows: Callable[[Way], bool], head: int, host_price: float = 0.0
+        self,
+        costs: list[list[Cost]],
+        allows: Callable[[Way], bool],
+        head: int,
+        host_price: float = 0.0,
     ) -> list[list[Option]]:
         """Return each slot's options, in the order of its ways, and last the end of the model."""
         stages = []
         for slot, options in zip(self.slots, costs, strict=True):
-            peaks = [max(slot.before, slot.in_forward + x.forward_peak, slot.in_backward + x.backward_peak) for x in options]
+            peaks = [
+                max(
+                    slot.before,
+                    slot.in_forward + x.forward_peak,
+                    slot.in_backward + x.backward_peak,
+                )
+                for x in options
+            ]
             stages.append([
                 Option(cost.held, peak if allows(way) else _NEVER, cost.seconds + host_price * cost.sent)
                 for way, cost, peak in zip(slot.ways, options, peaks, strict=True)
@@ -169,7 +192,10 @@ def plan_for(
 ) -> Plan:
     """Return the quickest plan that fits the device and the host, or else the one with the least peak."""
     least_head, usual_head = profile.head
-    room, heads = limit - profile.margin - profile.reserve, (usual_head, sum(profile.head) // 2, least_head)
+    room, heads = (
+        limit - profile.margin - profile.reserve,
+        (usual_head, sum(profile.head) // 2, least_head),
+    )
     for resort, head in itertools.product(Resort, dict.fromkeys(heads)):
         for price in _HOST_PRICES:
             stages = profile.stages(costs, lambda way: way.is_allowed(resort, offload), head, price)  # noqa: B023
@@ -179,12 +205,19 @@ def plan_for(
                 spare = room - budget.peaks_of(stages, chosen)[-1]
                 return _plan(profile, costs, chosen, min(usual_head, head + math.floor(spare)), 0)
     share = host_limit / max(1, len(costs))
-    stages = profile.stages(costs, lambda way: way.is_allowed(resort, offload) and way.sent <= share, least_head)
+    stages = profile.stages(
+        costs, lambda way: way.is_allowed(resort, offload) and way.sent <= share, least_head
+    )
     return _plan(profile, costs, budget.least_plan(stages), least_head, budget.least_peak(stages))
 
 
 def safest_way(
-    ways: Sequence[Way], costs: Sequence[Cost], blocks: tuple[int, int], limit: float, offload: bool | None, host_limit: float
+    ways: Sequence[Way],
+    costs: Sequence[Cost],
+    blocks: tuple[int, int],
+    limit: float,
+    offload: bool | None,
+    host_limit: float,
 ) -> Way:
     """Return the way with the least peak, for a step of which nothing is known yet.
 
@@ -201,7 +234,9 @@ def safest_way(
         peaks = [
             ((count - 1) * cost.held + max(cost[:3]), cost.seconds, at)
             for at, (cost, way) in enumerate(zip(costs, ways, strict=True))
-            if way.is_allowed(resort, offload) and blocks[0] * cost.sent <= host_limit and not (is_exact and way.is_lossy)
+            if way.is_allowed(resort, offload)
+            and blocks[0] * cost.sent <= host_limit
+            and not (is_exact and way.is_lossy)
         ]
         peak, _, at = min(peaks, default=(math.inf, 0, 0))
         return peak, ways[at]
@@ -218,6 +253,15 @@ def safest_way(
     return least(resort if peak <= _TIGHT * limit else Resort.SLICING_FORWARD, blocks[1])[1]
 
 
-def _plan(profile: Profile, costs: list[list[Cost]], chosen: Sequence[int], head_room: int, least_peak: int) -> Plan:
-    ways = {(x.block, x.turn): (x, x.ways[at], each[at]) for x, each, at in zip(profile.slots, costs, chosen, strict=False)}
+def _plan(
+    profile: Profile,
+    costs: list[list[Cost]],
+    chosen: Sequence[int],
+    head_room: int,
+    least_peak: int,
+) -> Plan:
+    ways = {
+        (x.block, x.turn): (x, x.ways[at], each[at])
+        for x, each, at in zip(profile.slots, costs, chosen, strict=False)
+    }
     return Plan(ways, head_room, least_peak)

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Collection, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 from actnn.graph import Node, Role, ancestors, users_in
 from actnn.plan.cut import Cut, Storage, is_shared_argument, is_small_state, pooling_of
 from actnn.plan.functions import Function, Step, fuse_relus, with_reuse
-from actnn.plan.fusion import Fuser, Kernel
+from actnn.plan.fusion import EACH, Fuser, Kernel
 from actnn.plan.sites import Site, sites_in
 from actnn.plan.slices import Region, in_slices
 from actnn.rules.backward import Backward
@@ -25,8 +26,6 @@ class Saved(NamedTuple):
     site: int  # its number, if it is packed
     is_copy: bool  # of a weight or a buffer, which might change before backward
     is_held_anyway: bool  # by the model, or on behalf of all blocks
-
-
 
 
 class Slicing(NamedTuple):
@@ -50,8 +49,20 @@ class Schedule:
         slicing: the numbers of slices.
     """
 
-    def __init__(self, backward: Backward, cut: Cut, fuses: bool = True, stores_last: bool = False, slicing: Slicing = Slicing()) -> None:  # noqa: B008
-        self.graph, self.mirrors, self.cut, self._fuses = backward.graph, backward, cut, fuses and slicing.backward == 1
+    def __init__(
+        self,
+        backward: Backward,
+        cut: Cut,
+        fuses: bool = True,
+        stores_last: bool = False,
+        slicing: Slicing = Slicing(),
+    ) -> None:  # noqa: B008
+        self.graph, self.mirrors, self.cut, self._fuses = (
+            backward.graph,
+            backward,
+            cut,
+            fuses and slicing.backward == 1,
+        )
         self.stores_last, self.slicing, self.regions = stores_last, slicing, list[Region]()
         self.sent = frozenset[int]()  # the saved tensors that wait on the host, by position
         sites = sites_in(backward, cut)
@@ -63,26 +74,76 @@ class Schedule:
         computed = [x for x in self.used if x not in cut and not x.is_gradient]
         self._draws = [*dict.fromkeys(backward.source[x] for x in computed if is_random(x))]
         # See Note [Weights that change].
-        repeated = [x for x in computed if x not in backward.source or backward.source[x] in self.graph.users]
-        reread = {backward.source.get(x.root) for node in repeated if not node.is_view for x in node.inputs}
+        repeated = [
+            x
+            for x in computed
+            if x not in backward.source or backward.source[x] in self.graph.users
+        ]
+        reread = {
+            backward.source.get(x.root)
+            for node in repeated
+            if not node.is_view
+            for x in node.inputs
+        }
         state = [x for x in self.graph.inputs if x in reread and x.role is not Role.ARGUMENT]
         self._copied = {x for x in state if is_small_state(x, backward)}
         self._copied |= {self.graph.inputs[at] for at in self.graph.mutated}
-        self.watched = [at for at, x in enumerate(self.graph.inputs) if x in state and x not in self._copied and backward.exact(x) in cut]
+        self.watched = [
+            at
+            for at, x in enumerate(self.graph.inputs)
+            if x in state and x not in self._copied and backward.exact(x) in cut
+        ]
         self._saved_as = {x: self._describe(x) for x in stored}
         self.saved: list[Saved] = [*dict.fromkeys(self._saved_as.values())]
         weights = backward.weights
         if stores_last:
             self.forward = self._stores_after_forward()
         else:
-            self.forward = with_reuse(fuse_relus(self._sliced(self._forward(), weights, slicing.forward)))
+            self.forward = with_reuse(
+                fuse_relus(self._sliced(self._forward(), weights, slicing.forward))
+            )
         whole = _BackwardWriter(self, backward.results).function
-        weights = {x for x, saved in zip(whole.parameters, self.saved, strict=False) if saved.value in weights}
+        weights = {
+            x
+            for x, saved in zip(whole.parameters, self.saved, strict=False)
+            if saved.value in weights
+        }
         self.backward = with_reuse(self._sliced(whole, weights, slicing.backward), self.kernels)
 
     def _sliced(self, function: Function, weights: Collection[Node], count: int) -> Function:
         sizes = self.mirrors.sizes
-        return function if count == 1 else in_slices(function, self.graph.tokens, count, weights, sizes, self.regions)
+        return (
+            function
+            if count == 1
+            else in_slices(function, self.graph.tokens, count, weights, sizes, self.regions)
+        )
+
+    @cached_property
+    def offer(self) -> tuple[Kernel, list[tuple[bool, int]]] | None:
+        """A kernel that derives the block's one result from what it saves anyway, if there is one.
+
+        Each leaf comes with whether it is a small weight, and with its position: among the inputs
+        if it is, and otherwise among the saved tensors.
+        """
+        graph, mirrors = self.graph, self.mirrors
+        mirror = (
+            mirrors.tolerant(graph.outputs[-1])
+            if len(graph.outputs) == len(graph.mutated) + 1
+            else None
+        )
+        if mirror is None or mirror not in mirrors.lossy or mirror in self.cut:
+            return None
+        users = users_in(x for x in ancestors([mirror], self.cut.__contains__) if x not in self.cut)
+        kernel, places = Fuser(mirrors, self.cut, (), users).for_value(mirror, may_round=True), []
+        for leaf in kernel.leaves if kernel else ():
+            value, is_small = mirrors.source.get(leaf.node), leaf.repeat != EACH
+            if value is not None and value.role is Role.PARAMETER and is_small:
+                places.append((True, graph.inputs.index(value)))
+            elif leaf.node in self._saved_as and (is_small or leaf.storage is not Storage.KEEP):
+                places.append((False, self.saved.index(self._saved_as[leaf.node])))
+            else:
+                return None
+        return kernel and (kernel, places)
 
     def _used(self, wanted: Sequence[Node | None]) -> list[Node]:
         aliases = [self._target(x) for x, storage in self.cut.items() if storage is Storage.ALIAS]
@@ -109,7 +170,10 @@ class Schedule:
             return Node(Step("pack", saved.site), (value, *statistics, [*site.checks]))
         if saved.storage is Storage.POSITIONS:
             pooled = value.args[0].args[0].tensor.shape
-            return Node(Step("pack_positions"), (pooling_of(value), value, [*pooled], [*value.tensor.strides]))
+            return Node(
+                Step("pack_positions"),
+                (pooling_of(value), value, [*pooled], [*value.tensor.strides]),
+            )
         if saved.storage is Storage.BITS and value.op is passes:
             return Node(Step("mask_between"), (*value.args, [*value.tensor.strides]))
         if saved.storage is Storage.BITS:
@@ -158,7 +222,10 @@ class _BackwardWriter:
     def __init__(self, schedule: Schedule, wanted: Sequence[Node | None]) -> None:
         self._schedule, self._cut, backward = schedule, schedule.cut, schedule.mirrors
         given = [x for x in schedule.graph.output_gradients if x]
-        saved = {x: Node(spec=x.value.spec if x.storage is Storage.KEEP else None) for x in schedule.saved}
+        saved = {
+            x: Node(spec=x.value.spec if x.storage is Storage.KEEP else None)
+            for x in schedule.saved
+        }
         self._buffers = {mirror: saved[x] for mirror, x in schedule._saved_as.items()}
         self._states = {x: Node() for x in schedule._draws}
         self._done: dict[Node, Node] = {x: x for x in given}
@@ -170,14 +237,20 @@ class _BackwardWriter:
         self._fuser = Fuser(backward, self._cut, self._done, self._users)
         gradients = [x for x in backward.gradients.values() if x in self._users and x.op]
         # A comparison or an index that is computed again must come out as it did the first time.
-        strict = [x for x in used if x.spec and not (x.is_gradient or x in self._cut or x.spec.dtype.is_floating_point)]
+        strict = [
+            x
+            for x in used
+            if x.spec and not (x.is_gradient or x in self._cut or x.spec.dtype.is_floating_point)
+        ]
         self._bit_exact = set(ancestors(strict, self._cut.__contains__))
         fused: set[Node] = set()
         for at, node in enumerate(gradients):
             if node in fused or node in self._done or node.is_view:
                 continue
             later = [x for x in gradients[at + 1 :] if x not in fused and x not in self._done]
-            group = schedule._fuses and self._fuser.for_gradients(node, later, self._is_read_outside)
+            group = schedule._fuses and self._fuser.for_gradients(
+                node, later, self._is_read_outside
+            )
             if group:
                 fused.update(group[1])
                 self._compute(self._leaves_of(group[0]))
@@ -203,7 +276,9 @@ class _BackwardWriter:
             return [self._schedule._target(node)]
         if node not in self._kernels:
             may_round = self._schedule._fuses and node not in self._bit_exact
-            self._kernels[node] = None if node.is_gradient else self._fuser.for_value(node, may_round)
+            self._kernels[node] = (
+                None if node.is_gradient else self._fuser.for_value(node, may_round)
+            )
         if kernel := self._kernels[node]:
             return self._leaves_of(kernel)
         return [] if node in self._cut else node.inputs
@@ -224,7 +299,10 @@ class _BackwardWriter:
 
     def _launch(self, kernel: Kernel) -> None:
         schedule = self._schedule
-        tensors = [(self._done if x.storage is Storage.KEEP else self._buffers)[x.node] for x in kernel.leaves]
+        tensors = [
+            (self._done if x.storage is Storage.KEEP else self._buffers)[x.node]
+            for x in kernel.leaves
+        ]
         self._lines.append(line := Node(Step("launch", len(schedule.kernels)), (*tensors,)))
         schedule.kernels.append(kernel)
         for at, node in enumerate(kernel.outputs):
@@ -257,5 +335,3 @@ class _BackwardWriter:
             if node.op in LOOSELY_LAID_OUT:
                 layout = [*node.tensor.shape], [*node.tensor.strides], node.tensor.dtype
                 self._add(node, Node(laid_out, (line, *layout), spec=node.spec))
-
-

@@ -55,25 +55,40 @@ def sites_in(backward: Backward, cut: Cut) -> dict[Node, Site]:
         pending, seen, gradients, mixed = [mirror], {mirror}, [], set[Node]()
         while pending:
             node = pending.pop()
-            is_same = node.root is mirror and node.spec and node.spec.is_dense and node.spec.numel == layout.numel
+            is_same = (
+                node.root is mirror
+                and node.spec
+                and node.spec.is_dense
+                and node.spec.numel == layout.numel
+            )
             for reader, its_kind, its_style in backward.readers.get(node, ()):
                 if reader in users.get(node, ()):
                     kind = max(kind, its_kind)
                     # An outlier that a product makes is not among the values that are packed.
-                    if (check := backward.checks.get(reader)) and not (node in mixed and check.op is has_outliers):
+                    if (check := backward.checks.get(reader)) and not (
+                        node in mixed and check.op is has_outliers
+                    ):
                         checks[check] = None
                     if is_same and its_style > style:
                         style, view = its_style, node.tensor
             gradients += [x for x in users.get(node, ()) if x.is_gradient]
             further = [x for x in users.get(node, ()) if not x.is_gradient and x not in seen]
             seen.update(further)
-            mixed.update(x for x in further if node in mixed or getattr(rule_for(x.name), "is_product", False))
+            mixed.update(
+                x
+                for x in further
+                if node in mixed or getattr(rule_for(x.name), "is_product", False)
+            )
             pending += further
         if kind < Kind.PRODUCT and _follow_one_another(gradients):
             kind = Kind.PRODUCT
         if value.name in ("_softmax", "_safe_softmax") or style is Style.PROBABILITIES:
             style = Style.PROBABILITIES
-        norms = (x for x in backward.norms.values() if x.input.root is value and x.input.tensor.numel == layout.numel)
+        norms = (
+            x
+            for x in backward.norms.values()
+            if x.input.root is value and x.input.tensor.numel == layout.numel
+        )
         norm = next(norms, None) if value.tensor.is_dense else None
         view = norm.input.tensor if norm else view
         sites[mirror] = Site(value, names[value], layout, view, style, kind, norm, (*checks,))
@@ -83,7 +98,9 @@ def sites_in(backward: Backward, cut: Cut) -> dict[Node, Site]:
 def _follow_one_another(gradients: list[Node]) -> bool:
     """Whether one reader's result reaches another by pointwise steps, which squares the noise."""
     for node in gradients:
-        before = ancestors(node.inputs, lambda x: not (x.info.is_pointwise or x.is_view or x.name == "sum"))
+        before = ancestors(
+            node.inputs, lambda x: not (x.info.is_pointwise or x.is_view or x.name == "sum")
+        )
         if node.info.is_pointwise and not set(gradients).isdisjoint(before):
             return True
     return False

@@ -80,20 +80,36 @@ class _RegionBuilder:
             return (_COLUMNS, [first]) if leading == 1 and len(first.tensor.shape) == 2 else None
         if name in ("mm", "addmm"):
             left, right = line.args[name == "addmm" :][:2]
-            is_over_rows = self._kinds.get(left) == _COLUMNS or (left not in self._kinds and right in self._kinds)
+            is_over_rows = self._kinds.get(left) == _COLUMNS or (
+                left not in self._kinds and right in self._kinds
+            )
             if is_over_rows and self._leading(right) == 1 and name == "mm":
                 return _SUM, [left, right]
             is_usual = name == "mm" or len(first.tensor.shape) == 1
-            return (1, [left]) if is_usual and right not in self._kinds and left not in self._weights and self._leading(left) == 1 else None
+            return (
+                (1, [left])
+                if is_usual
+                and right not in self._kinds
+                and left not in self._weights
+                and self._leading(left) == 1
+                else None
+            )
         if name in _RESHAPES or name == "expand":
-            is_same = name != "expand" or (own == leading and len(line.tensor.shape) == len(first.tensor.shape))
+            is_same = name != "expand" or (
+                own == leading and len(line.tensor.shape) == len(first.tensor.shape)
+            )
             return (own, [first]) if leading and own and is_same and "dtype" not in given else None
         if name in _ALONG_A_DIMENSION and leading and given.get("dim") not in (None, []):
             rank = len(first.tensor.shape)
-            dims = {x % rank for x in (given["dim"] if isinstance(given["dim"], list) else [given["dim"]])}
+            dims = {
+                x % rank
+                for x in (given["dim"] if isinstance(given["dim"], list) else [given["dim"]])
+            }
             if min(dims) >= leading:
                 return own or _SEVERAL, line.inputs
-            is_over_rows = all(dim in dims or first.tensor.shape[dim] == 1 for dim in range(leading))
+            is_over_rows = all(
+                dim in dims or first.tensor.shape[dim] == 1 for dim in range(leading)
+            )
             return (_SUM, [first]) if name == "sum" and is_over_rows else None
         if name.removesuffix("_backward") in ROW_NORMS and leading:
             whole = given["weight"], given.get("bias")
@@ -114,12 +130,25 @@ class _RegionBuilder:
         """Return False if the line needs the region to have ended."""
         inside = [x for x in line.inputs if x in self._kinds]
         waits = any(x in self._later or self._kinds.get(x) == _SUM for x in line.inputs)
-        is_operator = line.info.namespace in ("aten", "") and not (isinstance(line.op, Step) or is_random(line))
-        found = self._rule(line) if is_operator and not (waits or line in self._weights) and line.inputs else None
+        is_operator = line.info.namespace in ("aten", "") and not (
+            isinstance(line.op, Step) or is_random(line)
+        )
+        found = (
+            self._rule(line)
+            if is_operator and not (waits or line in self._weights) and line.inputs
+            else None
+        )
         is_plain = line.is_view or line.spec is None or line.spec.is_contiguous
-        if found and is_plain and all(x in found[1] for x in inside) and self._agree(line, found[1]):
+        if (
+            found
+            and is_plain
+            and all(x in found[1] for x in inside)
+            and self._agree(line, found[1])
+        ):
             self._kinds[line], self._cut_operands[line] = found
-        elif is_step(line, *_STORES) or (waits and is_operator and all(self._kinds[x] == _SUM for x in inside)):
+        elif is_step(line, *_STORES) or (
+            waits and is_operator and all(self._kinds[x] == _SUM for x in inside)
+        ):
             self._later[line] = None
         elif inside or waits:
             return False
@@ -130,9 +159,14 @@ class _RegionBuilder:
         """A transposed slice or a tuple suits only the operators whose rules ask for one."""
         return line.is_item or line.name in ("t", "mm") or all(map(self._leading, operands))
 
-    def finish(self, read_later: Collection[Node], count: int, sizes: Sizes, regions: list[Region]) -> dict[Node, Node]:
+    def finish(
+        self, read_later: Collection[Node], count: int, sizes: Sizes, regions: list[Region]
+    ) -> dict[Node, Node]:
         """Return the lines to run, each under the line that it stands for."""
-        kinds, needed = self._kinds, {*read_later, *(x for line in self._later for x in line.inputs)}
+        kinds, needed = (
+            self._kinds,
+            {*read_later, *(x for line in self._later for x in line.inputs)},
+        )
         for line in reversed(self.lines):  # a view is taken again, of the whole result
             needed.update(line.inputs if line in needed and line.is_view else ())
         made = [x for x in kinds if x.spec and not x.is_view]
@@ -147,17 +181,39 @@ class _RegionBuilder:
 
         def operand(line: Node, x: Node) -> Node:
             leading = self._leading(x) if x in self._cut_operands[line] else 0
-            leading = _COLUMNS if line.name == "mm" and kinds[line] == _SUM and x is line.args[0] else leading
-            return inner.get(x) or parameters.setdefault((x, leading), Node(spec=_in_a_slice(x.tensor, leading)))
+            leading = (
+                _COLUMNS
+                if line.name == "mm" and kinds[line] == _SUM and x is line.args[0]
+                else leading
+            )
+            return inner.get(x) or parameters.setdefault(
+                (x, leading), Node(spec=_in_a_slice(x.tensor, leading))
+            )
 
         for line, kind in kinds.items():
             inner[line] = _for_a_slice(line.with_inputs(lambda x: operand(line, x)), kind)  # noqa: B023
-        function = with_reuse(Function([*parameters.values()], [*inner.values()], [inner[x] for x in results]))
+        function = with_reuse(
+            Function([*parameters.values()], [*inner.values()], [inner[x] for x in results])
+        )
         call = Node(Step("in_slices", len(regions)), (*(x for x, _ in parameters),))
-        regions.append(Region(function, self._rows, count, [x for _, x in parameters], [(x.tensor, kinds[x]) for x in results]))
+        regions.append(
+            Region(
+                function,
+                self._rows,
+                count,
+                [x for _, x in parameters],
+                [(x.tensor, kinds[x]) for x in results],
+            )
+        )
         lines = {x: x for x in self.lines if x not in kinds and x not in self._later} | {call: call}
-        lines |= {x: Node(operator.getitem, (call, at), spec=x.spec) for at, x in enumerate(results)}
-        return lines | {x: x for x in self.lines if x in self._later or (x in kinds and x.is_view and x in needed)}
+        lines |= {
+            x: Node(operator.getitem, (call, at), spec=x.spec) for at, x in enumerate(results)
+        }
+        return lines | {
+            x: x
+            for x in self.lines
+            if x in self._later or (x in kinds and x.is_view and x in needed)
+        }
 
 
 def _for_a_slice(line: Node, kind: int) -> Node:
@@ -166,12 +222,19 @@ def _for_a_slice(line: Node, kind: int) -> Node:
     if line.name in _RESHAPES:
         return replace(line, op=aten.view.default, args=(line.args[0], shape))
     if line.op is laid_out:
-        return replace(line, op=aten._to_copy.default, args=line.args[:1], kwargs={"dtype": line.tensor.dtype})
+        return replace(
+            line, op=aten._to_copy.default, args=line.args[:1], kwargs={"dtype": line.tensor.dtype}
+        )
     return line.with_arguments({"size": shape, "input_sizes": shape})
 
 
 def in_slices(
-    function: Function, rows: Dim, count: int, weights: Collection[Node], sizes: Sizes, regions: list[Region]
+    function: Function,
+    rows: Dim,
+    count: int,
+    weights: Collection[Node],
+    sizes: Sizes,
+    regions: list[Region],
 ) -> Function:
     """Return the function with calls of regions, which are added to `regions`.
 
@@ -191,7 +254,9 @@ def in_slices(
         if line and weights.issuperset(line.inputs) and not is_random(line):
             weights.add(line)
         if not (line and builder.take(line)):
-            lines |= builder.finish([x for x in builder.lines if last.get(x, -1) >= at], count, sizes, regions)
+            lines |= builder.finish(
+                [x for x in builder.lines if last.get(x, -1) >= at], count, sizes, regions
+            )
             builder = _RegionBuilder(rows, weights)
             if line:
                 builder.take(line)

@@ -27,28 +27,42 @@ class _Plans:
     def __init__(self, profile: Profile, seconds: float, offloads: bool) -> None:
         self._slots, self._seconds = profile.slots, seconds
         self._costs = profile.costs(lambda _: BITS, is_measured=False)
-        self._stages = profile.stages(self._costs, lambda way: offloads or not way.sent, profile.head[1])
+        self._stages = profile.stages(
+            self._costs, lambda way: offloads or not way.sent, profile.head[1]
+        )
         self._outside = seconds - sum(options[0].seconds for options in self._stages)
 
     def row(self, method: str, plan: Sequence[int]) -> dict[str, Any]:
         peak = max(budget.peaks_of(self._stages, plan))
-        seconds = self._outside + sum(x[at].seconds for x, at in zip(self._stages, plan, strict=True))
+        seconds = self._outside + sum(
+            x[at].seconds for x, at in zip(self._stages, plan, strict=True)
+        )
         limit = math.ceil(peak / AIM) + 1 if method.startswith("actnn") else None
-        return {"method": method, "peak": peak, "peak_budget": limit, "seconds": seconds, "host_bytes": host_bytes(self._costs, plan)}
+        return {
+            "method": method,
+            "peak": peak,
+            "peak_budget": limit,
+            "seconds": seconds,
+            "host_bytes": host_bytes(self._costs, plan),
+        }
 
     def fixed(self, method: str, *ways: str) -> dict[str, Any]:
         """Return the row in which each block takes the first of these ways that it has."""
         names = [[x.name for x in slot.ways] for slot in self._slots]
         plan = [next((x.index(way) for way in ways if way in x), 0) for x in names]
         # Others recompute with PyTorch's own operators, so they pay for a whole second forward pass.
-        again = sum(slot.ways[0].forward_seconds for slot, at in zip(self._slots, plan, strict=True) if at)
+        again = sum(
+            slot.ways[0].forward_seconds for slot, at in zip(self._slots, plan, strict=True) if at
+        )
         return self.row(method, [*plan, 0]) | {"seconds": self._seconds + again}
 
     def curve(self, method: str, most: int, *rivals: int) -> list[dict[str, Any]]:
         """Return rows from `most` down to the least peak, with one just below each rival's."""
         least = max(1, budget.least_peak(self._stages))
         limits = [least * (most / least) ** (nth / _BUDGETS) for nth in range(_BUDGETS)]
-        plans = (budget.quickest_plan(self._stages, x) for x in sorted([*limits, *rivals], reverse=True))
+        plans = (
+            budget.quickest_plan(self._stages, x) for x in sorted([*limits, *rivals], reverse=True)
+        )
         rows = (self.row(method, plan) for plan in plans if plan)
         return [*{row["peak"]: row for row in rows}.values()]
 
@@ -79,19 +93,34 @@ class Estimate:
             usual.fixed("checkpointing", "recomputed", "checkpointed"),
         ]
         if any(way.sent for slot in exact.slots for way in slot.ways):
-            self.rows.append(_Plans(exact, seconds, True).fixed(_RIVAL, "recomputed, offloaded", "checkpointed"))
+            self.rows.append(
+                _Plans(exact, seconds, True).fixed(_RIVAL, "recomputed, offloaded", "checkpointed")
+            )
         peaks = [row["peak"] for row in self.rows]
         for method, profile in ((f"actnn, {BITS} bits", packed), ("actnn, exact", exact)):
             self.rows += _Plans(profile, seconds, offloads=False).curve(method, *peaks[:2])
             if len(peaks) > 2:
-                rows = _Plans(profile, seconds, True).curve(f"{method}, offloaded", peaks[2], peaks[2])
+                rows = _Plans(profile, seconds, True).curve(
+                    f"{method}, offloaded", peaks[2], peaks[2]
+                )
                 self.rows += rows[:: max(1, len(rows) - 1)]  # at the rival's peak, and at the least
         self._rest = bytes_weights + bytes_gradients + self.bytes_optimizer
         for row in self.rows if memory else ():  # a peak grows no faster than the tokens do
             row["scale"] = max(0, (memory or 0) - self._rest) / row["peak"]
 
     def __repr__(self) -> str:
-        table = [("method", "peak", "in all", "time", "ratio", "peak_budget", "host", *["fits"] * ("scale" in self.rows[0]))]
+        table = [
+            (
+                "method",
+                "peak",
+                "in all",
+                "time",
+                "ratio",
+                "peak_budget",
+                "host",
+                *["fits"] * ("scale" in self.rows[0]),
+            )
+        ]
         table += (
             (
                 row["method"],
@@ -109,7 +138,8 @@ class Estimate:
             f"The rest: {size(self.bytes_weights)} of weights, {size(self.bytes_gradients)} of "
             f"gradients and {size(self.bytes_optimizer)} of Adam's state.",
             f"Modelled for {self.hardware}; nothing has run."
-            + " Fits: how many times this batch, in sequences or in their length, fits the memory." * ("scale" in self.rows[0]),
+            + " Fits: how many times this batch, in sequences or in their length, fits the memory."
+            * ("scale" in self.rows[0]),
         )
         return "\n".join([*tables.aligned(table, table[0][1:]), "", *tables.wrapped(notes)])
 

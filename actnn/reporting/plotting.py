@@ -55,7 +55,9 @@ def _plot_step(axes: Any, timeline: Sequence[tuple[str, int]], budget: int | Non
     axes.spines[["top", "right"]].set_visible(False)
 
 
-def plot(rows: Rows, timeline: Sequence[tuple[str, int]], budget: int | None, is_shown: bool) -> Figure:
+def plot(
+    rows: Rows, timeline: Sequence[tuple[str, int]], budget: int | None, is_shown: bool
+) -> Figure:
     layers = _by_layer(rows)
     heights = 1.8 + 0.2 * len(layers), 2.0 * bool(timeline)
     figure = new_figure((10, sum(heights)), is_shown)

@@ -47,11 +47,27 @@ _SHARE_WORTH_COMPRESSING = 0.25
 _LEEWAY = 1.25  # for the scatter of the estimates
 
 
-def _described(row: Row, is_live: bool, shares: dict[str, float], hazards: Collection[str]) -> dict[str, Any]:
+def _described(
+    row: Row, is_live: bool, shares: dict[str, float], hazards: Collection[str]
+) -> dict[str, Any]:
     kept, bits, reason, entry = row.kept, row.bits, row.reason, row.entry
     if entry and kept == "packed" and entry.bits == EXACT:
-        kept, bits, reason = "exact", 8 * entry.size.itemsize, "extreme values" if entry.key in hazards else "the controller's choice"
-    fields = row.module, row.operator, row.shape, kept, bits, row.before, row.after, row.after * is_live, reason
+        kept, bits, reason = (
+            "exact",
+            8 * entry.size.itemsize,
+            "extreme values" if entry.key in hazards else "the controller's choice",
+        )
+    fields = (
+        row.module,
+        row.operator,
+        row.shape,
+        kept,
+        bits,
+        row.before,
+        row.after,
+        row.after * is_live,
+        reason,
+    )
     share = shares.get(entry.key) if entry and kept != "shared" else None
     return dict(zip(_FIELDS, fields, strict=True)) | {"noise_share": share}
 
@@ -78,13 +94,19 @@ def _written(text: str, path: File | None) -> str:
 class Report:
     """What one step kept for backward. `print` it, or read `rows` and the totals."""
 
-    def __init__(self, controller: Controller, form: Form, budget: Budget, model: nn.Module | None = None) -> None:
+    def __init__(
+        self, controller: Controller, form: Form, budget: Budget, model: nn.Module | None = None
+    ) -> None:
         usage, estimates = controller.usage, controller.estimates
         self._form, self._usage, self._max_noise = form, usage, controller.goal.max_noise
         repeats = Counter(entry.key for entry in usage.entries)
-        errors = {x.key: estimates.error_of([x]) for x in usage.entries if estimates.sensitivity(x.key)}
+        errors = {
+            x.key: estimates.error_of([x]) for x in usage.entries if estimates.sensitivity(x.key)
+        }
         whole = sum(errors.values()) or 1.0
-        self.rows: list[dict[str, Any]] = rows_of(usage, {key: x / whole / repeats[key] for key, x in errors.items()})
+        self.rows: list[dict[str, Any]] = rows_of(
+            usage, {key: x / whole / repeats[key] for key, x in errors.items()}
+        )
         self.bytes_before: int = sum(row["bytes_before"] for row in self.rows)
         self.bytes_after: int = sum(row["bytes_after"] for row in self.rows)
         self.bytes_live: int = controller.meter.count()
@@ -97,7 +119,9 @@ class Report:
         self.plain_peak: int | None = budget.plain_peak
         self.noise: float | None = controller.noise_of(usage.entries)
         self.noise_doubt: str = controller.doubt()
-        self.average_bits: float | None = average_bits([x for x in usage.entries if x.bits != EXACT]) or None
+        self.average_bits: float | None = (
+            average_bits([x for x in usage.entries if x.bits != EXACT]) or None
+        )
         self.layers: dict[str, dict[str, int]] = {}
         for row in self.rows:
             layer = self.layers.setdefault(row["module"], dict.fromkeys(_BYTES, 0))
@@ -196,9 +220,14 @@ class Report:
 
     def _plan(self) -> str:
         usage = self._usage
-        parts = [f"{count} {'block' if count == 1 else 'blocks'} {way}" for way, count in Counter(usage.ways.values()).most_common()]
+        parts = [
+            f"{count} {'block' if count == 1 else 'blocks'} {way}"
+            for way, count in Counter(usage.ways.values()).most_common()
+        ]
         if usage.whole_logits:
-            parts.append(f"logits computed whole, for {', '.join(map(printable, dict.fromkeys(usage.whole_logits)))}")
+            parts.append(
+                f"logits computed whole, for {', '.join(map(printable, dict.fromkeys(usage.whole_logits)))}"
+            )
         elif usage.heads:
             parts.append("logits in slices")
         elif self._form.lazy_logits:
@@ -224,12 +253,21 @@ class Report:
             return "Next: raise peak_budget, or use a smaller batch"
         if self._usage.untraced:
             block, reason = next(iter(self._usage.untraced.items()))
-            return f"Next: {printable(block)} takes the slower eager path, because {printable(reason)}"
+            return (
+                f"Next: {printable(block)} takes the slower eager path, because {printable(reason)}"
+            )
         if self.activation_share is not None and self.activation_share < _SHARE_WORTH_COMPRESSING:
             return (
                 f"Next: activations are only {self.activation_share:.0%} of a plain step's memory, "
                 "so at this batch size compression cannot help much"
             )
-        if exact and not self.peak_budget and self._max_noise != 0 and 4 * exact[0][1] > self.bytes_after:
-            return f"Next: {size(exact[0][1])} stays exact in {exact[0][0]}; `table()` lists the rest"
+        if (
+            exact
+            and not self.peak_budget
+            and self._max_noise != 0
+            and 4 * exact[0][1] > self.bytes_after
+        ):
+            return (
+                f"Next: {size(exact[0][1])} stays exact in {exact[0][0]}; `table()` lists the rest"
+            )
         return ""

@@ -68,7 +68,10 @@ class Backward:
         self._is_lossy, self._reruns_attention = is_lossy, reruns_attention
         self._uses_masks = uses_masks
         self.weights, self.norms = weights_in(graph), norms.norms_in(graph)
-        self._unpackable, self._magnified = unpackable_in(graph), magnified_in(graph, sizes, self.weights)
+        self._unpackable, self._magnified = (
+            unpackable_in(graph),
+            magnified_in(graph, sizes, self.weights),
+        )
         self.source: dict[Node, Node] = {}  # the forward value that each mirror stands for
         self.lossy: set[Node] = set()
         self.must_compute: set[Node] = set()  # the mirrors that no stored value may replace
@@ -95,9 +98,13 @@ class Backward:
         if node not in self._exact:
             mirror = node.with_inputs(self.exact)
             if node.name in norms.BATCH_NORMS and node.arguments["training"]:
-                mirror = mirror.with_arguments(dict.fromkeys(norms.RUNNING_STATISTICS))  # they move only once
+                mirror = mirror.with_arguments(
+                    dict.fromkeys(norms.RUNNING_STATISTICS)
+                )  # they move only once
             elif self._is_needless_copy(node):
-                mirror = replace(mirror, op=torch.ops.aten.alias.default, args=mirror.args[:1], kwargs={})
+                mirror = replace(
+                    mirror, op=torch.ops.aten.alias.default, args=mirror.args[:1], kwargs={}
+                )
             elif node.name.endswith("_like") or node.name.startswith("new_"):
                 mirror = mirror.with_arguments({"self": self._blank(node.args[0])})
             self._exact[node], self.source[mirror] = mirror, node
@@ -117,7 +124,9 @@ class Backward:
         node = self.source.get(mirror)
         if node is None or mirror not in self.lossy or node in self._unpackable or not node.spec:
             return False
-        return not node.is_view or (not node.spec.has_no_gaps and node.spec.distinct == node.spec.numel)
+        return not node.is_view or (
+            not node.spec.has_no_gaps and node.spec.distinct == node.spec.numel
+        )
 
     def is_excluded(self, node: Node) -> bool:
         return node.op is not None and node.module in self.excluded
@@ -136,7 +145,9 @@ class Backward:
         if node.spec is None:
             return node.op is not None
         is_of_attention = node.is_item and rule_for(node.args[0].name) is ATTENTION
-        return is_of_attention or (node.spec.dtype in DTYPES and self._count(node) >= LEAST_ELEMENTS)
+        return is_of_attention or (
+            node.spec.dtype in DTYPES and self._count(node) >= LEAST_ELEMENTS
+        )
 
     def _blank(self, node: Node) -> Node:
         spec = node.tensor.compacted(self.sizes)
@@ -187,7 +198,9 @@ class Backward:
         if call in self.norms and index == 0 and (x := self.tolerant(call.inputs[0])) in self.lossy:
             mirror = norms.derive_result(self.norms[call], node, x, self.exact)
             parts = ancestors([mirror], stop=lambda each: each in self.source)
-            self.lossy.update(each for each in parts if x in ancestors([each], self.source.__contains__))
+            self.lossy.update(
+                each for each in parts if x in ancestors([each], self.source.__contains__)
+            )
             self.readers.setdefault(x, []).append((mirror, Kind.PLAIN, Style.BY_RANK))
             return replace(mirror, module=node.module, label=node.label)
         if call.name == "native_dropout" and index == 0 and call.arguments["train"] is not False:
@@ -251,19 +264,25 @@ class Backward:
         rule, given = rule_for(node.name), node.arguments
         if self.is_excluded(node) or not self._uses_masks:
             rule = None
-        elif (slopes := slopes_of(node)) and is_backward(node.name) and not given["self"].is_gradient:
+        elif (
+            (slopes := slopes_of(node)) and is_backward(node.name) and not given["self"].is_gradient
+        ):
             if node.tensor.dtype in DTYPES and self._count(node) >= LEAST_ELEMENTS:
                 mask = self._mask(given["self"], *slopes[:2], node)
                 operands = self._read(node.args[0]), mask, 1, slopes[2]
                 return replace(node, op=scale_by_mask, args=operands, kwargs={})
         changes: dict[str, Any] = {}
         if node.name.removesuffix("_backward") in norms.BATCH_NORMS and given.get("train", True):
-            changes = dict.fromkeys(norms.RUNNING_STATISTICS)  # unread, and they change at the next call
+            changes = dict.fromkeys(
+                norms.RUNNING_STATISTICS
+            )  # unread, and they change at the next call
         if rule is None:
             return node.with_inputs(self._read).with_arguments(changes)
         reads = rule.reads if is_backward(node.name) else rule.derives_from
         trains_weight = given.get("output_mask", (True, True))[1]
-        unread = unread_operands(node.name, given.get("train", True), trains_weight) * is_backward(node.name)
+        unread = unread_operands(node.name, given.get("train", True), trains_weight) * is_backward(
+            node.name
+        )
         reads = tuple(x for x in reads if x not in unread)
         if rule is ATTENTION:
             results = [name for name in _ATTENTION_RESULTS if name in given]
@@ -292,4 +311,6 @@ class Backward:
 
 def _viewing(view: Node, base: Node) -> Node:
     """Return the same view of another tensor with the same layout."""
-    return replace(view, args=(_viewing(view.args[0], base), *view.args[1:])) if view.is_view else base
+    return (
+        replace(view, args=(_viewing(view.args[0], base), *view.args[1:])) if view.is_view else base
+    )

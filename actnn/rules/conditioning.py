@@ -36,7 +36,13 @@ def _is_opaque(node: Node) -> bool:
 def _operand_of_pole(node: Node) -> Node | None:
     """Return the operand at whose zero the operator's slope is infinite, if it has one."""
     is_root = node.name == "pow" and isinstance(node.args[1], (int, float)) and node.args[1] < 1
-    found = node.args[1] if node.name == "div" else node.args[0] if is_root or node.name in _POLES else None
+    found = (
+        node.args[1]
+        if node.name == "div"
+        else node.args[0]
+        if is_root or node.name in _POLES
+        else None
+    )
     return found if isinstance(found, Node) else None
 
 
@@ -54,15 +60,22 @@ def _near_poles(graph: Graph, sizes: Sizes, weights: Collection[Node]) -> Iterat
         for scaling in [pole] if pole.name == "div" else graph.users[pole]:
             x = max(scaling.inputs, key=lambda x: evaluate(x.tensor.numel, sizes) if x.spec else 0)
             if scaling.name in ("mul", "div") and evaluate(x.tensor.numel, sizes) > count > 1:
-                statistic = min((each.tensor.at(sizes) for each in scaling.inputs), key=lambda spec: spec.numel)
+                statistic = min(
+                    (each.tensor.at(sizes) for each in scaling.inputs), key=lambda spec: spec.numel
+                )
                 yield from [x] * (not is_by_long_rows(statistic.shape, x.tensor.at(sizes)))
 
 
 def magnified_in(graph: Graph, sizes: Sizes, weights: Collection[Node]) -> set[Node]:
     """Return the values that backward must read exactly."""
-    found, outputs = set(_near_poles(graph, sizes, weights)), [x for x in graph.outputs if isinstance(x, Node)]
+    found, outputs = (
+        set(_near_poles(graph, sizes, weights)),
+        [x for x in graph.outputs if isinstance(x, Node)],
+    )
     found.update(x for x in ancestors(outputs, _is_opaque) if x.name in _SOFTMAXES)
-    trained = {x for x, gradient in zip(graph.inputs, graph.input_gradients, strict=True) if gradient}
+    trained = {
+        x for x, gradient in zip(graph.inputs, graph.input_gradients, strict=True) if gradient
+    }
     for node in graph.forward:
         trained.update([node] * (not trained.isdisjoint(node.inputs)))
         if (rule := rule_for(node.name)) is None:
@@ -71,6 +84,11 @@ def magnified_in(graph: Graph, sizes: Sizes, weights: Collection[Node]) -> set[N
         if rule.is_product and any(x in trained and x not in weights for x in operands):
             found.update(x for x in operands if x not in trained)  # such as a graph's adjacency
         if rule.style is Style.NORM:
-            statistics = max((evaluate(x.tensor.numel, sizes) for x in graph.users[node] if x.args[1]), default=0)
-            found.update(node.inputs[:1] * (evaluate(node.inputs[0].tensor.numel, sizes) < LEAST_SAMPLE * statistics))
+            statistics = max(
+                (evaluate(x.tensor.numel, sizes) for x in graph.users[node] if x.args[1]), default=0
+            )
+            found.update(
+                node.inputs[:1]
+                * (evaluate(node.inputs[0].tensor.numel, sizes) < LEAST_SAMPLE * statistics)
+            )
     return found

@@ -34,8 +34,6 @@ class Norm(NamedTuple):
         return self.call.inputs[0]
 
 
-
-
 def norms_in(graph: Graph) -> dict[Node, Norm]:
     """Return the norms that compute their own statistics, on an input whose layout suits them."""
     found = {}
@@ -57,8 +55,6 @@ def norms_in(graph: Graph) -> dict[Node, Norm]:
     return found
 
 
-
-
 def _viewed(x: Node | None, shape: tuple[Dim, ...]) -> Node | None:
     return x and Node(_VIEW, (x, list(shape)), spec=x.tensor.contiguous(shape))
 
@@ -67,7 +63,8 @@ def derive_result(norm: Norm, result: Node, x: Node, exact: Callable[[Node], Nod
     """Return a node for `result`, given one for the norm's input and a way to get exact values."""
     given, spec = norm.call.arguments, x.tensor
     mean, inverse, weight, bias = (
-        each and exact(each) for each in (norm.mean, norm.inverse, given["weight"], given.get("bias"))
+        each and exact(each)
+        for each in (norm.mean, norm.inverse, given["weight"], given.get("bias"))
     )
     wide = spec._replace(dtype=torch.float32)
     by_channel = (spec.shape[1], *[1] * (len(spec.shape) - 2)) if len(spec.shape) > 1 else ()

@@ -38,10 +38,6 @@ def _carries(node: Node) -> bool:
     return node.is_view or node.name in _CARRIERS
 
 
-
-
-
-
 def unpackable_in(graph: Graph) -> set[Node]:
     """Return the values that may be derived from lossy ones, but never rounded themselves.
 
@@ -58,7 +54,9 @@ def unpackable_in(graph: Graph) -> set[Node]:
         if is_fill or (_carries(node) and not filled.isdisjoint(node.inputs)):
             filled.add(node)
         # A row that is all -inf has probabilities of NaN, which would spread to their group.
-        is_passed_on = (_carries(node) or node.name == "_softmax") and not infinite.isdisjoint(node.inputs)
+        is_passed_on = (_carries(node) or node.name == "_softmax") and not infinite.isdisjoint(
+            node.inputs
+        )
         if is_passed_on or (is_fill and -math.inf in _numbers_in(node)):
             infinite.add(node)
         rule = rule_for(node.name)

@@ -3,31 +3,28 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
-from itertools import zip_longest
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from actnn._torch.compiler import Backend
-from actnn.codec.format import EXACT, VALUE, Format, format_for
-from actnn.codec.programs import terms
-from actnn.codec.programs.inputs import Inputs
-from actnn.codec.programs.program import Program, program_for
-from actnn.codec.programs.terms import Formula
-from actnn.graph import Node, Role, Sizes, ancestors, evaluate, nodes_in
+from actnn.codec import backends
+from actnn.codec.format import format_for
+from actnn.codec.programs.program import Program
+from actnn.graph import Node, Role, ancestors, nodes_in
 from actnn.plan.cut import Storage
 from actnn.plan.entry import Size
 from actnn.plan.footprint import saved_bytes, sizes_of_saved
 from actnn.plan.functions import Function, is_step
-from actnn.plan.fusion import EACH, Kernel
 from actnn.plan.offloading import window_for
 from actnn.plan.profiles import TYPICAL_BITS
 from actnn.plan.schedule import Schedule
 from actnn.plan.slices import ROWS
 from actnn.rules.styles import with_options
 from actnn.runtime.emit import emit
+from actnn.runtime.launch import Launch
 from actnn.runtime.step import Form
 
 _MOST_BINDINGS = 256  # of one schedule, one for each set of sizes
@@ -39,13 +36,27 @@ class Code:
     def __init__(self, schedule: Schedule) -> None:
         graph, self.schedule = schedule.graph, schedule
         outputs = {x.root: at for at, x in enumerate(graph.outputs) if isinstance(x, Node)}
-        kept = {at: x.value for at, x in enumerate(schedule.saved) if x.storage is Storage.KEEP and at not in schedule.sent}
+        kept = {
+            at: x.value
+            for at, x in enumerate(schedule.saved)
+            if x.storage is Storage.KEEP and at not in schedule.sent
+        }
         # Saved in the form of the output, they share its version, and autograd sees writes to it.
         self.saved_outputs = {at: outputs[x] for at, x in kept.items() if x in outputs}
         # The saved tensors that others may hold too, each with its place among inputs and outputs.
-        places = {graph.inputs[at]: at for at in graph.arguments} | {x: len(graph.inputs) + at for x, at in outputs.items()}
-        self.shared = {at: places[x] for at, x in kept.items() if x in places and not schedule.saved[at].is_copy}
-        self.visible = {x: at for x, at in places.items() if x.op is None or graph.output_gradients[at - len(graph.inputs)]}
+        places = {graph.inputs[at]: at for at in graph.arguments} | {
+            x: len(graph.inputs) + at for x, at in outputs.items()
+        }
+        self.shared = {
+            at: places[x]
+            for at, x in kept.items()
+            if x in places and not schedule.saved[at].is_copy
+        }
+        self.visible = {
+            x: at
+            for x, at in places.items()
+            if x.op is None or graph.output_gradients[at - len(graph.inputs)]
+        }
         self.fetched = [x.op.index for x in schedule.backward.lines if is_step(x, "fetch")]
         self.packed_at = {x.site: at for at, x in enumerate(schedule.saved) if x.site >= 0}
         self.trained = [at for at, x in enumerate(graph.input_gradients) if x]
@@ -54,9 +65,14 @@ class Code:
         self.is_sampled = [graph.inputs[at].role is Role.PARAMETER for at in schedule.watched]
         self.differentiable = [at for at, x in enumerate(graph.output_gradients) if x]
         self.constant_outputs = [
-            at for at, x in enumerate(graph.outputs) if isinstance(x, Node) and at not in self.differentiable
+            at
+            for at, x in enumerate(graph.outputs)
+            if isinstance(x, Node) and at not in self.differentiable
         ]
         self._compiled: Any = None
+        self.is_compiled = (
+            schedule.graph.device.type != "cuda"
+        )  # its kernels, which others interpret
         self.binding = functools.lru_cache(_MOST_BINDINGS)(functools.partial(Binding, self))
 
     @functools.cached_property
@@ -69,9 +85,13 @@ class Code:
 
     @functools.cached_property
     def regions(self) -> list[Callable[..., list[Any]]]:
-        return [emit(x.function, [*self.schedule.graph.symbols, ROWS]) for x in self.schedule.regions]
+        return [
+            emit(x.function, [*self.schedule.graph.symbols, ROWS]) for x in self.schedule.regions
+        ]
 
-    def compiled(self, backend: Backend) -> tuple[Callable[..., list[Any]], Callable[..., list[Any]]]:
+    def compiled(
+        self, backend: Backend
+    ) -> tuple[Callable[..., list[Any]], Callable[..., list[Any]]]:
         """Return the forward function in two parts: the compiled operators, and then the stores."""
         if self._compiled is None:
             graph, (inputs, lines, results) = self.schedule.graph, self.schedule.forward
@@ -88,7 +108,10 @@ class Code:
         """For each input, the outputs whose gradients its own depends on."""
         graph = self.schedule.graph
         found = [set(ancestors([x] if x else [])) for x in graph.input_gradients]
-        return [{at for at in self.differentiable if graph.output_gradients[at] in each} for each in found]
+        return [
+            {at for at in self.differentiable if graph.output_gradients[at] in each}
+            for each in found
+        ]
 
     @functools.cached_property
     def rebuild(self) -> tuple[list[Node], Callable[..., list[Any]]]:
@@ -102,61 +125,6 @@ class Code:
 
 
 code_for = functools.lru_cache(maxsize=1024)(Code)
-
-
-class Launch:
-    """A kernel at given sizes."""
-
-    def __init__(self, kernel: Kernel, schedule: Schedule, sizes: Sizes) -> None:
-        self._kernel, self._count = kernel, evaluate(kernel.count, sizes)
-        self._outputs = [x.tensor.compacted(sizes).at(sizes) for x in kernel.outputs]
-        self._sites = [schedule.site_numbers[x.node] for x in kernel.leaves if x.storage is Storage.PACK]
-        self._leaves = [
-            (schedule.site_numbers.get(x.node, -1), *(evaluate(size, sizes) for size in x.repeat))
-            for x in kernel.leaves
-        ]
-        self._layouts = [
-            (at, x.node.tensor.at(sizes)) for at, x in enumerate(kernel.leaves) if x.storage is Storage.KEEP
-        ]
-        self._programs: dict[tuple[Any, ...], Program] = {}
-
-    def run(self, tensors: list[Tensor], into: Sequence[Tensor | None], formats: Sequence[Format]) -> list[Tensor]:
-        for at, spec in self._layouts:
-            # A kernel's true result may be laid out otherwise than tracing has predicted.
-            if (x := tensors[at]).stride() != spec.strides and not _is_laid_out(x, spec.strides):
-                tensors[at] = x.new_empty_strided(spec.shape, spec.strides).copy_(x)
-        outputs = [
-            torch.empty_strided(x.shape, x.strides, dtype=x.dtype, device=x.device)
-            if spare is None or spare.dtype is not x.dtype else spare.as_strided(x.shape, x.strides)
-            for x, spare in zip_longest(self._outputs, into)
-        ]
-        # Tracing also mispredicts some types, as that of a norm's statistics under autocast.
-        key, inputs = (*[formats[site] for site in self._sites], *[x.dtype for x in tensors]), Inputs(tensors)
-        if (program := self._programs.get(key)) is None:
-            formula = self._formula(inputs, formats)
-            program = program_for(formula, len(inputs) + len(outputs), len(outputs), 0, self._count)
-            if len(inputs) == len(tensors) == len({*map(id, tensors)}):  # else it has decoded some apart
-                self._programs[key] = program
-        inputs.launch(program, outputs)
-        return outputs
-
-    def _formula(self, inputs: Inputs, formats: Sequence[Format]) -> Formula:
-        kernel, leaves = self._kernel, list[Formula]()
-        for slot, (leaf, (site, channels, inner)) in enumerate(zip(kernel.leaves, self._leaves, strict=True)):
-            if leaf.storage is Storage.PACK:
-                leaves.append(formats[site].formula(inputs, inputs[slot], VALUE, 0, self._count))
-            elif leaf.storage is Storage.BITS:
-                leaves.append((terms.masked, 1, slot))
-            elif leaf.repeat == EACH:
-                leaves.append((terms.dense, slot, 0, inputs[slot].dtype))
-            else:
-                leaves.append((terms.vector, slot, 0, inputs[slot].dtype, channels, inner))
-        is_noisy = bool(self._sites) and all(formats[x].bits != EXACT for x in self._sites)
-        return Kernel.results, kernel, is_noisy and not kernel.outputs[0].is_gradient, *leaves
-
-
-def _is_laid_out(x: Tensor, strides: Sequence[int]) -> bool:
-    return all(size == 1 or a == b for size, a, b in zip(x.shape, x.stride(), strides, strict=True))
 
 
 class Binding:
@@ -176,18 +144,45 @@ class Binding:
             for site, layout in zip(schedule.sites, self.layouts, strict=True)
         ]
         self.gradients = [x.tensor.at(sizes) for x in schedule.graph.output_gradients if x]
-        others = [x for at, x in enumerate(schedule.saved) if x.site < 0 and not x.is_held_anyway and at not in code.shared]
+        others = [
+            x
+            for at, x in enumerate(schedule.saved)
+            if x.site < 0 and not x.is_held_anyway and at not in code.shared
+        ]
         self.unpacked_bytes = sum(saved_bytes(x, sizes, ()) for x in others)
         self._launches: dict[int, Launch] = {}
 
     @functools.cached_property
     def window(self) -> int:
         """The bytes that may be on their way to the host, or back."""
-        packed = [format_for(x, TYPICAL_BITS, self.schedule.graph.device).nbytes for x in self.schemes]
+        packed = [
+            format_for(x, TYPICAL_BITS, self.schedule.graph.device).nbytes for x in self.schemes
+        ]
         each = sizes_of_saved(self.schedule, self.sizes, packed)
         return window_for([each[at] for at in self.schedule.sent])
 
+    @functools.cached_property
+    def offer(self) -> Launch | None:
+        return self.schedule.offer and Launch(self.schedule.offer[0], self.schedule, self.sizes)
+
+    def programs(self, widths: Sequence[int]) -> tuple[list[Program], list[Program]]:
+        """Return the programs that pack each site and those of each kernel, at these widths."""
+        formats = [
+            format_for(x._replace(group=0), bits, self.schedule.graph.device)
+            for x, bits in zip(self.schemes, widths, strict=True)
+        ]
+        return [x.usual_programs()[0] for x in formats], [
+            self.launch(at).foreseen(formats) for at in range(len(self.schedule.kernels))
+        ]
+
+    def compile_ahead(self, widths: Sequence[int]) -> None:
+        """Have a GPU's kernels compiled in parallel, before their first launches wait for them."""
+        self.code.is_compiled = True
+        backends.prepare(self.schedule.graph.device, itertools.chain(*self.programs(widths)))
+
     def launch(self, index: int) -> Launch:
         if (found := self._launches.get(index)) is None:
-            found = self._launches[index] = Launch(self.schedule.kernels[index], self.schedule, self.sizes)
+            found = self._launches[index] = Launch(
+                self.schedule.kernels[index], self.schedule, self.sizes
+            )
         return found

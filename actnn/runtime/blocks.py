@@ -12,9 +12,11 @@ from typing import Any
 from torch import Tensor
 
 from actnn._torch.compiler import Backend
+from actnn.codec.cuda.cost import instructions_per_element
 from actnn.codec.format import format_for
 from actnn.codec.noise import is_capturing
 from actnn.graph import Graph
+from actnn.plan import functions
 from actnn.plan.entry import Size
 from actnn.plan.footprint import footprint_of
 from actnn.plan.hardware import Hardware, hardware_for
@@ -34,7 +36,13 @@ class _Menus:
 
     def get(self, values: tuple[int, ...], *options: Any) -> Menu:
         examples = self._graph.example_sizes.values()
-        key = (*[int(math.log(max(x, 1) / example, 4)) for x, example in zip(values, examples, strict=True)], *options)
+        key = (
+            *[
+                int(math.log(max(x, 1) / example, 4))
+                for x, example in zip(values, examples, strict=True)
+            ],
+            *options,
+        )
         if (menu := self._menus.get(key)) is None:
             sizes = dict(zip(self._graph.symbols, values, strict=True))
             menu = self._menus[key] = Menu(self._graph, sizes, *options)
@@ -61,7 +69,15 @@ def _way(choice: Choice, at: int, values: tuple[int, ...], form: Form, hardware:
     schedule = choice.schedule
     binding, device = code_for(schedule).binding(values, form), schedule.graph.device
     packed = [format_for(x, TYPICAL_BITS, device).nbytes for x in binding.schemes]
-    footprint = footprint_of(choice.schedule, binding.sizes, packed, hardware)
+    programs = (
+        binding.programs([TYPICAL_BITS] * len(packed)) if hardware.launch_seconds else ((), ())
+    )
+    instructions = {
+        functions.Step(method, index): instructions_per_element(x) * x.stop
+        for method, each in zip(("pack", "launch"), programs, strict=True)
+        for index, x in enumerate(each)
+    }
+    footprint = footprint_of(schedule, binding.sizes, packed, hardware, instructions)
     sites: list[dict[str, Size]] = [{}, {}]
     for site, (x, size) in enumerate(zip(schedule.sites, binding.site_sizes, strict=True)):
         sites[binding.code.packed_at[site] in schedule.sent][x.name + choice.key_suffix] = size
@@ -80,7 +96,12 @@ def input_bytes(tensors: Sequence[Any]) -> int:
 
 
 def run_graph(
-    step: Step, graph: Graph, block: str, excluded: frozenset[str], inputs: Sequence[Any], backend: Backend | None = None
+    step: Step,
+    graph: Graph,
+    block: str,
+    excluded: frozenset[str],
+    inputs: Sequence[Any],
+    backend: Backend | None = None,
 ) -> Sequence[Any]:
     """Return the outputs of a block's graph.
 
@@ -93,22 +114,32 @@ def run_graph(
         backend: that of the user's `torch.compile`, which then runs the forward operators.
     """
     form, device = step.form, graph.device
-    values = tuple([inputs[at] if dim is None else inputs[at].shape[dim] for at, dim in graph.symbols.values()])
+    values = tuple(
+        [inputs[at] if dim is None else inputs[at].shape[dim] for at, dim in graph.symbols.values()]
+    )
     options = hardware_for(device, form.plan_for), not step.controller.is_exact, excluded
     may_offload = form.offload is not False and form.is_accelerated(device)
-    menu = _menus_of(graph).get(values, *options, not (backend or is_capturing(device)), backend is not None, may_offload)
+    menu = _menus_of(graph).get(
+        values, *options, not (backend or is_capturing(device)), backend is not None, may_offload
+    )
     current: Round | None = step.round
     if current is not None and form.peak_budget is not None:
         nbytes = sum([inputs[at].numel() * inputs[at].element_size() for at in graph.arguments])
-        way = current.choose(block, _signature(menu), nbytes, partial(_ways, menu, values, form), True)
+        way = current.choose(
+            block, _signature(menu), nbytes, partial(_ways, menu, values, form), True
+        )
         choice = menu.choices[way.choice]
     else:
         choice = menu.usual_offloaded if form.offload and may_offload else menu.usual
         if current is not None and current.watcher is not None:
-            current.choose(block, 0, 0, lambda: [_way(choice, 0, values, form, menu.hardware)], True)
+            current.choose(
+                block, 0, 0, lambda: [_way(choice, 0, values, form, menu.hardware)], True
+            )
     step.usage.ways[block] = choice.name
     binding = code_for(choice.schedule).binding(values, form)
-    outputs = Call(step, binding, block, _keys(choice, block)).run(inputs, None if current and current.watcher else backend)
+    outputs = Call(step, binding, block, _keys(choice, block)).run(
+        inputs, None if current and current.watcher else backend
+    )
     if current is not None and current.watcher is not None:
         current.after_block(x for x in outputs if isinstance(x, Tensor))
     return outputs

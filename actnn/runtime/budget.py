@@ -39,7 +39,10 @@ def _described(module: nn.Module, args: Any, kwargs: Any) -> tuple[str, list[int
     tensors = [x for x in tensors_in(given) if not x.is_nested]
     flags = [x for x in given if x is None or type(x) is bool]
     kind = f"{type(module).__name__} {module.training} {[*kwargs]} {flags} {[x.dim() for x in tensors]}"
-    return kind, [*(size for x in tensors for size in x.shape), *(x for x in given if type(x) is int)]
+    return kind, [
+        *(size for x in tensors for size in x.shape),
+        *(x for x in given if type(x) is int),
+    ]
 
 
 class Budget:
@@ -149,7 +152,9 @@ class Budget:
         self.rounds += not goes_on
         by_allocator = self._allocator_peak(current.device)
         if current.watcher is None:
-            self._must_watch |= self.is_on and (not current.is_planned or by_allocator > PROMISE * self.limit)
+            self._must_watch |= self.is_on and (
+                not current.is_planned or by_allocator > PROMISE * self.limit
+            )
             if by_allocator > PROMISE * self.limit:
                 self._warn(by_allocator, "a step that was not watched closely", current, 0)
             elif self.is_on and not current.is_planned:
@@ -164,8 +169,16 @@ class Budget:
             return
         profile = self._update_profile(current, self.peak - watched)
         is_over = self.peak > PROMISE * self.limit
-        least = self._plan(profile).least_peak + profile.margin * bool(self._plan(profile).least_peak)
-        if is_over and self.rounds == 1 and not goes_on and isinstance(self._form.peak_budget, int) and least > PROMISE * self.limit:
+        least = self._plan(profile).least_peak + profile.margin * bool(
+            self._plan(profile).least_peak
+        )
+        if (
+            is_over
+            and self.rounds == 1
+            and not goes_on
+            and isinstance(self._form.peak_budget, int)
+            and least > PROMISE * self.limit
+        ):
             raise RuntimeError(
                 f"peak_budget={in_units(self.limit)} cannot be kept: the least peak of this step is "
                 f"{in_units(max(least, self.peak))}, at {stretch}. Raise peak_budget to that, or use a smaller batch."
@@ -178,25 +191,44 @@ class Budget:
         peaks = [x.below + max(x.cost.forward_peak, x.cost.backward_peak) for x in current.visits]
         if max(peaks, default=0) > PROMISE * self.limit:
             self._warn(max(peaks), "its blocks alone, in a pass that was not foreseen", current, 0)
-            self.profiles = [x for x in self.profiles if x is not current.profile]  # it is learnt anew
+            self.profiles = [
+                x for x in self.profiles if x is not current.profile
+            ]  # it is learnt anew
 
     def _update_profile(self, current: Round, unseen: int) -> Profile:
         slots = [x.slot for x in current.visits]
         if (profile := current.profile) is None:
-            profile = current.profile = Profile(current.kind, current.extent, slots[0].signature if slots else 0)
+            profile = current.profile = Profile(
+                current.kind, current.extent, slots[0].signature if slots else 0
+            )
             self.profiles = [*self.profiles[1 - _MOST_PROFILES :], profile]
         is_whole = current.extent == profile.extent and len(slots) >= len(profile.slots)
         profile.merge(slots)
-        profile.after = current.after if is_whole and not profile.watches and current.is_measured else max(profile.after, current.after)
+        profile.after = (
+            current.after
+            if is_whole and not profile.watches and current.is_measured
+            else max(profile.after, current.after)
+        )
         profile.head = max(profile.head[0], current.head[0]), max(profile.head[1], current.head[1])
         profile.margin = max(profile.margin, unseen)
-        is_over = (self.peak or 0) > self.limit and current.plan is not None and not current.plan.least_peak
+        is_over = (
+            (self.peak or 0) > self.limit
+            and current.plan is not None
+            and not current.plan.least_peak
+        )
         profile.watches = profile.watches + 1 if current.is_planned and not is_over else 0
         # A layer that was dropped this time may run the next time, and then takes its safest way.
-        least = {self.blocks.get(x.block): min(way.held for way in x.ways if not way.sent) for x in profile.slots}
+        least = {
+            self.blocks.get(x.block): min(way.held for way in x.ways if not way.sent)
+            for x in profile.slots
+        }
         absent = self.blocks.keys() - {x.block for x in profile.slots}
         profile.reserve = sum(least.get(self.blocks[name], 0) for name in absent)
-        self._plans = {key: x for key, x in self._plans.items() if key in map(id, self.profiles) and key != id(profile)}
+        self._plans = {
+            key: x
+            for key, x in self._plans.items()
+            if key in map(id, self.profiles) and key != id(profile)
+        }
         return profile
 
     def _allocator_peak(self, device: torch.device) -> int:
@@ -225,7 +257,10 @@ class Budget:
             )
 
     def warn_of_whole_logits(self, operator: str, nbytes: int, held: int) -> None:
-        if held + nbytes > PROMISE * self.limit and nbytes / self.limit > _MUCH_WORSE * self._worst_warned:
+        if (
+            held + nbytes > PROMISE * self.limit
+            and nbytes / self.limit > _MUCH_WORSE * self._worst_warned
+        ):
             self._worst_warned = nbytes / self.limit
             warnings.warn(
                 f"{operator} needs the logits whole, which takes about {in_units(nbytes)} and passes "

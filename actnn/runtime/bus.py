@@ -27,7 +27,9 @@ def to_host(x: Tensor) -> Tensor:
     return x.to("cpu", copy=True)
 
 
-@operator("(Tensor x, Device device) -> Tensor", lambda x, device: torch.empty_like(x, device=device))
+@operator(
+    "(Tensor x, Device device) -> Tensor", lambda x, device: torch.empty_like(x, device=device)
+)
 def to_device(x: Tensor, device: torch.device) -> Tensor:
     return x.to(device, copy=True)
 
@@ -62,7 +64,10 @@ class Arena:
         while nbytes:
             rest = self._rest if self._rest is not None and len(self._rest) else pinned(CHUNK)
             pieces.append(piece := rest[:nbytes])
-            nbytes, self._rest = nbytes - len(piece), rest[-(-len(piece) // _ALIGNMENT) * _ALIGNMENT :]
+            nbytes, self._rest = (
+                nbytes - len(piece),
+                rest[-(-len(piece) // _ALIGNMENT) * _ALIGNMENT :],
+            )
         return pieces
 
 
@@ -75,7 +80,9 @@ class Copy:
         is_leaving: whether `x` is the source.
     """
 
-    def __init__(self, x: Tensor, pieces: list[Tensor] | None = None, is_leaving: bool = True) -> None:
+    def __init__(
+        self, x: Tensor, pieces: list[Tensor] | None = None, is_leaving: bool = True
+    ) -> None:
         self.tensor, self._done = x, None
         if pieces is None:  # it has been copied in line
             return

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -10,19 +11,27 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from actnn._torch.autograd import clear_saved, direct_apply, lazy_zeros_behind, retains_graph
+from actnn._torch.autograd import (
+    clear_saved,
+    direct_apply,
+    lazy_zeros_behind,
+    retains_graph,
+    top_saved_tensor_hooks,
+)
 from actnn._torch.compiler import Backend, never_compiled
 from actnn._torch.dispatch import is_plain_gradient, torch_functions_off
 from actnn._torch.operators import below_autograd
 from actnn.codec import masks
 from actnn.codec.autocast import autocast_off
-from actnn.codec.format import NO_VECTORS, Format
-from actnn.codec.layout import DTYPES, with_strides
+from actnn.codec.format import NO_VECTORS
+from actnn.codec.layout import DTYPES, is_dense, with_strides
 from actnn.plan.entry import Entry
 from actnn.rules.pooling import Pooling
+from actnn.rules.table import Kind
 from actnn.runtime import fingerprints, randomness, storages
 from actnn.runtime.binding import Binding
 from actnn.runtime.differentiable import differentiable_backward
+from actnn.runtime.offers import DEEPEST, Offer
 from actnn.runtime.offloading import Parcel
 from actnn.runtime.rows import block_rows
 from actnn.runtime.slices import run_region
@@ -42,9 +51,11 @@ class Call:
     def __init__(self, step: Step, binding: Binding, name: str, keys: Sequence[str]) -> None:
         self.step, self.binding, self.name, self.sizes = step, binding, name, binding.sizes
         self._keys, self.runs_checks, self._is_last = keys, False, False
-        self.formats: list[Format] = [None] * len(keys)  # type: ignore[list-item]
+        self.formats: list[Any] = [None] * len(keys)  # a Format or an Offer for each site
         self.entries: list[Entry] = [None] * len(keys)  # type: ignore[list-item]
         self._own_bytes = [0] * len(keys)
+        self._offer: Offer | None = None
+        self._borrowed: list[Entry] = []  # what the offers that it has taken read
         self._unpacked: tuple[Any, ...] = ()
         self._parcels: dict[int, Parcel] = {}
         self._fingerprint: Tensor | None = None
@@ -61,6 +72,8 @@ class Call:
                 self.histories[at] = lazy_zeros_behind(inputs[at])
             else:
                 self.parameters[at] = inputs[at]
+        if not code.is_compiled:
+            binding.compile_ahead([*map(self.step.controller.width_for, self._keys)])
         outputs = _apply(self, *inputs)
         node = outputs[code.differentiable[0]].grad_fn
         tensors, usage = (*inputs, *outputs), self.step.usage
@@ -68,13 +81,19 @@ class Call:
         nbytes = binding.unpacked_bytes + sum(self._own_bytes)
         for at, place in code.shared.items():
             nbytes += storages.borrow(tensors[place], node, at, usage.token)
-        usage.add(self, nbytes, partial(block_rows, binding, self.name, self.entries, self._own_bytes, notes))
+        usage.add(
+            self,
+            nbytes,
+            partial(block_rows, binding, self.name, self.entries, self._own_bytes, notes),
+        )
         # A plan leaves room for trials only in the blocks that pack something.
-        self.step.notice(node, tuple(self.entries) if self.entries or not self.step.form.peak_budget else None)
+        read = (*filter(None, self.entries), *self._borrowed)
+        self.step.notice(node, read if read or not self.step.form.peak_budget else None)
         for at, value in zip(graph.mutated, outputs, strict=False):
-            storages.before_write(inputs[at])
-            with torch.set_grad_enabled(value.requires_grad):
-                inputs[at].copy_(value)
+            storages.before_write(target := inputs[at])
+            (target if value.requires_grad or not target.requires_grad else target.detach()).copy_(
+                value
+            )
         return outputs[len(graph.mutated) :]  # type: ignore[no-any-return]
 
     def forward(self, ctx: Any, inputs: Sequence[Any]) -> tuple[Any, ...]:
@@ -88,13 +107,24 @@ class Call:
                 given += (x.data for x in operators(self.sizes, [*inputs]))
         with below_autograd(), torch_functions_off():
             if schedule.watched:
-                self._fingerprint = fingerprints.take([inputs[at] for at in schedule.watched], code.is_sampled)
+                self._fingerprint = fingerprints.take(
+                    [inputs[at] for at in schedule.watched], code.is_sampled
+                )
             results = function(self, given)
             count = len(schedule.graph.outputs)
             outputs, saved = results[:count], results[count:]
             for at, output in code.saved_outputs.items():
                 saved[at] = outputs[output]
             self.step.sender.line_up([self._parcels[at] for at in code.fetched])
+            # A budget's plan counts each block's bytes alone, and the user's hooks may move them.
+            if schedule.offer and not (self.step.form.peak_budget or top_saved_tensor_hooks(False)):
+                self._make_offer(
+                    outputs[-1],
+                    [
+                        inputs[at].clone() if is_weight else saved[at]
+                        for is_weight, at in schedule.offer[1]
+                    ],
+                )
         ctx.call = self
         ctx.save_for_backward(*saved)
         ctx.set_materialize_grads(False)
@@ -102,7 +132,21 @@ class Call:
             ctx.mark_non_differentiable(*(outputs[at] for at in code.constant_outputs))
         return tuple(outputs)
 
-    def backward(self, ctx: Any, gradients: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
+    def _make_offer(self, result: Tensor, tensors: list[Tensor]) -> None:
+        spec = self.binding.schedule.graph.outputs[-1].tensor
+        if self.binding.offer and result.stride() == spec.at(self.sizes).strides:
+            self._offer = Offer(
+                storages.elements_key(result),
+                self.binding.offer,
+                tensors,
+                self.formats,
+                self.entries,
+            )
+            if self._offer.depth <= DEEPEST and all(map(is_dense, tensors)):
+                storages.notes_of(result).offer = weakref.ref(self._offer)
+
+    def backward(self, ctx: Any, gradients: list[Tensor | None]) -> Sequence[Tensor | None]:
+        """Return the inputs' gradients. It empties `gradients`, so that each is freed once it is read."""
         code, step, formats = self.binding.code, self.step, self.formats
         # The user's unpack hooks may bear only one call, so trials leave the tensors for the real pass.
         given: list[Any] = [*(self._unpacked or ctx.saved_tensors)]
@@ -110,27 +154,37 @@ class Call:
         self._is_last = not (step.is_trial or retains_graph())
         if self._is_last:  # so that each saved tensor is freed after its last reader
             clear_saved(ctx)
-            ctx.call = None
+            ctx.call = self._offer = None
         incoming = [gradients[at] for at in code.differentiable]
+        used = {at for at in code.differentiable if gradients[at] is not None}
+        gradients.clear()
         try:
             with below_autograd(), torch_functions_off():
                 self._restore(given)
-                is_simple = not torch.is_grad_enabled() and all(x is None or is_plain_gradient(x) for x in incoming)
+                is_simple = not torch.is_grad_enabled() and all(
+                    x is None or is_plain_gradient(x) for x in incoming
+                )
                 if is_simple:
                     given += map(_as_traced, incoming, self.binding.gradients)
+                    incoming.clear()
                     results = code.backward(self, given)
                 else:
                     for at in code.fetched:
                         given[at] = self.fetch(at)
                     values, rebuild = code.rebuild
-                    known = dict(zip(values, rebuild(self, given + [None] * len(incoming)), strict=True))
+                    known = dict(
+                        zip(values, rebuild(self, given + [None] * len(incoming)), strict=True)
+                    )
             if not is_simple:
                 return differentiable_backward(self, known, incoming)
         finally:
             self.formats = formats
-        if any(x is None for x in incoming):  # an unused output gives no gradient, not a zero one
-            used = {at for at in code.differentiable if gradients[at] is not None}
-            return [x if used & each else None for x, each in zip(results, code.reached_by, strict=True)]
+        if len(used) < len(
+            code.differentiable
+        ):  # an unused output gives no gradient, not a zero one
+            return [
+                x if used & each else None for x, each in zip(results, code.reached_by, strict=True)
+            ]
         return results
 
     def _restore(self, saved: list[Any]) -> None:
@@ -147,27 +201,47 @@ class Call:
                 saved[at] = saved[at] if at in schedule.sent else self._disturbed(site, saved[at])
 
     def _disturbed(self, site: int, buffer: Tensor) -> Tensor:
-        self.formats[site], buffer = self.step.disturb(self.formats[site], buffer, self.entries[site])
+        if isinstance(format := self.formats[site], Offer):
+            self.formats[site] = format.disturbed(self.step)
+        else:
+            self.formats[site], buffer = self.step.disturb(format, buffer, self.entries[site])
         return buffer
 
     # ---- What the generated functions call
 
-    def pack(self, site: int, x: Tensor, mean: Tensor | None, inverse: Tensor | None, hazards: list[bool]) -> Tensor:
-        binding = self.binding
+    def pack(
+        self, site: int, x: Tensor, mean: Tensor | None, inverse: Tensor | None, hazards: list[bool]
+    ) -> Tensor:
+        binding, described = self.binding, self.binding.schedule.sites[site]
+        x, is_input = with_strides(x, binding.layouts[site].strides), described.value.op is None
+        if (
+            is_input
+            and described.kind is Kind.PLAIN
+            and inverse is None
+            and not binding.schedule.sent
+        ):
+            if (offer := storages.notes_of(x).offer()) and offer.elements == storages.elements_key(
+                x
+            ):
+                self.formats[site] = offer
+                self._borrowed += offer.entries
+                return x.new_empty(0, dtype=torch.uint8)
         packed = self.step.pack(
-            with_strides(x, binding.layouts[site].strides),
+            x,
             binding.schemes[site],
             self._keys[site],
             binding.site_sizes[site],
             any(hazards),
             NO_VECTORS if inverse is None else (mean, inverse),
-            binding.schedule.sites[site].value.op is None,
+            is_input,
         )
         buffer, self.formats[site], self.entries[site], is_shared = packed
         self._own_bytes[site] = 0 if is_shared else packed.format.nbytes
         return buffer
 
-    def launch(self, index: int, *tensors: Tensor, into: Sequence[Tensor | None] = ()) -> list[Tensor]:
+    def launch(
+        self, index: int, *tensors: Tensor, into: Sequence[Tensor | None] = ()
+    ) -> list[Tensor]:
         return self.binding.launch(index).run([*tensors], into, self.formats)
 
     def send(self, at: int, x: Tensor) -> None:
@@ -180,7 +254,9 @@ class Call:
 
     def in_slices(self, index: int, *tensors: Tensor) -> list[Tensor]:
         binding = self.binding
-        return run_region(binding.schedule.regions[index], binding.code.regions[index], tensors, self.sizes)
+        return run_region(
+            binding.schedule.regions[index], binding.code.regions[index], tensors, self.sizes
+        )
 
     copy = staticmethod(Tensor.clone)
     empty_like = staticmethod(torch.empty_like)
@@ -189,7 +265,9 @@ class Call:
     unpack_positions = staticmethod(Pooling.unpack)
 
     @staticmethod
-    def pack_positions(pooling: Pooling, x: Tensor, pooled: list[int], strides: list[int]) -> Tensor:
+    def pack_positions(
+        pooling: Pooling, x: Tensor, pooled: list[int], strides: list[int]
+    ) -> Tensor:
         return pooling.pack(with_strides(x, tuple(strides)), pooled)
 
     @staticmethod
@@ -216,7 +294,9 @@ class Call:
 def _as_traced(gradient: Tensor | None, spec: Any) -> Tensor:
     """Return the gradient of an output with the layout that the backward graph has assumed."""
     if gradient is None:
-        return torch.empty_strided(spec.shape, spec.strides, dtype=spec.dtype, device=spec.device).zero_()
+        return torch.empty_strided(
+            spec.shape, spec.strides, dtype=spec.dtype, device=spec.device
+        ).zero_()
     return with_strides(gradient, spec.strides)
 
 
@@ -224,6 +304,9 @@ class Block(torch.autograd.Function):
     """The one node that a traced block adds to the autograd graph."""
 
     makes_activations = True
+    boxed_grads_call = hasattr(
+        torch.autograd.Function, "boxed_grads_call"
+    )  # gradients come in a list
 
     @staticmethod
     def forward(ctx: Any, call: Call, *inputs: Any) -> tuple[Any, ...]:
@@ -231,13 +314,15 @@ class Block(torch.autograd.Function):
 
     @staticmethod
     @never_compiled
-    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *gradients: Any) -> tuple[Tensor | None, ...]:
         if ctx.call is None:
             raise RuntimeError(
                 "Trying to backward through the graph a second time, but its saved tensors have "
                 "been freed. Pass retain_graph=True to the first backward."
             )
-        return None, *ctx.call.backward(ctx, gradients)
+        return None, *ctx.call.backward(
+            ctx, gradients[0] if Block.boxed_grads_call else [*gradients]
+        )
 
 
 _apply = direct_apply(Block)

@@ -106,7 +106,11 @@ class Controller:
         with self.lock:
             self._note_sizes(entries)
             bits = self.goal.bits
-            if bits and self.goal.adaptive and average_bits([x for x in entries if x.bits != EXACT]) > bits:
+            if (
+                bits
+                and self.goal.adaptive
+                and average_bits([x for x in entries if x.bits != EXACT]) > bits
+            ):
                 # The plan was made for tensors that this step lacks, or for other sizes.
                 self.sizes, self.is_plan_stale = sizes_of(entries), True
 

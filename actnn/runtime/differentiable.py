@@ -80,17 +80,30 @@ def differentiable_backward(
             else:
                 kwargs = {key: _filled(x, values, sizes) for key, x in line.kwargs.items()}
                 # If the model has worked in place, backward has the result and not the operand.
-                is_lost = node in known and node.info.is_pointwise and len(node.inputs) == 1 and node.inputs[0] not in known
-                if is_lost and (in_place := in_place_form(node.op)) and node.inputs[0].spec == node.spec:
+                is_lost = (
+                    node in known
+                    and node.info.is_pointwise
+                    and len(node.inputs) == 1
+                    and node.inputs[0] not in known
+                )
+                if (
+                    is_lost
+                    and (in_place := in_place_form(node.op))
+                    and node.inputs[0].spec == node.spec
+                ):
                     result = in_place(args[0].clone(), *args[1:], **kwargs)
                 else:
                     result = node.op(*args, **kwargs)
             if node.is_item and node in known and not result.requires_grad:
                 result.data.copy_(known[node])  # a norm's statistics, which its node has saved
             is_whole_view = node.is_view and node.root in known
-            values[node] = result if is_whole_view or not node.spec else _overwritten(result, known.get(node))
+            values[node] = (
+                result if is_whole_view or not node.spec else _overwritten(result, known.get(node))
+            )
     randomness.swap_state(state, device)
-    ends = [values[x] for x, grad in zip(graph.outputs, graph.output_gradients, strict=True) if grad]
+    ends = [
+        values[x] for x, grad in zip(graph.outputs, graph.output_gradients, strict=True) if grad
+    ]
     pairs = [(x, grad) for x, grad in zip(ends, gradients, strict=True) if grad is not None]
     trained = call.binding.code.trained
     found = torch.autograd.grad(

@@ -15,7 +15,9 @@ from actnn.rules import hazards
 _numbers = itertools.count()
 
 
-def emit(function: Function, symbols: Collection[str], is_traceable: bool = False) -> Callable[..., list[Any]]:
+def emit(
+    function: Function, symbols: Collection[str], is_traceable: bool = False
+) -> Callable[..., list[Any]]:
     """Return `f(call, given)`, which empties the list of its parameters and frees each in time.
 
     One that `is_traceable` is for a compiler, and takes the sizes in place of the call.
@@ -53,7 +55,10 @@ def emit(function: Function, symbols: Collection[str], is_traceable: bool = Fals
     for node in names.keys() - set(nodes_in(function.results)):
         dying.setdefault(last.get(node, -1), []).append(names[node])
     body = [f"{name} = call{'' if is_traceable else '.sizes'}[{name!r}]" for name in symbols]
-    body += [f"[{', '.join(names[x] for x in function.parameters)}] = given", *["given.clear()"] * (not is_traceable)]
+    body += [
+        f"[{', '.join(names[x] for x in function.parameters)}] = given",
+        *["given.clear()"] * (not is_traceable),
+    ]
     for at, line in enumerate([None, *function.lines], -1):
         body += [f"{names[line]} = {call(line)}"] if line else []
         body += [f"del {', '.join(sorted(dying[at]))}"] if at in dying else []

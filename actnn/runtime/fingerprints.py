@@ -23,7 +23,9 @@ _SAMPLES = 61
 def _fingerprint(x: Tensor, is_sampled: bool) -> Tensor:
     if is_sampled and x.is_contiguous():
         count = min(_SAMPLES, x.numel())
-        found = x.as_strided((count,), (max(1, (x.numel() - 1) // count - 1) | 1,) if x.numel() > 4 * count else (1,))
+        found = x.as_strided(
+            (count,), (max(1, (x.numel() - 1) // count - 1) | 1,) if x.numel() > 4 * count else (1,)
+        )
         return found.float() if found.element_size() == 1 else found
     return x.sum(dtype=torch.float32).view(1)
 
@@ -47,7 +49,9 @@ class WeightChecks:
             if not torch.equal(before.view(torch.uint8), now.view(torch.uint8)):
                 raise _changed(block)
         else:
-            self._verdicts.append(((before.view(torch.uint8) != now.view(torch.uint8)).any(), block))
+            self._verdicts.append(
+                ((before.view(torch.uint8) != now.view(torch.uint8)).any(), block)
+            )
 
     def poll(self) -> None:
         """Raise if an earlier backward pass has met a change. This never waits for the device."""

@@ -61,6 +61,9 @@ def room_on(device: torch.device, budget: str, missing_gradients: int) -> tuple[
     """
     free, total, cause = _free_and_total(device)
     room = _USABLE * free
-    if budget != AUTO and (share := float(budget.rstrip("%")) / 100 * total - (total - free)) < room:
+    if (
+        budget != AUTO
+        and (share := float(budget.rstrip("%")) / 100 * total - (total - free)) < room
+    ):
         room, cause = share, f"{budget} of the device's memory, less what is in use"
     return max(1, int(room) - missing_gradients), cause

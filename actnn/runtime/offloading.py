@@ -40,7 +40,7 @@ class Parcel:
         coming, room, parcel = self._start(), self._window, self
         self._coming = coming if self._on_host is None else None
         while looks_ahead and parcel.next and (following := parcel.next()):
-            if following.nbytes > room and parcel is not self:
+            if following.nbytes > room:
                 break
             parcel, room = following, room - following.nbytes
             parcel._start()
@@ -66,7 +66,10 @@ class Sender:
             on_host = self._arena.take(dense.nbytes) if streams else bus.to_host(dense)
         except RuntimeError as error:
             self._has_failed = True
-            warnings.warn(f"actnn goes on without offloading, since it cannot pin host memory: {error}", stacklevel=2)
+            warnings.warn(
+                f"actnn goes on without offloading, since it cannot pin host memory: {error}",
+                stacklevel=2,
+            )
             return Parcel(x, None, window)
         self.sent += dense.nbytes
         self._leaving.append(copy := Copy(dense, on_host if isinstance(on_host, list) else None))
@@ -81,6 +84,7 @@ class Sender:
             parcel.next, self._latest = self._latest, weakref.ref(parcel)
 
     def close(self) -> None:
-        """Let the device wait for all copies, and free their sources."""
+        """Let the device wait for all copies, free their sources, and fetch nothing across this point."""
+        self._latest = None
         while self._leaving:
             self._leaving.popleft().finish()

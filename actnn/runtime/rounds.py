@@ -70,13 +70,20 @@ class Round:
             self.is_planned = self.plan is not None
 
     def choose(
-        self, block: str, signature: int, input_bytes: int, ways: Callable[[], list[Way]], is_traced: bool
+        self,
+        block: str,
+        signature: int,
+        input_bytes: int,
+        ways: Callable[[], list[Way]],
+        is_traced: bool,
     ) -> Way:
         """Return the way to run a block now: the plan's, or the safest if it has none for it."""
         self.look_up(signature)
         turn, budget = self._turns[block], self._budget
         self._turns[block] += 1
-        slot, way, planned = (self.plan.ways if self.plan else {}).get((block, turn), (None, None, None))
+        slot, way, planned = (self.plan.ways if self.plan else {}).get(
+            (block, turn), (None, None, None)
+        )
         if not (slot and way and slot.signature == signature and input_bytes <= slot.input_bytes):
             self.is_planned, slot = False, None
         if self.watcher is None and way and planned and self.is_planned:
@@ -88,19 +95,32 @@ class Round:
         else:
             way = budget.safest(block, found, len(self.visits))
         cost = cost_of(way, block, budget.widths(), self.is_measured)
-        self.visits.append(Visit(Slot(block, turn, signature, input_bytes, [*found]), way, cost, self.held, is_traced))
+        self.visits.append(
+            Visit(
+                Slot(block, turn, signature, input_bytes, [*found]), way, cost, self.held, is_traced
+            )
+        )
         self.held += cost.held
         if self.watcher is not None:
-            self.visits[-1].slot.before = self._mark(f"the code before {block}") - self.visits[-1].below
+            self.visits[-1].slot.before = (
+                self._mark(f"the code before {block}") - self.visits[-1].below
+            )
             self.visits[-1].level = self.watcher.live
         return way
 
     def after_block(self, outputs: Iterable[Tensor]) -> None:
         if self.watcher is None:
             return
-        visit, peak = self.visits[-1], self._mark(f"the forward pass of {self.visits[-1].slot.block}")
+        visit, peak = (
+            self.visits[-1],
+            self._mark(f"the forward pass of {self.visits[-1].slot.block}"),
+        )
         if not visit.is_traced:
-            held = visit.slot.input_bytes if visit.way.choice else max(self.watcher.live - visit.level, visit.slot.input_bytes)
+            held = (
+                visit.slot.input_bytes
+                if visit.way.choice
+                else max(self.watcher.live - visit.level, visit.slot.input_bytes)
+            )
             self._learn(visit, held=held, forward_peak=peak - visit.level)
         visit.slot.in_forward = peak - visit.below - visit.cost.forward_peak
         position, self._position = len(self.visits) - 1, len(self.visits)
@@ -120,7 +140,9 @@ class Round:
             most = measured["backward_peak"]
             if slot.ways[0].held >= UNKNOWN:
                 peak = most + visit.way.forward_peak
-                slot.ways[0] = slot.ways[0]._replace(held=most, forward_peak=peak, backward_peak=most)
+                slot.ways[0] = slot.ways[0]._replace(
+                    held=most, forward_peak=peak, backward_peak=most
+                )
 
     def _mark(self, stretch: str) -> int:
         assert self.watcher is not None
@@ -141,7 +163,10 @@ class Round:
         ends = [x for x in outputs if x.grad_fn is not None]
         if self.watcher is not None:
             level = self.watcher.live
-            loss = max((x.nbytes for x in ends if type(x) in ORDINARY_TYPES and x.layout is torch.strided), default=0)
+            loss = max(
+                (x.nbytes for x in ends if type(x) in ORDINARY_TYPES and x.layout is torch.strided),
+                default=0,
+            )
             has_loss = any(x.dim() == 0 for x in ends)
             unseen = 0 if has_loss else _TENSORS_OF_A_LOSS * loss
             peak = self._mark("the code after the last block") - self.head_room
@@ -166,7 +191,9 @@ class Round:
             peak = self._mark(f"the backward pass of {visit.slot.block}")
             if not visit.is_traced:
                 self._learn(visit, backward_peak=peak - visit.level + visit.cost.held)
-            visit.slot.in_backward = max(visit.slot.in_backward, peak - visit.below - visit.cost.backward_peak)
+            visit.slot.in_backward = max(
+                visit.slot.in_backward, peak - visit.below - visit.cost.backward_peak
+            )
         elif self._position == len(self.visits):
             peak = self._mark("the backward pass of the loss and the head") - self.head_room
             self.after = max(self.after, peak - self.held)

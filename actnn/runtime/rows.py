@@ -21,7 +21,11 @@ def plain_readers(graph: Graph) -> dict[Node, Node]:
     needed = set(ancestors(filter(None, graph.input_gradients), graph.users.__contains__))
     for node in graph.backward:
         for each in node.inputs if node in needed else ():
-            if each in graph.users and each.spec and each.root.role not in (Role.PARAMETER, Role.BUFFER):
+            if (
+                each in graph.users
+                and each.spec
+                and each.root.role not in (Role.PARAMETER, Role.BUFFER)
+            ):
                 readers[each.root] = node
     return readers
 
@@ -61,18 +65,36 @@ def block_rows(
     derived |= {x.root for x in derived if x}
     seen = {schedule.mirrors.source.get(x) for x in schedule.used}
     order = {x: at for at, x in enumerate(schedule.graph.users)}
-    for value in sorted({*readers, *stored}, key=lambda x: order.get(x, order.get(x.inputs[0] if x.inputs else x, 0))):
+    for value in sorted(
+        {*readers, *stored},
+        key=lambda x: order.get(x, order.get(x.inputs[0] if x.inputs else x, 0)),
+    ):
         spec, reader = value.tensor.at(sizes), readers.get(value, value)
         module = ".".join(filter(None, [block.partition("[")[0], reader.module]))
         before = spec.nbytes({}) if value in readers else 0
-        row = Row(module, reader.label or "input", spec.shape, "", before=before, storage=storages.get(value))
+        row = Row(
+            module,
+            reader.label or "input",
+            spec.shape,
+            "",
+            before=before,
+            storage=storages.get(value),
+        )
         if value not in stored:
-            yield row._replace(kept="derived" if value in derived else "recomputed" if value in seen else "nothing")
+            yield row._replace(
+                kept="derived" if value in derived else "recomputed" if value in seen else "nothing"
+            )
         for saved in stored.get(value, ()):
-            row = row._replace(kept=saved.storage.value, after=saved_bytes(saved, sizes, packed_bytes))
+            row = row._replace(
+                kept=saved.storage.value, after=saved_bytes(saved, sizes, packed_bytes)
+            )
             if saved.storage is Storage.PACK:
                 entry = entries[saved.site]
-                yield row._replace(bits=entry.bits, entry=entry) if row.after else row._replace(kept="shared")
+                yield (
+                    row._replace(bits=entry.bits, entry=entry)
+                    if row.after
+                    else row._replace(kept="shared" if entry else "derived")
+                )
             elif saved.storage is Storage.KEEP:
                 reason = _why_exact(value, reader, schedule, spec.numel)
                 yield row._replace(bits=min(8 * spec.dtype.itemsize, 2 * EXACT), reason=reason)

@@ -45,11 +45,32 @@ _MEASUREMENT = {
     "sensitivities": Maybe(Items((_AMOUNT,) * 3, is_dict=True)),
 }
 _BYTES, _SECONDS = Number(int, -(2**62), 2**62), Number(float, 0, 1e15)
-_WAY = str, _COUNT, *[_BYTES] * 3, _SECONDS, _SECONDS, SIZES, SIZES, _COUNT, bool, _COUNT, Number(float, 1, 1e15)
-_SLOT = {"block": str, "turn": _COUNT, "signature": _COUNT, "input_bytes": _COUNT, "ways": Where(Items(_WAY), bool)}
+_WAY = (
+    str,
+    _COUNT,
+    *[_BYTES] * 3,
+    _SECONDS,
+    _SECONDS,
+    SIZES,
+    SIZES,
+    _COUNT,
+    bool,
+    _COUNT,
+    Number(float, 1, 1e15),
+)
+_SLOT = {
+    "block": str,
+    "turn": _COUNT,
+    "signature": _COUNT,
+    "input_bytes": _COUNT,
+    "ways": Where(Items(_WAY), bool),
+}
 _SLOT |= dict.fromkeys(("before", "in_forward", "in_backward"), _BYTES)
 _PROFILE = {"kind": str, "extent": Items(_BYTES), "signature": _COUNT, "slots": Items(_SLOT)}
-_PROFILE |= {"head": (_BYTES, _BYTES), **dict.fromkeys(("after", "reserve", "margin", "watches"), _BYTES)}
+_PROFILE |= {
+    "head": (_BYTES, _BYTES),
+    **dict.fromkeys(("after", "reserve", "margin", "watches"), _BYTES),
+}
 _SERIES = {"count": _COUNT, "mean": _REAL, "deviation": _AMOUNT, "latest": _REAL, "anchor": _REAL}
 _TRACKING = {
     "schedule": {"extra": _COUNT, "aim": _PASS, "debt": _COUNT, "sketches_until": _COUNT},
@@ -158,7 +179,9 @@ def _profile(plain: dict[str, Any]) -> Profile:
 def load_budget(budget: Budget, state: Mapping[str, Any], goal: Goal) -> None:
     """Under another goal a block has other ways, so the profiles do not carry over."""
     is_alike = Goal(**state["goal"]) == goal and budget.is_on
-    budget.restore([*map(_profile, deepcopy(state["profiles"]))] if is_alike else [], state["rounds"])
+    budget.restore(
+        [*map(_profile, deepcopy(state["profiles"]))] if is_alike else [], state["rounds"]
+    )
 
 
 def state_of(controller: Controller, budget: Budget) -> dict[str, Any]:
@@ -195,21 +218,31 @@ def _from_version_1(state: Mapping[str, Any]) -> dict[str, Any]:
     goal, previous = dict(state["goal"]), state["previous"]
     if goal.pop("budget") is not None and goal["max_noise"] is None:
         goal["max_noise"] = DEFAULT_NOISE
-    new = {"goal": goal, "recent": [previous] if previous else [], "turn": 0, "rounds": state["steps"], "profiles": []}
+    new = {
+        "goal": goal,
+        "recent": [previous] if previous else [],
+        "turn": 0,
+        "rounds": state["steps"],
+        "profiles": [],
+    }
     return {**state, **new, "version": VERSION}
 
 
 def form_from(state: Mapping[str, Any]) -> Form:
     """Return the options of a pickled Compressor. In version 1, not offloading was the default."""
     form = {name: x for name, x in state["form"].items() if name in Form._fields}
-    return Form(**form | ({"offload": form.get("offload") or None} if state["version"] == 1 else {}))
+    return Form(
+        **form | ({"offload": form.get("offload") or None} if state["version"] == 1 else {})
+    )
 
 
 def checked(state: Mapping[str, Any]) -> Mapping[str, Any]:
     """Return a stored state in the present version, or raise ValueError if it is damaged."""
     version = state.get("version") if isinstance(state, Mapping) else None
     if type(version) is not int or not 1 <= version <= VERSION:
-        raise ValueError(f"this actnn reads Compressor states of versions 1 to {VERSION}, not {version!r}")
+        raise ValueError(
+            f"this actnn reads Compressor states of versions 1 to {VERSION}, not {version!r}"
+        )
     try:
         state = _from_version_1(state) if version == 1 else state
     except (KeyError, TypeError, ValueError) as error:

@@ -154,13 +154,22 @@ class Step:
             if (found := known.get(elements)) and found[0]() is self:
                 buffer, format, entry = found[1](), found[2], found[3]
                 is_even = statistics is NO_VECTORS or format.scheme == scheme
-                if buffer is not None and is_even and entry.size.kind >= size.kind and not is_hazard:
+                if (
+                    buffer is not None
+                    and is_even
+                    and entry.size.kind >= size.kind
+                    and not is_hazard
+                ):
                     return Packed(buffer, format, entry, True)
         if scheme.outer == SCALES:
             statistics = standardize.channel_ranges(dense, scheme.channels, scheme.inner)
         format = format_for(scheme, bits, dense.device)
-        if scheme.group and format.nbytes > dense.nbytes:  # the user's groups are too short to save anything
-            format = format_for(scheme._replace(group=0, outer=NO_AXIS), bits := EXACT, dense.device)
+        if (
+            scheme.group and format.nbytes > dense.nbytes
+        ):  # the user's groups are too short to save anything
+            format = format_for(
+                scheme._replace(group=0, outer=NO_AXIS), bits := EXACT, dense.device
+            )
         buffer = format.pack(dense, self.next_seed(), statistics)
         entry = self.add_entry(key, size, bits, dense)
         if may_share:
@@ -232,7 +241,9 @@ class Step:
             elif probe.measures_noise:
                 if self.round and self.round.watcher:  # whose own hook comes after this one
                     self.round.watcher.push_for_this_node()
-                Trials(probe, running_node(), self._trying, self.usage.peak / 2).run(gradients, entries)
+                Trials(probe, running_node(), self._trying, self.usage.peak / 2).run(
+                    gradients, entries
+                )
 
     def _trying(self, is_trial: bool, entry: Entry | None) -> None:
         self.is_trial, self.disturbed = is_trial, entry
@@ -246,7 +257,9 @@ class Step:
             can_measure = self.expects_trials or self.form.peak_budget is None
             how = controller.goal.adaptive, can_measure, controller.seed or 0
             known = {_WAITING_STEPS: float(min(controller.meter.waiting_steps(), 4))}
-            watched = controller.observer.watch(self._number, self.entries, self._levels, known, *how)
+            watched = controller.observer.watch(
+                self._number, self.entries, self._levels, known, *how
+            )
         if not retains_graph():
             self._levels, self.holder = {}, _Holder()
         taker = module_taking_derivative(self._thread)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 from torch import Tensor
@@ -16,10 +16,11 @@ _ATTRIBUTE = "actnn_notes"
 class Notes:
     """They live as long as the memory does, and also stand for it in the report's rows."""
 
-    __slots__ = "borrowers", "copies", "counted_by", "packed"
+    __slots__ = "borrowers", "copies", "counted_by", "offer", "packed"
 
     def __init__(self) -> None:
         self.counted_by: object = None  # the latest step in which some node holds it exact
+        self.offer: Callable[[], Any] = type(None)  # a weak reference to how it can be derived
         self.packed: dict[Hashable, Any] = {}
         self.borrowers: list[tuple[weakref.ref[Any], int]] = []
         self.copies: list[weakref.ref[Any]] = []  # that must `finish` before it is overwritten
@@ -49,7 +50,7 @@ def borrow(x: Tensor, node: Any, index: int, step: object) -> int:
 def before_write(x: Tensor) -> None:
     """Give each borrower a copy of its own, and let no one share the codes of the old values."""
     if (notes := vars(x.untyped_storage()).get(_ATTRIBUTE)) is not None:
-        notes.packed.clear()
+        notes.packed, notes.offer = {}, type(None)
         while notes.copies:
             if (copy := notes.copies.pop()()) is not None:
                 copy.finish()

@@ -22,5 +22,3 @@ def tensors_in(things: Iterable[object]) -> list[Tensor]:
         elif isinstance(thing, Mapping):
             found += tensors_in(thing.values())
     return found
-
-

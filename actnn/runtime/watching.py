@@ -38,7 +38,9 @@ class Watcher(DispatchMode):
         result, info = func(*args, **(kwargs or {})), describe(func)
         if not (info.is_view or info.name == "to_host"):
             given = {id(x.untyped_storage()) for x in _plain(tensors_in([args, kwargs]))}
-            self.count(x for x in _plain(tensors_in([result])) if id(x.untyped_storage()) not in given)
+            self.count(
+                x for x in _plain(tensors_in([result])) if id(x.untyped_storage()) not in given
+            )
         return result
 
     def count(self, tensors: Iterable[Tensor]) -> None:
