@@ -13,7 +13,7 @@ from actnn.reporting import Report
 from actnn.reporting.estimate import Estimate
 from actnn.resuming import ResumeCallback
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "Audit",
     "Compressor",

@@ -66,7 +66,7 @@ class Compressor:
         group_size: GroupSize | None = None,
         rounding: Rounding | None = None,
         project: float | None = None,
-        offload: bool | None = None,
+        offload: bool | int | str | None = None,
         plan_for: str | None = None,
         lazy_logits: bool | None = None,
     ) -> None:
@@ -389,7 +389,7 @@ def compress(
     group_size: GroupSize | None = None,
     rounding: Rounding | None = None,
     project: float | None = None,
-    offload: bool | None = None,
+    offload: bool | int | str | None = None,
     plan_for: str | None = None,
     lazy_logits: bool | None = None,
     peak_budget: int | str | None = None,
@@ -409,7 +409,7 @@ def compress(
             keep what PyTorch keeps.
         offload: whether what blocks save may wait in pinned host memory. By default a budget does
             so only if nothing else fits. True also does so for speed, or always if there is no
-            budget, and False never.
+            budget, and False never. A size such as "48GiB" is True with a limit on host memory.
         lazy_logits: compute a wide head's result in slices, when it is read. A budget turns this
             on. The loss may then differ from PyTorch's in its last bits.
         plan_for: plan for this hardware, such as "h100", and not for the one that runs the model.

@@ -49,4 +49,4 @@ for step in range(args.steps):
     optimizer.step()
     print(f"step {step}: loss {loss.item():.3f}")
 print(actnn.report(model))
-print(actnn.audit(model, next_loss))  # the controller cannot measure what Sine keeps
+print(actnn.audit(model, next_loss))

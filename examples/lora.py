@@ -1,4 +1,4 @@
-"""Fine-tunes a pretrained language model with LoRA, on the text of Python's own manual.
+"""Fine-tunes a pretrained language model with LoRA, under a budget, on Python's own manual.
 
 Needs transformers and peft. The first run downloads the model.
 """
@@ -14,8 +14,8 @@ import actnn
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+parser.add_argument("--budget", default="100MiB")
 parser.add_argument("--steps", type=int, default=30)
-parser.add_argument("--checkpointing", action="store_true", help="less memory, more time")
 args = parser.parse_args()
 device = "cuda" if torch.cuda.is_available() else "cpu"
 torch.manual_seed(0)
@@ -23,16 +23,14 @@ torch.manual_seed(0)
 ids = AutoTokenizer.from_pretrained(args.model)("\n".join(topics.values()), verbose=False).input_ids
 passages = torch.tensor(ids, device=device).unfold(0, 128, 128)
 model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
-if args.checkpointing:
-    model.gradient_checkpointing_enable()
 model = get_peft_model(model, LoraConfig(r=16, target_modules="all-linear")).to(device).train()
-actnn.compress(model, pack_checkpoints=args.checkpointing)
+actnn.compress(model, peak_budget=args.budget)
 
 optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], 1e-3)
 for step in range(args.steps):
     tokens = passages[torch.randint(len(passages), (4,))]
     optimizer.zero_grad()
-    loss = model(input_ids=tokens, labels=tokens, use_cache=False).loss
+    loss = model(input_ids=tokens, labels=tokens).loss
     loss.backward()
     optimizer.step()
     print(f"step {step}: loss {loss.item():.3f}")

@@ -208,10 +208,10 @@ def _model_row(name: str, architecture: str) -> dict[str, Any]:
 
 
 def table(results: dict[str, Any]) -> Iterator[str]:
-    yield "| model | kernels | modelled ms, by bytes | with the arithmetic |"
-    yield "|---" * 4 + "|"
+    yield "| model | kernels | modelled ms, by bytes | with the arithmetic | cold cache, s |"
+    yield "|---" * 5 + "|"
     for row in results["models"]:
-        yield "| {model} | {kernels} | {by_bytes:.1f} | {in_all:.1f} |".format(**row)
+        yield "| {model} | {kernels} | {by_bytes:.1f} | {in_all:.1f} | {cold:.1f} |".format(**row)
 
 
 def main() -> None:
@@ -229,8 +229,6 @@ def main() -> None:
     for row in formats:
         print("{format}: {pack:.1f} instructions to pack, {unpack:.1f} to unpack".format(**row))
     print(*table(results), sep="\n")
-    for row in models:
-        print("{model}: {cold:.1f} s to compile from an empty cache".format(**row))
 
 
 if __name__ == "__main__":

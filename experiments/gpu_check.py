@@ -1,9 +1,10 @@
 """Everything that needs a GPU, in one offline run that writes one JSON file.
 
     make gpu-check                 # or: python experiments/gpu_check.py --device cuda
-    python experiments/gpu_check.py --device cpu --small --only self_check resnet50
+    python experiments/gpu_check.py --device cpu --small --only self_check vit
 
-Each stage is a process with a time limit, and the file is written after each. What a stage had
+It stops after five minutes. Each stage is a process with a time limit, and the file is written
+after each. What a stage had
 found when it was cut off is kept. A second call runs the stages that have not passed.
 """
 
@@ -26,17 +27,21 @@ ROOT = Path(__file__).resolve().parent.parent
 # The most important first, in case the time runs out. Limits are in seconds, and allow for
 # compiling a model's kernels.
 STAGES = {
-    "self_check": 40,
-    "resnet50": 130,
-    "llama": 100,
-    "vit_autocast": 70,
-    "resnet50_channels_last": 120,
-    "bandwidth": 40,
-    "tests": 300,
+    "self_check": 30,
+    "rates": 15,
+    "bandwidth": 25,
+    "llama": 90,
+    "vit": 45,
+    "resnet50": 60,
+    "auto": 25,
+    "offloading": 25,
+    "float16": 25,
+    "streams_and_graphs": 20,
+    "sanitizer": 60,
     "no_synchronisation": 60,
-    "streams_and_graphs": 40,
-    "huge_tensor": 40,
-    "sanitizer": 90,
+    "compiled": 120,
+    "huge_tensor": 30,
+    "tests": 300,
 }
 _LEAST_SECONDS = 20  # in which a stage could find anything
 
@@ -92,7 +97,7 @@ def main() -> None:
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--small", action="store_true", help="tiny sizes, to try the script itself")
     parser.add_argument("--only", nargs="+", choices=STAGES, help="these, even if they have passed")
-    parser.add_argument("--seconds", type=float, default=560, help="for all stages together")
+    parser.add_argument("--seconds", type=float, default=300, help="for all stages together")
     parser.add_argument("--output", type=Path, default=Path("gpu-check.json"))
     args = parser.parse_args()
     about, records = {"device": args.device, "small": args.small}, {}

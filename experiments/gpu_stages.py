@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import copy
 import json
 import math
 import os
@@ -10,28 +11,35 @@ import subprocess
 import sys
 import time
 import warnings
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from importlib.util import find_spec
 from itertools import product
 from pathlib import Path
 from typing import Any
 
 import bfloat16
 import codec_speed
+import full_size
 import loading
 import torch
 import torch.nn.functional as F
 import training_step
-from measuring import hardware
+from measuring import hardware, interleaved_seconds, step_memory
+from methods import FOUR_BITS, sharing_weights
 from models import Workload
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import actnn
 from actnn.codec import backends, masks
 from actnn.codec.layout import DTYPES, GROUP
 from actnn.cpp_extension import build
+from actnn.plan.hardware import Hardware
 
 Result = dict[str, Any]
-MOST_STEP_TIME = 1.15
+_LIGER = "checkpointing, Liger's loss"
 _MOST_TEST_PROCESSES = 12  # each has a CUDA context of its own
 
 
@@ -53,27 +61,146 @@ def self_check(device: torch.device, small: bool) -> Result:
     }
 
 
-def _training(
-    name: str, device: torch.device, small: bool, autocast: bool = False, **to: Any
-) -> Result:
-    size, rounds = ("tiny", 1) if small else ("large", 3)
-    dtype = torch.float32 if autocast else torch.bfloat16
-    with torch.device(device):  # a billion weights take long to draw on the host
-        model, loss = loading.load(name, size, device, dtype)
-    if autocast:
-        loss = torch.autocast(device.type, torch.bfloat16)(loss)
-    workload = Workload(model.to(**to), loss)
-    for ours in ("actnn-4", "actnn"):
-        rows = training_step.measure(workload, ["plain", "checkpoint", ours], device, rounds, True)
-        report(**{ours: {"goal_met": rows[ours]["ratio"] <= MOST_STEP_TIME, **rows}})
+def rates(device: torch.device, small: bool) -> Result:
+    """Measure the five figures of the planner's cost model."""
+    side, launches = (64, 10) if small else (8192, 1000)
+    x = torch.randn(side, side, device=device, dtype=torch.bfloat16)
+    y, one = torch.empty_like(x), x[0, :1]
+    on_host = torch.empty_like(x, device="cpu", pin_memory=device.type == "cuda")
+
+    def tiny_kernels() -> None:
+        for _ in range(launches):
+            one.neg()
+
+    contenders: dict[str, Callable[[], object]] = {
+        "copy": partial(y.copy_, x),
+        "product": partial(torch.mm, x, x, out=y),
+        "host": tiny_kernels,
+        "launch": tiny_kernels,
+        "bus": partial(on_host.copy_, x, non_blocking=True),
+    }
+    if device.type == "cuda":  # a graph starts them with no Python in between
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            tiny_kernels()
+        contenders["launch"] = graph.replay
+    seconds = {key: min(times) for key, times in interleaved_seconds(contenders, device, 5).items()}
+    return Hardware(
+        2 * x.nbytes / seconds["copy"],
+        2 * side**3 / seconds["product"],
+        seconds["launch"] / launches,
+        seconds["host"] / launches,
+        x.nbytes / seconds["bus"],
+    )._asdict()
+
+
+def _workload(name: str, device: torch.device, size: str, **shape: int) -> Workload:
+    return loading.load(name, size, device, torch.bfloat16, **shape)
+
+
+def _timed_row(workload: Workload, method: str, budget: int | None = None) -> Result:
+    """Measure what full_size.py models."""
+    model, device = sharing_weights(workload.model), next(workload.model.parameters()).device
+    forward = partial(workload.loss, model)
+    full_size.apply(
+        model, full_size.CHECKPOINTING if method == _LIGER else method, peak_budget=budget
+    )
+    if method == _LIGER:
+        from liger_kernel.transformers import LigerFusedLinearCrossEntropyLoss
+
+        model.loss = partial(LigerFusedLinearCrossEntropyLoss(), model.head.weight)
+    for _ in range(full_size.STEPS_TO_PLAN if budget else 0):
+        forward().backward()
+    times = interleaved_seconds({method: lambda: forward().backward()}, device, 1)
+    peak = step_memory(forward, device).peak
+    return {"method": method, "budget": budget, "peak": peak, "seconds": min(times[method])}
+
+
+def _beside_the_rivals(name: str, device: torch.device, small: bool) -> Result:
+    """The rows of the README's table come first."""
+    workload, rows = _workload(name, device, "tiny" if small else "large"), list[Result]()
+
+    def add(method: str, budget: int | None = None) -> int:
+        try:
+            rows.append(_timed_row(workload, method, budget))
+        except RuntimeError as error:
+            if "cannot be kept" not in str(error):
+                raise
+            report(**{method: str(error)})
+        report(model=name, rows=rows)
+        return rows[-1]["peak"]
+
+    add(full_size.PLAIN)
+    offloaded = add(full_size.OFFLOADED)
+    for method in (full_size.PACKED_OFFLOADED, full_size.EXACT_OFFLOADED):
+        add(method, offloaded)
+    checkpointed = add(full_size.CHECKPOINTING)
+    for method in [*full_size.CURVES][:2]:
+        add(method, checkpointed)
+    if hasattr(workload.model, "chunks") and device.type == "cuda" and find_spec("liger_kernel"):
+        add(_LIGER)
     return {}
 
 
-resnet50, llama = partial(_training, "resnet50"), partial(_training, "llama")
-vit_autocast = partial(_training, "vit", autocast=True)
-resnet50_channels_last = partial(
-    _training, "resnet50", autocast=True, memory_format=torch.channels_last
-)
+llama, vit, resnet50 = (partial(_beside_the_rivals, x) for x in ("llama3-8b", "vit", "resnet50"))
+
+
+def compiled(device: torch.device, small: bool) -> Result:
+    """Measure the default, once its controller has settled, beside torch.compile."""
+    methods = ["plain", "actnn", *["compile", "compile-budget", "compile-actnn"] * (not small)]
+    workload = _workload("vit", device, "tiny" if small else "large")
+    return training_step.measure(workload, methods, device, 3, freezes=True)
+
+
+def _gradients(workload: Workload, steps: int = 2, **options: Any) -> Tensor:
+    """Return the last step's, of a copy of the model that is compressed if there are options."""
+    torch.manual_seed(0)
+    model = copy.deepcopy(workload.model)
+    if options:
+        actnn.compress(model, **options)
+    for _ in range(steps):
+        model.zero_grad()
+        workload.loss(model).backward()
+    return torch.cat([x.grad.flatten() for x in model.parameters() if x.grad is not None]).float()
+
+
+def auto(device: torch.device, small: bool) -> Result:
+    """Train on a card that has room for only half of what a plain step takes."""
+    workload = _workload("vit", device, "tiny" if small else "large")
+    plain, ballast = step_memory(partial(workload.loss, workload.model), device).peak, []
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        taken = torch.cuda.mem_get_info(device)[0] - plain // 2
+        ballast.append(torch.empty(taken, dtype=torch.uint8, device=device))
+    model = actnn.compress(workload.model, peak_budget="auto")
+    optimizer = torch.optim.AdamW(model.parameters())
+    for _ in range(5):
+        optimizer.zero_grad()
+        workload.loss(model).backward()
+        optimizer.step()
+    found = actnn.report(model)
+    assert found.step_peak <= 1.02 * found.peak_budget
+    return {"plain": plain, "budget": found.peak_budget, "peak": found.step_peak}
+
+
+def offloading(device: torch.device, small: bool) -> Result:
+    """The gradients must have the same bits, wherever the saved tensors have waited."""
+    workload = _workload("llama-lora", device, "tiny" if small else "large")
+    with sdpa_kernel(SDPBackend.MATH):  # the fused kernels' backward adds in any order
+        for name, options in (("packed", FOUR_BITS), ("exact", {"max_noise": 0})):
+            here, away = (_gradients(workload, offload=x, **options) for x in (False, True))
+            report(**{name: torch.equal(here, away)})
+            assert torch.equal(here, away)
+    return {}
+
+
+def float16(device: torch.device, small: bool) -> Result:
+    model, loss = loading.load("vit", "tiny" if small else "small", device, torch.float32)
+    mixed = torch.autocast(device.type, torch.float16)(loss)
+    workload = Workload(model, lambda model: 1024 * mixed(model))  # as a GradScaler does
+    exact, found = _gradients(workload), _gradients(workload, bits=8, adaptive=False)
+    error = ((found - exact).norm() / exact.norm()).item()
+    assert 0 < error < 0.05, error
+    return {"error_at_8_bits": error}
 
 
 def bandwidth(device: torch.device, small: bool) -> Result:

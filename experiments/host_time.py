@@ -24,7 +24,7 @@ _NARROW = {
     "vit": {"batch": 1, "side": 96, "width": 64, "depth": 12},
     "resnet50": {"batch": 2, "side": 96, "width": 8},
 }
-_METHODS = "plain", "checkpoint", "actnn", "budget"
+_METHODS = "plain", "checkpoint", "actnn", "budget", "budget-exact"
 
 
 def table(runs: Sequence[dict[str, Any]]) -> Iterator[str]:

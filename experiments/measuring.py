@@ -70,6 +70,16 @@ def step_memory(
     return Memory(sum(sizes[: names.index("backward starts")]), peak)
 
 
+def peak_during(function: Callable[[], object], device: torch.device) -> int:
+    """Return the peak of a function that runs its own backward pass."""
+
+    def forward() -> Tensor:
+        function()
+        return torch.zeros((), requires_grad=True)
+
+    return step_memory(forward, device).peak
+
+
 def bytes_left_by(function: Callable[[], Any], device: torch.device) -> tuple[Any, int]:
     """Its result, and the tensor bytes that it leaves allocated, before a GPU rounds them up."""
     was_collecting = gc.isenabled()

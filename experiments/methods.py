@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import sys
 import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -14,6 +15,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import actnn
+from actnn.runtime.offloading import Parcel, Sender
 
 _PRODUCTS = (
     "mm",
@@ -57,8 +59,6 @@ METHODS = {
     "actnn-2": Method("actnn, 2 bits", {"bits": 2, "adaptive": False}),
     "budget": Method("peak_budget", {}, has_peak_budget=True),
     "budget-exact": Method("peak_budget, exact", {"max_noise": 0}, has_peak_budget=True),
-    "packed": Method("pack_checkpoints", {"pack_checkpoints": True}, {}),
-    "packed-4": Method("pack_checkpoints, 4 bits", {"pack_checkpoints": True, **FOUR_BITS}, {}),
     "compile-actnn": Method("compile and actnn", {}, compile_budget=1.0),
 }
 
@@ -88,6 +88,39 @@ def checkpoint_blocks(model: nn.Module, **options: Any) -> None:
         block.forward = partial(checkpoint, block.forward, use_reentrant=False, **options)
 
 
+def offload_checkpoints(model: nn.Module) -> None:
+    """Let each checkpoint's input wait on the host, as transformers and TRL can.
+
+    This is that method at its best: every copy has a block's time to hide in.
+    """
+    senders: list[Sender] = []
+
+    def run(forward: Callable[..., Tensor], hidden: Tensor, *args: Any) -> Tensor:
+        shape = hidden.shape
+
+        def send(x: Tensor) -> Tensor | Parcel:
+            if x.shape != shape:
+                return x
+            senders[0].line_up([parcel := senders[0].send(x, window=x.nbytes)])
+            return parcel
+
+        def fetch(x: Tensor | Parcel) -> Tensor:
+            return x.fetch(looks_ahead=True) if isinstance(x, Parcel) else x
+
+        with torch.autograd.graph.saved_tensors_hooks(send, fetch):
+            return checkpoint(forward, hidden, *args, use_reentrant=False)
+
+    for block in blocks_of(model):
+        block.forward = partial(run, block.forward)
+    model.register_forward_pre_hook(lambda *_: senders.append(Sender(sys.maxsize)))
+    model.register_forward_hook(lambda *_: senders.pop().close())
+
+
+def sharing_weights(model: nn.Module) -> nn.Module:
+    """Return a copy that shares the weights, so that all methods fit at once."""
+    return copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
+
+
 def checkpointed_peak(model: nn.Module, loss: Callable[[nn.Module], Tensor]) -> int:
     step = partial(loss, applied("checkpoint", model))
     (first := step()).backward()  # the weights' gradients are no part of the peak
@@ -95,9 +128,8 @@ def checkpointed_peak(model: nn.Module, loss: Callable[[nn.Module], Tensor]) -> 
 
 
 def applied(name: str, original: nn.Module, peak_budget: int | None = None) -> nn.Module:
-    """A copy that shares the weights, so that all methods fit at once."""
-    method = METHODS[name]
-    model = copy.deepcopy(original, {id(weight): weight for weight in original.parameters()})
+    """Return a copy of the model that trains by this method."""
+    method, model = METHODS[name], sharing_weights(original)
     blocks = list(blocks_of(model))
     if not blocks and (method.checkpoint, method.compile_budget) != (None, None):
         raise SystemExit(f"{name} needs a list of blocks, and this model has none")

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy
 from convergence import SETTINGS
-from full_size import CHECKPOINTING, CHUNKED, CURVES, PLAIN
+from full_size import CHECKPOINTING, CHUNKED, CURVES, OFFLOADED, PLAIN
 from matplotlib.figure import Figure
 from matplotlib.ticker import FormatStrFormatter
 from methods import METHODS
@@ -32,8 +32,6 @@ _MARKS = {
     "actnn-2": ("#7db4de", "v"),
     "budget": (_BLUE, "d"),
     "budget-exact": (_GREEN, "d"),
-    "packed": (_GREEN, "<"),
-    "packed-4": (_GREEN, ">"),
     "compile-actnn": (_BLUE, "*"),
 }
 _LINES = dict(zip(SETTINGS, ("#444444", _BLUE, _GREEN), strict=True))
@@ -41,7 +39,10 @@ _MODELLED = {
     PLAIN: ("#444444", "s"),
     CHECKPOINTING: (_ORANGE, "D"),
     CHUNKED: (_ORANGE, "X"),
-    **dict(zip(CURVES, ((_BLUE, "o-"), (_GREEN, "o-")), strict=True)),
+    OFFLOADED: ("#b03030", "*"),
+    **dict(
+        zip(CURVES, ((_BLUE, "o:"), (_GREEN, "o:"), (_BLUE, "s-"), (_GREEN, "s-")), strict=True)
+    ),
 }
 
 
@@ -130,7 +131,7 @@ def draw(results: Path, picture: Path) -> Figure:
         axes.grid(alpha=0.3)
         axes.spines[["top", "right"]].set_visible(False)
         legend |= dict(zip(*axes.get_legend_handles_labels()[::-1], strict=True))
-    figure.legend(legend.values(), legend, loc="outside upper center", ncols=5, frameon=False)
+    figure.legend(legend.values(), legend, loc="outside upper center", ncols=4, frameon=False)
     emulated = "; bfloat16 products run in float32" * any(run.get("is_emulated") for run in runs)
     about = f"{record['hardware']}, torch {record['torch']}{emulated}"
     if hardware := runs[0].get("modelled_for"):

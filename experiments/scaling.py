@@ -45,7 +45,7 @@ def table(runs: Sequence[dict[str, Any]]) -> Iterator[str]:
 def main() -> None:
     parser = parser_for(__doc__)
     parser.add_argument("--size", choices=SIZES, default="small")
-    ours = [name for name in METHODS if name.startswith(("actnn", "packed"))]
+    ours = [name for name in METHODS if name.startswith("actnn")]
     parser.add_argument("--method", choices=ours, default="actnn")
     parser.add_argument("--rounds", type=int, default=6)
     args = parser.parse_args()

@@ -116,6 +116,21 @@ def inductor():
         yield
 
 
+@pytest.fixture(scope="session")
+def language_model(tmp_path_factory):
+    """The folder of a tiny Llama and its tokenizer."""
+    for library in ("trl", "peft", "bitsandbytes"):
+        pytest.importorskip(library)
+    import transformers
+
+    folder = tmp_path_factory.mktemp("llama")
+    transformers.ByT5Tokenizer().save_pretrained(folder)
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=384, num_hidden_layers=4, **sizes)
+    transformers.LlamaForCausalLM(config).save_pretrained(folder)
+    return str(folder)
+
+
 @pytest.fixture
 def tiny_slices(monkeypatch):
     """Makes a loss run in slices even on the small tensors of the tests."""

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from budgets import force
-from checking import decibels, random_state, same_bits
+from checking import activation, check, decibels, random_state, same_bits, weight
 from measuring import step_memory
 from small_models import ran_traced
 from torch import nn
@@ -213,3 +213,20 @@ def test_losses_that_take_turns_have_the_variance_of_their_own_kind():
     noise = torch.stack(errors[20:]).mean() / torch.stack(exact[20:]).var(0).sum()
     assert noise < 0.125
     assert noise / 3 < actnn.report(ours).noise < 3 * noise
+
+
+@torch.library.custom_op("someones::relu", mutates_args=())
+def namesake(x: torch.Tensor) -> torch.Tensor:
+    return x.sin()
+
+
+namesake.register_fake(torch.empty_like)
+namesake.register_autograd(
+    lambda ctx, grad: grad * ctx.saved_tensors[0].cos(),
+    setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
+)
+
+
+def test_someones_operator_does_not_get_the_rule_of_atens_namesake():
+    inputs = activation(64, 64), weight(64, 64)
+    check(lambda x, w: namesake(x @ w) @ w, *inputs, floor=30, kept=None, saves=0.5, traced=True)

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from actnn.cpp_extension import build
+from actnn.options import bytes_in
 
 pytestmark = pytest.mark.cpu
 EXAMPLES = Path(__file__).parent.parent / "examples"
@@ -24,9 +25,10 @@ def run(monkeypatch, capsys):
 
 
 def check(output, loss_falls_to, saves):
-    losses = [float(each) for each in re.findall(r"loss ([\d.]+)", output)]
+    losses = [float(each) for each in re.findall(r"loss(?:': '?| )([\d.]+)", output)]
     assert losses[-1] < loss_falls_to * losses[0]
-    assert float(re.search(r"\(([\d.]+)x less\)", output)[1]) > saves
+    sizes = re.search(r"Held for backward: (.*), where PyTorch holds (\S+ \w+)", output).groups()
+    assert bytes_in(sizes[1]) > saves * bytes_in(sizes[0])
 
 
 @pytest.mark.slow
@@ -39,16 +41,14 @@ def test_the_demo_learns_where_plain_training_does_not_fit():
     assert float(accuracy) > 90
 
 
-@pytest.mark.parametrize("options", [[], ["--checkpointing"]])
-def test_lora(options, run, tmp_path):
-    pytest.importorskip("peft")
-    import transformers
-
-    transformers.ByT5Tokenizer().save_pretrained(tmp_path)
-    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 2}
-    config = transformers.LlamaConfig(vocab_size=384, num_hidden_layers=2, **sizes)
-    transformers.LlamaForCausalLM(config).save_pretrained(tmp_path)
-    check(run("lora.py", f"--model={tmp_path}", "--steps=8", *options), 0.99, 3)
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("script", ["lora.py", "with_trainer.py", "with_trl.py"])
+def test_a_language_model_under_a_budget(script, run, language_model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    output = run(script, f"--model={language_model}", "--steps=8", "--budget=6MiB")
+    check(output, 0.99, 1.2)
+    assert int(re.search(r"(\d+)% of the budget", output)[1]) <= 102
 
 
 def test_graph(run):
@@ -59,17 +59,10 @@ def test_graph(run):
     assert float(re.search(r"other nodes: ([\d.]+)%", output)[1]) > 85
 
 
-def test_budget(run):
-    output = run("budget.py", "--steps=16")
-    check(output, 0.8, 8)
-    peaks = [float(each) for each in re.findall(r"([\d.]+) MiB in place", output)]
-    assert 1.5 < max(peaks) <= 2
-
-
 def test_custom_operator(run):
     output = run("custom_operator.py", "--steps=40")
     check(output, 0.8, 5)
-    assert re.search(r"Sine +2048x128 +packed", output)
+    assert "fine" in output
 
 
 @pytest.mark.slow

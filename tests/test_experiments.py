@@ -16,7 +16,9 @@ import training_step
 from cost_model import CostModel
 from measuring import RESULTS, SCRATCH, step_memory
 
+from actnn.plan import hardware
 from actnn.plan.hardware import Hardware
+from actnn.runtime import bus
 
 pytestmark = pytest.mark.cpu
 ROOT, CPU = Path(__file__).parent.parent, torch.device("cpu")
@@ -38,7 +40,7 @@ def own(tmp_path, monkeypatch):
 
 
 def test_the_users_model_is_measured_resumed_and_drawn(own, tmp_path, monkeypatch):
-    path, names = tmp_path / "results.json", ["plain", "selective", "checkpoint", "packed-4"]
+    path, names = tmp_path / "results.json", ["plain", "selective", "checkpoint", "actnn-2"]
     options = [
         "--set",
         "batch=32",
@@ -54,7 +56,8 @@ def test_the_users_model_is_measured_resumed_and_drawn(own, tmp_path, monkeypatc
     record = json.loads(first := path.read_text())
     (found,) = record["results"]
     held = [found["methods"][name]["held_mib"] for name in names]
-    assert held[0] > held[1] > held[2] > 2 * held[3]  # the first input needs no gradient
+    assert held[0] > held[1] > held[2]
+    assert held[0] > 8 * held[3]
     assert (found["shape"], record["torch"]) == ({"batch": 32}, torch.__version__)
     training_step.main()
     assert path.read_text() == first
@@ -126,15 +129,38 @@ def test_the_cost_model_counts_products_bytes_and_the_peak():
     assert cost.seconds == pytest.approx(12 + 0.24 + 0.120004)
 
 
-def test_a_modelled_budget_is_kept_and_costs_less_than_checkpointing():
-    step = partial(full_size.modelled_step, "llama3-8b", "large", "h100", depth=3)
-    rival = step(full_size.CHUNKED)
-    ours = step("actnn, 4 bits", rival["peak"])
-    assert ours["peak"] <= rival["peak"] < step(full_size.CHECKPOINTING)["peak"]
+@pytest.mark.slow
+def test_a_modelled_budget_is_kept_and_costs_less_than_offloaded_checkpoints():
+    step = partial(full_size.modelled_step, "llama3-8b", "large", "h100", depth=6)
+    rival = step(full_size.OFFLOADED)
+    ours = step(full_size.PACKED_OFFLOADED, rival["peak"])
+    assert ours["peak"] <= rival["peak"] < step(full_size.CHUNKED)["peak"]
     assert ours["seconds"] < rival["seconds"]
 
 
+def test_the_cost_model_waits_for_the_bus():
+    x = torch.ones(1000)
+    with CostModel(Hardware(1e9, 1e9, 0, 0, 1e3)) as cost:
+        bus.to_device(bus.to_host(x), CPU).neg()
+    assert (cost.seconds, cost.bytes_sent) == (pytest.approx(8, 1e-3), 4000)
+
+
 def test_the_manuals_tables_are_those_of_the_results():
-    page = "".join(each.read_text("utf-8") for each in ROOT.glob("docs/*.md"))
-    assert page.count(".json -->") == len(list(RESULTS.glob("*.json")))
+    pages = [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]
+    page = "".join(each.read_text("utf-8") for each in pages)
+    assert page.count(".json -->") == len({*RESULTS.glob("*.json")} - {RESULTS / "gpu_check.json"})
     assert publish.with_tables(page, RESULTS) == page
+
+
+def test_a_gpu_check_feeds_the_headline_and_the_preset(tmp_path):
+    run = json.loads((RESULTS / "full_size.json").read_text())["results"][0]
+    rates = Hardware(2e12, 5e14, 2e-6, 7e-6, 4e10)
+    results = {"self_check": {"hardware": "NVIDIA A10"}, "rates": rates._asdict(), "llama": run}
+    stages = {name: {"status": "passed", "result": x} for name, x in results.items()}
+    (tmp_path / "gpu_check.json").write_text(json.dumps({"stages": stages}))
+    page = publish.with_tables("<!-- headline -->\n\n", tmp_path)
+    assert "measured on NVIDIA A10" in page
+    assert "| Llama 3 8B" in page
+    source, module = Path(hardware.__file__).read_text(), {}
+    exec(publish.with_preset(source, stages), module)
+    assert module["PRESETS"] == hardware.PRESETS | {"a10": rates}

@@ -13,13 +13,15 @@ from stand_in import StandIn
 from torch import nn
 
 import actnn
-from actnn.runtime import bus
+from actnn.runtime import bus, call
 
 GPU = {"plan_for": "h100"}
 
 
 @pytest.fixture
 def stand_in(monkeypatch, device):
+    monkeypatch.setattr(call, "DEEPEST", 0)  # a block derives nothing from codes that have left
+
     def install(is_late, ignored=""):
         if device.type != "cpu":
             return nullcontext()

@@ -50,15 +50,6 @@ def test_the_solver_agrees_with_an_exhaustive_search(seed):
         assert seconds == min(time for most, time in plans if most <= limit)
 
 
-from checking import decibels
-from measuring import step_memory
-from models import resnet50
-from small_models import Transformer, gradients, memory, settled, true_noise, whole_gradient
-from torch import nn
-
-import actnn
-
-
 @pytest.mark.parametrize(
     ("share", "options"),
     [(0.8, {}), (1, {"max_noise": 0}), (1.5, {"bits": 4, "adaptive": False}), (3, {})],

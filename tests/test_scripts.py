@@ -8,15 +8,19 @@ from pathlib import Path
 
 import gpu_check
 import pytest
+import torch
+from architectures import ARCHITECTURES
+
+import actnn
 
 pytestmark = pytest.mark.cpu
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+GUIDE = ROOT / "docs/guide.md"
 
 
 # These share a process here, which saves importing torch for each.
-STAGES = "bandwidth llama vit_autocast resnet50_channels_last huge_tensor no_synchronisation"
-STAGES += " streams_and_graphs sanitizer"
+STAGES = [x for x in gpu_check.STAGES if x not in ("self_check", "tests")]
 IN_TURN = """
 import sys, gpu_stages, methods
 methods.Method.steps_to_settle = 2
@@ -49,25 +53,67 @@ def test_a_stage_that_is_cut_off_keeps_what_it_has_found():
 
 @pytest.mark.slow
 def test_the_gpu_checks_other_stages():
-    command = [sys.executable, "-c", IN_TURN, *STAGES.split()]
+    command = [sys.executable, "-c", IN_TURN, *STAGES]
     printed = subprocess.check_output(command, cwd=ROOT / "experiments", text=True).splitlines()
-    found = [json.loads(line) for line in printed if line.startswith('{"actnn')]
-    assert len(found) == 6
-    for ((name, rows),) in map(dict.items, found):
-        assert rows[name]["held_mib"] < rows["plain"]["held_mib"]
+    found = {key: x for line in printed if line[0] == "{" for key, x in json.loads(line).items()}
+    assert found["actnn"]["held_mib"] < found["plain"]["held_mib"]
+    assert found["packed"] is found["exact"] is True
+    assert found["rows"][0]["peak"] > found["rows"][1]["peak"]
 
 
 def code_in(page):
-    return "\n".join(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL))
+    return re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
 
 
-@pytest.mark.parametrize("page", list(filter(code_in, PAGES)), ids=lambda page: page.name)
-def test_the_code_in_the_manual_runs(page, tmp_path, monkeypatch, capsys):
-    if ".plot(" in code_in(page):
-        pytest.importorskip("matplotlib")
+@pytest.mark.parametrize(
+    "page", [x for x in PAGES if code_in(x) and x != GUIDE], ids=lambda x: x.name
+)
+def test_the_code_in_the_manual_runs(page, capsys):
+    exec("\n".join(code_in(page)), {"__name__": "__main__"})
+    assert re.search("Held for backward|packed with", capsys.readouterr().out)
+
+
+def given_to(recipe, folder):
+    """What a recipe of the guide takes from its reader."""
+    import datasets
+    import transformers
+
+    tokens = torch.randint(3, 384, (8, 64))
+    names = {"name": folder, "tokens": tokens, "loader": torch.utils.data.DataLoader(tokens, 4)}
+    names["dataset"] = datasets.Dataset.from_dict(dict.fromkeys(("input_ids", "labels"), tokens))
+    names["model"] = model = transformers.AutoModelForCausalLM.from_pretrained(folder).train()
+    if "lightning" in recipe:
+
+        class Module(pytest.importorskip("lightning").LightningModule):
+            def training_step(self, tokens):
+                return self.model(tokens, labels=tokens).loss
+
+            def configure_optimizers(self):
+                return torch.optim.AdamW(self.parameters())
+
+        names["module"] = Module()
+        names["module"].model = model
+    if "unet" in recipe:
+        pytest.importorskip("diffusers")
+        unet, (images, timesteps) = ARCHITECTURES["Diffusion U-Net"]()
+        names |= {"unet": unet, "noisy_images": images, "noise": images, "timesteps": timesteps}
+    return names
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("number", range(len(code_in(GUIDE))))
+def test_the_guides_recipes_run(number, language_model, tmp_path, monkeypatch, request):
+    recipe = code_in(GUIDE)[number]
     monkeypatch.chdir(tmp_path)
-    exec(code_in(page), {"__name__": "__main__"})
-    assert "packed" in capsys.readouterr().out
+    if "fully_shard" in recipe:
+        monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+        torch.distributed.init_process_group(
+            "gloo", f"file://{tmp_path}/store", rank=0, world_size=1
+        )
+        request.addfinalizer(torch.distributed.destroy_process_group)
+    exec(recipe, names := given_to(recipe, language_model))
+    assert actnn.report(names.get("unet") or names["model"]).bytes_before > 0
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -66,7 +66,7 @@ def test_a_rule_on_a_view(name, view, is_stored):
 
     inputs = make_inputs()
     skip_if_pytorch_cannot(on_views, inputs)
-    traced = "eager" not in paths or (is_stored and len(name) % 4 == 0 or name == "square")
+    traced = "eager" not in paths or ((is_stored and len(name) % 4 == 0) or name == "square")
     report = check(on_views, *inputs, floor=min(floor, 24), kept=None, saves=1, traced=traced)
     # A broadcast is smaller as it is, and the eager path packs what a loss's stand-in has kept.
     if view != "repeated" and CASES[name].kept and not (is_stored and "cross entropy" in name):

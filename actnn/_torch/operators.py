@@ -18,10 +18,32 @@ _KEY = private("_C.DispatchKey", CAPTURE)
 _exclude_keys = private("_C._ExcludeDispatchKeyGuard", CAPTURE)
 # Their Python bindings take the schema's arguments, and cost half of a call through `torch.ops`.
 _METHODS = frozenset(
-    "t.default transpose.int permute.default unsqueeze.default squeeze.dim "
-    "select.int mm.default bmm.default addmm.default add.Tensor add_.Tensor mul.Tensor "
-    "mul_.Tensor sub.Tensor neg.default rsqrt.default relu.default relu_.default copy_.default "
-    "pow.Tensor_Scalar mean.dim sum.dim_IntList unbind.int expand.default".split()
+    [
+        "t.default",
+        "transpose.int",
+        "permute.default",
+        "unsqueeze.default",
+        "squeeze.dim",
+        "select.int",
+        "mm.default",
+        "bmm.default",
+        "addmm.default",
+        "add.Tensor",
+        "add_.Tensor",
+        "mul.Tensor",
+        "mul_.Tensor",
+        "sub.Tensor",
+        "neg.default",
+        "rsqrt.default",
+        "relu.default",
+        "relu_.default",
+        "copy_.default",
+        "pow.Tensor_Scalar",
+        "mean.dim",
+        "sum.dim_IntList",
+        "unbind.int",
+        "expand.default",
+    ]
 )
 
 
@@ -42,6 +64,8 @@ class OperatorInfo(NamedTuple):
 @functools.cache
 def _describe_overload(op: Any) -> OperatorInfo:
     schema, name = op._schema, op.overloadpacket.__name__
+    if op.namespace not in ("aten", "prims", "actnn"):  # someone's `relu` must not get ATen's rule
+        name = f"{op.namespace}::{name}"
     return OperatorInfo(
         name,
         tuple(x.name for x in schema.arguments),

@@ -99,7 +99,7 @@ class Keeper:
 
     def catch_up(
         self, nodes: Iterable[Node | None], origin: Origin = Origin(), first: int = 0
-    ) -> None:  # noqa: B008
+    ) -> None:
         """Look into these nodes and the unseen ones behind them. `origin` made those from `first` on."""
         found: dict[Node, None] = {}
         pending, stop = [*nodes], next_node_number()

@@ -34,6 +34,9 @@ def operations(node: Node, sizes: Sizes) -> float:
         positions = _numel(given["input"] if given["transposed"] else output, sizes)
         return 2.0 * count * positions * math.prod(weight.shape[1:])
     left = given[rule.reads[0]].tensor.at(sizes)
+    if "weight" in given:  # transformers' product by groups, whose backward is one operator too
+        passes = 4.0 if is_backward(node.name) else 2.0
+        return passes * left.numel * evaluate(given["weight"].tensor.shape[-1], sizes)
     if node.name == "_grouped_mm":  # each row meets one group's matrix
         return 2.0 * left.numel * evaluate(node.tensor.shape[-1], sizes)
     return 2.0 * _numel(node, sizes) * left.shape[-1]
@@ -48,7 +51,7 @@ def seconds_of(node: Node, result_bytes: int, sizes: Sizes, hardware: Hardware) 
     if count := operations(node, sizes):
         is_wide = (
             operands[-1].dtype in (torch.float32, torch.float64)
-            and not rule_for(node.name) is ATTENTION
+            and rule_for(node.name) is not ATTENTION
         )
         seconds = max(seconds, count / hardware.rate_for(is_wide))
     if node.info.is_seeded and node.spec and not hardware.launch_seconds:

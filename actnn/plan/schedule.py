@@ -56,7 +56,7 @@ class Schedule:
         fuses: bool = True,
         stores_last: bool = False,
         slicing: Slicing = Slicing(),
-    ) -> None:  # noqa: B008
+    ) -> None:
         self.graph, self.mirrors, self.cut, self._fuses = (
             backward.graph,
             backward,
@@ -139,7 +139,11 @@ class Schedule:
             value, is_small = mirrors.source.get(leaf.node), leaf.repeat != EACH
             if value is not None and value.role is Role.PARAMETER and is_small:
                 places.append((True, graph.inputs.index(value)))
-            elif leaf.node in self._saved_as and (is_small or leaf.storage is not Storage.KEEP):
+            elif (
+                leaf.node in self._saved_as
+                and self.cut[leaf.node] is leaf.storage
+                and (is_small or leaf.storage is not Storage.KEEP)
+            ):
                 places.append((False, self.saved.index(self._saved_as[leaf.node])))
             else:
                 return None

@@ -97,7 +97,7 @@ class Report:
     def __init__(
         self, controller: Controller, form: Form, budget: Budget, model: nn.Module | None = None
     ) -> None:
-        usage, estimates = controller.usage, controller.estimates
+        usage, estimates = controller.reported_usage, controller.estimates
         self._form, self._usage, self._max_noise = form, usage, controller.goal.max_noise
         repeats = Counter(entry.key for entry in usage.entries)
         errors = {

@@ -82,6 +82,7 @@ RULES: Mapping[str, Rule] = {
     "div": Rule(("self",), ("self",)),
     "pow": Rule(("self",), ("self",), Kind.PRODUCT),
     **dict.fromkeys(("mm", "bmm", "_grouped_mm"), _product("self", "mat2")),
+    "transformers::grouped_mm_fallback": _product("input"),  # for experts that are not in bfloat16
     "addmm": _product("mat1", "mat2"),
     "baddbmm": _product("batch1", "batch2"),
     "mv": _product("self"),

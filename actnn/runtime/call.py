@@ -61,6 +61,7 @@ class Call:
         self._fingerprint: Tensor | None = None
         self.histories: dict[int, Callable[[], Tensor]] = {}
         self.parameters: dict[int, Tensor] = {}
+        self.after_backward: Callable[[], None] | None = None
 
     def run(self, inputs: Sequence[Any], backend: Backend | None) -> Sequence[Any]:
         """Return the outputs of Dynamo's graph, whose operators `backend` compiles if there is one."""
@@ -179,6 +180,8 @@ class Call:
                 return differentiable_backward(self, known, incoming)
         finally:
             self.formats = formats
+            if self.after_backward and not step.is_trial:
+                self.after_backward()
         if len(used) < len(
             code.differentiable
         ):  # an unused output gives no gradient, not a zero one

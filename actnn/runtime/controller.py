@@ -36,7 +36,7 @@ class Controller:
     def __init__(self, goal: Goal) -> None:
         self.goal = goal
         self.meter = Meter()
-        self.usage = self.meter.new_step()
+        self.usage = self._last_usage = self.meter.new_step()
         self.tracker = Tracker()
         self.weight_checks = WeightChecks()
         self.is_frozen = False  # it measures no more, and keeps its widths
@@ -69,6 +69,12 @@ class Controller:
     @property
     def is_exact(self) -> bool:
         return self.goal.max_noise == 0
+
+    @property
+    def reported_usage(self) -> Usage:
+        """In a `with` block around a whole loop, even `loss.item()` begins the next step."""
+        is_blank = not self.usage.records and self._last_usage.backward_has_run
+        return self._last_usage if is_blank else self.usage
 
     def usage_for(self, opener: int) -> Usage:
         """An encoder and a decoder that are called one after the other make one step."""
@@ -146,7 +152,7 @@ class Controller:
         return other
 
     def _begin_step(self, last: Usage) -> None:
-        self.usage = self.meter.new_step()
+        self.usage, self._last_usage = self.meter.new_step(), last
         self.is_idle = bool(last.openers) and not last.entries
         if is_capturing():
             return

@@ -36,7 +36,10 @@ class Launch:
     def __init__(self, kernel: Kernel, schedule: Schedule, sizes: Sizes) -> None:
         self.kernel, self._count = kernel, evaluate(kernel.count, sizes)
         self._outputs = [x.tensor.compacted(sizes).at(sizes) for x in kernel.outputs]
-        self.sites = [schedule.site_numbers.get(x.node, -1) for x in kernel.leaves]  # of each leaf
+        self.sites = [  # of each leaf; a packed value that repeats is decoded before the launch
+            schedule.site_numbers[x.node] if x.storage is Storage.PACK else -1
+            for x in kernel.leaves
+        ]
         self._packed = [site for site in self.sites if site >= 0]
         self._repeats = [[evaluate(size, sizes) for size in x.repeat] for x in kernel.leaves]
         self._layouts = [

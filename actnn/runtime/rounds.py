@@ -6,13 +6,13 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from actnn._torch.autograd import OwnHook, after_backward_pass, backward_pass_id, retains_graph
+from actnn._torch.autograd import after_backward_pass, backward_pass_id, retains_graph
 from actnn._torch.compiler import never_compiled
 from actnn._torch.dispatch import ORDINARY_TYPES
 from actnn.plan.profiles import Cost, Plan, Profile, Slot, Way, cost_of
@@ -126,8 +126,9 @@ class Round:
         position, self._position = len(self.visits) - 1, len(self.visits)
         for node in {x.grad_fn for x in outputs if x.grad_fn}:
             node.register_prehook(partial(self._before_block, position))
-            if visit.is_traced:
-                node.register_hook(OwnHook(self._after_block, position))
+            if call := getattr(node, "call", None) if visit.is_traced else None:
+                # A hook after the node would keep its gradients alive, and so raise the peak.
+                call.after_backward = partial(self._after_block, position)
 
     def _learn(self, visit: Visit, **measured: int) -> None:
         """No graph tells the bytes of a block that is not traced, so they are measured too."""
@@ -211,7 +212,7 @@ class Round:
             self._open.level = self.watcher.live
 
     @never_compiled
-    def _after_block(self, position: int, *_: Any) -> None:
+    def _after_block(self, position: int) -> None:
         if self._open is self.visits[position]:
             self._close_stretch()
 

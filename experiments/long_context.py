@@ -1,0 +1,70 @@
+"""Does Llama 3 8B with LoRA train on one long sequence on one card? Modelled, as in full_size.py.
+
+    python experiments/long_context.py [--length 500000 --memory 80GB --host 48GiB] [--output FILE]
+
+actnn's budget is the card's memory, less the weights, the adapters' gradients and Adam's state, and
+less a twentieth for the allocator. The rivals' loss has chunks of 2,048 tokens.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import full_size
+import loading
+import torch
+from arguments import parser_for
+from measuring import write_results
+
+from actnn.options import bytes_in
+
+_MODEL, _HARDWARE = "llama3-8b", "h100"
+_USABLE_SHARE = 0.95
+_TOKENS_IN_A_CHUNK = 2048
+
+
+def room_beside_the_weights(memory: int) -> int:
+    with loading.without_memory(_MODEL, "large") as (model, _):
+        # A trained weight also has a gradient, and two states in float32.
+        taken = sum(x.nbytes * (6 if x.requires_grad else 1) for x in model.parameters())
+    return int(_USABLE_SHARE * memory) - taken
+
+
+def table(results: dict[str, Any]) -> Iterator[str]:
+    yield "| method | peak, GiB | host, GiB | time | fits |"
+    yield "|---" * 5 + "|"
+    for row in results["rows"]:
+        fits = row["peak"] <= results["room"] and row["host"] <= results["host"]
+        cells = (
+            row["method"],
+            *(f"{row[key] / 2**30:.1f}" for key in ("peak", "host")),
+            f"{row['seconds'] / results['rows'][0]['seconds']:.2f}x",
+            "yes" if fits else "no",
+        )
+        yield f"| {' | '.join(cells)} |"
+
+
+def main() -> None:
+    parser = parser_for(__doc__)
+    parser.add_argument("--length", type=int, default=500_000)
+    parser.add_argument("--memory", default="80GB")
+    parser.add_argument("--host", default="48GiB")
+    args = parser.parse_args()
+    room = room_beside_the_weights(bytes_in(args.memory, "--memory"))
+    shape = {"length": args.length, "chunks": -(-args.length // _TOKENS_IN_A_CHUNK)}
+    rows = [
+        full_size.modelled_step(_MODEL, "large", _HARDWARE, each, **shape)
+        for each in (full_size.PLAIN, full_size.CHUNKED, full_size.OFFLOADED)
+    ]
+    method = full_size.PACKED_OFFLOADED
+    rows.append(
+        full_size.modelled_step(_MODEL, "large", _HARDWARE, method, room, args.host, **shape)
+    )
+    results = {"length": args.length, "room": room, "host": bytes_in(args.host), "rows": rows}
+    write_results(args.output, torch.device("cpu"), results)
+    print(*table(results), sep="\n")
+
+
+if __name__ == "__main__":
+    main()
