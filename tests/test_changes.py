@@ -151,7 +151,7 @@ def test_the_first_step_holds_what_a_later_one_does(kind):
     for parameter in model.parameters():
         parameter.grad = torch.zeros_like(parameter)
     gradients(twins(kind, bits=4)[1], batch)  # the kernels make their own tables on first use
-    first, _, later = (memory(model, batch) for _ in range(3))
+    first, *_, later = (memory(model, batch) for _ in range(4))
     assert first == later
 
 

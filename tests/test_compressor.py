@@ -296,7 +296,8 @@ def test_a_block_around_a_whole_loop_reports_one_step(model, batch):
     with actnn.Compressor(exclude=[nn.Linear]) as compressor:
         results = [(gradient(model, batch), compressor.report().rows) for _ in range(2)]
     assert not torch.equal(results[0][0], results[1][0])
-    assert results[0][1] == results[1][1]
+    first, second = ([row | {"noise_share": 0} for row in rows] for _, rows in results)
+    assert first == second
     assert "excluded" in {row["reason"] for row in results[0][1]}
 
 

@@ -48,7 +48,8 @@ def emit(
         callee = quickest_call(line.op, bool(line.args) and isinstance(line.args[0], Node))
         callee = line.op if is_traceable else callee
         is_check = getattr(line.op, "__module__", "") == hazards.__name__
-        return f"{'call.runs_checks and ' * is_check}{constant(callee, line.name or 'f')}({', '.join(args)})"
+        name = constant(callee, line.name.rpartition(":")[2] or "f")
+        return f"{'call.runs_checks and ' * is_check}{name}({', '.join(args)})"
 
     last = {x: at for at, line in enumerate(function.lines) for x in (line, *line.inputs)}
     dying: dict[int, list[str]] = {}
