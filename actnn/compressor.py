@@ -32,14 +32,14 @@ from actnn.compiled.running import take_over_compilation
 from actnn.eager.mode import EagerMode
 from actnn.entry_points import MEMBER
 from actnn.logits import HeadFinder, widest_hidden_layer
-from actnn.membership import EXCLUDED, Place, check_exclusions, marks_of, places_in, survey
+from actnn.membership import EXCLUDED, Membership, check_exclusions, marks_of, places_in, survey
 from actnn.options import Exclusions, Options, checked_options
 from actnn.reporting import Report
 from actnn.reporting.advice import TRANSFORMED, Advice, warn_if_trainer_has_resumed
 from actnn.runtime import state as states
 from actnn.runtime.budget import Budget
 from actnn.runtime.controller import Controller
-from actnn.runtime.step import Form, Step
+from actnn.runtime.step import Settings, Step
 from actnn.runtime.tensors import tensors_in
 from actnn.scope import Block, HeadHost, Scope, thread
 
@@ -70,8 +70,8 @@ class Compressor:
         plan_for: str | None = None,
         lazy_logits: bool | None = None,
     ) -> None:
-        form = Form(group_size, rounding, project, offload, plan_for, lazy_logits)
-        options = checked_options(bits, adaptive, max_noise, form, exclude)
+        settings = Settings(group_size, rounding, project, offload, plan_for, lazy_logits)
+        options = checked_options(bits, adaptive, max_noise, settings, exclude)
         if names := [each for each in options.exclude if isinstance(each, str)]:
             raise ValueError(
                 f"a Compressor has no model in which to find {names[0]!r}; "
@@ -82,9 +82,9 @@ class Compressor:
     def _set_up(self, options: Options, controller: Controller) -> None:
         self._options = options
         features.warn_of_missing()
-        self._budget = Budget(options.form, controller)
+        self._budget = Budget(options.settings, controller)
         self._heads = (
-            HeadFinder(controller.widest_hidden) if options.form.wants_lazy_logits else None
+            HeadFinder(controller.widest_hidden) if options.settings.wants_lazy_logits else None
         )
         self._advice = Advice(self._budget.is_on)
         self._is_paused = self._has_taken_over = False
@@ -122,7 +122,7 @@ class Compressor:
         return self._report(None)
 
     def _report(self, model: nn.Module | None) -> Report:
-        return Report(self._controller, self._options.form, self._budget, model)
+        return Report(self._controller, self._options.settings, self._budget, model)
 
     def freeze(self) -> None:
         """Stops measuring, and keeps the widths as they are. Capturing a CUDA graph needs this."""
@@ -147,15 +147,16 @@ class Compressor:
     def __getstate__(self) -> dict[str, Any]:
         return {
             **self.state_dict(),
-            "form": self._options.form._asdict(),
+            "form": self._options.settings._asdict(),
             "exclude": self._options.exclude,
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        form, exclude, state = states.form_from(state), state["exclude"], states.checked(state)
-        controller = states.controller_from(state)
-        self._set_up(Options(controller.goal, form, exclude), controller)
-        states.load_budget(self._budget, state, controller.goal)
+        settings, exclude = states.settings_from(state), state["exclude"]
+        checked = states.checked(state)
+        controller = states.controller_from(checked)
+        self._set_up(Options(controller.goal, settings, exclude), controller)
+        states.load_budget(self._budget, checked, controller.goal)
 
     @contextmanager
     def _rehearsal(self, is_exact: bool) -> Iterator[None]:
@@ -191,7 +192,7 @@ class Compressor:
         controller, last = self._controller, self._controller.usage
         if not (controller.steps or last.openers or controller.is_rehearsal):
             warn_if_trainer_has_resumed()
-        step = Step(controller, opener, self._options.form)
+        step = Step(controller, opener, self._options.settings)
         if step.usage is not last and last.openers and not controller.is_rehearsal:
             self._advice.after_step(last)
         return step
@@ -279,9 +280,9 @@ class _Member:
     def __init__(
         self, compressor: Compressor, name: str, excluded: str | bool, pattern: str = ""
     ) -> None:
-        """See `Place`. Pickles of version 1 have a flag for `excluded`."""
+        """See `Membership`. Pickles of version 1 have a flag for `excluded`."""
         excluded = EXCLUDED if excluded is True else excluded or ""
-        self.compressor, self.place = compressor, Place(name, excluded, pattern)
+        self.compressor, self.place = compressor, Membership(name, excluded, pattern)
         self.name, self.excluded, self.mark = name, excluded, Marker(compressor, name, pattern)
         # These follow from the model's structure, and are found again after unpickling.
         self.children: list[object] | None = None
@@ -339,11 +340,13 @@ class _Member:
             x, is_replica = args[0], self.mark.module is None or self.mark.module() is not module
             for part, names, block in self.segments:
                 if is_replica:  # as DataParallel makes, with children of its own
-                    children = OrderedDict((name, module._modules[name]) for name in names)
+                    children: OrderedDict[str, Any] = OrderedDict(
+                        (name, module._modules[name]) for name in names
+                    )
                     part = nn.Sequential(children) if block else children[names[0]]
                 x = scope.run_block(block, part, forward, (x,), {}) if block else part(x)
             return x
-        if scope.form.peak_budget is not None and libraries.makes_unasked_cache(
+        if scope.settings.peak_budget is not None and libraries.makes_unasked_cache(
             module, args, kwargs
         ):
             run = partial(forward, module)
@@ -359,7 +362,7 @@ class _Member:
 def _head_host(reference: weakref.ref[Compressor]) -> HeadHost | None:
     compressor = reference()
     current = compressor and torch.is_grad_enabled() and compressor._budget.open_round()
-    return compressor and HeadHost(compressor, None, current or None, "")
+    return HeadHost(compressor, None, current or None, "") if compressor else None
 
 
 def _visits_of(reference: weakref.ref[Compressor]) -> int:
@@ -419,14 +422,14 @@ def compress(
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"compress takes a torch.nn.Module, not {type(model).__name__}")
-    form = Form(group_size, rounding, project, offload, plan_for, lazy_logits, peak_budget)
-    options = checked_options(bits, adaptive, max_noise, form, exclude)
+    settings = Settings(group_size, rounding, project, offload, plan_for, lazy_logits, peak_budget)
+    options = checked_options(bits, adaptive, max_noise, settings, exclude)
     check_exclusions(model, options)
     if isinstance(model, torch.jit.ScriptModule):
         raise TypeError("a TorchScript module runs outside Python, where actnn cannot see it")
 
     compressor, controller = Compressor(), Controller(options.goal)
-    controller.widest_hidden = widest_hidden_layer(model) if form.wants_lazy_logits else 0
+    controller.widest_hidden = widest_hidden_layer(model) if settings.wants_lazy_logits else 0
     compressor._set_up(options, controller)
     if (earlier := vars(model).get(MEMBER)) is not None:
         # No two steps may share their noise.

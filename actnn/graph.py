@@ -27,7 +27,7 @@ def _compiled(size: Dim) -> CodeType:
 
 def evaluate(size: Dim, sizes: Sizes) -> int:
     """Return the value of a size that may be symbolic."""
-    return size if type(size) is int else eval(_compiled(size), SIZE_FUNCTIONS, sizes)  # type: ignore[no-any-return]
+    return size if type(size) is int else eval(_compiled(size), SIZE_FUNCTIONS, sizes)
 
 
 def is_symbolic(thing: object) -> bool:
@@ -164,7 +164,7 @@ class Node:
     @property
     def root(self) -> Node:
         """The node that owns its memory."""
-        return self.args[0].root if self.is_view else self  # type: ignore[no-any-return]
+        return self.args[0].root if self.is_view else self
 
     @functools.cached_property
     def arguments(self) -> dict[str, Any]:

@@ -94,9 +94,9 @@ def release_head() -> None:
 
 
 @functools.cache
-def _cache_position(kind: type[nn.Module]) -> int | None:
+def _cache_position(forward: Callable[..., Any]) -> int | None:
     """Return how many positional arguments come before those that concern the cache."""
-    names = [*inspect.signature(kind.forward).parameters][1:]
+    names = [*inspect.signature(forward).parameters][1:]
     return (
         min(names.index(x) for x in ("use_cache", *_CACHE_NAMES) if x in names)
         if "use_cache" in names
@@ -109,7 +109,7 @@ def makes_unasked_cache(module: nn.Module, args: Any, kwargs: Any) -> bool:
     config = vars(module).get("config")
     if not (module.training and getattr(config, "use_cache", False) is True):
         return False
-    position = _cache_position(type(module))
+    position = _cache_position(type(module).forward)
     is_default = all(kwargs.get(name) is None for name in ("use_cache", *_CACHE_NAMES))
     gives_tuple = kwargs.get("return_dict") is False or not getattr(config, "return_dict", True)
     return position is not None and len(args) <= position and is_default and not gives_tuple

@@ -17,7 +17,7 @@ from actnn.runtime import derivatives
 EXCLUDED = "excluded"
 
 
-class Place(NamedTuple):
+class Membership(NamedTuple):
     name: str
     excluded: str  # why it stays exact, if it does
     pattern: str  # which modules inside it do
@@ -43,7 +43,7 @@ def check_exclusions(model: nn.Module, options: Options) -> None:
 
 def places_in(
     model: nn.Module, options: Options, prefix: str, known: dict[nn.Module, str]
-) -> dict[nn.Module, Place]:
+) -> dict[nn.Module, Membership]:
     """`prefix` names `model`, and `known` has those that were excluded before."""
     excluded = {inner: why for module, why in known.items() for inner in module.modules()}
     for spellings, module in _named(model, prefix):
@@ -58,7 +58,7 @@ def places_in(
     for name, module in model.named_modules(prefix=prefix):
         inside = module.modules() if excluded else ()
         pattern = " ".join(str(index) for index, each in enumerate(inside) if each in excluded)
-        places[module] = Place(uncompiled_name(name), excluded.get(module, ""), pattern)
+        places[module] = Membership(uncompiled_name(name), excluded.get(module, ""), pattern)
     return places
 
 

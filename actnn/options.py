@@ -15,7 +15,7 @@ from actnn.codec.layout import ROUNDINGS
 from actnn.plan.hardware import PRESETS, preset_in
 from actnn.plan.widths import DEFAULT_NOISE, Goal
 from actnn.runtime.free_memory import AUTO
-from actnn.runtime.step import Form
+from actnn.runtime.step import Settings
 
 Exclusion = str | type[nn.Module]
 Exclusions = Exclusion | Iterable[Exclusion] | None
@@ -29,7 +29,7 @@ _SIZE = re.compile(
 @dataclass(frozen=True)
 class Options:
     goal: Goal
-    form: Form
+    settings: Settings
     exclude: tuple[Exclusion, ...]
 
     def matching(self, name: str | None, module: nn.Module) -> list[Exclusion]:
@@ -78,24 +78,27 @@ def _checked_goal(bits: object, adaptive: bool, max_noise: object) -> Goal:
 
 
 def checked_options(
-    bits: object, adaptive: bool, max_noise: object, form: Form, exclude: Exclusions
+    bits: object, adaptive: bool, max_noise: object, settings: Settings, exclude: Exclusions
 ) -> Options:
     goal = _checked_goal(bits, adaptive, max_noise)
-    arguments.check_group_size(form.group_size)
-    arguments.check_choice("rounding", form.rounding, [None, *ROUNDINGS])
-    arguments.check_projection(form.project)
-    if form.offload is not None and not isinstance(form.offload, bool):
-        if not (isinstance(form.offload, str) or arguments.number("offload", form.offload) > 1):
-            raise TypeError(f"offload takes True, False or a size, not {form.offload!r}")
-        form = form._replace(offload=True, host_limit=bytes_in(form.offload, "offload"))
-    if form.lazy_logits is not None:
-        arguments.check_flag("lazy_logits", form.lazy_logits)
-    if form.project is not None and goal.bits is None:
+    arguments.check_group_size(settings.group_size)
+    arguments.check_choice("rounding", settings.rounding, [None, *ROUNDINGS])
+    arguments.check_projection(settings.project)
+    if settings.offload is not None and not isinstance(settings.offload, bool):
+        if not (
+            isinstance(settings.offload, str) or arguments.number("offload", settings.offload) > 1
+        ):
+            raise TypeError(f"offload takes True, False or a size, not {settings.offload!r}")
+        settings = settings._replace(offload=True, host_limit=bytes_in(settings.offload, "offload"))
+    if settings.lazy_logits is not None:
+        arguments.check_flag("lazy_logits", settings.lazy_logits)
+    if settings.project is not None and goal.bits is None:
         raise ValueError("project needs bits: no choice of widths can bound the projection's noise")
-    form = form._replace(
-        plan_for=checked_hardware(form.plan_for), peak_budget=_checked_peak(form.peak_budget)
+    settings = settings._replace(
+        plan_for=checked_hardware(settings.plan_for),
+        peak_budget=_checked_peak(settings.peak_budget),
     )
-    return Options(goal, form, _checked_exclusions(exclude))
+    return Options(goal, settings, _checked_exclusions(exclude))
 
 
 def _checked_peak(budget: object) -> int | str | None:

@@ -22,7 +22,7 @@ from actnn.eager.recompute import checkpointed
 from actnn.graph import Graph
 from actnn.plan.hardware import Hardware, hardware_for
 from actnn.runtime.blocks import input_bytes, run_graph
-from actnn.runtime.rounds import Round, untraced_ways
+from actnn.runtime.rounds import Round, untraced_strategies
 from actnn.runtime.step import Step
 from actnn.runtime.tensors import tensors_in
 from actnn.runtime.usage import Row
@@ -70,7 +70,7 @@ class Scope:
             opener,
             torch.is_grad_enabled(),
         )
-        self.form, heads = compressor._options.form, compressor._heads
+        self.settings, heads = compressor._options.settings, compressor._heads
         self.mode = EagerMode(self._get_keeper, self._defer_head if heads else None)
         self.round: Round | None = None
         self.location: tuple[str, str] | None = None  # where no module is running to tell it
@@ -165,7 +165,7 @@ class Scope:
     def _trace_for(
         self, block: Block, call: dict[str, Any], tensors: list[Tensor], has_cache: bool
     ) -> Trace | str:
-        if self.form.project is not None:
+        if self.settings.project is not None:
             return "project needs the eager path"
         if not ORDINARY_TYPES.issuperset(map(type, tensors)):
             return "it is given a tensor subclass"
@@ -210,17 +210,17 @@ class Scope:
         current, step, is_checkpointed = self.round, self.step, False
         nbytes = input_bytes(tensors_in(args)[:1] or tensors_in([kwargs])[:1])
         if is_planned := current is not None and (
-            self.form.peak_budget is not None or current.watcher is not None
+            self.settings.peak_budget is not None or current.watcher is not None
         ):
-            ways = partial(
-                untraced_ways, nbytes, can_recompute and self.form.peak_budget is not None
+            strategies = partial(
+                untraced_strategies, nbytes, can_recompute and self.settings.peak_budget is not None
             )
-            is_checkpointed = bool(current.choose(block.name, 1, nbytes, ways, False).choice)  # type: ignore[union-attr]
-        step.usage.ways[block.name] = "checkpointed" if is_checkpointed else "eager"
+            is_checkpointed = bool(current.choose(block.name, 1, nbytes, strategies, False).choice)
+        step.usage.strategies[block.name] = "checkpointed" if is_checkpointed else "eager"
         self.is_in_block = True
         try:
             if is_checkpointed:
-                step.sender.close()  # its plan has no room for what earlier blocks are still sending
+                step.sender.close()  # its plan has no room for what earlier blocks still send
                 with without_mode(EagerMode):
                     output = checkpointed(step, block.name, module, forward, args, kwargs)
                 self.keeper.unseen = next_node_number()
@@ -262,11 +262,11 @@ class HeadHost:
     def __init__(
         self, compressor: Compressor, step: Step | None, current: Round | None, module: str
     ) -> None:
-        self._budget, self._form = compressor._budget, compressor._options.form
+        self._budget, self._settings = compressor._budget, compressor._options.settings
         self._step, self._round, self._module = step, current, module
 
     def hardware(self, device: torch.device) -> Hardware:
-        return hardware_for(device, self._form.plan_for)
+        return hardware_for(device, self._settings.plan_for)
 
     def slice_bytes(self) -> int | None:
         if not self._budget.is_on or self._budget.limit == torch.inf:

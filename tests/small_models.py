@@ -95,7 +95,7 @@ def memory(model, batch):
 def ran_traced(model):
     """Whether a graph of ours has run in the latest step."""
     compressor = model if isinstance(model, actnn.Compressor) else actnn.compressor_of(model)
-    return bool({*compressor._controller.usage.ways.values()} - {"eager", "checkpointed"})
+    return bool({*compressor._controller.usage.strategies.values()} - {"eager", "checkpointed"})
 
 
 def settled(model, steps=12, size=8, **options):

@@ -10,7 +10,7 @@ from small_models import Transformer, gradients, settled
 from torch import nn
 
 import actnn
-from actnn.noise.schedule import Schedule
+from actnn.noise.schedule import MeasuringSchedule
 from actnn.noise.trials import Trials
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -85,7 +85,7 @@ def test_and_so_is_a_slow_one(layers):
 
 
 def measured_passes(seed, count, is_usable=True):
-    schedule, found = Schedule(), []
+    schedule, found = MeasuringSchedule(), []
     for number in range(count):
         if schedule.next_pass(True, True, seed)[1]:
             found.append(number)

@@ -11,7 +11,7 @@ from checking import activation, as_activation, as_block, check_exact, decibels,
 from torch import nn
 
 import actnn
-from actnn.runtime.step import Form
+from actnn.runtime.step import Settings
 
 SATURATING = [torch.tanh, torch.sigmoid, F.elu, F.softplus]
 
@@ -19,7 +19,7 @@ SATURATING = [torch.tanh, torch.sigmoid, F.elu, F.softplus]
 @pytest.fixture(params=["read freely", "as on an accelerator"], autouse=True)
 def reading(request, monkeypatch):
     if request.param != "read freely":
-        monkeypatch.setattr(Form, "is_accelerated", lambda *_: True)
+        monkeypatch.setattr(Settings, "is_accelerated", lambda *_: True)
 
 
 def both(function, x, *weights, traced=False):

@@ -122,4 +122,4 @@ def test_scripting_finds_a_forwards_globals_and_leaves_the_model_compressed():
     layer = nn.TransformerEncoderLayer(32, 2, 64, 0.0, batch_first=True)
     model, x = actnn.compress(nn.Sequential(layer)), torch.randn(4, 16, 32)
     assert same_bits(torch.jit.script(model)(x), model(x))
-    assert model[0](x).grad_fn.name() == "BlockBackward"
+    assert model[0](x).grad_fn.name() == "TracedBlockBackward"

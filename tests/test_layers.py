@@ -7,7 +7,8 @@ from pathlib import Path
 import actnn
 
 ROOT = Path(actnn.__file__).parent
-LAYERS = "__main__ __init__ dataloader layers scoped_class compat resuming named_models auditing estimating compressor"
+LAYERS = "__main__ __init__ dataloader layers scoped_class compat resuming named_models auditing"
+LAYERS += " estimating compressor"
 LAYERS += (
     " custom compiled scope membership options libraries reporting eager logits capture runtime"
 )

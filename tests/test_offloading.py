@@ -124,9 +124,10 @@ def test_training_goes_on_if_pinning_fails(stand_in, monkeypatch):
         raise RuntimeError("out of memory")
 
     (plain, ours), batch = twins(offload=True, **GPU), Transformer.batch(0)
-    with stand_in(is_late=True), pytest.warns(UserWarning, match="cannot pin host memory"):
+    with stand_in(is_late=True):
         monkeypatch.setattr(bus, "pinned", fail)
-        found = whole_gradient(ours, batch)
+        with pytest.warns(UserWarning, match="cannot pin host memory"):
+            found = whole_gradient(ours, batch)
     assert decibels(found, whole_gradient(plain, batch)) > 36
 
 

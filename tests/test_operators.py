@@ -13,7 +13,7 @@ from actnn.runtime.controller import Controller
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'", "ignore:Sparse CSR")
 ON_EACH_PATH = [(name, path) for name, case in CASES.items() for path in case.paths]
-# Tracing takes a fifth of a second, so the variants of a case take the eager path, with some traced.
+# Tracing takes a fifth of a second, so the variants of a case take the eager path, some traced.
 VARIANTS = [
     (name, case.paths[-(at % 8 == 0)])
     for at, (name, case) in enumerate(CASES.items())

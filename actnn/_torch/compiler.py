@@ -36,7 +36,7 @@ def never_compiled(function: _Function, with_callees: bool = True) -> _Function:
 
 
 def call_compiled(dynamo: object, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Call `function` with Dynamo as `active_dynamo` has found it, from code that is never compiled."""
+    """Call `function` with Dynamo as `active_dynamo` found it, from uncompiled code."""
     before = _set_dynamo(dynamo)
     try:
         return function(*args, **kwargs)

@@ -61,7 +61,7 @@ def module_taking_derivative(thread: int) -> nn.Module | None:
 
 
 def running_weights() -> Iterable[Tensor | None]:
-    """Return what the innermost module has for parameters, also as a replica or in a functional call."""
+    """Return the innermost module's parameters, also in a replica or a functional call."""
     attributes = vars(module) if (module := next(running_modules(), None)) is not None else {}
     weights: dict[str, Any] = attributes.get("_former_parameters") or attributes.get(
         "_parameters", {}

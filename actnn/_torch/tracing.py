@@ -1,4 +1,4 @@
-"""Dynamo and AOTAutograd, driven directly, so that the user's own caches and settings stay as they are."""
+"""Drives Dynamo and AOTAutograd directly, so that the user's caches and settings stay untouched."""
 
 from __future__ import annotations
 
@@ -145,7 +145,7 @@ def joint_graph(module: fx.GraphModule, examples: Sequence[Any]) -> fx.GraphModu
         ):
             stack.enter_context(context)
         exported = aot_autograd.aot_export_joint_with_descriptors(stack, module, tuple(examples))
-        return exported.graph_module  # type: ignore[no-any-return]
+        return exported.graph_module
 
 
 def _call(forward: Any, module: Any, args: Any, kwargs: Any) -> Any:

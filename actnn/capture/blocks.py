@@ -75,7 +75,7 @@ def find_blocks(model: nn.Module) -> set[nn.Module]:
 
 
 def segments_of(sequential: nn.Module) -> list[tuple[nn.Module, list[str]]]:
-    """Return a Sequential's children and their names, with its runs of plain layers gathered into segments.
+    """Return a Sequential's children and their names, with runs of plain layers as segments.
 
     A run of n layers with weights makes about sqrt(n) segments, as is best for recomputing. A new
     segment is a Sequential that is no module of the model. A last Linear may be a head, and is

@@ -68,7 +68,8 @@ def _convert(node: fx.Node, values: Mapping[fx.Node, Any], paths: Mapping[int, s
     info = describe(op)
     if info.is_mutable or "c10d" in info.namespace or info.namespace == "profiler":
         raise UnsuitableError(f"{op} has side effects")
-    args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
+    given: Any = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
+    args, kwargs = given
     if info.name in _DROPPED:
         return args[0]
     rest = [kwargs.get(x, info.defaults.get(x)) for x in info.names[len(args) : info.positional]]
@@ -107,7 +108,7 @@ def _convert(node: fx.Node, values: Mapping[fx.Node, Any], paths: Mapping[int, s
 
 
 def _symbols_in(inputs: Sequence[fx.Node]) -> tuple[dict[str, SizeSource], dict[str, int]]:
-    sources, examples = {}, {}
+    sources, examples = dict[str, SizeSource](), dict[str, int]()
     for position, node in enumerate(inputs):
         example = node.meta.get("val")
         sizes = [*enumerate(example.shape)] if isinstance(example, Tensor) else [(None, example)]
@@ -203,7 +204,7 @@ def to_graph(
             if isinstance(found, Node) and found.op and found not in forward:
                 (backward if is_in_backward(node) or found.is_gradient else forward)[found] = None
     end = joint.graph.output_node()
-    results = fx.node.map_arg(end.args[0], values.__getitem__)
+    results: Any = fx.node.map_arg(end.args[0], values.__getitem__)
     outputs, output_gradients, mutated = [], [], []
     input_gradients: list[Node | None] = [None] * len(inputs)
     for description, result in zip(description_of(end), results, strict=True):

@@ -78,7 +78,8 @@ def _family(key: Hashable) -> _Family:
 
 def _family_key(module: nn.Module) -> Hashable:
     kinds = tuple(type(each) for each in module.modules())
-    return kinds, tuple(x.shape for x in module.parameters())
+    family: tuple[Any, ...] = kinds, tuple(x.shape for x in module.parameters())
+    return family
 
 
 class BlockTracer:

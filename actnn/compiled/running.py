@@ -37,7 +37,7 @@ def _module_of(marker: Marker) -> nn.Module | None:
         for module in [*entry_points.ATTACHED.values()]:
             if (member := vars(module).get(MEMBER)) is not None and member.mark is marker:
                 member.compressor._follow_changes(module, member)
-    return marker.module and marker.module()
+    return marker.module() if marker.module else None
 
 
 @dataclass
@@ -119,8 +119,8 @@ class _Builder:
         )
         heads = member and member.compressor._heads
         is_head = node.target is F.cross_entropy or bool(
-            is_wide and heads and result.shape[-1] > heads.widest_hidden
-        )  # type: ignore[union-attr]
+            is_wide and heads and result is not None and result.shape[-1] > heads.widest_hidden
+        )
         if segment is not self._segment or (is_head and not self._is_at_head):
             self._close()
         self._segment, self._is_at_head = segment, self._is_at_head or is_head
@@ -206,7 +206,7 @@ class _Program:
                     values.update(zip(step.stretch.outputs, results, strict=True))
                     del results
                 elif step.target is _ENTER:
-                    opened.append(_enter(Marker.of(values[step.args[0]]), inputs, stack))  # type: ignore[index]
+                    opened.append(_enter(Marker.of(values[step.args[0]]), inputs, stack))
                 elif step.target is _LEAVE:
                     if (outputs := opened.pop()) is not None:
                         outputs += [x for node, x in values.items() if node.op != "placeholder"]

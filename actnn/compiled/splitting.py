@@ -16,7 +16,7 @@ class Stretch(NamedTuple):
 
 
 def extract(whole: fx.GraphModule, nodes: Sequence[fx.Node]) -> Stretch:
-    """Return the stretch of these nodes. Alike stretches get the same code, whatever their names."""
+    """Return the stretch of these nodes. Alike ones get the same code, whatever their names."""
     inside, graph = set(nodes), fx.Graph()
     # The sizes come first, since a block may use symbols that none of its tensors shows alone.
     sizes = [

@@ -62,7 +62,7 @@ class CrossEntropy(torch.autograd.Function):
         step, (count, width), smoothing = keeper.step, rows.shape, options["label_smoothing"]
         counted = (target != options["ignore_index"]).view(-1, 1)
         classes, (largest, likeliest) = target.view(-1, 1) * counted, rows.max(1, keepdim=True)
-        at_once = hardware_for(rows.device, step.form.plan_for).slice_bytes // (4 * width)
+        at_once = hardware_for(rows.device, step.settings.plan_for).slice_bytes // (4 * width)
         at_once = max(1, at_once // _ROW_ALIGNMENT) * _ROW_ALIGNMENT
         losses, found, both = [], [], torch.cat([likeliest, classes], 1)
         for part, labels, picked in zip(

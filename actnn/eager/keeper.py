@@ -21,7 +21,7 @@ from actnn.codec import masks
 from actnn.codec.format import NO_VECTORS
 from actnn.codec.layout import DTYPES, copied, flat, is_dense
 from actnn.codec.projection import Projection
-from actnn.eager.saved import AttentionAgain, Held, Saved, decoded
+from actnn.eager.saved import AttentionAgain, Held, SavedTensor, decoded
 from actnn.graph import Spec
 from actnn.logits import LazyLogits
 from actnn.plan.entry import Entry, Size
@@ -94,13 +94,14 @@ class Keeper:
 
     def key_for(self, module: str, label: str) -> str:
         """Return the name of the next tensor there. It depends on no shape."""
-        turn = self._turns[key] = self._turns.get(key := f"{module}:{label}:", 0) + 1
+        key = f"{module}:{label}:"
+        turn = self._turns[key] = self._turns.get(key, 0) + 1
         return f"{key}{min(turn, _MOST_TURNS)}"
 
     def catch_up(
         self, nodes: Iterable[Node | None], origin: Origin = Origin(), first: int = 0
     ) -> None:
-        """Look into these nodes and the unseen ones behind them. `origin` made those from `first` on."""
+        """Look into these nodes and unseen ones behind. `origin` made those from `first` on."""
         found: dict[Node, None] = {}
         pending, stop = [*nodes], next_node_number()
         while pending:
@@ -127,9 +128,9 @@ class Keeper:
 
     def before_reading_gradient(self, x: Tensor) -> None:
         """Refuse if a forward pass reads a derivative that its own `backward()` has made lossy."""
-        if (key := self.step.lossy_read) and not isinstance(x, torch.nn.Parameter):
-            if (module := next(forward_modules(), None)) is not None:
-                raise Taker.of(module).refusal(key)
+        key, is_weight = self.step.lossy_read, isinstance(x, torch.nn.Parameter)
+        if key and not is_weight and (module := next(forward_modules(), None)) is not None:
+            raise Taker.of(module).refusal(key)
 
     def settle(self, reader: Node | None = None) -> None:
         """A square's operand is packed only if long rows of it are summed. See conditioning.py."""
@@ -228,7 +229,7 @@ class _NodeKeeper:
         else:
             self._loads[name] = found
         if load := self._loads.pop(name, None) if name == "lossy" else self._loads.get(name):
-            autograd.replace_saved(slot, Saved(load, x.device), Saved.load)
+            autograd.replace_saved(slot, SavedTensor(load, x.device), SavedTensor.load)
         elif self._origin.hooks:
             pack, unpack = self._origin.hooks
             autograd.replace_saved(
@@ -448,10 +449,10 @@ class _NodeKeeper:
     def _pack(
         self, x: Tensor, rule: Rule, counted: Tensor | None = None, is_hazard: bool | None = None
     ) -> Load:
-        step, form, view, x = self._step, self._step.form, Spec.of(x), x.detach()
+        step, settings, view, x = self._step, self._step.settings, Spec.of(x), x.detach()
         counted, projection = x if counted is None else counted, None
-        if form.project is not None and self._operator == "mm" and self._function:
-            projection, x = self._keeper.projected(x, form.project)
+        if settings.project is not None and self._operator == "mm" and self._function:
+            projection, x = self._keeper.projected(x, settings.project)
             view = Spec.of(x)
         if rule.style is Style.NORM and "batch" not in self._operator:
             x = x.contiguous()  # so that its statistics go by rows
@@ -467,7 +468,10 @@ class _NodeKeeper:
             self._statistics(x) if rule.style is Style.NORM else (None, NO_VECTORS)
         )
         scheme = with_options(
-            scheme_for(rule.style, layout, statistics), layout, form.group_size, form.rounding
+            scheme_for(rule.style, layout, statistics),
+            layout,
+            settings.group_size,
+            settings.rounding,
         )
         if is_hazard is None:
             # What a hand-written norm reads is scaled row by row, as a product's operands are.

@@ -120,12 +120,12 @@ class EagerMode(BetweenBlocks):
             or keeper.locate()[1]
         ):
             return None
-        if func in REPLACEMENTS and any(x.requires_grad for x in tensors_in([args, kwargs])):
-            if (result := REPLACEMENTS[func](*args, **kwargs)) is not None:
-                return result
+        is_ruled = func in REPLACEMENTS and any(x.requires_grad for x in tensors_in([args, kwargs]))
+        if is_ruled and (result := REPLACEMENTS[func](*args, **kwargs)) is not None:
+            return result
         if func is F.cross_entropy:
             return cross_entropy(keeper, *args, **kwargs)
-        # Where nothing is packed, the next layer keeps a ReLU's result, and a mask would come on top.
+        # If nothing is packed, the next layer keeps a ReLU's result, and a mask would come on top.
         is_useless = keeper.step.controller.is_exact and "relu" in _described(func)[0]
         return WRAPPERS[func](*args, **kwargs) if func in WRAPPERS and not is_useless else None
 

@@ -54,14 +54,14 @@ class _Input:
     def again(self) -> Tensor:
         if not self._is_copy and version_of(self._values) != self._version:
             raise RuntimeError(
-                "the input of a block that actnn recomputes has been modified by an inplace operation"
+                "the input of a block that actnn recomputes was modified by an inplace operation"
             )
         x = self._values.detach().requires_grad_(self._requires_grad)
         return x.clone() if self._is_copy else x  # the block may overwrite it once more
 
 
 class _Replay:
-    """What `checkpoint` does not put back: attributes, buffers, and generators of the block's own."""
+    """What `checkpoint` does not put back: attributes, buffers, and the block's generators."""
 
     def __init__(self, step: Step, name: str, block: nn.Module) -> None:
         self._step, self._name, self._block, self._watching = step, name, block, _Watching()
@@ -136,4 +136,6 @@ def checkpointed(
 
     # The empty tensor tells it whose random stream and whose autocast to put back.
     devices = [x.device for x in tensors_in([args, kwargs]) if not x.is_cpu]
-    return checkpoint(run, torch.empty(0, device=(*devices, "cpu")[0]), use_reentrant=False)
+    return checkpoint(
+        run, torch.empty(0, device=devices[0] if devices else "cpu"), use_reentrant=False
+    )

@@ -26,9 +26,9 @@ class Held:
         if hooks is not None:
             self.get = step.repeatable(partial(hooks[1], hooks[0](buffer)))
         elif (
-            step.form.offload
-            and step.form.peak_budget is None
-            and step.form.is_accelerated(buffer.device)
+            step.settings.offload
+            and step.settings.peak_budget is None
+            and step.settings.is_accelerated(buffer.device)
         ):
             step.sender.line_up([parcel := step.sender.send(buffer, 2 * buffer.nbytes)])
             self.get = lambda: parcel.fetch(looks_ahead=not (step.is_trial or retains_graph()))
@@ -36,7 +36,7 @@ class Held:
             self.get = lambda: buffer
 
 
-class Saved:
+class SavedTensor:
     """Autograd calls `load` whenever the node reads the tensor, and gives it its history."""
 
     def __init__(self, make: Callable[[], Tensor], device: torch.device) -> None:

@@ -12,7 +12,7 @@ from torch import Tensor
 from actnn.logits.formulas import Rows
 
 
-class Layout(NamedTuple):
+class TokenLayout(NamedTuple):
     """Where a view lies in a matrix that is stored row after row."""
 
     axis: int  # the dimension that runs along a row; past the last one for a view of one column
@@ -20,7 +20,7 @@ class Layout(NamedTuple):
     columns: slice
 
 
-def layout_of(x: Tensor, width: int) -> Layout | None:
+def layout_of(x: Tensor, width: int) -> TokenLayout | None:
     """Return None if `x` runs across the ends of rows, or steps along them in several ways."""
     shape, strides = [*x.shape, 1], [*x.stride(), 1]
     along = [dim for dim, n in enumerate(shape) if n > 1 and strides[dim] % width]
@@ -33,7 +33,7 @@ def layout_of(x: Tensor, width: int) -> Layout | None:
         if dim != axis and n > 1:
             steps = np.arange(n) * (strides[dim] // width)
             rows = rows + steps.reshape(n, *[1] * (rows.ndim - 1 - dim))
-    return Layout(axis, rows, slice(first, first + shape[axis]))
+    return TokenLayout(axis, rows, slice(first, first + shape[axis]))
 
 
 class Frame(NamedTuple):

@@ -20,7 +20,7 @@ from actnn._torch.dispatch import is_fake
 from actnn._torch.subclasses import dispatch_off, is_in_backward, is_plain, tree_leaves
 from actnn.logits import log_probs
 from actnn.logits.formulas import Constant, Formula, Pointwise, Rows, Rowwise, patched, selected
-from actnn.logits.layout import Frame, Layout
+from actnn.logits.layout import Frame, TokenLayout
 from actnn.logits.sweeps import Sweep, computing, evaluate
 from actnn.logits.tensor import OPERATORS, LazyLogits, Rule, formula_of, within
 
@@ -72,7 +72,7 @@ def _on_tiles(func: Any, arguments: Arguments, names: Sequence[str]) -> Callable
     return function
 
 
-def _placed(x: Any) -> Layout | None:
+def _placed(x: Any) -> TokenLayout | None:
     """Return the layout of a lazy tensor that has a dimension of classes."""
     place = x.place() if isinstance(x, LazyLogits) else None
     return place if place is not None and place.axis < x.dim() else None
@@ -240,7 +240,7 @@ def _along_classes(func: Any, arguments: Arguments) -> Any:
     if name not in _ALONG_A_DIM or x is None or {"out", "values", "max", "min"} & set(tensors):
         return NotImplemented
     assert isinstance(x, LazyLogits)
-    place, host = cast(Layout, x.place()), x.memory.host
+    place, host = cast(TokenLayout, x.place()), x.memory.host
     dim = arguments.get("dim", -1 if name in ("topk", "sort", "kthvalue") else None)
     if dim is None or _dims(x, dim) != [place.axis] or (writes and x is not tensors["self"]):
         return NotImplemented

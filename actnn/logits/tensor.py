@@ -24,7 +24,7 @@ from actnn._torch.dispatch import torch_functions_off
 from actnn._torch.subclasses import tree_leaves, tree_map_only
 from actnn.logits.formulas import Dense, Formula, selected
 from actnn.logits.host import Host
-from actnn.logits.layout import Frame, Layout, layout_of
+from actnn.logits.layout import Frame, TokenLayout, layout_of
 from actnn.logits.sweeps import evaluate
 
 # Each rule returns NotImplemented for a call that it does not take.
@@ -79,7 +79,7 @@ class LazyLogits(Tensor):
         with torch.inference_mode(self.is_inference()) if is_other_mode else nullcontext():
             return _view(self.memory, _geometry(like), like.dtype)
 
-    def place(self, steps: int = 0) -> Layout | None:
+    def place(self, steps: int = 0) -> TokenLayout | None:
         """Return where it lies in its formula, or None if that cannot grow by `steps` more."""
         content = self.memory.content
         if isinstance(content, Tensor) or content.dtype is not self.dtype:

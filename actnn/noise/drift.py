@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from actnn.noise.sampling import Sample
+from actnn.noise.sampling import StepSample
 from actnn.plan.estimates import LEAST_VARIANCE
 
 _FIRST_VALUES, _MEMORY = 4, 16
@@ -50,7 +50,7 @@ class Drift:
     scale: float = 0.0
     gradients: list[float] = field(default_factory=list)  # of the previous pass
 
-    def sizes_jump(self, sample: Sample) -> bool:
+    def sizes_jump(self, sample: StepSample) -> bool:
         """Of the batch or of its gradient. Then the sensitivities may have changed."""
         size = math.hypot(*sample.gradients)
         has_jumped = self.elements.jumps_to(sample.elements, _ELEMENTS)
@@ -67,7 +67,7 @@ class Drift:
         for series in (self.elements, self.gradient_size):
             series.anchor = series.mean
 
-    def spread_jumps(self, sample: Sample) -> bool:
+    def spread_jumps(self, sample: StepSample) -> bool:
         """How much consecutive gradients differ."""
         a, b, self.gradients = (
             np.array(self.gradients),
@@ -86,7 +86,7 @@ class Drift:
             self.spread.anchor = self.spread.mean
         return fall > _CREEP_OF_SPREAD
 
-    def scale_jumps(self, sample: Sample) -> bool:
+    def scale_jumps(self, sample: StepSample) -> bool:
         """As when a loss scale stops overflowing."""
         earlier, self.scale = self.scale, sample.scale
         return abs(sample.scale - earlier) > _LOSS_SCALE

@@ -14,8 +14,8 @@ from actnn._torch.autograd import after_backward_pass, backward_pass_id
 from actnn._torch.compiler import never_compiled
 from actnn.noise.probe import Probe
 from actnn.noise.recording import Recording
-from actnn.noise.sampling import Sample, Sampler
-from actnn.noise.schedule import Schedule
+from actnn.noise.sampling import Sampler, StepSample
+from actnn.noise.schedule import MeasuringSchedule
 from actnn.noise.tracing import sensitivities_in
 from actnn.plan.entry import Entry
 from actnn.plan.estimates import Measurement
@@ -37,7 +37,7 @@ class Watched(NamedTuple):
 
 class Result(NamedTuple):
     backward_pass: int
-    sample: Sample | None  # None in a state that was saved without
+    sample: StepSample | None  # None in a state that was saved without
     measurement: Measurement | None
     ran_out_of_memory: bool = False
 
@@ -55,7 +55,7 @@ class _Pending(NamedTuple):
 
 class Observer:
     def __init__(self) -> None:
-        self.schedule = Schedule()
+        self.schedule = MeasuringSchedule()
         self._running: dict[int, Watched] = {}
         self._waiting: list[Result | _Pending] = []
         self._lock = threading.Lock()
@@ -96,13 +96,13 @@ class Observer:
         self.restore(resolved)
         return resolved
 
-    def arrived_samples(self) -> list[Sample]:
+    def arrived_samples(self) -> list[StepSample]:
         """Of those results, without waiting. Nothing that a step computes may depend on them."""
         found = (
             x.sample if isinstance(x, Result) else x.sampler.has_arrived() and x.sampler.read()
             for x in self._waiting
         )
-        return [each for each in found if isinstance(each, Sample)]
+        return [each for each in found if isinstance(each, StepSample)]
 
     def restore(self, waiting: list[Result]) -> None:
         self._waiting = list(waiting)

@@ -28,7 +28,7 @@ NOT_FINITE = 1000.0  # in place of a logarithm
 SAMPLED_POSITIONS = frozenset({3, *(2**power for power in range(20))})
 
 
-class Sample(NamedTuple):
+class StepSample(NamedTuple):
     """Of one backward pass, on the host. Sizes are logarithms to base 2."""
 
     backward_pass: int
@@ -96,13 +96,13 @@ class Sampler:
     def has_arrived(self) -> bool:
         return self._is_closed and all(each.has_arrived() for each in self._transfers)
 
-    def read(self) -> Sample:
+    def read(self) -> StepSample:
         values = np.concatenate([[], *(each.read() for each in self._transfers)])
         count = len(self._keys)
         levels = dict(zip(self._keys, map(_logarithm, values[:count].tolist()), strict=True))
         scale, gradients = float(values[count : count + 1].sum()), values[count + 1 :]
         is_usable = 0 < scale < math.inf and np.isfinite(gradients).all()
-        return Sample(
+        return StepSample(
             self.backward_pass,
             _logarithm(self._elements),
             levels | self._known,

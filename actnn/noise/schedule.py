@@ -20,7 +20,7 @@ _SEARCH = 6  # passes in a row, in the hope that one is like the odd one
 
 
 @dataclass
-class Schedule:
+class MeasuringSchedule:
     passes: int = 0
     due: int = 0
     latest: int = 0

@@ -1,6 +1,6 @@
 """Follows each tensor's noise from the operator that reads it to the parameters.
 
-A trial shows exactly what the noise does to that node's results. From there on, each node changes an
+A trial shows just what the noise does to that node's results. From there on, each node changes an
 error's size, relative to the gradient that carries it, as it changes that of the sum of all errors.
 """
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from actnn.noise.drift import Drift
 from actnn.noise.observer import Observer, Result
-from actnn.noise.sampling import NOT_FINITE, Sample
+from actnn.noise.sampling import NOT_FINITE, StepSample
 from actnn.plan.estimates import Estimates, Measurement, distance
 
 _FAILURES_BEFORE_A_WARNING = 6  # a loss scale that is finding its level takes fewer
@@ -78,7 +78,7 @@ class Tracker:
                 stacklevel=2,
             )
 
-    def _note_levels(self, sample: Sample, is_measured: bool) -> None:
+    def _note_levels(self, sample: StepSample, is_measured: bool) -> None:
         estimates, schedule, now = self.estimates, self.observer.schedule, sample.backward_pass
         kind = estimates.note_batch(sample.levels, now, is_measured)
         if kind is None and estimates.kinds:
@@ -92,7 +92,7 @@ class Tracker:
         ):
             self.odd_levels, schedule.extra, schedule.aim = {}, 0, -1
 
-    def _note_jumps(self, sample: Sample, is_measured: bool) -> None:
+    def _note_jumps(self, sample: StepSample, is_measured: bool) -> None:
         schedule, drift = self.observer.schedule, self.drift
         if drift.scale_jumps(sample) and schedule.failures:
             schedule.retry()
@@ -112,7 +112,7 @@ class Tracker:
             schedule.sketch_soon()
             self.estimates.jumped_at = schedule.passes
 
-    def _absorb(self, measurement: Measurement, sample: Sample | None) -> None:
+    def _absorb(self, measurement: Measurement, sample: StepSample | None) -> None:
         has_scale = sample is not None and abs(sample.scale) < NOT_FINITE
         self.estimates.absorb(measurement, 2**sample.scale if sample and has_scale else 1.0)
         self.is_unsettled &= measurement.backward_pass <= self.estimates.jumped_at

@@ -35,11 +35,11 @@ def operations(node: Node, sizes: Sizes) -> float:
         return 2.0 * count * positions * math.prod(weight.shape[1:])
     left = given[rule.reads[0]].tensor.at(sizes)
     if "weight" in given:  # transformers' product by groups, whose backward is one operator too
-        passes = 4.0 if is_backward(node.name) else 2.0
-        return passes * left.numel * evaluate(given["weight"].tensor.shape[-1], sizes)
+        passes = 4 if is_backward(node.name) else 2
+        return float(passes * left.numel * evaluate(given["weight"].tensor.shape[-1], sizes))
     if node.name == "_grouped_mm":  # each row meets one group's matrix
-        return 2.0 * left.numel * evaluate(node.tensor.shape[-1], sizes)
-    return 2.0 * _numel(node, sizes) * left.shape[-1]
+        return float(2 * left.numel * evaluate(node.tensor.shape[-1], sizes))
+    return float(2 * _numel(node, sizes) * left.shape[-1])
 
 
 def seconds_of(node: Node, result_bytes: int, sizes: Sizes, hardware: Hardware) -> float:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from actnn.graph import Node, Sizes, evaluate, nodes_in
 from actnn.plan.cost import seconds_of
 from actnn.plan.cut import Storage, pooling_of
-from actnn.plan.functions import Function, Step, is_step, last_uses, owner_of
+from actnn.plan.functions import Function, RuntimeCall, is_step, last_uses, owner_of
 from actnn.plan.hardware import Hardware
 from actnn.plan.offloading import window_for
 from actnn.plan.schedule import Saved, Schedule
@@ -53,7 +53,7 @@ class _Run(NamedTuple):
 
 class _Simulator:
     def __init__(
-        self, schedule: Schedule, hardware: Hardware, instructions: Mapping[Step, float]
+        self, schedule: Schedule, hardware: Hardware, instructions: Mapping[RuntimeCall, float]
     ) -> None:
         self._schedule, self._hardware, self._instructions = schedule, hardware, instructions
 
@@ -88,7 +88,9 @@ class _Simulator:
                 else _Run(0, 0)
             )
             peak, live = max(peak, live + inner.peak), live - freed[at]
-            if not isinstance(line.op, Step) or (written[line] and not is_step(line, "fetch")):
+            if not isinstance(line.op, RuntimeCall) or (
+                written[line] and not is_step(line, "fetch")
+            ):
                 codes = sum(known.get(x, 0) for x in line.inputs if not x.spec)
                 arithmetic = hardware.seconds_for(self._instructions.get(line.op, 0))
                 seconds += (
@@ -104,7 +106,7 @@ def footprint_of(
     sizes: Sizes,
     packed: Sequence[int],
     hardware: Hardware,
-    instructions: Mapping[Step, float] | None = None,
+    instructions: Mapping[RuntimeCall, float] | None = None,
 ) -> Footprint:
     """Return what a schedule takes at these sizes, given the bytes of each packed tensor.
 

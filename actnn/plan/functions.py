@@ -15,7 +15,7 @@ from actnn.rules.operators import laid_out
 
 
 @dataclass(frozen=True)
-class Step:
+class RuntimeCall:
     """An operator that the runtime supplies: a method of the running call, by its name."""
 
     method: str
@@ -31,7 +31,7 @@ class Function(NamedTuple):
 
 
 def is_step(line: Node, *methods: str) -> bool:
-    return isinstance(line.op, Step) and line.op.method in methods
+    return isinstance(line.op, RuntimeCall) and line.op.method in methods
 
 
 def owner_of(node: Node) -> Node:
@@ -91,7 +91,7 @@ def _can_overwrite(line: Node, at: int, last: dict[Node, int]) -> bool:
 
 def with_reuse(function: Function, kernels: Sequence[Kernel] = ()) -> Function:
     """Let pointwise operators overwrite an operand that dies, as the model's own code often did."""
-    last, changes = last_uses(function), {}
+    last, changes = last_uses(function), dict[Node, Node]()
     for at, line in enumerate(function.lines):
         if is_step(line, "launch"):
             kernel = kernels[line.op.index]
@@ -107,9 +107,13 @@ def with_reuse(function: Function, kernels: Sequence[Kernel] = ()) -> Function:
                 for output, slots in zip(kernel.outputs, kernel.last_reads(), strict=True)
             ]
             changes |= {line: replace(line, kwargs={"into": into})} if any(into) else {}
-        elif line.info.is_pointwise and line.spec and _can_overwrite(line, at, last):
-            if in_place := in_place_form(line.op):
-                changes[line] = replace(line, op=in_place)
+        elif (
+            line.info.is_pointwise
+            and line.spec
+            and _can_overwrite(line, at, last)
+            and (in_place := in_place_form(line.op))
+        ):
+            changes[line] = replace(line, op=in_place)
     return rewritten(function, changes)
 
 
@@ -136,10 +140,10 @@ def fuse_relus(function: Function) -> Function:
             out = (
                 torch.ops.aten.alias.default
                 if _can_overwrite(relu, at, last)
-                else Step("empty_like")
+                else RuntimeCall("empty_like")
             )
             changes[relu] = replace(relu, op=out)
             changes[masks[relu]] = replace(
-                masks[relu], op=Step("relu_with_mask"), args=(x, relu, strides)
+                masks[relu], op=RuntimeCall("relu_with_mask"), args=(x, relu, strides)
             )
     return rewritten(function, changes)

@@ -70,7 +70,7 @@ class Kernel:
         self.leaves = [*dict.fromkeys(_leaves_in(self._operands, set()))]
 
     def last_reads(self) -> list[list[int]]:
-        """For each output, the plain leaves that it reads and no later one does. It may overwrite one."""
+        """Return the plain leaves that each output reads last. It may overwrite one of them."""
         reader = {
             x: at for at, each in enumerate(self._operands) for x in _leaves_in([each], set())
         }
@@ -183,9 +183,9 @@ class Fuser:
             return
         # A sibling joins too, so that what both read is read once.
         shared = {x.root for member in self._members for x in member.inputs if x.is_gradient}
-        if read or not shared.isdisjoint(x.root for x in node.inputs):
-            if found := self._expression(node, repeat, 0):
-                self._members[node] = repeat, found
+        is_related = read or not shared.isdisjoint(x.root for x in node.inputs)
+        if is_related and (found := self._expression(node, repeat, 0)):
+            self._members[node] = repeat, found
 
     def _join_row_sum(self, node: Node) -> None:
         summed, spec = node.args[0], node.tensor

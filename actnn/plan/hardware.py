@@ -84,7 +84,7 @@ def hardware_for(device: torch.device, plan_for: str | None = None) -> Hardware:
     """Return the preset's figures, or for a GPU that has none, those of its properties."""
     if not plan_for and device.type == "cuda" and torch.cuda.is_available():
         known = torch.cuda.get_device_properties(device)
-        if not preset_in(known.name) and getattr(known, "memory_clock_rate", 0):
+        if not preset_in(known.name) and getattr(known, "memory_clock_rate", None):
             return _from_properties(known)
     return PRESETS[plan_for or preset_for(device)]
 

@@ -83,7 +83,7 @@ class Menu:
 
     @cached_property
     def usual(self) -> Choice:
-        """The cut that is taken without a budget. It repeats no product with a weight, unless the code does."""
+        """The cut without a budget. It repeats a weight's product only inside a checkpoint."""
         if self.graph.has_checkpoints:
             return Choice(
                 "recomputed",
@@ -118,7 +118,7 @@ class Menu:
         ]
 
     def _sliced(self, choice: Choice) -> Iterator[Choice]:
-        """Yield the same cut in slices, in backward and then in both directions, where that helps."""
+        """Yield the cut in slices, in backward and then in both directions, where that helps."""
         tokens, last = evaluate(self.graph.tokens, self._sizes), choice.schedule
         count = min(max(_USUAL_SLICES, tokens // _MOST_ROWS), tokens // _LEAST_ROWS)
         options = {
@@ -133,7 +133,7 @@ class Menu:
             yield choice._replace(name=f"{choice.name}, {name}", schedule=(last := schedule))
 
     def _offloaded(self, choice: Choice) -> Iterator[Choice]:
-        """Yield the cut with all on the host, and with as much as the bus moves in its forward pass."""
+        """Yield the cut with all on the host, and with what the bus moves in its forward pass."""
         schedule = choice.schedule
         nbytes = sizes_of_saved(schedule, self._sizes, self._packed_bytes(schedule))
         nbytes = [

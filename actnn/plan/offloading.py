@@ -11,7 +11,7 @@ import copy
 from collections.abc import Collection, Sequence
 
 from actnn.graph import Node
-from actnn.plan.functions import Function, Step, rewritten
+from actnn.plan.functions import Function, RuntimeCall, rewritten
 from actnn.plan.schedule import Schedule
 
 _LEAST_SHARE = 1 / 256  # of the largest tensor; a smaller one is not worth a copy's launch
@@ -41,7 +41,7 @@ def _sending(schedule: Schedule) -> Function:
     for at in sorted(schedule.sent):
         value = results[first + at]
         assert isinstance(value, Node)
-        results[first + at] = line = Node(Step("send", at), (value,))
+        results[first + at] = line = Node(RuntimeCall("send", at), (value,))
         after.setdefault(max(place.get(value, -1), earliest), []).append(line)
     lines = [*after.get(-1, ())]
     for at, line in enumerate(function.lines):
@@ -54,7 +54,7 @@ def _fetching(schedule: Schedule) -> Function:
     fetches = {}
     for at in schedule.sent:
         value, parameters[at] = parameters[at], Node()
-        fetches[value] = Node(Step("fetch", at), (parameters[at],), spec=value.spec)
+        fetches[value] = Node(RuntimeCall("fetch", at), (parameters[at],), spec=value.spec)
     for line in function.lines:
         lines += [*(x for x in line.inputs if x in fetches), line]
     return rewritten(

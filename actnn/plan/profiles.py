@@ -13,6 +13,7 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 from actnn.plan import budget
@@ -35,7 +36,7 @@ class Resort(enum.IntEnum):
     SLICING_FORWARD = 2  # which may change the last bits of the outputs
 
 
-class Way(NamedTuple):
+class Strategy(NamedTuple):
     """One way to run a block. Its bytes are those with codes of `TYPICAL_BITS` bits."""
 
     name: str
@@ -76,8 +77,8 @@ def key_of(block: str, site: str) -> str:
     return f"{block}.{site}" if block and not site.startswith(":") else block + site
 
 
-def cost_of(way: Way, block: str, widths: Widths, is_measured: bool) -> Cost:
-    """Return what a way takes with the controller's widths."""
+def cost_of(strategy: Strategy, block: str, widths: Widths, is_measured: bool) -> Cost:
+    """Return what a strategy takes with the controller's widths."""
     here, away = (
         round(
             sum(
@@ -85,15 +86,21 @@ def cost_of(way: Way, block: str, widths: Widths, is_measured: bool) -> Cost:
                 for x, size in sites.items()
             )
         )
-        for sites in (way.sites, way.sent_sites)
+        for sites in (strategy.sites, strategy.sent_sites)
     )
-    held, sent, more = way.held + here, way.sent + away, here + max(away, 0)
+    held, sent, more = strategy.held + here, strategy.sent + away, here + max(away, 0)
     # A trial frees nothing as it goes, and keeps errors as tensors.
-    trial = held + way.trial_bytes if is_measured and way.is_lossy else 0
+    trial = held + strategy.trial_bytes if is_measured and strategy.is_lossy else 0
     # The bus hides behind the block's own work, but takes a little of the memory's bandwidth.
-    copying = sent / way.bus_rate
-    seconds = max(copying, way.forward_seconds) + max(copying, way.backward_seconds) + copying / 25
-    return Cost(held, way.forward_peak + more, way.backward_peak + more + trial, seconds, sent)
+    copying = sent / strategy.bus_rate
+    seconds = (
+        max(copying, strategy.forward_seconds)
+        + max(copying, strategy.backward_seconds)
+        + copying / 25
+    )
+    return Cost(
+        held, strategy.forward_peak + more, strategy.backward_peak + more + trial, seconds, sent
+    )
 
 
 @dataclass
@@ -104,7 +111,7 @@ class Slot:
     turn: int  # how often the step has called this block before
     signature: int  # of its graph and its menu
     input_bytes: int
-    ways: list[Way]
+    strategies: list[Strategy]
     before: int = 0  # in the code that leads up to the block, in either direction
     in_forward: int = 0
     in_backward: int = 0
@@ -147,16 +154,19 @@ class Profile:
         self.slots = merged
 
     def costs(self, widths: Widths, is_measured: bool) -> list[list[Cost]]:
-        return [[cost_of(way, x.block, widths, is_measured) for way in x.ways] for x in self.slots]
+        return [
+            [cost_of(strategy, x.block, widths, is_measured) for strategy in x.strategies]
+            for x in self.slots
+        ]
 
     def stages(
         self,
         costs: list[list[Cost]],
-        allows: Callable[[Way], bool],
+        allows: Callable[[Strategy], bool],
         head: int,
         host_price: float = 0.0,
     ) -> list[list[Option]]:
-        """Return each slot's options, in the order of its ways, and last the end of the model."""
+        """Return each slot's options, in the order of its strategies, and last the model's end."""
         stages = []
         for slot, options in zip(self.slots, costs, strict=True):
             peaks = [
@@ -168,8 +178,12 @@ class Profile:
                 for x in options
             ]
             stages.append([
-                Option(cost.held, peak if allows(way) else _NEVER, cost.seconds + host_price * cost.sent)
-                for way, cost, peak in zip(slot.ways, options, peaks, strict=True)
+                Option(
+                    cost.held,
+                    peak if allows(strategy) else _NEVER,
+                    cost.seconds + host_price * cost.sent,
+                )
+                for strategy, cost, peak in zip(slot.strategies, options, peaks, strict=True)
             ])  # fmt: skip
         return [*stages, [Option(0, self.after + head, 0.0)]]
 
@@ -178,7 +192,7 @@ _NEVER = 2**60
 
 
 class Plan(NamedTuple):
-    ways: dict[tuple[str, int], tuple[Slot, Way, Cost]]  # by block and turn
+    strategies: dict[tuple[str, int], tuple[Slot, Strategy, Cost]]  # by block and turn
     head_room: int  # the working memory of lazy logits
     least_peak: int  # of any plan, if this one does not fit; otherwise 0
 
@@ -190,7 +204,7 @@ def host_bytes(costs: list[list[Cost]], chosen: Sequence[int]) -> int:
 def plan_for(
     profile: Profile, costs: list[list[Cost]], limit: float, offload: bool | None, host_limit: float
 ) -> Plan:
-    """Return the quickest plan that fits the device and the host, or else the one with the least peak."""
+    """Return the quickest plan that fits device and host, or else that with the least peak."""
     least_head, usual_head = profile.head
     room, heads = (
         limit - profile.margin - profile.reserve,
@@ -198,7 +212,9 @@ def plan_for(
     )
     for resort, head in itertools.product(Resort, dict.fromkeys(heads)):
         for price in _HOST_PRICES:
-            stages = profile.stages(costs, lambda way: way.is_allowed(resort, offload), head, price)  # noqa: B023
+            stages = profile.stages(
+                costs, partial(Strategy.is_allowed, resort=resort, offload=offload), head, price
+            )
             if not (chosen := budget.quickest_plan(stages, room)):
                 break
             if host_bytes(costs, chosen) <= host_limit:
@@ -206,49 +222,51 @@ def plan_for(
                 return _plan(profile, costs, chosen, min(usual_head, head + math.floor(spare)), 0)
     share = host_limit / max(1, len(costs))
     stages = profile.stages(
-        costs, lambda way: way.is_allowed(resort, offload) and way.sent <= share, least_head
+        costs,
+        partial(Strategy.is_allowed, resort=resort, offload=offload) and strategy.sent <= share,
+        least_head,
     )
     return _plan(profile, costs, budget.least_plan(stages), least_head, budget.least_peak(stages))
 
 
-def safest_way(
-    ways: Sequence[Way],
+def safest_strategy(
+    strategies: Sequence[Strategy],
     costs: Sequence[Cost],
     blocks: tuple[int, int],
     limit: float,
     offload: bool | None,
     host_limit: float,
-) -> Way:
-    """Return the way with the least peak, for a step of which nothing is known yet.
+) -> Strategy:
+    """Return the strategy with the least peak, for a step of which nothing is known yet.
 
     Args:
-        ways: those of one block. All the others are taken to be like it.
-        costs: one for each way.
+        strategies: those of one block. All the others are taken to be like it.
+        costs: one for each strategy.
         blocks: how many the model has, and how many are still to come.
         limit: the budget.
         offload: the user's choice.
         host_limit: the most bytes that may wait on the host.
     """
 
-    def least(resort: Resort, count: int, is_exact: bool = False) -> tuple[float, Way]:
+    def least(resort: Resort, count: int, is_exact: bool = False) -> tuple[float, Strategy]:
         peaks = [
             ((count - 1) * cost.held + max(cost[:3]), cost.seconds, at)
-            for at, (cost, way) in enumerate(zip(costs, ways, strict=True))
-            if way.is_allowed(resort, offload)
+            for at, (cost, strategy) in enumerate(zip(costs, strategies, strict=True))
+            if strategy.is_allowed(resort, offload)
             and blocks[0] * cost.sent <= host_limit
-            and not (is_exact and way.is_lossy)
+            and not (is_exact and strategy.is_lossy)
         ]
         peak, _, at = min(peaks, default=(math.inf, 0, 0))
-        return peak, ways[at]
+        return peak, strategies[at]
 
     # Lossy values that much is recomputed from are the noisiest, and nothing is measured yet.
-    peak, way = least(Resort.USUAL, blocks[0], is_exact=True)
+    peak, strategy = least(Resort.USUAL, blocks[0], is_exact=True)
     if 4 * peak <= limit:
-        return way
+        return strategy
     for resort in (Resort.USUAL, Resort.OFFLOADING):
-        peak, way = least(resort, blocks[0])
+        peak, strategy = least(resort, blocks[0])
         if peak <= _ROOMY * limit:
-            return way
+            return strategy
     # The last blocks can then hold more, if that lowers their own peak.
     return least(resort if peak <= _TIGHT * limit else Resort.SLICING_FORWARD, blocks[1])[1]
 
@@ -260,8 +278,8 @@ def _plan(
     head_room: int,
     least_peak: int,
 ) -> Plan:
-    ways = {
-        (x.block, x.turn): (x, x.ways[at], each[at])
+    strategies = {
+        (x.block, x.turn): (x, x.strategies[at], each[at])
         for x, each, at in zip(profile.slots, costs, chosen, strict=False)
     }
-    return Plan(ways, head_room, least_peak)
+    return Plan(strategies, head_room, least_peak)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from actnn.graph import Node, Role, ancestors, users_in
 from actnn.plan.cut import Cut, Storage, is_shared_argument, is_small_state, pooling_of
-from actnn.plan.functions import Function, Step, fuse_relus, with_reuse
+from actnn.plan.functions import Function, RuntimeCall, fuse_relus, with_reuse
 from actnn.plan.fusion import EACH, Fuser, Kernel
 from actnn.plan.sites import Site, sites_in
 from actnn.plan.slices import Region, in_slices
@@ -147,7 +147,7 @@ class Schedule:
                 places.append((False, self.saved.index(self._saved_as[leaf.node])))
             else:
                 return None
-        return kernel and (kernel, places)
+        return (kernel, places) if kernel else None
 
     def _used(self, wanted: Sequence[Node | None]) -> list[Node]:
         aliases = [self._target(x) for x, storage in self.cut.items() if storage is Storage.ALIAS]
@@ -171,18 +171,18 @@ class Schedule:
         if saved.storage is Storage.PACK:
             site = self.sites[saved.site]
             statistics = (site.norm.mean, site.norm.inverse) if site.norm else (None, None)
-            return Node(Step("pack", saved.site), (value, *statistics, [*site.checks]))
+            return Node(RuntimeCall("pack", saved.site), (value, *statistics, [*site.checks]))
         if saved.storage is Storage.POSITIONS:
             pooled = value.args[0].args[0].tensor.shape
             return Node(
-                Step("pack_positions"),
+                RuntimeCall("pack_positions"),
                 (pooling_of(value), value, [*pooled], [*value.tensor.strides]),
             )
         if saved.storage is Storage.BITS and value.op is passes:
-            return Node(Step("mask_between"), (*value.args, [*value.tensor.strides]))
+            return Node(RuntimeCall("mask_between"), (*value.args, [*value.tensor.strides]))
         if saved.storage is Storage.BITS:
-            return Node(Step("mask_of"), (value, [*value.tensor.strides]))
-        return Node(Step("copy"), (value,), spec=value.spec) if saved.is_copy else value
+            return Node(RuntimeCall("mask_of"), (value, [*value.tensor.strides]))
+        return Node(RuntimeCall("copy"), (value,), spec=value.spec) if saved.is_copy else value
 
     def _stores_after_forward(self) -> Function:
         graph, stores = self.graph, [self._store(each) for each in self.saved]
@@ -206,7 +206,7 @@ class Schedule:
             while moment + 1 < len(graph.forward) and graph.forward[moment + 1].is_item:
                 moment += 1
             after.setdefault(moment, []).extend(x for x in extra if x not in place)
-        states = {x: Node(Step("random_state"), (graph.device,)) for x in self._draws}
+        states = {x: Node(RuntimeCall("random_state"), (graph.device,)) for x in self._draws}
         lines = [*after.get(-1, ())]
         for at, node in enumerate(graph.forward):
             lines += [*([states[node]] if node in states else []), node, *after.get(at, ())]
@@ -307,7 +307,7 @@ class _BackwardWriter:
             (self._done if x.storage is Storage.KEEP else self._buffers)[x.node]
             for x in kernel.leaves
         ]
-        self._lines.append(line := Node(Step("launch", len(schedule.kernels)), (*tensors,)))
+        self._lines.append(line := Node(RuntimeCall("launch", len(schedule.kernels)), (*tensors,)))
         schedule.kernels.append(kernel)
         for at, node in enumerate(kernel.outputs):
             spec = node.tensor.compacted(schedule.mirrors.sizes)
@@ -321,21 +321,23 @@ class _BackwardWriter:
             self._launch(kernel)
         elif storage is Storage.BITS:
             layout = [*node.tensor.shape], [*node.tensor.strides], node.tensor.dtype
-            self._add(node, Node(Step("from_mask"), (self._buffers[node], *layout), spec=node.spec))
+            self._add(
+                node, Node(RuntimeCall("from_mask"), (self._buffers[node], *layout), spec=node.spec)
+            )
         elif storage is Storage.POSITIONS and source is not None:
             sizes = source.args[0].args[0].tensor.shape, node.tensor.shape, node.tensor.strides
             args = pooling_of(source), self._buffers[node], *map(list, sizes)
-            self._add(node, Node(Step("unpack_positions"), args, spec=node.spec))
+            self._add(node, Node(RuntimeCall("unpack_positions"), args, spec=node.spec))
         else:
             line = node.with_inputs(self._done.__getitem__)
             if is_replayed := source in self._states and is_random(node):
                 state = self._states[source], self._schedule.graph.device
-                self._lines.append(present := Node(Step("swap_random_state"), state))
+                self._lines.append(present := Node(RuntimeCall("swap_random_state"), state))
             self._add(node, line)
             for item in (x for x in self._users.get(node, ()) if x.is_item):
                 self._add(item, item.with_inputs(self._done.__getitem__))
             if is_replayed:
-                self._lines.append(Node(Step("swap_random_state"), (present, state[1])))
+                self._lines.append(Node(RuntimeCall("swap_random_state"), (present, state[1])))
             if node.op in LOOSELY_LAID_OUT:
                 layout = [*node.tensor.shape], [*node.tensor.strides], node.tensor.dtype
                 self._add(node, Node(laid_out, (line, *layout), spec=node.spec))

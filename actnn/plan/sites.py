@@ -29,7 +29,9 @@ class Site(NamedTuple):
 
     def scheme(self, sizes: Sizes) -> Scheme:
         statistics = self.norm and Statistics(
-            evaluate(self.norm.count, sizes), evaluate(self.norm.inner, sizes), self.norm.is_by_row
+            evaluate(self.norm.count, sizes),
+            evaluate(self.norm.inner, sizes),
+            self.norm.is_by_row,
         )
         return scheme_for(self.style, self.view.at(sizes), statistics)
 
@@ -51,7 +53,7 @@ def sites_in(backward: Backward, cut: Cut) -> dict[Node, Site]:
     for mirror in (x for x in used if cut.get(x) is Storage.PACK):
         value = backward.source[mirror]
         layout = view = value.tensor.compacted(backward.sizes)
-        style, kind, checks = Style.BY_RANK, Kind.PLAIN, {}
+        style, kind, checks = Style.BY_RANK, Kind.PLAIN, dict[Node, None]()
         pending, seen, gradients, mixed = [mirror], {mirror}, [], set[Node]()
         while pending:
             node = pending.pop()

@@ -17,7 +17,7 @@ import sympy
 import torch
 
 from actnn.graph import Dim, Node, Sizes, Spec, nodes_in
-from actnn.plan.functions import Function, Step, is_step, rewritten, with_reuse
+from actnn.plan.functions import Function, RuntimeCall, is_step, rewritten, with_reuse
 from actnn.rules.formulas import FORMULAS
 from actnn.rules.norms import ROW_NORMS
 from actnn.rules.operators import laid_out
@@ -131,7 +131,7 @@ class _RegionBuilder:
         inside = [x for x in line.inputs if x in self._kinds]
         waits = any(x in self._later or self._kinds.get(x) == _SUM for x in line.inputs)
         is_operator = line.info.namespace in ("aten", "") and not (
-            isinstance(line.op, Step) or is_random(line)
+            isinstance(line.op, RuntimeCall) or is_random(line)
         )
         found = (
             self._rule(line)
@@ -195,7 +195,7 @@ class _RegionBuilder:
         function = with_reuse(
             Function([*parameters.values()], [*inner.values()], [inner[x] for x in results])
         )
-        call = Node(Step("in_slices", len(regions)), (*(x for x, _ in parameters),))
+        call = Node(RuntimeCall("in_slices", len(regions)), (*(x for x, _ in parameters),))
         regions.append(
             Region(
                 function,

@@ -24,7 +24,8 @@ _CHECKPOINTED = (
     "most of this model's blocks are checkpointed, and actnn leaves those to PyTorch. Give actnn a "
     "peak_budget, which takes over the checkpointing of transformers, diffusers and timm, or turn "
     "it off. TRL and PEFT's k-bit preparation turn it on unasked: pass activation_checkpointing="
-    "False (gradient_checkpointing=False before transformers 5.27) or use_gradient_checkpointing=False."
+    "False (gradient_checkpointing=False before transformers 5.27) or "
+    "use_gradient_checkpointing=False."
 )
 _NEVER_CALLED = (
     "the model gets gradients, but its forward has not run. Put the code that calls its layers "

@@ -28,7 +28,7 @@ class _Plans:
         self._slots, self._seconds = profile.slots, seconds
         self._costs = profile.costs(lambda _: BITS, is_measured=False)
         self._stages = profile.stages(
-            self._costs, lambda way: offloads or not way.sent, profile.head[1]
+            self._costs, lambda strategy: offloads or not strategy.sent, profile.head[1]
         )
         self._outside = seconds - sum(options[0].seconds for options in self._stages)
 
@@ -46,13 +46,17 @@ class _Plans:
             "host_bytes": host_bytes(self._costs, plan),
         }
 
-    def fixed(self, method: str, *ways: str) -> dict[str, Any]:
-        """Return the row in which each block takes the first of these ways that it has."""
-        names = [[x.name for x in slot.ways] for slot in self._slots]
-        plan = [next((x.index(way) for way in ways if way in x), 0) for x in names]
-        # Others recompute with PyTorch's own operators, so they pay for a whole second forward pass.
+    def fixed(self, method: str, *strategies: str) -> dict[str, Any]:
+        """Return the row in which each block takes the first of these strategies that it has."""
+        names = [[x.name for x in slot.strategies] for slot in self._slots]
+        plan = [
+            next((x.index(strategy) for strategy in strategies if strategy in x), 0) for x in names
+        ]
+        # Others recompute with PyTorch's own operators, and pay for a whole second forward pass.
         again = sum(
-            slot.ways[0].forward_seconds for slot, at in zip(self._slots, plan, strict=True) if at
+            slot.strategies[0].forward_seconds
+            for slot, at in zip(self._slots, plan, strict=True)
+            if at
         )
         return self.row(method, [*plan, 0]) | {"seconds": self._seconds + again}
 
@@ -68,8 +72,9 @@ class _Plans:
 
 
 class Estimate:
-    """`print` it, `plot` it, or read `rows`: `method`, `peak`, `peak_budget`, `seconds` and `host_bytes`.
+    """The modelled figures. `print` it, `plot` it, or read its `rows`.
 
+    Each has `method`, `peak`, `peak_budget`, `seconds` and `host_bytes`.
     Given the device's memory, each row also has `scale`: how many times this batch would fit.
     """
 
@@ -92,7 +97,7 @@ class Estimate:
             usual.fixed("plain", "kept", "eager"),
             usual.fixed("checkpointing", "recomputed", "checkpointed"),
         ]
-        if any(way.sent for slot in exact.slots for way in slot.ways):
+        if any(strategy.sent for slot in exact.slots for strategy in slot.strategies):
             self.rows.append(
                 _Plans(exact, seconds, True).fixed(_RIVAL, "recomputed, offloaded", "checkpointed")
             )

@@ -20,7 +20,7 @@ from actnn.reporting import plotting, tables
 from actnn.reporting.tables import printable, size
 from actnn.runtime.budget import PROMISE, Budget
 from actnn.runtime.controller import Controller
-from actnn.runtime.step import Form
+from actnn.runtime.step import Settings
 from actnn.runtime.usage import Row, Usage
 from actnn.runtime.weights import ADAM_STATES, local_bytes
 
@@ -95,10 +95,14 @@ class Report:
     """What one step kept for backward. `print` it, or read `rows` and the totals."""
 
     def __init__(
-        self, controller: Controller, form: Form, budget: Budget, model: nn.Module | None = None
+        self,
+        controller: Controller,
+        settings: Settings,
+        budget: Budget,
+        model: nn.Module | None = None,
     ) -> None:
         usage, estimates = controller.reported_usage, controller.estimates
-        self._form, self._usage, self._max_noise = form, usage, controller.goal.max_noise
+        self._settings, self._usage, self._max_noise = settings, usage, controller.goal.max_noise
         repeats = Counter(entry.key for entry in usage.entries)
         errors = {
             x.key: estimates.error_of([x]) for x in usage.entries if estimates.sensitivity(x.key)
@@ -202,7 +206,8 @@ class Report:
         return figure
 
     def _summary(self) -> list[str]:
-        held = f"Held for backward: {size(self.bytes_after)}, where PyTorch holds {size(self.bytes_before)}"
+        before, after = size(self.bytes_before), size(self.bytes_after)
+        held = f"Held for backward: {after}, where PyTorch holds {before}"
         bits = f", at {self.average_bits:.1f} bits on average" if self.average_bits else ""
         bits += f"; {size(self.bytes_on_host)} of it on the host" * bool(self.bytes_on_host)
         lines = [*self._peak(), held + bits, self._plan(), self._noise(), self._next_step()]
@@ -213,7 +218,8 @@ class Report:
             return ["Peak: not measured yet; that takes a compressed model and a few steps"]
         line = f"Peak: {size(self.step_peak)}, measured"
         if self.peak_budget:
-            line += f"; {self.step_peak / self.peak_budget:.0%} of the budget of {size(self.peak_budget)}"
+            share = self.step_peak / self.peak_budget
+            line += f"; {share:.0%} of the budget of {size(self.peak_budget)}"
         if self.plain_peak:
             line += f"; plain training would take about {size(self.plain_peak)}"
         return [line, f"Set by: {printable(self.step_peak_at)}"]
@@ -221,16 +227,15 @@ class Report:
     def _plan(self) -> str:
         usage = self._usage
         parts = [
-            f"{count} {'block' if count == 1 else 'blocks'} {way}"
-            for way, count in Counter(usage.ways.values()).most_common()
+            f"{count} {'block' if count == 1 else 'blocks'} {strategy}"
+            for strategy, count in Counter(usage.strategies.values()).most_common()
         ]
         if usage.whole_logits:
-            parts.append(
-                f"logits computed whole, for {', '.join(map(printable, dict.fromkeys(usage.whole_logits)))}"
-            )
+            operators = map(printable, dict.fromkeys(usage.whole_logits))
+            parts.append(f"logits computed whole, for {', '.join(operators)}")
         elif usage.heads:
             parts.append("logits in slices")
-        elif self._form.lazy_logits:
+        elif self._settings.lazy_logits:
             parts.append("no head was found, so lazy_logits saves nothing")
         return f"Plan: {'; '.join(parts) or 'no blocks, so each operator is packed on its own'}"
 
@@ -238,12 +243,13 @@ class Report:
         if self._max_noise == 0:
             return "Noise: none, since nothing is lossy"
         if self.noise is None:
-            return f"Noise: not known: {self.noise_doubt if self._usage.entries else 'nothing is packed'}"
+            cause = self.noise_doubt if self._usage.entries else "nothing is packed"
+            return f"Noise: not known: {cause}"
         bound = self._max_noise or DEFAULT_NOISE
         verdict = "fine" if self.noise <= _LEEWAY * bound else f"above the bound of {bound:g}"
         return (
             f"Noise: about {self.noise:.2g} of the gradient's own variance"
-            + ", without the projection's" * (self._form.project is not None)
+            + ", without the projection's" * (self._settings.project is not None)
             + (f", but that is stale: {self.noise_doubt}" if self.noise_doubt else f": {verdict}")
         )
 

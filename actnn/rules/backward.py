@@ -265,12 +265,15 @@ class Backward:
         if self.is_excluded(node) or not self._uses_masks:
             rule = None
         elif (
-            (slopes := slopes_of(node)) and is_backward(node.name) and not given["self"].is_gradient
+            (slopes := slopes_of(node))
+            and is_backward(node.name)
+            and not given["self"].is_gradient
+            and node.tensor.dtype in DTYPES
+            and self._count(node) >= LEAST_ELEMENTS
         ):
-            if node.tensor.dtype in DTYPES and self._count(node) >= LEAST_ELEMENTS:
-                mask = self._mask(given["self"], *slopes[:2], node)
-                operands = self._read(node.args[0]), mask, 1, slopes[2]
-                return replace(node, op=scale_by_mask, args=operands, kwargs={})
+            mask = self._mask(given["self"], *slopes[:2], node)
+            operands = self._read(node.args[0]), mask, 1, slopes[2]
+            return replace(node, op=scale_by_mask, args=operands, kwargs={})
         changes: dict[str, Any] = {}
         if node.name.removesuffix("_backward") in norms.BATCH_NORMS and given.get("train", True):
             changes = dict.fromkeys(
@@ -305,7 +308,8 @@ class Backward:
                 args = [*product.args]
                 args[at] = _viewing(operand, scaled.args[0])
                 inner = replace(product, args=(*args,))
-                return replace(scaled, args=(inner, scaled.args[1]), spec=product.spec)
+                factor: Node = replace(scaled, args=(inner, scaled.args[1]), spec=product.spec)
+                return factor
         return None
 
 

@@ -19,7 +19,7 @@ _POLES = "sqrt", "rsqrt", "log", "log2", "log10", "reciprocal"
 
 
 def is_by_long_rows(statistic: tuple[int, ...], x: Spec) -> bool:
-    """Whether a tensor of this shape, broadcast to `x`, is constant along long runs of its memory."""
+    """Whether a tensor of this shape, broadcast to `x`, is constant along long runs of it."""
     run, shape = 1, (*[1] * (len(x.shape) - len(statistic)), *statistic)
     for dim in reversed(x.memory_order({})):
         if shape[dim] != 1:

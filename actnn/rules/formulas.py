@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import operator
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -62,7 +64,7 @@ FORMULAS: dict[str, Callable[..., Term]] = {
     "mul": lambda x, other: _term(x) * other,
     "div": lambda x, other: _term(x) / other,
     "neg": lambda x: -x,
-    "pow": lambda x, exponent: math.prod([x] * (int(exponent) - 1), start=x),
+    "pow": lambda x, exponent: functools.reduce(operator.mul, [x] * int(exponent)),
     "clone": lambda x, **_: x,
     "_to_copy": lambda x, **_: x,
     "where": terms.choose,

@@ -16,9 +16,9 @@ _NARROW_ELEMENTS_WORTH_THE_TIME = 2**16
 
 
 class Statistics(NamedTuple):
-    """Where a norm's statistics apply: element i has number `i // inner % count`."""
+    """Where a norm's statistics apply: element i has number `i // inner % channels`."""
 
-    count: int
+    channels: int
     inner: int
     is_by_row: bool  # then the elements that share them are a row of features
 

@@ -25,7 +25,7 @@ from actnn.plan.slices import ROWS
 from actnn.rules.styles import with_options
 from actnn.runtime.emit import emit
 from actnn.runtime.launch import Launch
-from actnn.runtime.step import Form
+from actnn.runtime.step import Settings
 
 _MOST_BINDINGS = 256  # of one schedule, one for each set of sizes
 
@@ -69,7 +69,7 @@ class Code:
             for at, x in enumerate(graph.outputs)
             if isinstance(x, Node) and at not in self.differentiable
         ]
-        self._compiled: Any = None
+        self._compiled: tuple[Callable[..., list[Any]], Callable[..., list[Any]]] | None = None
         self.is_compiled = (
             schedule.graph.device.type != "cuda"
         )  # its kernels, which others interpret
@@ -130,13 +130,13 @@ code_for = functools.lru_cache(maxsize=1024)(Code)
 class Binding:
     """A schedule at given sizes."""
 
-    def __init__(self, code: Code, values: tuple[int, ...], form: Form) -> None:
+    def __init__(self, code: Code, values: tuple[int, ...], settings: Settings) -> None:
         schedule = self.schedule = code.schedule
         self.code, self.sizes = code, dict(zip(schedule.graph.symbols, values, strict=True))
         sizes = self.sizes
         self.layouts = [x.layout.at(sizes) for x in schedule.sites]
         self.schemes = [
-            with_options(x.scheme(sizes), x.view.at(sizes), form.group_size, form.rounding)
+            with_options(x.scheme(sizes), x.view.at(sizes), settings.group_size, settings.rounding)
             for x in schedule.sites
         ]
         self.site_sizes = [

@@ -1,4 +1,4 @@
-"""Runs a traced block: finds its menu, asks the budget for a way, and makes the call."""
+"""Runs a traced block: finds its menu, asks the budget for a strategy, and makes the call."""
 
 from __future__ import annotations
 
@@ -21,11 +21,11 @@ from actnn.plan.entry import Size
 from actnn.plan.footprint import footprint_of
 from actnn.plan.hardware import Hardware, hardware_for
 from actnn.plan.menu import Choice, Menu
-from actnn.plan.profiles import TYPICAL_BITS, Way, key_of
+from actnn.plan.profiles import TYPICAL_BITS, Strategy, key_of
 from actnn.runtime.binding import code_for
 from actnn.runtime.call import Call
 from actnn.runtime.rounds import Round
-from actnn.runtime.step import Form, Step
+from actnn.runtime.step import Settings, Step
 
 
 class _Menus:
@@ -65,15 +65,17 @@ def _signature(menu: Menu) -> int:
     return zlib.crc32(repr((operators, cuts)).encode())
 
 
-def _way(choice: Choice, at: int, values: tuple[int, ...], form: Form, hardware: Hardware) -> Way:
+def _strategy(
+    choice: Choice, at: int, values: tuple[int, ...], settings: Settings, hardware: Hardware
+) -> Strategy:
     schedule = choice.schedule
-    binding, device = code_for(schedule).binding(values, form), schedule.graph.device
+    binding, device = code_for(schedule).binding(values, settings), schedule.graph.device
     packed = [format_for(x, TYPICAL_BITS, device).nbytes for x in binding.schemes]
     programs = (
         binding.programs([TYPICAL_BITS] * len(packed)) if hardware.launch_seconds else ((), ())
     )
     instructions = {
-        functions.Step(method, index): instructions_per_element(x) * x.stop
+        functions.RuntimeCall(method, index): instructions_per_element(x) * x.stop
         for method, each in zip(("pack", "launch"), programs, strict=True)
         for index, x in enumerate(each)
     }
@@ -83,12 +85,13 @@ def _way(choice: Choice, at: int, values: tuple[int, ...], form: Form, hardware:
         sites[binding.code.packed_at[site] in schedule.sent][x.name + choice.key_suffix] = size
     trial_bytes = 3 * sum(x.nbytes({}) for x in binding.gradients) + max(packed, default=0)
     extras = footprint.sent, schedule.slicing.forward > 1, trial_bytes, hardware.bus_rate
-    return Way(choice.name, at, *footprint[:5], *sites, *extras)
+    fields: list[Any] = [*footprint[:5], *sites, *extras]
+    return Strategy(choice.name, at, *fields)
 
 
 @functools.lru_cache(maxsize=256)
-def _ways(menu: Menu, values: tuple[int, ...], form: Form) -> list[Way]:
-    return [_way(x, at, values, form, menu.hardware) for at, x in enumerate(menu.choices)]
+def _strategies(menu: Menu, values: tuple[int, ...], settings: Settings) -> list[Strategy]:
+    return [_strategy(x, at, values, settings, menu.hardware) for at, x in enumerate(menu.choices)]
 
 
 def input_bytes(tensors: Sequence[Any]) -> int:
@@ -113,30 +116,30 @@ def run_graph(
         inputs: the graph's inputs.
         backend: that of the user's `torch.compile`, which then runs the forward operators.
     """
-    form, device = step.form, graph.device
+    settings, device = step.settings, graph.device
     values = tuple(
         [inputs[at] if dim is None else inputs[at].shape[dim] for at, dim in graph.symbols.values()]
     )
-    options = hardware_for(device, form.plan_for), not step.controller.is_exact, excluded
-    may_offload = form.offload is not False and form.is_accelerated(device)
+    options = hardware_for(device, settings.plan_for), not step.controller.is_exact, excluded
+    may_offload = settings.offload is not False and settings.is_accelerated(device)
     menu = _menus_of(graph).get(
         values, *options, not (backend or is_capturing(device)), backend is not None, may_offload
     )
     current: Round | None = step.round
-    if current is not None and form.peak_budget is not None:
+    if current is not None and settings.peak_budget is not None:
         nbytes = sum([inputs[at].numel() * inputs[at].element_size() for at in graph.arguments])
-        way = current.choose(
-            block, _signature(menu), nbytes, partial(_ways, menu, values, form), True
+        strategy = current.choose(
+            block, _signature(menu), nbytes, partial(_strategies, menu, values, settings), True
         )
-        choice = menu.choices[way.choice]
+        choice = menu.choices[strategy.choice]
     else:
-        choice = menu.usual_offloaded if form.offload and may_offload else menu.usual
+        choice = menu.usual_offloaded if settings.offload and may_offload else menu.usual
         if current is not None and current.watcher is not None:
             current.choose(
-                block, 0, 0, lambda: [_way(choice, 0, values, form, menu.hardware)], True
+                block, 0, 0, lambda: [_strategy(choice, 0, values, settings, menu.hardware)], True
             )
-    step.usage.ways[block] = choice.name
-    binding = code_for(choice.schedule).binding(values, form)
+    step.usage.strategies[block] = choice.name
+    binding = code_for(choice.schedule).binding(values, settings)
     outputs = Call(step, binding, block, _keys(choice, block)).run(
         inputs, None if current and current.watcher else backend
     )

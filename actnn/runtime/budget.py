@@ -13,11 +13,20 @@ from torch import nn
 
 from actnn._torch.dispatch import is_faking
 from actnn.codec.noise import is_capturing
-from actnn.plan.profiles import AIM, Plan, Profile, Way, Widths, cost_of, plan_for, safest_way
+from actnn.plan.profiles import (
+    AIM,
+    Plan,
+    Profile,
+    Strategy,
+    Widths,
+    cost_of,
+    plan_for,
+    safest_strategy,
+)
 from actnn.runtime.controller import Controller
 from actnn.runtime.free_memory import host_room_for, room_on
 from actnn.runtime.rounds import Round
-from actnn.runtime.step import Form
+from actnn.runtime.step import Settings
 from actnn.runtime.tensors import tensors_in
 from actnn.runtime.watching import Watcher
 from actnn.runtime.weights import local_bytes
@@ -38,7 +47,8 @@ def _described(module: nn.Module, args: Any, kwargs: Any) -> tuple[str, list[int
     given = [*args, *kwargs.values()]
     tensors = [x for x in tensors_in(given) if not x.is_nested]
     flags = [x for x in given if x is None or type(x) is bool]
-    kind = f"{type(module).__name__} {module.training} {[*kwargs]} {flags} {[x.dim() for x in tensors]}"
+    ranks = [x.dim() for x in tensors]
+    kind = f"{type(module).__name__} {module.training} {[*kwargs]} {flags} {ranks}"
     return kind, [
         *(size for x in tensors for size in x.shape),
         *(x for x in given if type(x) is int),
@@ -48,10 +58,12 @@ def _described(module: nn.Module, args: Any, kwargs: Any) -> tuple[str, list[int
 class Budget:
     """One compressor's profiles and plans."""
 
-    def __init__(self, form: Form, controller: Controller) -> None:
-        self._form, self.controller = form, controller
-        self.is_on = form.peak_budget is not None
-        self.limit: float = form.peak_budget if isinstance(form.peak_budget, int) else math.inf
+    def __init__(self, settings: Settings, controller: Controller) -> None:
+        self._settings, self.controller = settings, controller
+        self.is_on = settings.peak_budget is not None
+        self.limit: float = (
+            settings.peak_budget if isinstance(settings.peak_budget, int) else math.inf
+        )
         self.profiles: list[Profile] = []
         self.rounds = 0
         self.blocks: dict[str, str] = {}  # the class of each block of the model
@@ -80,15 +92,17 @@ class Budget:
         if found := self.open_round():
             return found
         kind, extent = _described(module, args, kwargs)
-        weights = [] if isinstance(self._form.peak_budget, int | None) else [*module.parameters()]
+        weights = (
+            [] if isinstance(self._settings.peak_budget, int | None) else [*module.parameters()]
+        )
         devices = (x.device for x in (*tensors_in([args, kwargs]), *weights))
         device = next((x for x in devices if x.type not in ("cpu", "meta")), torch.device("cpu"))
         if self._is_in_backward:  # the last one has never ended
             self.note_failure()
-        if isinstance(self._form.peak_budget, str) and not is_capturing(device):
+        if isinstance(self._settings.peak_budget, str) and not is_capturing(device):
             missing = local_bytes(x for x in weights if x.requires_grad and x.grad is None)
-            self._follow(*room_on(device, self._form.peak_budget, missing))
-        self._host_limit = self._form.host_limit or host_room_for(device)
+            self._follow(*room_on(device, self._settings.peak_budget, missing))
+        self._host_limit = self._settings.host_limit or host_room_for(device)
         found = Round(self, kind, extent, device)
         self._round, found.is_measured = weakref.ref(found), is_measured
         if self._is_watched(kind, extent) and not is_capturing(device):
@@ -126,7 +140,7 @@ class Budget:
         """Return the profile for a round whose first block has this signature, and its plan."""
         candidates = self._candidates(current.kind, current.extent) if self.is_on else []
         profile = next((x for x in candidates if x.signature == signature), None)
-        return profile, profile and self._plan(profile)
+        return profile, self._plan(profile) if profile else None
 
     def _plan(self, profile: Profile) -> Plan:
         controller = self.controller
@@ -134,15 +148,22 @@ class Budget:
         known = self._plans.get(id(profile))
         if known is None or not (known[0] == key or controller.is_rehearsal):
             costs = profile.costs(controller.width_for, key[2])
-            plan = plan_for(profile, costs, AIM * self.limit, self._form.offload, self._host_limit)
+            plan = plan_for(
+                profile, costs, AIM * self.limit, self._settings.offload, self._host_limit
+            )
             known = self._plans[id(profile)] = key, plan
         return known[1]
 
-    def safest(self, block: str, ways: Sequence[Way], position: int) -> Way:
-        """Return the way for a block that no plan covers."""
-        costs = [cost_of(way, block, self.widths(), self.controller.is_learning) for way in ways]
+    def safest(self, block: str, strategies: Sequence[Strategy], position: int) -> Strategy:
+        """Return the strategy for a block that no plan covers."""
+        costs = [
+            cost_of(strategy, block, self.widths(), self.controller.is_learning)
+            for strategy in strategies
+        ]
         blocks = max(2, len(self.blocks)), max(1, len(self.blocks) - position)
-        return safest_way(ways, costs, blocks, self.limit, self._form.offload, self._host_limit)
+        return safest_strategy(
+            strategies, costs, blocks, self.limit, self._settings.offload, self._host_limit
+        )
 
     def end_round(self, current: Round, goes_on: bool) -> None:
         """Take in what a round has measured. It goes on if backward has retained its graph."""
@@ -176,12 +197,13 @@ class Budget:
             is_over
             and self.rounds == 1
             and not goes_on
-            and isinstance(self._form.peak_budget, int)
+            and isinstance(self._settings.peak_budget, int)
             and least > PROMISE * self.limit
         ):
             raise RuntimeError(
-                f"peak_budget={in_units(self.limit)} cannot be kept: the least peak of this step is "
-                f"{in_units(max(least, self.peak))}, at {stretch}. Raise peak_budget to that, or use a smaller batch."
+                f"peak_budget={in_units(self.limit)} cannot be kept: the least peak of this step "
+                f"is {in_units(max(least, self.peak))}, at {stretch}. Raise peak_budget to that, "
+                "or use a smaller batch."
             )
         if is_over:
             self._warn(self.peak, stretch, current, least)
@@ -217,9 +239,11 @@ class Budget:
             and not current.plan.least_peak
         )
         profile.watches = profile.watches + 1 if current.is_planned and not is_over else 0
-        # A layer that was dropped this time may run the next time, and then takes its safest way.
+        # A layer that was dropped this time may run the next time, with its safest strategy.
         least = {
-            self.blocks.get(x.block): min(way.held for way in x.ways if not way.sent)
+            self.blocks.get(x.block): min(
+                strategy.held for strategy in x.strategies if not strategy.sent
+            )
             for x in profile.slots
         }
         absent = self.blocks.keys() - {x.block for x in profile.slots}
@@ -246,7 +270,8 @@ class Budget:
         if peak / self.limit > _MUCH_WORSE * self._worst_warned:
             self._worst_warned = peak / self.limit
             remedy = (
-                f"The least that such a batch needs is {in_units(least)}: raise peak_budget, or use smaller batches."
+                f"The least that such a batch needs is {in_units(least)}: raise peak_budget, or "
+                "use smaller batches."
                 if least > self.limit
                 else "The next steps are planned for it."
             )
@@ -263,8 +288,9 @@ class Budget:
         ):
             self._worst_warned = nbytes / self.limit
             warnings.warn(
-                f"{operator} needs the logits whole, which takes about {in_units(nbytes)} and passes "
-                f"peak_budget={in_units(self.limit)}. Apply it to fewer tokens, or raise peak_budget.",
+                f"{operator} needs the logits whole, which takes about {in_units(nbytes)} and "
+                f"passes peak_budget={in_units(self.limit)}. Apply it to fewer tokens, or raise "
+                "peak_budget.",
                 stacklevel=2,
             )
 
@@ -274,4 +300,4 @@ def _allocator_counts(device: torch.device) -> tuple[int, int] | None:
     if device.type != "cuda" or is_faking():
         return None
     counts = torch.cuda.memory_stats_as_nested_dict(device).get("allocated_bytes", {}).get("all")
-    return counts and (counts["current"], counts["peak"])  # type: ignore[no-any-return]
+    return counts and (counts["current"], counts["peak"])

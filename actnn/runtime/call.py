@@ -1,4 +1,4 @@
-"""One call of a traced block: the autograd.Function, and the steps that its generated code calls."""
+"""One call of a traced block: the autograd.Function, and the steps that its code calls."""
 
 from __future__ import annotations
 
@@ -64,7 +64,7 @@ class Call:
         self.after_backward: Callable[[], None] | None = None
 
     def run(self, inputs: Sequence[Any], backend: Backend | None) -> Sequence[Any]:
-        """Return the outputs of Dynamo's graph, whose operators `backend` compiles if there is one."""
+        """Return the outputs of Dynamo's graph. A `backend` compiles its operators."""
         self._backend = backend
         binding, code, graph = self.binding, self.binding.code, self.binding.schedule.graph
         self.runs_checks = bool(self._keys) and self.step.runs_checks(inputs[code.trained[0]])
@@ -89,7 +89,7 @@ class Call:
         )
         # A plan leaves room for trials only in the blocks that pack something.
         read = (*filter(None, self.entries), *self._borrowed)
-        self.step.notice(node, read if read or not self.step.form.peak_budget else None)
+        self.step.notice(node, read if read or not self.step.settings.peak_budget else None)
         for at, value in zip(graph.mutated, outputs, strict=False):
             storages.before_write(target := inputs[at])
             (target if value.requires_grad or not target.requires_grad else target.detach()).copy_(
@@ -118,7 +118,9 @@ class Call:
                 saved[at] = outputs[output]
             self.step.sender.line_up([self._parcels[at] for at in code.fetched])
             # A budget's plan counts each block's bytes alone, and the user's hooks may move them.
-            if schedule.offer and not (self.step.form.peak_budget or top_saved_tensor_hooks(False)):
+            if schedule.offer and not (
+                self.step.settings.peak_budget or top_saved_tensor_hooks(False)
+            ):
                 self._make_offer(
                     outputs[-1],
                     [
@@ -147,9 +149,9 @@ class Call:
                 storages.notes_of(result).offer = weakref.ref(self._offer)
 
     def backward(self, ctx: Any, gradients: list[Tensor | None]) -> Sequence[Tensor | None]:
-        """Return the inputs' gradients. It empties `gradients`, so that each is freed once it is read."""
+        """Return the inputs' gradients. It empties `gradients`, to free each once it is read."""
         code, step, formats = self.binding.code, self.step, self.formats
-        # The user's unpack hooks may bear only one call, so trials leave the tensors for the real pass.
+        # The user's unpack hooks may bear only one call, so trials keep the tensors.
         given: list[Any] = [*(self._unpacked or ctx.saved_tensors)]
         self._unpacked = (*given,) if step.is_trial else ()
         self._is_last = not (step.is_trial or retains_graph())
@@ -217,18 +219,12 @@ class Call:
     ) -> Tensor:
         binding, described = self.binding, self.binding.schedule.sites[site]
         x, is_input = with_strides(x, binding.layouts[site].strides), described.value.op is None
-        if (
-            is_input
-            and described.kind is Kind.PLAIN
-            and inverse is None
-            and not binding.schedule.sent
-        ):
-            if (offer := storages.notes_of(x).offer()) and offer.elements == storages.elements_key(
-                x
-            ):
-                self.formats[site] = offer
-                self._borrowed += offer.entries
-                return x.new_empty(0, dtype=torch.uint8)
+        is_linear = described.kind is Kind.PLAIN and inverse is None
+        offer = storages.notes_of(x).offer() if is_input and is_linear else None
+        if offer and not binding.schedule.sent and offer.elements == storages.elements_key(x):
+            self.formats[site] = offer
+            self._borrowed += offer.entries
+            return x.new_empty(0, dtype=torch.uint8)
         packed = self.step.pack(
             x,
             binding.schemes[site],
@@ -303,7 +299,7 @@ def _as_traced(gradient: Tensor | None, spec: Any) -> Tensor:
     return with_strides(gradient, spec.strides)
 
 
-class Block(torch.autograd.Function):
+class TracedBlock(torch.autograd.Function):
     """The one node that a traced block adds to the autograd graph."""
 
     makes_activations = True
@@ -324,8 +320,8 @@ class Block(torch.autograd.Function):
                 "been freed. Pass retain_graph=True to the first backward."
             )
         return None, *ctx.call.backward(
-            ctx, gradients[0] if Block.boxed_grads_call else [*gradients]
+            ctx, gradients[0] if TracedBlock.boxed_grads_call else [*gradients]
         )
 
 
-_apply = direct_apply(Block)
+_apply = direct_apply(TracedBlock)

@@ -77,8 +77,9 @@ class Taker(NamedTuple):
         keeper = re.sub(r"\[.*?\]", "", key.rsplit(":", 2)[0])
         is_inside = self.name and f"{keeper}.".startswith(f"{self.name}.")
         return RuntimeError(
-            f"the forward pass of {self.kind}{f' ({self.name!r})' * bool(self.name)} takes a derivative through "
-            f"{keeper or 'the top-level module'!r}, whose activations actnn has compressed, so the "
-            f"model's output would be wrong. Exclude all modules that the derivative passes through, "
-            f"beginning with exclude=[{self.name if is_inside else keeper!r}], or do not compress this model."
+            f"the forward pass of {self.kind}{f' ({self.name!r})' * bool(self.name)} takes a "
+            f"derivative through {keeper or 'the top-level module'!r}, whose activations actnn has "
+            "compressed, so the model's output would be wrong. Exclude all modules that the "
+            "derivative passes through, beginning with "
+            f"exclude=[{self.name if is_inside else keeper!r}], or do not compress this model."
         )

@@ -75,7 +75,7 @@ def differentiable_backward(
             args = _filled(line.args, values, sizes)
             slopes = slopes_of(node)
             masked = slopes and (node if node.name == "relu" else node.inputs[0], slopes[0])
-            if slopes and (mask := masks.get(masked)) is not None:
+            if slopes and masked and (mask := masks.get(masked)) is not None:
                 result = torch.where(mask, args[0], args[0] * slopes[2])
             else:
                 kwargs = {key: _filled(x, values, sizes) for key, x in line.kwargs.items()}

@@ -9,7 +9,7 @@ from typing import Any
 
 from actnn._torch.operators import python_source, quickest_call
 from actnn.graph import SIZE_FUNCTIONS, Node, is_symbolic, nodes_in
-from actnn.plan.functions import Function, Step
+from actnn.plan.functions import Function, RuntimeCall
 from actnn.rules import hazards
 
 _numbers = itertools.count()
@@ -42,7 +42,7 @@ def emit(
         args = [*map(text, line.args), *(f"{key}={text(x)}" for key, x in line.kwargs.items())]
         if line.is_item:
             return f"{args[0]}[{args[1]}]"
-        if isinstance(line.op, Step):
+        if isinstance(line.op, RuntimeCall):
             index = [str(line.op.index)] if line.op.index >= 0 else []
             return f"call.{line.op.method}({', '.join([*index, *args])})"
         callee = quickest_call(line.op, bool(line.args) and isinstance(line.args[0], Node))

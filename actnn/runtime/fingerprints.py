@@ -70,5 +70,6 @@ def _changed(block: str) -> RuntimeError:
     return RuntimeError(
         f"a weight or a buffer of {block!r} has changed between the forward and the backward pass, "
         f"as by a write through .data, and actnn recomputes activations from it. Pass "
-        f"exclude=[{block!r}] to actnn.compress, or exclude the module inside it that owns the tensor."
+        f"exclude=[{block!r}] to actnn.compress, or exclude the module inside it that owns "
+        "the tensor."
     )

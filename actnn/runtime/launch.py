@@ -87,10 +87,13 @@ class Launch:
     ) -> list[Formula]:
         """Return a formula for each leaf, whose tensor is in its slot of `inputs`."""
         return [
-            formats[site].formula(inputs, inputs[slot], VALUE, 0, self._count) if site >= 0
+            formats[site].formula(inputs, inputs[slot], VALUE, 0, self._count)
+            if site >= 0
             else _plain_leaf(leaf, slot, inputs[slot].dtype, repeat)
-            for leaf, slot, site, repeat in zip(self.kernel.leaves, slots, self.sites, self._repeats, strict=True)
-        ]  # fmt: skip
+            for leaf, slot, site, repeat in zip(
+                self.kernel.leaves, slots, self.sites, self._repeats, strict=True
+            )
+        ]
 
     def foreseen(self, formats: Sequence[Format]) -> Program:
         """Return the program that will run if the formats are simple and tracing was right."""

@@ -84,7 +84,7 @@ class Sender:
             parcel.next, self._latest = self._latest, weakref.ref(parcel)
 
     def close(self) -> None:
-        """Let the device wait for all copies, free their sources, and fetch nothing across this point."""
+        """Let the device wait for all copies, and free their sources. No fetch looks past this."""
         self._latest = None
         while self._leaving:
             self._leaving.popleft().finish()

@@ -15,7 +15,7 @@ from torch.autograd.graph import Node
 from actnn._torch.autograd import after_backward_pass, backward_pass_id, retains_graph
 from actnn._torch.compiler import never_compiled
 from actnn._torch.dispatch import ORDINARY_TYPES
-from actnn.plan.profiles import Cost, Plan, Profile, Slot, Way, cost_of
+from actnn.plan.profiles import Cost, Plan, Profile, Slot, Strategy, cost_of
 from actnn.runtime.watching import Watcher
 
 if TYPE_CHECKING:
@@ -26,11 +26,11 @@ _TENSORS_OF_A_LOSS = 3
 
 
 @dataclass
-class Visit:
+class BlockVisit:
     """One call of a block in a watched round."""
 
     slot: Slot
-    way: Way
+    strategy: Strategy
     cost: Cost
     below: int  # the bytes that the earlier blocks hold
     is_traced: bool
@@ -38,7 +38,7 @@ class Visit:
 
 
 class Round:
-    """Hands out each block's way, and in a watched round also measures the residuals.
+    """Hands out each block's strategy, and in a watched round also measures the residuals.
 
     Args:
         budget: the compressor's.
@@ -53,7 +53,7 @@ class Round:
         self.plan: Plan | None = None
         self.is_planned = self.has_backward_begun = self.is_measured = False
         self.watcher: Watcher | None = None
-        self.visits: list[Visit] = []
+        self.visits: list[BlockVisit] = []
         self.timeline: list[tuple[str, int]] = []  # each stretch, and its measured peak
         self.after = self.held = self.head_room = 0
         self.head = 0, 0
@@ -61,7 +61,7 @@ class Round:
         self._seen: set[Node] = set()
         self._pass, self._is_looked_up = -1, False
         self._position = 0  # the number of blocks beneath the code that is running
-        self._open: Visit | None = None  # the block whose backward is running
+        self._open: BlockVisit | None = None  # the block whose backward is running
 
     def look_up(self, signature: int) -> None:
         if not self._is_looked_up:
@@ -74,30 +74,36 @@ class Round:
         block: str,
         signature: int,
         input_bytes: int,
-        ways: Callable[[], list[Way]],
+        strategies: Callable[[], list[Strategy]],
         is_traced: bool,
-    ) -> Way:
-        """Return the way to run a block now: the plan's, or the safest if it has none for it."""
+    ) -> Strategy:
+        """Return a block's strategy: the plan's, or the safest if the plan has none for it."""
         self.look_up(signature)
         turn, budget = self._turns[block], self._budget
         self._turns[block] += 1
-        slot, way, planned = (self.plan.ways if self.plan else {}).get(
+        slot, strategy, planned = (self.plan.strategies if self.plan else {}).get(
             (block, turn), (None, None, None)
         )
-        if not (slot and way and slot.signature == signature and input_bytes <= slot.input_bytes):
+        if not (
+            slot and strategy and slot.signature == signature and input_bytes <= slot.input_bytes
+        ):
             self.is_planned, slot = False, None
-        if self.watcher is None and way and planned and self.is_planned:
+        if self.watcher is None and strategy and planned and self.is_planned:
             self.held += planned.held
-            return way
-        found = slot.ways if slot and not is_traced else ways()
-        if way and self.is_planned:
-            way = next(x for x in found if x.choice == way.choice)
+            return strategy
+        found = slot.strategies if slot and not is_traced else strategies()
+        if strategy and self.is_planned:
+            strategy = next(x for x in found if x.choice == strategy.choice)
         else:
-            way = budget.safest(block, found, len(self.visits))
-        cost = cost_of(way, block, budget.widths(), self.is_measured)
+            strategy = budget.safest(block, found, len(self.visits))
+        cost = cost_of(strategy, block, budget.widths(), self.is_measured)
         self.visits.append(
-            Visit(
-                Slot(block, turn, signature, input_bytes, [*found]), way, cost, self.held, is_traced
+            BlockVisit(
+                Slot(block, turn, signature, input_bytes, [*found]),
+                strategy,
+                cost,
+                self.held,
+                is_traced,
             )
         )
         self.held += cost.held
@@ -106,7 +112,7 @@ class Round:
                 self._mark(f"the code before {block}") - self.visits[-1].below
             )
             self.visits[-1].level = self.watcher.live
-        return way
+        return strategy
 
     def after_block(self, outputs: Iterable[Tensor]) -> None:
         if self.watcher is None:
@@ -118,7 +124,7 @@ class Round:
         if not visit.is_traced:
             held = (
                 visit.slot.input_bytes
-                if visit.way.choice
+                if visit.strategy.choice
                 else max(self.watcher.live - visit.level, visit.slot.input_bytes)
             )
             self._learn(visit, held=held, forward_peak=peak - visit.level)
@@ -130,18 +136,18 @@ class Round:
                 # A hook after the node would keep its gradients alive, and so raise the peak.
                 call.after_backward = partial(self._after_block, position)
 
-    def _learn(self, visit: Visit, **measured: int) -> None:
+    def _learn(self, visit: BlockVisit, **measured: int) -> None:
         """No graph tells the bytes of a block that is not traced, so they are measured too."""
-        slot, at = visit.slot, visit.slot.ways.index(visit.way)
+        slot, at = visit.slot, visit.slot.strategies.index(visit.strategy)
         self.held += measured.get("held", visit.cost.held) - visit.cost.held
-        visit.way = slot.ways[at] = visit.way._replace(**measured)  # type: ignore[arg-type]
+        visit.strategy = slot.strategies[at] = visit.strategy._replace(**measured)  # type: ignore[arg-type]
         visit.cost = visit.cost._replace(**measured)
         if at and "backward_peak" in measured:
             # Keeping takes at most what recomputing has shown, and recomputing takes some time.
             most = measured["backward_peak"]
-            if slot.ways[0].held >= UNKNOWN:
-                peak = most + visit.way.forward_peak
-                slot.ways[0] = slot.ways[0]._replace(
+            if slot.strategies[0].held >= UNKNOWN:
+                peak = most + visit.strategy.forward_peak
+                slot.strategies[0] = slot.strategies[0]._replace(
                     held=most, forward_peak=peak, backward_peak=most
                 )
 
@@ -225,11 +231,11 @@ class Round:
         self._budget.end_round(self, goes_on)
 
 
-UNKNOWN = 2**50  # the bytes of a way that has not been measured
+UNKNOWN = 2**50  # the bytes of a strategy that has not been measured
 
 
-def untraced_ways(input_bytes: int, can_recompute: bool) -> list[Way]:
-    """Return the two ways of a block that has no graph: the eager path, and a checkpoint."""
-    eager = Way("eager", 0, UNKNOWN if can_recompute else 0, 0, 0, 0.0, 0.0, {}, {})
-    again = Way("checkpointed", 1, input_bytes, 0, 0, 0.0, 1e-9 * input_bytes, {}, {})
+def untraced_strategies(input_bytes: int, can_recompute: bool) -> list[Strategy]:
+    """Return the strategies of a block that has no graph: the eager path, and a checkpoint."""
+    eager = Strategy("eager", 0, UNKNOWN if can_recompute else 0, 0, 0, 0.0, 0.0, {}, {})
+    again = Strategy("checkpointed", 1, input_bytes, 0, 0, 0.0, 1e-9 * input_bytes, {}, {})
     return [eager, again] if can_recompute else [eager]

@@ -27,7 +27,9 @@ def run_region(
     # Sums are taken in float32 at least, or the later terms would vanish.
     results = [
         torch.empty(x.shape, dtype=x.dtype, device=x.device) if leading
-        else torch.zeros(x.shape, dtype=torch.promote_types(x.dtype, torch.float32), device=x.device)
+        else torch.zeros(
+            x.shape, dtype=torch.promote_types(x.dtype, torch.float32), device=x.device,
+        )
         for x, leading in specs
     ]  # fmt: skip
     length = -(-rows // region.slices)

@@ -12,18 +12,18 @@ from actnn.codec.format import WIDTHS
 from actnn.noise import sketch
 from actnn.noise.drift import Drift, Series
 from actnn.noise.observer import Result
-from actnn.noise.sampling import Sample
-from actnn.noise.schedule import LONGEST_GAP, Schedule
+from actnn.noise.sampling import StepSample
+from actnn.noise.schedule import LONGEST_GAP, MeasuringSchedule
 from actnn.noise.tracker import Tracker
 from actnn.plan.entry import Size
 from actnn.plan.estimates import BatchKind, Estimates, Known, Measurement, Sensitivity
-from actnn.plan.profiles import Profile, Slot, Way
+from actnn.plan.profiles import Profile, Slot, Strategy
 from actnn.plan.widths import DEFAULT_NOISE, Goal
 from actnn.rules.table import Kind
 from actnn.runtime.budget import Budget
 from actnn.runtime.controller import Controller
 from actnn.runtime.schema import Items, Maybe, Number, Where, check
-from actnn.runtime.step import Form
+from actnn.runtime.step import Settings
 
 VERSION = 2
 
@@ -45,7 +45,7 @@ _MEASUREMENT = {
     "sensitivities": Maybe(Items((_AMOUNT,) * 3, is_dict=True)),
 }
 _BYTES, _SECONDS = Number(int, -(2**62), 2**62), Number(float, 0, 1e15)
-_WAY = (
+_STRATEGY = (
     str,
     _COUNT,
     *[_BYTES] * 3,
@@ -63,7 +63,7 @@ _SLOT = {
     "turn": _COUNT,
     "signature": _COUNT,
     "input_bytes": _COUNT,
-    "ways": Where(Items(_WAY), bool),
+    "strategies": Where(Items(_STRATEGY), bool),
 }
 _SLOT |= dict.fromkeys(("before", "in_forward", "in_backward"), _BYTES)
 _PROFILE = {"kind": str, "extent": Items(_BYTES), "signature": _COUNT, "slots": Items(_SLOT)}
@@ -156,13 +156,13 @@ def _tracking(tracker: Tracker) -> dict[str, Any]:
     }
 
 
-def _with_sizes(convert: Callable[[Any], Any], way: Iterable[Any]) -> list[Any]:
-    return [convert(x) if isinstance(x, dict) else x for x in way]
+def _with_sizes(convert: Callable[[Any], Any], strategy: Iterable[Any]) -> list[Any]:
+    return [convert(x) if isinstance(x, dict) else x for x in strategy]
 
 
 def _plain_profile(profile: Profile) -> dict[str, Any]:
     slots = [
-        vars(slot) | {"ways": [_with_sizes(plain_sizes, x) for x in slot.ways]}
+        vars(slot) | {"strategies": [_with_sizes(plain_sizes, x) for x in slot.strategies]}
         for slot in profile.slots
     ]
     return vars(profile) | {"slots": slots, "head": [*profile.head]}
@@ -170,14 +170,18 @@ def _plain_profile(profile: Profile) -> dict[str, Any]:
 
 def _profile(plain: dict[str, Any]) -> Profile:
     slots = [
-        Slot(**slot | {"ways": [Way(*_with_sizes(sizes_from, x)) for x in slot["ways"]]})
+        Slot(
+            **slot
+            | {"strategies": [Strategy(*_with_sizes(sizes_from, x)) for x in slot["strategies"]]}
+        )
         for slot in plain["slots"]
     ]
-    return Profile(**plain | {"slots": slots, "head": tuple(plain["head"])})
+    fields: dict[str, Any] = plain | {"slots": slots, "head": tuple(plain["head"])}
+    return Profile(**fields)
 
 
 def load_budget(budget: Budget, state: Mapping[str, Any], goal: Goal) -> None:
-    """Under another goal a block has other ways, so the profiles do not carry over."""
+    """Under another goal a block has other strategies, so the profiles do not carry over."""
     is_alike = Goal(**state["goal"]) == goal and budget.is_on
     budget.restore(
         [*map(_profile, deepcopy(state["profiles"]))] if is_alike else [], state["rounds"]
@@ -228,11 +232,11 @@ def _from_version_1(state: Mapping[str, Any]) -> dict[str, Any]:
     return {**state, **new, "version": VERSION}
 
 
-def form_from(state: Mapping[str, Any]) -> Form:
+def settings_from(state: Mapping[str, Any]) -> Settings:
     """Return the options of a pickled Compressor. In version 1, not offloading was the default."""
-    form = {name: x for name, x in state["form"].items() if name in Form._fields}
-    return Form(
-        **form | ({"offload": form.get("offload") or None} if state["version"] == 1 else {})
+    settings = {name: x for name, x in state["form"].items() if name in Settings._fields}
+    return Settings(
+        **settings | ({"offload": settings.get("offload") or None} if state["version"] == 1 else {})
     )
 
 
@@ -284,12 +288,12 @@ def _read_tracker(state: dict[str, Any]) -> Tracker:
         k: Series(**x) if isinstance(x, Mapping) else x for k, x in tracking["drift"].items()
     }
     tracker = Tracker(estimates, drift=Drift(**parts), **{name: tracking[name] for name in _FLAT})
-    tracker.observer.schedule = Schedule(**state["schedule"], **tracking["schedule"])
+    tracker.observer.schedule = MeasuringSchedule(**state["schedule"], **tracking["schedule"])
     measurements = {each["backward_pass"]: Measurement(**each) for each in state["waiting"]}
     results = {number: Result(number, None, each) for number, each in measurements.items()}
     for sample, lacked_memory in tracking["samples"]:
         results[sample[0]] = Result(
-            sample[0], Sample(*sample), measurements.get(sample[0]), lacked_memory
+            sample[0], StepSample(*sample), measurements.get(sample[0]), lacked_memory
         )
     tracker.observer.restore([results[number] for number in sorted(results)])
     return tracker

@@ -43,13 +43,13 @@ _SEED_STRIDE = 0x9E3779B97F4A7C15  # odd, and it changes both halves, which the 
 _WAITING_STEPS = "forward passes"  # a level that tells apart the passes of a GAN, say
 
 
-class Form(NamedTuple):
+class Settings(NamedTuple):
     """The user's choice of how tensors are kept."""
 
     group_size: GroupSize | None = None
     rounding: Rounding | None = None
     project: float | None = None
-    offload: bool | None = None
+    offload: Any = None  # a flag or None, once the options have been checked
     plan_for: str | None = None
     lazy_logits: bool | None = None
     peak_budget: int | str | None = None
@@ -64,7 +64,7 @@ class Form(NamedTuple):
         return device.type != "cpu" or self.plan_for not in (None, "cpu")
 
 
-class Packed(NamedTuple):
+class PackedCodes(NamedTuple):
     """A tensor's codes."""
 
     buffer: Tensor
@@ -76,12 +76,12 @@ class Packed(NamedTuple):
 class Step:
     """The autograd graph keeps it alive, through the hooks that `notice` sets."""
 
-    def __init__(self, controller: Controller, opener: int, form: Form) -> None:
-        self.controller, self.form = controller, form
+    def __init__(self, controller: Controller, opener: int, settings: Settings) -> None:
+        self.controller, self.settings = controller, settings
         self.usage = controller.usage_for(opener)
         self.entries: list[Entry] = []
         self.lossy_read = ""  # the key of a lossy tensor that a backward pass has read
-        self.sender = Sender(form.host_limit)
+        self.sender = Sender(settings.host_limit)
         self.round: Any = None  # of the budget, which lasts for as long as its steps do
         self.holder = _Holder()  # of the rows of exact tensors, until backward frees them
         # While a node's backward is being repeated: the entry to disturb, if any.
@@ -107,12 +107,12 @@ class Step:
 
     def runs_checks(self, x: Tensor) -> bool:
         """Whether to test for hazards now. Otherwise what measured steps have found applies."""
-        is_free = not self.form.is_accelerated(x.device)
+        is_free = not self.settings.is_accelerated(x.device)
         return (is_free or (self.expects_trials and not is_capturing(x.device))) and not is_fake(x)
 
     def width_for(self, key: str, device: torch.device, is_hazard: bool = False) -> int:
         controller = self.controller
-        if is_hazard and (self.form.is_accelerated(device) or self.form.peak_budget):
+        if is_hazard and (self.settings.is_accelerated(device) or self.settings.peak_budget):
             if self.round and key not in controller.tracker.hazards:
                 self.round.is_planned = False  # the plan has counted on fewer bytes
             controller.note_hazard(key)
@@ -122,9 +122,9 @@ class Step:
 
     def add_entry(self, key: str, size: Size, bits: int, dense: Tensor | None) -> Entry:
         self.entries.append(entry := Entry(key, size, bits))
-        if len(self.entries) in SAMPLED_POSITIONS and self.controller.is_learning:
-            if dense is not None and not (is_fake(dense) or is_capturing(dense.device)):
-                self._levels.setdefault(key, level_of(dense))
+        is_sampled = len(self.entries) in SAMPLED_POSITIONS and self.controller.is_learning
+        if is_sampled and dense is not None and not (is_fake(dense) or is_capturing(dense.device)):
+            self._levels.setdefault(key, level_of(dense))
         return entry
 
     def pack(
@@ -136,7 +136,7 @@ class Step:
         is_hazard: bool = False,
         statistics: Vectors = NO_VECTORS,
         may_share: bool = False,
-    ) -> Packed:
+    ) -> PackedCodes:
         """Pack a tensor at its key's width, or find the codes that it already has.
 
         Args:
@@ -160,7 +160,7 @@ class Step:
                     and entry.size.kind >= size.kind
                     and not is_hazard
                 ):
-                    return Packed(buffer, format, entry, True)
+                    return PackedCodes(buffer, format, entry, True)
         if scheme.outer == SCALES:
             statistics = standardize.channel_ranges(dense, scheme.channels, scheme.inner)
         format = format_for(scheme, bits, dense.device)
@@ -174,7 +174,7 @@ class Step:
         entry = self.add_entry(key, size, bits, dense)
         if may_share:
             known[elements] = weakref.ref(self), weakref.ref(buffer), format, entry
-        return Packed(buffer, format, entry)
+        return PackedCodes(buffer, format, entry)
 
     def disturb(self, format: Format, buffer: Tensor, entry: Entry) -> tuple[Format, Tensor]:
         """Return the codes as a backward should read them: with more noise, in their trial."""
@@ -184,7 +184,7 @@ class Step:
         if bits == EXACT:
             return format.repack(buffer, entry.trial_bits, self._seed)
         if scheme.rounding == "stochastic" and bits > 1 and not format.has_group_widths:
-            # Its variance depends on the values, which lie on the grid by now. A coarser one stands in.
+            # Its variance depends on the values, which by now lie on the grid. Use a coarser one.
             return format.repack(buffer, bits - 1, self._seed)
         # Subtracting the dither or not makes a difference with the very variance of the noise.
         rounding: Rounding = "stochastic" if scheme.rounding == "dither" else "dither"
@@ -254,7 +254,7 @@ class Step:
         self.usage.backward_has_run = True
         is_real = not (is_fake(grad) or is_capturing(grad.device) or torch.is_grad_enabled())
         if controller.is_learning and self._number is not None and is_real:
-            can_measure = self.expects_trials or self.form.peak_budget is None
+            can_measure = self.expects_trials or self.settings.peak_budget is None
             how = controller.goal.adaptive, can_measure, controller.seed or 0
             known = {_WAITING_STEPS: float(min(controller.meter.waiting_steps(), 4))}
             watched = controller.observer.watch(
@@ -263,7 +263,11 @@ class Step:
         if not retains_graph():
             self._levels, self.holder = {}, _Holder()
         taker = module_taking_derivative(self._thread)
-        self._latest_pass = backward_pass_id(), watched, taker and derivatives.Taker.of(taker)
+        self._latest_pass = (
+            backward_pass_id(),
+            watched,
+            None if taker is None else derivatives.Taker.of(taker),
+        )
 
 
 class _Holder:

@@ -43,7 +43,7 @@ class Usage:
         self.hazards: set[str] = set()  # the keys of the tensors that a check has kept exact
         self.backward_has_run = False
         self.blocks = self.checkpointed_blocks = 0
-        self.ways: dict[str, str] = {}  # how each block ran
+        self.strategies: dict[str, str] = {}  # how each block ran
         self.untraced: dict[str, str] = {}  # why, for each block that has no graph
         self.token = object()  # stands for it where it must not be kept alive
         self.heads: list[str] = []  # the modules whose logits are lazy

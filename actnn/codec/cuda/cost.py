@@ -15,7 +15,7 @@ from actnn.codec.cuda.source import axis_kind, can_be_wide, early_and_usual
 from actnn.codec.format import Format, Scheme
 from actnn.codec.layout import GROUP
 from actnn.codec.programs.program import ALL, EACH, Line, Program
-from actnn.codec.programs.terms import FUNCTIONS, Step
+from actnn.codec.programs.terms import FUNCTIONS, Instruction
 from actnn.codec.programs.tiling import ELEMENTS_A_THREAD
 
 # For each value that they compute. All other functions take one instruction.
@@ -85,7 +85,11 @@ def _cost(line: Line, operands: list[Line], is_wide: bool) -> float:
     step, _, run = line
     if run == ALL:
         return 0.0
-    values = ELEMENTS_A_THREAD if run == EACH else _VALUES[axis_kind(Step("", inner=run), is_wide)]
+    values = (
+        ELEMENTS_A_THREAD
+        if run == EACH
+        else _VALUES[axis_kind(Instruction("", inner=run), is_wide)]
+    )
     share, after = values / ELEMENTS_A_THREAD, operands[0].step.op if operands else ""
     if step.op in FUNCTIONS:
         is_fused = step.op in ("add", "subtract", "standardize") and after == "multiply"

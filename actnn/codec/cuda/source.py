@@ -17,7 +17,7 @@ import torch
 from actnn.codec.layout import BLOCK, GROUP, sections_of
 from actnn.codec.programs import tiling
 from actnn.codec.programs.program import ALL, EACH, Line, Program
-from actnn.codec.programs.terms import FUNCTIONS, RESULTS, Step
+from actnn.codec.programs.terms import FUNCTIONS, RESULTS, Instruction
 from actnn.cpp_extension.nvrtc import MAY_FUSE
 
 _TYPES = {torch.float32: "float", torch.bfloat16: "BFloat16", torch.float16: "Float16"}
@@ -48,7 +48,7 @@ extern "C" __global__ void __launch_bounds__({bounds}) program(const Job job) {{
   body(job, {arguments});
 }}
 """
-Getter = Callable[[Program, Step], Sequence[int]]
+Getter = Callable[[Program, Instruction], Sequence[int]]
 
 
 class Source(NamedTuple):
@@ -67,7 +67,7 @@ class Source(NamedTuple):
         return [each for at in self.pointers for each in _places(program, program.lines[at].step)]
 
 
-def _places(program: Program, step: Step) -> list[tuple[int, int]]:
+def _places(program: Program, step: Instruction) -> list[tuple[int, int]]:
     assert step.place is not None
     slot, at, dtype = step.place
     if (coding := step.coding) is None:
@@ -76,20 +76,20 @@ def _places(program: Program, step: Step) -> list[tuple[int, int]]:
     return parts if coding.starts is None else [*parts, (coding.starts, 0)]
 
 
-def _stretch(program: Program, _: Step) -> Sequence[int]:
+def _stretch(program: Program, _: Instruction) -> Sequence[int]:
     return program.first, program.stop, tiling.gpu_tile(program.width)
 
 
-def _number(_: Program, step: Step) -> Sequence[int]:
+def _number(_: Program, step: Instruction) -> Sequence[int]:
     return [int.from_bytes(ctypes.c_float(step.number), "little")]
 
 
-def _payload(_: Program, step: Step) -> Sequence[int]:
+def _payload(_: Program, step: Instruction) -> Sequence[int]:
     assert step.coding is not None
     return step.coding.bits, step.coding.elements
 
 
-def _reach(program: Program, _: Step) -> Sequence[int]:
+def _reach(program: Program, _: Instruction) -> Sequence[int]:
     return [max(each or 0 for each in program.reaches())]
 
 
@@ -99,13 +99,13 @@ def _divisor(index_bits: int, size: int) -> Sequence[int]:
     return size, -(-(2 ** (index_bits - 1 + shift)) // size), shift
 
 
-def _by_size(index_bits: int, _: Program, step: Step) -> Sequence[int]:
+def _by_size(index_bits: int, _: Program, step: Instruction) -> Sequence[int]:
     """Return constants that divide by a run, or by a row if each element has its own channel."""
     size = step.inner if step.inner > 1 else step.channels
     return *_divisor(index_bits, size), BLOCK % size, BLOCK // size
 
 
-def _by_channels(index_bits: int, _: Program, step: Step) -> Sequence[int]:
+def _by_channels(index_bits: int, _: Program, step: Instruction) -> Sequence[int]:
     return *_divisor(index_bits, step.channels), BLOCK // step.inner % step.channels
 
 
@@ -113,7 +113,7 @@ def _one(index_bits: int, *_: object) -> Sequence[int]:
     return *_divisor(index_bits, 1), 0, BLOCK
 
 
-def _shared_bytes(step: Step) -> int:
+def _shared_bytes(step: Instruction) -> int:
     """Return the shared memory that a step takes for each thread."""
     return tiling.row_sum_bytes(step.inner) if step.op == "row_sum" else 0
 
@@ -133,7 +133,7 @@ def can_be_wide(program: Program) -> bool:
     )
 
 
-def _is_by_columns(step: Step) -> bool:
+def _is_by_columns(step: Instruction) -> bool:
     return step.inner == 1 and step.channels % 8 == 0 and step.op in ("vector", "position", "table")
 
 
@@ -142,7 +142,7 @@ def has_long_index(program: Program) -> bool:
     return max(program.stop, *periods) > _LONGEST_SHORT_INDEX
 
 
-def axis_kind(step: Step, is_wide: bool) -> str:
+def axis_kind(step: Instruction, is_wide: bool) -> str:
     """Return the `Kind` of tiles.cuh by which a step's elements fall into channels."""
     if step.inner >= tiling.SHORTEST_RUN:
         return next(f"k{name}Runs" for size, name in _UNITS.items() if step.inner % size == 0)
@@ -336,7 +336,7 @@ class _Writer:
         axis = next(name for (inner, _), name in self._axes.items() if inner == own)
         return f"{axis}.pick(v{at}, b, i)"
 
-    def _shared_memory(self, step: Step) -> str:
+    def _shared_memory(self, step: Instruction) -> str:
         before, self._shared = self._shared, self._shared + _shared_bytes(step)
         return f"memory + {before} * blockDim.x / 16"
 

@@ -13,7 +13,7 @@ from actnn.codec import code_reference
 from actnn.codec.layout import GROUP, ceil_div
 from actnn.codec.programs import reference, tiling
 from actnn.codec.programs.program import EACH, Line, Program
-from actnn.codec.programs.terms import RESULTS, Step
+from actnn.codec.programs.terms import RESULTS, Instruction
 
 # Back ends sum in orders of their own, and have their own approximations.
 _INEXACT = {"row_sum", "sqrt", "exp", "sigmoid", "tanh", "normal_cdf"}
@@ -47,7 +47,7 @@ def miniature_of(program: Program) -> Program:
             ends[place.slot] += ceil_div(4 * stop + 64, 16) * 16
         lines.append(
             Line(
-                Step(step.op, place, channels, inner, step.number, coding),
+                Instruction(step.op, place, channels, inner, step.number, coding),
                 operands,
                 _small(run) if run > EACH else run,
             )
@@ -90,7 +90,7 @@ def _samples(program: Program) -> list[Tensor]:
     return tensors
 
 
-def _outcome(program: Program, step: Step, tensors: Sequence[Tensor]) -> Tensor:
+def _outcome(program: Program, step: Instruction, tensors: Sequence[Tensor]) -> Tensor:
     memory = reference.region(program, step, tensors)
     if coding := step.coding:
         starts = None if coding.starts is None else tensors[coding.starts]

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from actnn.codec.layout import DTYPES, GROUP, ceil_div, is_dense, sections_of
 from actnn.codec.programs import tiling
-from actnn.codec.programs.terms import FUNCTIONS, RESULTS, Formula, Step, Term, evaluate
+from actnn.codec.programs.terms import FUNCTIONS, RESULTS, Formula, Instruction, Term, evaluate
 
 ALL, EACH = 0, 1  # beside the length of a run: the elements that share a value
 _numbers = itertools.count()
@@ -24,7 +24,7 @@ BY_NUMBER: weakref.WeakValueDictionary[int, Program] = weakref.WeakValueDictiona
 class Line(NamedTuple):
     """A step of a program."""
 
-    step: Step
+    step: Instruction
     operands: tuple[int, ...]  # earlier lines
     run: int
 
@@ -62,7 +62,7 @@ class Program:
         self.number = next(_numbers)
         BY_NUMBER[self.number] = self
 
-    def extent(self, step: Step) -> int:
+    def extent(self, step: Instruction) -> int:
         """Return the bytes from its place on that a step may touch."""
         assert step.place is not None
         if step.coding:
@@ -74,7 +74,7 @@ class Program:
         }
         return counts.get(step.op, step.channels) * step.place.dtype.itemsize
 
-    def _needs(self, step: Step) -> Iterator[tuple[int, int]]:
+    def _needs(self, step: Instruction) -> Iterator[tuple[int, int]]:
         if (place := step.place) is None:
             return
         yield place.slot, place.at + self.extent(step)
@@ -132,7 +132,7 @@ class _Ordering:
             self._seen[term] = self._add(term.step, [self._seen[each] for each in term.operands])
         return self._seen[term]
 
-    def _add(self, step: Step, operands: list[int]) -> int:
+    def _add(self, step: Instruction, operands: list[int]) -> int:
         if (place := step.place) and place.slot < 0:
             step = step._replace(
                 place=place._replace(slot=self._tensors - self._outputs - 1 - place.slot)
@@ -147,7 +147,7 @@ class _Ordering:
             is_tabled = step.op == "table" and runs[0] in (ALL, run)
             wanted = [run if is_tabled else EACH] * len(runs)
         spread = (
-            each if has == wants else self._line(Line(Step("copy"), (each,), wants))
+            each if has == wants else self._line(Line(Instruction("copy"), (each,), wants))
             for each, has, wants in zip(operands, runs, wanted, strict=True)
         )
         return self._line(Line(step, tuple(spread), run))

@@ -12,7 +12,7 @@ from torch import Tensor
 from actnn.codec import code_reference
 from actnn.codec.layout import GROUP, ceil_div, chunks, flat
 from actnn.codec.programs.program import Program
-from actnn.codec.programs.terms import Step
+from actnn.codec.programs.terms import Instruction
 
 _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "copy": lambda x: x,
@@ -40,7 +40,7 @@ _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
 }
 
 
-def region(program: Program, step: Step, tensors: Sequence[Tensor]) -> Tensor:
+def region(program: Program, step: Instruction, tensors: Sequence[Tensor]) -> Tensor:
     """Return what a step reads or writes, flat. A dense tensor begins at the first element."""
     assert step.place is not None
     slot, at, dtype = step.place
@@ -76,44 +76,44 @@ class _Chunk:
         self._start, self._stop, self._tensors = start, stop, tensors
         self._stretch, self._device = slice(start - first, stop - first), tensors[-1].device
 
-    def _channels(self, step: Step) -> Tensor:
+    def _channels(self, step: Instruction) -> Tensor:
         return (
             torch.arange(self._start, self._stop, device=self._device) // step.inner % step.channels
         )
 
-    def _coded(self, step: Step) -> tuple[Any, Tensor | None, int, int]:
+    def _coded(self, step: Instruction) -> tuple[Any, Tensor | None, int, int]:
         assert step.coding is not None
         starts = None if step.coding.starts is None else self._tensors[step.coding.starts]
         return step.coding, starts, self._start, self._stop
 
-    def number(self, step: Step, _: None) -> Tensor:
+    def number(self, step: Instruction, _: None) -> Tensor:
         # A tensor, because torch divides by a number through its reciprocal, which rounds twice.
         return torch.full((1,), step.number, dtype=torch.float32, device=self._device)
 
-    def dense(self, _: Step, memory: Tensor) -> Tensor:
+    def dense(self, _: Instruction, memory: Tensor) -> Tensor:
         return memory[self._stretch].float()
 
-    def vector(self, step: Step, memory: Tensor) -> Tensor:
+    def vector(self, step: Instruction, memory: Tensor) -> Tensor:
         return memory[self._channels(step)].float()
 
-    def position(self, step: Step, _: None) -> Tensor:
+    def position(self, step: Instruction, _: None) -> Tensor:
         return self._channels(step).float()
 
-    def codes(self, step: Step, memory: Tensor) -> Tensor:
+    def codes(self, step: Instruction, memory: Tensor) -> Tensor:
         return code_reference.unpack(memory, *self._coded(step))
 
-    def masked(self, _: Step, memory: Tensor, x: Tensor) -> Tensor:
+    def masked(self, _: Instruction, memory: Tensor, x: Tensor) -> Tensor:
         return x.where(code_reference.mask_bits(memory, self._start, self._stop), 0.0)
 
-    def row_sum(self, step: Step, _: None, a: Tensor, b: Tensor | float = 1.0) -> Tensor:
+    def row_sum(self, step: Instruction, _: None, a: Tensor, b: Tensor | float = 1.0) -> Tensor:
         return (a * b).view(-1, step.inner).sum(1, keepdim=True).expand(-1, step.inner).flatten()
 
-    def store(self, step: Step, memory: Tensor, x: Tensor) -> None:
+    def store(self, step: Instruction, memory: Tensor, x: Tensor) -> None:
         memory[self._stretch] = x.clamp(-step.number, step.number)
 
-    def table(self, step: Step, memory: Tensor, x: Tensor) -> None:
+    def table(self, step: Instruction, memory: Tensor, x: Tensor) -> None:
         entries = memory[ceil_div(self._start, step.inner) : ceil_div(self._stop, step.inner)]
         entries.copy_(x[-self._start % step.inner :: step.inner][: len(entries)])
 
-    def pack(self, step: Step, memory: Tensor, x: Tensor) -> None:
+    def pack(self, step: Instruction, memory: Tensor, x: Tensor) -> None:
         code_reference.pack(x, memory, *self._coded(step))

@@ -72,7 +72,7 @@ class Place(NamedTuple):
     dtype: torch.dtype = torch.float32
 
 
-class Step(NamedTuple):
+class Instruction(NamedTuple):
     """What a term does, less its operands. Element i has the channel `i // inner % channels`."""
 
     op: str
@@ -86,28 +86,28 @@ class Step(NamedTuple):
 class Term:
     __slots__ = "depth", "operands", "step"
 
-    def __init__(self, step: Step, *operands: Term | float) -> None:
+    def __init__(self, step: Instruction, *operands: Term | float) -> None:
         self.step = step
         self.operands = [x if isinstance(x, Term) else number(x) for x in operands]
         self.depth: int = 1 + max((x.depth for x in self.operands), default=0)
 
     def __add__(self, other: Term | float) -> Term:
-        return Term(Step("add"), self, other)
+        return Term(Instruction("add"), self, other)
 
     def __sub__(self, other: Term | float) -> Term:
-        return Term(Step("subtract"), self, other)
+        return Term(Instruction("subtract"), self, other)
 
     def __rsub__(self, other: float) -> Term:
-        return Term(Step("subtract"), other, self)
+        return Term(Instruction("subtract"), other, self)
 
     def __mul__(self, other: Term | float) -> Term:
-        return self if other == 1 else Term(Step("multiply"), self, other)
+        return self if other == 1 else Term(Instruction("multiply"), self, other)
 
     def __truediv__(self, other: Term | float) -> Term:
-        return Term(Step("divide"), self, other)
+        return Term(Instruction("divide"), self, other)
 
     def __rtruediv__(self, other: float) -> Term:
-        return Term(Step("divide"), other, self)
+        return Term(Instruction("divide"), other, self)
 
     def __neg__(self) -> Term:
         return self * -1
@@ -127,100 +127,106 @@ def evaluate(formula: Formula) -> Any:
 
 
 def number(value: float) -> Term:
-    return Term(Step("number", number=float(value)))
+    return Term(Instruction("number", number=float(value)))
 
 
 def dense(slot: int, at: int, dtype: torch.dtype) -> Term:
     """`at` is where element 0 lies, or would lie if the tensor began that early."""
-    return Term(Step("dense", Place(slot, at, dtype)))
+    return Term(Instruction("dense", Place(slot, at, dtype)))
 
 
 def vector(slot: int, at: int, dtype: torch.dtype, channels: int, inner: int) -> Term:
     """Return a value for each channel."""
-    return Term(Step("vector", Place(slot, at, dtype), channels, inner))
+    return Term(Instruction("vector", Place(slot, at, dtype), channels, inner))
 
 
 def position(width: int) -> Term:
     """Return each element's position within its row of 8 to 2^24 elements."""
-    return Term(Step("position", channels=width))
+    return Term(Instruction("position", channels=width))
 
 
 def codes(slot: int, at: int, coding: Coding) -> Term:
-    return Term(Step("codes", Place(slot, at, torch.uint8), coding=coding))
+    return Term(Instruction("codes", Place(slot, at, torch.uint8), coding=coding))
 
 
 def masked(x: Term | float, slot: int) -> Term:
     """Return `x`, or 0 where the mask is clear, whatever `x` is there."""
-    return Term(Step("masked", Place(slot, 0, torch.uint8)), x)
+    return Term(Instruction("masked", Place(slot, 0, torch.uint8)), x)
 
 
 def row_sum(width: int, *factors: Term) -> Term:
     """Sum one term or the product of two over each row, of a width that `tiling.can_sum` allows."""
-    return Term(Step("row_sum", inner=width), *factors)
+    return Term(Instruction("row_sum", inner=width), *factors)
 
 
 # ---- Functions
 
 
 def multiply_add(a: Term, b: Term | float, c: Term | float) -> Term:
-    return Term(Step("multiply_add"), a, b, c)
+    return Term(Instruction("multiply_add"), a, b, c)
 
 
 def standardize(x: Term, centre: Term | float, factor: Term | float) -> Term:
-    return Term(Step("standardize"), x, centre, factor)
+    return Term(Instruction("standardize"), x, centre, factor)
 
 
 def clamp(x: Term, low: float, high: float = math.inf) -> Term:
     """Limit `x` to a range. A NaN stays."""
-    return Term(Step("at_least"), x, low) if high == math.inf else Term(Step("clamp"), x, low, high)
+    return (
+        Term(Instruction("at_least"), x, low)
+        if high == math.inf
+        else Term(Instruction("clamp"), x, low, high)
+    )
 
 
 def choose(flag: Term, a: Term | float, b: Term | float) -> Term:
-    return Term(Step("choose"), flag, a, b)
+    return Term(Instruction("choose"), flag, a, b)
 
 
 def equal(a: Term, b: Term | float) -> Term:
-    return Term(Step("equal"), a, b)
+    return Term(Instruction("equal"), a, b)
 
 
 def finite_or_one(x: Term) -> Term:
-    return Term(Step("finite_or_one"), x)
+    return Term(Instruction("finite_or_one"), x)
 
 
 def rounded(x: Term, dtype: torch.dtype) -> Term:
     """Round `x` as if it had been stored as that type."""
-    return x if dtype is torch.float32 else Term(Step(str(dtype).replace("torch.", "to_")), x)
+    return (
+        x if dtype is torch.float32 else Term(Instruction(str(dtype).replace("torch.", "to_")), x)
+    )
 
 
 def sqrt(x: Term) -> Term:
-    return Term(Step("sqrt"), x)
+    return Term(Instruction("sqrt"), x)
 
 
 def reciprocal(x: Term) -> Term:
     """Invert a magnitude from 2^-126 to 2^126. That takes a GPU one instruction, `1 / x` nine."""
-    return Term(Step("reciprocal"), x)
+    return Term(Instruction("reciprocal"), x)
 
 
 def inverse_sqrt(x: Term) -> Term:
     """Return 1 / sqrt(x) of a number that is not subnormal. It costs a GPU one instruction."""
-    return Term(Step("inverse_sqrt"), x)
+    return Term(Instruction("inverse_sqrt"), x)
 
 
 def low_half(x: Term) -> Term:
     """Return the last 16 bits of a float32, read as a bfloat16."""
-    return Term(Step("low_half"), x)
+    return Term(Instruction("low_half"), x)
 
 
 def exp(x: Term) -> Term:
-    return Term(Step("exp"), x)
+    return Term(Instruction("exp"), x)
 
 
 def sigmoid(x: Term) -> Term:
-    return Term(Step("sigmoid"), x)
+    return Term(Instruction("sigmoid"), x)
 
 
 def tanh(x: Term) -> Term:
-    return Term(Step("tanh"), x)
+    return Term(Instruction("tanh"), x)
 
 
 def bell(x: Term) -> Term:
@@ -228,7 +234,7 @@ def bell(x: Term) -> Term:
 
 
 def normal_cdf(x: Term) -> Term:
-    return Term(Step("normal_cdf"), x, bell(x))
+    return Term(Instruction("normal_cdf"), x, bell(x))
 
 
 # ---- Results
@@ -236,18 +242,18 @@ def normal_cdf(x: Term) -> Term:
 
 def store(x: Term, dtype: torch.dtype, slot: int = -1, at: int = 0) -> Term:
     """The program's first element goes to `at`."""
-    return Term(Step("store", Place(slot, at, dtype), number=math.inf), x)
+    return Term(Instruction("store", Place(slot, at, dtype), number=math.inf), x)
 
 
 def store_finite(x: Term, dtype: torch.dtype) -> Term:
     """Store a rebuilt value, which noise must not carry beyond the end of its type."""
-    return Term(Step("store", Place(-1, 0, dtype), number=torch.finfo(dtype).max), x)
+    return Term(Instruction("store", Place(-1, 0, dtype), number=torch.finfo(dtype).max), x)
 
 
 def table(x: Term | float, place: Place, channels: int, inner: int) -> Term:
     """Store, for each channel, the value of the first element that has it."""
-    return Term(Step("table", place, channels, inner), x)
+    return Term(Instruction("table", place, channels, inner), x)
 
 
 def pack(x: Term, slot: int, at: int, coding: Coding) -> Term:
-    return Term(Step("pack", Place(slot, at, torch.uint8), coding=coding), x)
+    return Term(Instruction("pack", Place(slot, at, torch.uint8), coding=coding), x)
