@@ -17,14 +17,13 @@ from cuda_instructions import (
     longest_usual_path,
     machine_code,
     per_element,
-    scheme_of,
     step_launches,
     text_of,
 )
 
 from actnn.codec import backends
 from actnn.codec.cuda.backend import FIXED_KERNELS
-from actnn.codec.cuda.cost import format_instructions, instructions_per_element
+from actnn.codec.cuda.cost import instructions_per_element
 from actnn.codec.programs import terms
 from actnn.codec.programs.program import program_for
 from actnn.cpp_extension import loader, nvrtc
@@ -89,7 +88,7 @@ _OVER_BUDGET = {"rows of 896, an odd number": 21, "rows of 2880": 23}
 )
 def test_a_format_is_within_the_instruction_budget_and_spills_nothing(name):
     budgets = _OVER_BUDGET.get(name, BUDGET), UNPACK_BUDGET
-    modelled = format_instructions(scheme_of(name), 4)
+    modelled = [*map(instructions_per_element, format_programs(name))]
     for program, budget, model in zip(format_programs(name), budgets, modelled, strict=True):
         check_clean(text_of(program))
         assert 5 < (counted := per_element(program, "90")) <= budget

@@ -41,7 +41,6 @@ private("_C._FunctionBase._sequence_nr", COMPRESSION)
 private("_C._FunctionBase._input_metadata", MEASURING)
 
 version_of: Callable[[Tensor], int] = attrgetter("_version")
-viewed_by: Callable[[Tensor], Tensor | None] = attrgetter("_base")
 # Counts up within a thread, in the order in which nodes were made.
 node_number: Callable[[Node], int] = methodcaller("_sequence_nr")
 

@@ -27,7 +27,6 @@ def _never(*_: object) -> bool:
 
 
 dispatch_modes: Callable[[], int] = private("_C._len_torch_dispatch_stack", SPEED, lambda: 1)
-is_any_autocast_on: Callable[[], bool] = private("_C._is_any_autocast_enabled", SPEED, lambda: True)
 _transforms_active = private("_C._are_functorch_transforms_active", COMPRESSION, _never)
 _is_batched = private("_C._functorch.is_legacy_batchedtensor", COMPRESSION, _never)
 _is_tracing = private("_C._is_tracing", COMPRESSION, _never)

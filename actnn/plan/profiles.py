@@ -223,7 +223,7 @@ def plan_for(
     share = host_limit / max(1, len(costs))
     stages = profile.stages(
         costs,
-        partial(Strategy.is_allowed, resort=resort, offload=offload) and strategy.sent <= share,
+        lambda strategy: strategy.is_allowed(resort, offload) and strategy.sent <= share,
         least_head,
     )
     return _plan(profile, costs, budget.least_plan(stages), least_head, budget.least_peak(stages))

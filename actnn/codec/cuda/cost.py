@@ -9,10 +9,7 @@ from __future__ import annotations
 import functools
 import math
 
-import torch
-
 from actnn.codec.cuda.source import axis_kind, can_be_wide, early_and_usual
-from actnn.codec.format import Format, Scheme
 from actnn.codec.layout import GROUP
 from actnn.codec.programs.program import ALL, EACH, Line, Program
 from actnn.codec.programs.terms import FUNCTIONS, Instruction
@@ -48,19 +45,6 @@ _UNALIGNED = 7.5  # more for a load or a store, if each element has an address o
 _STEPS = {"masked": 1.6, "position": 1.6, "row_sum": 2.2}
 _KERNEL = 0.15
 _RAGGED = 2.0  # more for a pack, if its last group is not full
-
-
-@functools.lru_cache(maxsize=4096)
-def format_instructions(scheme: Scheme, bits: int) -> tuple[float, float]:
-    """Return the modelled instructions an element to pack a value, and to unpack it.
-
-    A scheme with a `group` of its own has other kernels, and is counted as if it had none.
-    """
-    device = torch.device("cpu")
-    even = Format(scheme._replace(group=0, per_group=False), bits, device)
-    pack, unpack = map(instructions_per_element, even.usual_programs())
-    passes = 1 + Format(scheme, bits, device).has_group_widths  # the first finds the widths
-    return passes * pack, unpack
 
 
 @functools.lru_cache(maxsize=4096)

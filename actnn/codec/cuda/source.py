@@ -293,7 +293,8 @@ class _Writer:
         step, first = self._lines[at].step, len(self._parameters)
         names = [f"p{first + n}" for n in range(len(_places(self._program, step)))]
         const = "" if step.op in RESULTS else "const "
-        self._parameters += [f"{const}char* __restrict__ {name}" for name in names]
+        # No `__restrict__`, because a result may overwrite an operand.
+        self._parameters += [f"{const}char* {name}" for name in names]
         self._pointers.append(at)
         return ", ".join(names)
 
