@@ -19,6 +19,7 @@ from torch.utils.flop_counter import flop_registry
 
 from actnn.codec.cuda.cost import instructions_per_element
 from actnn.codec.programs.program import BY_NUMBER
+from actnn.logits.tensor import LazyLogits
 from actnn.plan.hardware import Hardware
 
 _ATTENTION_SHARE = 0.55  # of the rate of plain products, for a fused kernel
@@ -80,6 +81,8 @@ class CostModel(TorchDispatchMode):
         self._alive -= self._sizes.pop(reference)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if LazyLogits in types:  # they have no memory, and their own operators come here next
+            return NotImplemented
         kwargs, operator, schema = kwargs or {}, func.overloadpacket, func._schema.arguments
         result = func(*args, **kwargs)
         named = {each.name: x for each, x in zip(schema, args, strict=False)} | kwargs

@@ -18,7 +18,8 @@ import torch
 from arguments import parser_for
 from cost_model import CostModel
 from measuring import write_results
-from methods import FOUR_BITS, checkpoint_blocks, offload_checkpoints
+from methods import FOUR_BITS, checkpoint_blocks, offload_checkpoints, sharing_weights
+from models import Workload
 from torch import nn
 from tqdm import tqdm
 
@@ -55,40 +56,38 @@ def apply(model: nn.Module, method: str, **options: Any) -> None:
 
 
 def modelled_step(
-    name: str,
-    size: str,
+    workload: Workload,
     hardware: str,
     method: str,
     budget: int | None = None,
     host: str = _ROOM_ON_THE_HOST,
-    **shape: int,
 ) -> dict[str, Any]:
-    offload = CURVES.get(method, {}).get("offload") and host
-    with loading.without_memory(name, size, **shape) as (model, loss):
-        apply(model, method, peak_budget=budget, plan_for=hardware, offload=offload)
-        for _ in range(STEPS_TO_PLAN if method in CURVES else 1):
-            loss(model).backward()
-        gc.collect()
-        with CostModel(PRESETS[hardware]) as cost:
-            loss(model).backward()
+    """Return a row for a copy of a model that `loading.without_memory` has made."""
+    model, offload = sharing_weights(workload.model), CURVES.get(method, {}).get("offload") and host
+    apply(model, method, peak_budget=budget, plan_for=hardware, offload=offload)
+    for _ in range(STEPS_TO_PLAN if method in CURVES else 1):
+        workload.loss(model).backward()
+    gc.collect()
+    with CostModel(PRESETS[hardware]) as cost:
+        workload.loss(model).backward()
     figures = {"peak": cost.peak, "seconds": cost.seconds, "launches": cost.launches}
     return {"method": method, "budget": budget, **figures, "host": cost.bytes_sent}
 
 
-def measure(name: str, size: str, hardware: str, **shape: int) -> list[dict[str, Any]]:
+def measure(workload: Workload, hardware: str) -> list[dict[str, Any]]:
     """Each curve has budgets around its rival's peak, down to the first that is refused."""
-    has_chunks = "chunks" in loading.shape_of(name, size, shape)
+    has_chunks = hasattr(workload.model, "chunks")
     rivals = [PLAIN, CHECKPOINTING, *[CHUNKED] * has_chunks, OFFLOADED]
-    rows = [modelled_step(name, size, hardware, each, **shape) for each in rivals]
+    rows = [modelled_step(workload, hardware, each) for each in rivals]
     *_, on_the_device, offloaded = (row["peak"] for row in rows)
     for method, options in CURVES.items():
         rival, factors = (
-            (offloaded, (2, 1, 0.7)) if options["offload"] else (on_the_device, (4, 2, 1, 0.7))
+            (offloaded, (1.5, 1, 0.7)) if options["offload"] else (on_the_device, (3, 1, 0.7))
         )
         budgets = [round(rival * x) for x in factors if rival * x < rows[0]["peak"]]
-        for budget in tqdm(budgets, f"{name}, {method}", leave=False, disable=None):
+        for budget in tqdm(budgets, method, leave=False, disable=None):
             try:
-                rows.append(modelled_step(name, size, hardware, method, budget, **shape))
+                rows.append(modelled_step(workload, hardware, method, budget))
             except RuntimeError as error:
                 if "cannot be kept" not in str(error):
                     raise
@@ -148,7 +147,8 @@ def main() -> None:
     runs, changes = [], dict(args.set)
     for name in args.models:
         run = {"model": name, "shape": loading.shape_of(name, args.size, changes)}
-        rows = measure(name, args.size, args.plan_for, **changes)
+        with loading.without_memory(name, args.size, **changes) as workload:
+            rows = measure(workload, args.plan_for)
         runs.append(run | {"modelled_for": args.plan_for, "rows": rows})
         write_results(args.output, torch.device("cpu"), runs)
     print(*table(runs), sep="\n")

@@ -9,6 +9,7 @@ less a twentieth for the allocator. The rivals' loss has chunks of 2,048 tokens.
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import full_size
@@ -16,6 +17,7 @@ import loading
 import torch
 from arguments import parser_for
 from measuring import write_results
+from torch import nn
 
 from actnn.options import bytes_in
 
@@ -24,10 +26,9 @@ _USABLE_SHARE = 0.95
 _TOKENS_IN_A_CHUNK = 2048
 
 
-def room_beside_the_weights(memory: int) -> int:
-    with loading.without_memory(_MODEL, "large") as (model, _):
-        # A trained weight also has a gradient, and two states in float32.
-        taken = sum(x.nbytes * (6 if x.requires_grad else 1) for x in model.parameters())
+def room_beside(model: nn.Module, memory: int) -> int:
+    # A trained weight also has a gradient, and two states in float32.
+    taken = sum(x.nbytes * (6 if x.requires_grad else 1) for x in model.parameters())
     return int(_USABLE_SHARE * memory) - taken
 
 
@@ -51,16 +52,12 @@ def main() -> None:
     parser.add_argument("--memory", default="80GB")
     parser.add_argument("--host", default="48GiB")
     args = parser.parse_args()
-    room = room_beside_the_weights(bytes_in(args.memory, "--memory"))
     shape = {"length": args.length, "chunks": -(-args.length // _TOKENS_IN_A_CHUNK)}
-    rows = [
-        full_size.modelled_step(_MODEL, "large", _HARDWARE, each, **shape)
-        for each in (full_size.PLAIN, full_size.CHUNKED, full_size.OFFLOADED)
-    ]
-    method = full_size.PACKED_OFFLOADED
-    rows.append(
-        full_size.modelled_step(_MODEL, "large", _HARDWARE, method, room, args.host, **shape)
-    )
+    with loading.without_memory(_MODEL, "large", **shape) as workload:
+        room = room_beside(workload.model, bytes_in(args.memory, "--memory"))
+        step = partial(full_size.modelled_step, workload, _HARDWARE)
+        rows = [*map(step, (full_size.PLAIN, full_size.CHUNKED, full_size.OFFLOADED))]
+        rows.append(step(full_size.PACKED_OFFLOADED, room, args.host))
     results = {"length": args.length, "room": room, "host": bytes_in(args.host), "rows": rows}
     write_results(args.output, torch.device("cpu"), results)
     print(*table(results), sep="\n")

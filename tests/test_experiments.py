@@ -131,10 +131,11 @@ def test_the_cost_model_counts_products_bytes_and_the_peak():
 
 @pytest.mark.slow
 def test_a_modelled_budget_is_kept_and_costs_less_than_offloaded_checkpoints():
-    step = partial(full_size.modelled_step, "llama3-8b", "large", "h100", depth=6)
-    rival = step(full_size.OFFLOADED)
-    ours = step(full_size.PACKED_OFFLOADED, rival["peak"])
-    assert ours["peak"] <= rival["peak"] < step(full_size.CHUNKED)["peak"]
+    with loading.without_memory("llama3-8b", "large", depth=6) as workload:
+        step = partial(full_size.modelled_step, workload, "h100")
+        rival = step(full_size.OFFLOADED)
+        ours = step(full_size.PACKED_OFFLOADED, rival["peak"])
+        assert ours["peak"] <= rival["peak"] < step(full_size.CHUNKED)["peak"]
     assert ours["seconds"] < rival["seconds"]
 
 
