@@ -69,7 +69,8 @@ def table(runs: Sequence[dict[str, Any]]) -> Iterator[str]:
 
     def spread(numbers: list[float], digits: int) -> str:
         figures = statistics.mean(numbers), min(numbers), max(numbers)
-        return "{} ({} to {})".format(*(f"{each:.{digits}f}" for each in figures))
+        mean, least, most = (f"{each:.{digits}f}" for each in figures)
+        return f"{mean} ({least} to {most})" if len(numbers) > 1 else mean
 
     yield "| task | setting | peak, MiB | held-out loss | right, % |"
     yield "|---" * 5 + "|"

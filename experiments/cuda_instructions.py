@@ -56,6 +56,7 @@ FORMATS: dict[str, dict[str, Any]] = {
     "channels last": {"outer": INVERSE_SCALES, "channels": 256, "rotate": True},
     "narrow rows": _MATRIX | {"channels": 784 * 64, "inner": 16},
     "rows, columns, rotated": _MATRIX | {"outer": LENGTHS},
+    "before a GELU": _MATRIX | {"outer": LENGTHS, "bounds": (-32.0, math.inf)},
     "rows of 896": _MATRIX | {"outer": LENGTHS, "channels": 896, "inner": 896},
     "rows of 896, an odd number": _MATRIX | {"outer": LENGTHS, "channels": 897, "inner": 896},
     "rows of 2880": _MATRIX | {"outer": LENGTHS, "inner": 2880},

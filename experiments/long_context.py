@@ -1,6 +1,6 @@
 """Does Llama 3 8B with LoRA train on one long sequence on one card? Modelled, as in full_size.py.
 
-    python experiments/long_context.py [--length 500000 --memory 80GB --host 48GiB] [--output FILE]
+    python experiments/long_context.py [--length N --memory SIZE --host SIZE] [--output FILE]
 
 actnn's budget is the card's memory, less the weights, the adapters' gradients and Adam's state, and
 less a twentieth for the allocator. The rivals' loss has chunks of 2,048 tokens.
@@ -49,7 +49,7 @@ def table(results: dict[str, Any]) -> Iterator[str]:
 def main() -> None:
     parser = parser_for(__doc__)
     parser.add_argument("--length", type=int, default=500_000)
-    parser.add_argument("--memory", default="80GB")
+    parser.add_argument("--memory", default="79.6GiB", help="what an H100 of 80 GB has")
     parser.add_argument("--host", default="48GiB")
     args = parser.parse_args()
     shape = {"length": args.length, "chunks": -(-args.length // _TOKENS_IN_A_CHUNK)}

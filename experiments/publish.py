@@ -33,7 +33,6 @@ from actnn.plan.hardware import preset_in
 
 _TABLES = {
     "ablation": ablation.table,
-    "compiled": training_step.table,
     "convergence": convergence.table,
     "cuda_instructions": cuda_instructions.table,
     "formats": formats.table,
@@ -94,7 +93,7 @@ def main() -> None:
         shutil.copyfile(args.gpu, args.results / _GPU_FILE)
         presets = _ROOT / "actnn/plan/hardware.py"
         presets.write_text(with_preset(presets.read_text(), record["stages"]))
-    for name in ("full_size", "noise", "convergence"):
+    for name in ("full_size", "convergence"):
         if (path := args.results / f"{name}.json").exists():
             plots.draw(path, args.docs / "pictures" / f"{name}.png")
     for page in [*args.docs.glob("*.md"), *args.docs.parent.glob("README.md")]:

@@ -21,6 +21,8 @@ CASES = [(name, "float32") for name in QUICK]
 CASES += [
     (name, each) for name in ("Llama, LoRA with dropout", "T5") for each in ("bfloat16", "autocast")
 ]
+ALWAYS = ("ResNet-18", "float32"), ("Llama, LoRA with dropout", "bfloat16"), ("Mixtral", "float32")
+CASES = [x if x in ALWAYS else pytest.param(*x, marks=pytest.mark.slow) for x in CASES]
 
 
 @pytest.mark.parametrize(("name", "precision"), CASES)

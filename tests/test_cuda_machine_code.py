@@ -81,6 +81,7 @@ def test_the_count_takes_the_dearer_branch_a_loop_once_and_no_rare_path():
 _QUICK_FORMATS = "channels of 7x7", "rows, columns, rotated", "rows of 896"
 # A ragged end, or rows that are no multiple of 128, cost more than the budget has room for.
 _OVER_BUDGET = {"rows of 896, an odd number": 21, "rows of 2880": 23}
+_OVER_BUDGET["before a GELU"] = 20  # the clamp takes one more
 
 
 @pytest.mark.parametrize(

@@ -147,6 +147,7 @@ def run_rank(rank, folder):
         dist.destroy_process_group()
 
 
+@pytest.mark.slow
 def test_ddp_and_fsdp2(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     torch.multiprocessing.spawn(run_rank, (tmp_path,), nprocs=2)

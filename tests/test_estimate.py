@@ -53,6 +53,7 @@ def test_an_estimate_knows_what_whole_and_lazy_logits_cost():
 
 
 @pytest.mark.cpu
+@pytest.mark.slow
 def test_an_estimate_from_the_shell(tmp_path, capsys):
     transformers, _ = pytest.importorskip("transformers"), pytest.importorskip("peft")
     sizes = {"hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 8}

@@ -51,6 +51,7 @@ def test_a_language_model_under_a_budget(script, run, language_model, tmp_path, 
     assert int(re.search(r"(\d+)% of the budget", output)[1]) <= 102
 
 
+@pytest.mark.slow
 def test_graph(run):
     pytest.importorskip("torch_geometric")
     pytest.importorskip("sklearn")

@@ -11,7 +11,7 @@ from checking import activation, as_activation, as_block, check_exact, decibels,
 from torch import nn
 
 import actnn
-from actnn.runtime.step import Settings
+from actnn.runtime.step import Settings, Step
 
 SATURATING = [torch.tanh, torch.sigmoid, F.elu, F.softplus]
 
@@ -60,6 +60,31 @@ def test_a_float16_outlier_spares_its_neighbours(function, value, traced):
     )
     assert_agree(found[3], exact[3], floor=26)
     assert_agree(*of_weight)
+
+
+@pytest.mark.parametrize("shape", [(256, 64), (8, 8, 6, 64)])
+@pytest.mark.parametrize(
+    ("function", "value"),
+    [(F.gelu, -6e4), (F.silu, -900), (torch.tanh, math.inf), (F.softplus, -math.inf)],
+)
+def test_the_kernel_handles_an_outlier_in_a_step_that_runs_no_test(
+    function, value, shape, traced, monkeypatch
+):
+    monkeypatch.setattr(Step, "runs_checks", lambda *_: False)
+    x, w = activation(*shape), weight(8, 64)
+    x.data.view(-1)[5] = value
+    for found, exact in both(lambda x, w: F.linear(function(x), w), x, w, traced=traced):
+        assert_agree(found, exact)
+
+
+@pytest.mark.parametrize("first", ["curve", "product"])
+def test_another_reader_still_sees_what_lies_beyond_a_curves_bounds(first, traced):
+    def function(x, w):
+        parts = [lambda: F.gelu(x), lambda: F.linear(x, w)][:: 1 if first == "curve" else -1]
+        return parts[0]() + parts[1]()
+
+    _, (found, exact) = both(function, activation(64, 64, scale=50), weight(64, 64), traced=traced)
+    assert_agree(found, exact)
 
 
 @pytest.mark.parametrize("size", [1e17, 1e19, 1e25])

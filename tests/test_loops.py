@@ -349,6 +349,7 @@ def test_attention_under_a_mask_of_minus_infinity():
 
 @pytest.mark.cpu
 @pytest.mark.parametrize("has_backward", [True, False])
+@pytest.mark.slow
 def test_memory_is_flat_over_2000_steps_without_a_collector(has_backward):
     model = actnn.compress(nn.Sequential(nn.Linear(32, 32), nn.GELU(), nn.Linear(32, 32)))
     x = torch.randn(64, 32)

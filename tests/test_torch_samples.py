@@ -11,6 +11,7 @@ pytestmark = pytest.mark.cpu
 SCRIPT = Path(__file__).parent.parent / "experiments/torch_samples.py"
 
 
+@pytest.mark.slow
 def test_pytorchs_own_samples_agree_at_8_bits():
     # A process of its own: importing the samples freezes torch's flags and seeds its generators.
     command = [sys.executable, SCRIPT, "--subjects=24", "--samples=1", "--seed=0"]

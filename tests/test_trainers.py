@@ -107,6 +107,7 @@ def test_trainer(folder):
     compare(train, language_loss, folder, saves=4)
 
 
+@pytest.mark.slow
 def test_a_trainer_resumes_bit_for_bit_or_says_that_it_will_not(folder):
     transformers = pytest.importorskip("transformers")
     rows = [{"input_ids": x, "labels": x} for x in TOKENS]
@@ -127,6 +128,7 @@ def test_a_trainer_resumes_bit_for_bit_or_says_that_it_will_not(folder):
 
 
 @pytest.mark.parametrize("compress_first", [True, False])
+@pytest.mark.slow
 def test_accelerate(compress_first, folder):
     accelerate = pytest.importorskip("accelerate")
 
@@ -203,6 +205,7 @@ def test_under_a_budget_a_cache_costs_nothing_unless_it_is_read():
 
 
 @pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.slow
 def test_sft_trainer_with_nf4_weights(checkpointing, folder, recwarn):
     trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
     pytest.importorskip("bitsandbytes")
@@ -271,6 +274,7 @@ def with_dpo(model, folder, options):
         (with_dpo, {}, True),
     ],
 )
+@pytest.mark.slow
 def test_lazy_logits_in_trainers(make, options, has_own_head, folder):
     pytest.importorskip("accelerate")
     options, outcomes = QUIET | {"max_steps": 1, "save_strategy": "no"} | options, []
@@ -320,6 +324,7 @@ def test_lazy_logits_leave_generation_and_a_quantized_head_alone():
     assert "no head was found" in str(actnn.report(model))
 
 
+@pytest.mark.slow
 def test_a_diffusers_unet_with_lora(folder):
     diffusers = pytest.importorskip("diffusers")
     noise, text = torch.randn(2, 4, 16, 16), torch.randn(2, 16, 32)

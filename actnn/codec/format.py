@@ -63,6 +63,7 @@ class Scheme(NamedTuple):
     rounding: Rounding = "dither"
     group: int = 0  # of the general format; 0 for the fast one
     per_group: bool = False  # each group has a width of its own
+    bounds: tuple[float, float] | None = None  # values beyond these are packed as the bounds
 
 
 def _aligned(size: int) -> int:
@@ -254,6 +255,8 @@ class Format:
         """The slots hold the values, then those that exist of the centres, sizes and columns."""
         scheme, slots, entries = self.scheme, itertools.count(), []
         x = given = terms.dense(next(slots), 0, dtype)
+        if scheme.bounds:
+            x = terms.clamp(x, *scheme.bounds)
         centre, size = (
             terms.vector(next(slots), 0, each, scheme.channels, scheme.inner) if each else None
             for each in (centre_type, size_type)

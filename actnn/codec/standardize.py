@@ -25,8 +25,12 @@ def along_dimension(dense: Tensor, dim: int) -> Axis:
     return Axis(table.nan_to_num_(1.0, 1.0, 1.0), max(1, dense.stride(dim)))
 
 
-def channel_ranges(dense: Tensor, channels: int, inner: int) -> tuple[Tensor, Tensor]:
+def channel_ranges(
+    dense: Tensor, channels: int, inner: int, bounds: tuple[float, float] | None = None
+) -> tuple[Tensor, Tensor]:
     """Return the middle and the reach of each channel: quicker to find than its moments."""
     values = flat(dense.detach()).view(-1, channels, inner)
     low, high = values.amin((0, 2)).float(), values.amax((0, 2)).float()
+    if bounds:
+        low, high = low.clamp_(*bounds), high.clamp_(*bounds)
     return low.lerp(high, 0.5), high - low

@@ -36,6 +36,7 @@ from actnn.rules.table import (
     Kind,
     Rule,
     Style,
+    bounds_for,
     has_smooth_slope,
     linear_part,
     rule_for,
@@ -473,6 +474,8 @@ class _NodeKeeper:
             settings.group_size,
             settings.rounding,
         )
+        if rule.kind is Kind.CURVED and not self._function:
+            scheme = scheme._replace(bounds=bounds_for(self._operator, self._argument))
         if is_hazard is None:
             # What a hand-written norm reads is scaled row by row, as a product's operands are.
             is_of_norm = self.is_square() or self._is_scaled()

@@ -6,13 +6,13 @@ from collections import Counter
 from typing import NamedTuple
 
 from actnn.codec.format import Scheme
-from actnn.graph import Node, Sizes, Spec, ancestors, evaluate, users_in
+from actnn.graph import Graph, Node, Sizes, Spec, ancestors, evaluate, users_in
 from actnn.plan.cut import Cut, Storage
 from actnn.rules.backward import Backward
 from actnn.rules.hazards import has_outliers
 from actnn.rules.norms import Norm
 from actnn.rules.styles import Statistics, scheme_for
-from actnn.rules.table import Kind, Style, rule_for
+from actnn.rules.table import Kind, Style, bounds_for, rule_for
 
 
 class Site(NamedTuple):
@@ -26,6 +26,7 @@ class Site(NamedTuple):
     kind: Kind
     norm: Norm | None
     checks: tuple[Node, ...]  # if one of these holds, it is stored exactly
+    bounds: tuple[float, float] | None  # beyond which no reader tells one value from another
 
     def scheme(self, sizes: Sizes) -> Scheme:
         statistics = self.norm and Statistics(
@@ -33,7 +34,7 @@ class Site(NamedTuple):
             evaluate(self.norm.inner, sizes),
             self.norm.is_by_row,
         )
-        return scheme_for(self.style, self.view.at(sizes), statistics)
+        return scheme_for(self.style, self.view.at(sizes), statistics)._replace(bounds=self.bounds)
 
 
 def _names(backward: Backward) -> dict[Node, str]:
@@ -43,6 +44,16 @@ def _names(backward: Backward) -> dict[Node, str]:
             turns[name := f"{node.module}:{node.label or 'input'}"] += 1
             names[node] = f"{name}:{turns[name]}"
     return names
+
+
+def _bounds_of(value: Node, graph: Graph) -> tuple[float, float] | None:
+    if value in graph.outputs:
+        return None
+    found = {
+        _bounds_of(x, graph) if x.is_view else bounds_for(x.name, x.arguments.get)
+        for x in graph.users.get(value, ())
+    }
+    return found.pop() if len(found) == 1 else None
 
 
 def sites_in(backward: Backward, cut: Cut) -> dict[Node, Site]:
@@ -93,7 +104,17 @@ def sites_in(backward: Backward, cut: Cut) -> dict[Node, Site]:
         )
         norm = next(norms, None) if value.tensor.is_dense else None
         view = norm.input.tensor if norm else view
-        sites[mirror] = Site(value, names[value], layout, view, style, kind, norm, (*checks,))
+        sites[mirror] = Site(
+            value,
+            names[value],
+            layout,
+            view,
+            style,
+            kind,
+            norm,
+            (*checks,),
+            _bounds_of(value, backward.graph),
+        )
     return sites
 
 

@@ -104,6 +104,7 @@ RULES: Mapping[str, Rule] = {
     # ReLU's relatives: backward reads a mask, and the result is derived through that mask.
     **dict.fromkeys(("relu", "leaky_relu", "hardtanh", "native_dropout"), Rule()),
 }
+_LEVEL_FROM = 32.0  # a slope there is below 1e-12, which even Adam's epsilon hides
 _BACKWARD = re.compile(r"_backward(_data)?$")
 
 
@@ -130,6 +131,18 @@ def has_smooth_slope(name: str, argument: Callable[[str], Any]) -> bool:
     if name == "elu":
         return math.isclose(argument("alpha") * argument("input_scale"), 1)
     return name != "pow" or is_whole_power(argument("exponent"))
+
+
+def bounds_for(name: str, argument: Callable[[str], Any]) -> tuple[float, float] | None:
+    """For a curve that levels off, return the bounds beyond which its input no longer matters.
+
+    The kernel clamps to them while it packs. An outlier there would otherwise drown its group.
+    """
+    name = _BACKWARD.sub("", name)
+    stretch = {"softplus": "beta", "elu": "input_scale"}.get(name)
+    if name in ("gelu", "silu", "mish", "hardswish") or (stretch and argument(stretch) >= 1):
+        return -_LEVEL_FROM, math.inf
+    return (-_LEVEL_FROM, _LEVEL_FROM) if name in ("sigmoid", "tanh") else None
 
 
 def unread_operands(name: str, is_training: bool, trains_weight: bool) -> tuple[str, ...]:

@@ -154,6 +154,7 @@ class Step:
             if (found := known.get(elements)) and found[0]() is self:
                 buffer, format, entry = found[1](), found[2], found[3]
                 is_even = statistics is NO_VECTORS or format.scheme == scheme
+                is_even &= format.scheme.bounds in (None, scheme.bounds)
                 if (
                     buffer is not None
                     and is_even
@@ -162,7 +163,9 @@ class Step:
                 ):
                     return PackedCodes(buffer, format, entry, True)
         if scheme.outer == SCALES:
-            statistics = standardize.channel_ranges(dense, scheme.channels, scheme.inner)
+            statistics = standardize.channel_ranges(
+                dense, scheme.channels, scheme.inner, scheme.bounds
+            )
         format = format_for(scheme, bits, dense.device)
         if (
             scheme.group and format.nbytes > dense.nbytes
