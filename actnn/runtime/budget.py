@@ -106,7 +106,10 @@ class Budget:
         found = Round(self, kind, extent, device)
         self._round, found.is_measured = weakref.ref(found), is_measured
         if self._is_watched(kind, extent) and not is_capturing(device):
-            found.watcher, self._must_watch = Watcher(device), False
+            found.watcher, self._must_watch = (
+                Watcher(device, not self._settings.is_accelerated(device)),
+                False,
+            )
         self._allocator_start = _allocator_counts(device) if self.is_on or found.watcher else None
         return found
 

@@ -61,6 +61,7 @@ class Call:
         self._fingerprint: Tensor | None = None
         self.histories: dict[int, Callable[[], Tensor]] = {}
         self.parameters: dict[int, Tensor] = {}
+        self.before_backward: Callable[[], None] | None = None
         self.after_backward: Callable[[], None] | None = None
 
     def run(self, inputs: Sequence[Any], backend: Backend | None) -> Sequence[Any]:
@@ -151,6 +152,8 @@ class Call:
     def backward(self, ctx: Any, gradients: list[Tensor | None]) -> Sequence[Tensor | None]:
         """Return the inputs' gradients. It empties `gradients`, to free each once it is read."""
         code, step, formats = self.binding.code, self.step, self.formats
+        if self.before_backward:
+            self.before_backward()
         # The user's unpack hooks may bear only one call, so trials keep the tensors.
         given: list[Any] = [*(self._unpacked or ctx.saved_tensors)]
         self._unpacked = (*given,) if step.is_trial else ()

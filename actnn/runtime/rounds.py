@@ -133,6 +133,7 @@ class Round:
         for node in {x.grad_fn for x in outputs if x.grad_fn}:
             node.register_prehook(partial(self._before_block, position))
             if call := getattr(node, "call", None) if visit.is_traced else None:
+                call.before_backward = partial(self._before_block, position, None)  # trials too
                 # A hook after the node would keep its gradients alive, and so raise the peak.
                 call.after_backward = partial(self._after_block, position)
 
@@ -153,8 +154,9 @@ class Round:
 
     def _mark(self, stretch: str) -> int:
         assert self.watcher is not None
-        self.timeline.append((stretch, peak := self.watcher.mark()))
-        return peak
+        seen, allowed = self.watcher.mark()
+        self.timeline.append((stretch, seen))
+        return allowed
 
     def note_head(self, least: int, usual: int) -> None:
         self.head = max(self.head[0], least), max(self.head[1], usual)

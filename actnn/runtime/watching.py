@@ -17,17 +17,29 @@ from actnn._torch.dispatch import ORDINARY_TYPES, DispatchMode
 from actnn._torch.operators import describe
 from actnn.runtime.tensors import tensors_in
 
+# The operands that a CPU's kernel brings into a layout of its own, by position.
+_COPYING = {
+    "convolution": (0, 1),
+    "convolution_backward": (0, 1, 2),
+    "native_batch_norm_backward": (1,),
+}
+
 
 class Watcher(DispatchMode):
     """Follows every storage that an operator creates on one device, until it is freed.
 
     This costs Python for each operator, so only a few steps are watched. What a kernel allocates
-    for its own use is not seen.
+    for its own use is not seen. CUDA's allocator tells of that, and a CPU's does not.
+
+    Args:
+        device: whose memory counts.
+        allows_for_copies: whether to allow for the operands that a CPU's kernels copy.
     """
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, allows_for_copies: bool) -> None:
         super().__init__()
-        self.device, self.live, self._peak = device, 0, 0
+        self.device, self.live, self._peak, self._allowed = device, 0, 0, 0
+        self._allows_for_copies = allows_for_copies
         self._storages: dict[int, tuple[weakref.ref[Any], int]] = {}
         self._handles: list[RemovableHandle] = []
 
@@ -41,6 +53,10 @@ class Watcher(DispatchMode):
             self.count(
                 x for x in _plain(tensors_in([result])) if id(x.untyped_storage()) not in given
             )
+        if self._allows_for_copies and info.name in _COPYING:
+            copied = [args[at] for at in _COPYING[info.name]]
+            copied += [result] if info.name == "convolution" else []
+            self._allowed = max(self._allowed, self.live + sum(x.nbytes for x in copied))
         return result
 
     def count(self, tensors: Iterable[Tensor]) -> None:
@@ -55,10 +71,11 @@ class Watcher(DispatchMode):
     def _forget(self, key: int, _: object = None) -> None:
         self.live -= self._storages.pop(key, (None, 0))[1]
 
-    def mark(self) -> int:
-        """Return the peak since the last mark."""
-        peak, self._peak = self._peak, self.live
-        return peak
+    def mark(self) -> tuple[int, int]:
+        """Return the peak since the last mark: as it was seen, and as a plan must allow for."""
+        peaks = self._peak, max(self._peak, self._allowed)
+        self._peak, self._allowed = self.live, 0
+        return peaks
 
     def follow_backward(self, outputs: Iterable[Tensor], seen: set[Node]) -> None:
         """Watch each node behind these tensors while it runs, unless it is among `seen`."""
