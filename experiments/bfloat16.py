@@ -57,6 +57,8 @@ def _registered() -> torch.library.Library:
 def emulate_if_needed(device: torch.device, dtype: torch.dtype) -> bool:
     """Whether it is emulated from now on. Measure float32 first: it too goes through Python."""
     is_needed = (device.type, dtype) == ("cpu", torch.bfloat16)
-    if is_needed := is_needed and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+    # With plain AVX-512, oneDNN takes bfloat16 too, but is several times slower than in float32.
+    is_slow = torch.cpu._is_avx512_supported() and not torch.cpu._is_avx512_bf16_supported()
+    if is_needed := is_needed and (is_slow or not torch.ops.mkldnn._is_mkldnn_bf16_supported()):
         _registered()
     return is_needed
