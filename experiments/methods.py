@@ -118,7 +118,8 @@ def offload_checkpoints(model: nn.Module) -> None:
 
 def sharing_weights(model: nn.Module) -> nn.Module:
     """Return a copy that shares the weights, so that all methods fit at once."""
-    return copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
+    buffers = {id(x): x.clone() for x in model.buffers()}  # deepcopy fails on a fake one
+    return copy.deepcopy(model, buffers | {id(x): x for x in model.parameters()})
 
 
 def checkpointed_peak(model: nn.Module, loss: Callable[[nn.Module], Tensor]) -> int:

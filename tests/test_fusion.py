@@ -281,3 +281,19 @@ def test_a_residual_block_derives_its_input_from_the_block_before_it():
     assert min(map(decibels, *found)) > 25
     first = [row["kept"] for row in actnn.report(ours).rows if row["module"].endswith("body.0")]
     assert first == ["packed", *["derived"] * 3, "packed", "derived"]
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2), (2, 0, 1), (0, 1, 1)])
+def test_the_gradients_of_an_unpacked_tensor_are_stacked(order):
+    def function(x):
+        a, b, c = (x[:, at] for at in order)
+        return a * b + c.sin()
+
+    x, compressor = activation(64, 3, 64), actnn.Compressor(max_noise=0)
+    with compressor:
+        out = as_block(function)(x * 1).sum()
+    with torch.profiler.profile() as trace:
+        (found,) = torch.autograd.grad(out, x)
+    torch.testing.assert_close(found, *torch.autograd.grad(function(x).sum(), x))
+    names = {each.name for each in trace.events()}
+    assert ("aten::select_backward" in names) == (len(set(order)) < 3)

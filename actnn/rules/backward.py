@@ -261,6 +261,8 @@ class Backward:
         return self._checks.setdefault((test, *operands), Node(test, operands))
 
     def _gradient(self, node: Node) -> Node:
+        if stack := _as_stack(node):
+            return stack.with_inputs(self._read)
         rule, given = rule_for(node.name), node.arguments
         if self.is_excluded(node) or not self._uses_masks:
             rule = None
@@ -311,6 +313,25 @@ class Backward:
                 factor: Node = replace(scaled, args=(inner, scaled.args[1]), spec=product.spec)
                 return factor
         return None
+
+
+def _summands(node: Node) -> list[Node]:
+    is_sum = node.name == "add" and not node.kwargs and len(node.inputs) == 2
+    return [x for each in node.inputs for x in _summands(each)] if is_sum else [node]
+
+
+def _as_stack(node: Node) -> Node | None:
+    """Dynamo turns `q, k, v = x` into three selections, whose gradients are padded and added."""
+    if node.name != "add" or not any(x.name == "select_backward" for x in node.inputs):
+        return None
+    parts = _summands(node)
+    if any(x.name != "select_backward" or x.spec != node.spec for x in parts):
+        return None
+    dim, by_place = parts[0].args[2], {x.args[2:]: x.args[0] for x in parts}
+    places = [(dim, at) for at in range(len(parts))]
+    if node.tensor.shape[dim] != len(parts) or by_place.keys() != set(places):
+        return None
+    return replace(node, op=torch.ops.aten.stack.default, args=([*map(by_place.get, places)], dim))
 
 
 def _viewing(view: Node, base: Node) -> Node:
