@@ -1,4 +1,5 @@
 import gc
+from collections import Counter
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -34,7 +35,14 @@ def pytest_configure():
         mock_driver.install()
 
 
+@pytest.hookimpl(tryfirst=True)  # before `-m` chooses
 def pytest_collection_modifyitems(items):
+    turns = Counter()
+    for item in items:
+        if sampled := item.get_closest_marker("sampled"):
+            if turns[item.function] % sampled.args[0]:
+                item.add_marker(pytest.mark.slow)
+            turns[item.function] += 1
     for item in items if mock_driver.is_preloaded() else ():
         if any(word in item.name for word in mock_driver.LACKING):
             item.add_marker(pytest.mark.skip("the mock runtime cannot run it"))

@@ -90,6 +90,7 @@ def test_a_capture_without_warm_up_is_refused(monkeypatch):
         actnn.quantize(torch.randn(9), 4)
 
 
+@pytest.mark.slow
 def test_the_diagnostics_name_versions_and_back_ends():
     text = subprocess.run([sys.executable, "-m", "actnn"], capture_output=True, text=True).stdout
     assert torch.__version__ in text

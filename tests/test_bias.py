@@ -60,6 +60,7 @@ def audited(name, draws, **options):
 
 
 @pytest.mark.parametrize("name", NOISY)
+@pytest.mark.sampled(2)
 def test_the_noise_averages_out(name):
     audit = audited(name, 24)
     assert audit.error > 0.02

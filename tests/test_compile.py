@@ -56,6 +56,7 @@ class Mixed(ConvNet):
 
 
 @pytest.mark.usefixtures("inductor")
+@pytest.mark.slow
 def test_with_inductor():
     plain, ours = twins(Mixed)
     check_training(plain, ours, torch.compile(ours, fullgraph=True), saves=4)

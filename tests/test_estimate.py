@@ -1,6 +1,7 @@
 """`estimate`, held against the allocator."""
 
 import re
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -33,8 +34,9 @@ def test_an_estimate_needs_no_memory_and_leaves_no_trace(tmp_path):
     again = actnn.estimate(model, lambda m: m(batch)).rows[:2]
     assert again == found.rows[:2]
     assert memory(model, batch).peak == pytest.approx(peaks[1], rel=0.02)
-    found.plot(tmp_path / "estimate.png")
-    assert (tmp_path / "estimate.png").stat().st_size > 10_000
+    if find_spec("matplotlib"):
+        found.plot(tmp_path / "estimate.png")
+        assert (tmp_path / "estimate.png").stat().st_size > 10_000
     with pytest.raises(ValueError, match="depend on values"):
         actnn.estimate(experts := stack(routed), lambda: experts(torch.randn(64, 32)).sum())
 

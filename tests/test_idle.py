@@ -144,6 +144,7 @@ def test_training_under_torch_func_warns_once():
     ],
     ids=str,
 )
+@pytest.mark.sampled(2)
 def test_no_option_holds_more_than_pytorch(options, kind, dtype):
     plain, batch = kind().to(dtype), kind.batch(0, 4)
     batch = batch.to(dtype) if batch.is_floating_point() else batch

@@ -288,6 +288,7 @@ LAZY = {
     "write through data": written(lambda z, _: z.data.clamp_(max=1)),
     "new data": lambda z, _: setattr(z, "data", z.data / 2) or entropy_loss(z),
     "write under no_grad": without_grad(lambda z, _: z.masked_fill_(unlikely(), -9)),
+    "ban by index": without_grad(lambda z, _: z.index_fill_(-1, torch.tensor([1, 7]), -9)),
     "ban under no_grad": without_grad(lambda z, _: z.__setitem__((..., [1, 7]), -9)),
 }
 

@@ -40,6 +40,7 @@ def in_half(saves):
 
 
 @pytest.mark.parametrize(("name", "path"), ON_EACH_PATH)
+@pytest.mark.sampled(2)
 def test_forward_gradients_and_memory(name, path):
     check_case(name, path)
 
@@ -48,6 +49,7 @@ def test_forward_gradients_and_memory(name, path):
     ("name", "path"),
     [x for x in VARIANTS if "by hand" in x[0] or not any(word in x[0] for word in NO_SECOND_ORDER)],
 )
+@pytest.mark.sampled(3)
 def test_second_order_gradients(name, path):
     function, make_inputs, floor, *_ = CASES[name]
     inputs = make_inputs()
@@ -62,6 +64,7 @@ def test_second_order_gradients(name, path):
 
 
 @pytest.mark.parametrize(("name", "path"), VARIANTS)
+@pytest.mark.sampled(3)
 def test_half_precision(name, path):
     function, make_inputs, floor, saves, *_ = CASES[name]
     inputs = make_inputs()
@@ -73,6 +76,7 @@ def test_half_precision(name, path):
 
 
 @pytest.mark.parametrize(("name", "path"), VARIANTS)
+@pytest.mark.sampled(3)
 def test_autocast(name, path, device):
     function, inputs, floor, saves, *_ = CASES[name]
     mixed = torch.autocast(device.type, HALVES[1 - len(name) % 2])(function)

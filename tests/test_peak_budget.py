@@ -54,6 +54,7 @@ def test_the_solver_agrees_with_an_exhaustive_search(seed):
     ("share", "options"),
     [(0.8, {}), (1, {"max_noise": 0}), (1.5, {"bits": 4, "adaptive": False}), (3, {})],
 )
+@pytest.mark.sampled(2)
 def test_every_step_fits_and_is_measured(share, options):
     plain = deep()
     limit = round(share * memory(with_checkpoints(plain), BATCH(0)).peak)
@@ -85,6 +86,7 @@ def test_the_batch_counts():
 
 @pytest.mark.cpu
 @pytest.mark.filterwarnings("ignore:at bits=4")
+@pytest.mark.slow
 def test_it_holds_when_attention_becomes_too_peaked_to_pack():
     blocks = [nn.TransformerEncoderLayer(64, 2, 256, 0.0, batch_first=True) for _ in range(12)]
     model = budgeted(nn.Sequential(*blocks), limit := 13 * 2**20, bits=4)
@@ -132,6 +134,7 @@ class Nudge(nn.Sequential):
 
 @pytest.mark.cpu
 @pytest.mark.parametrize("limit", [None, "25MiB"])
+@pytest.mark.sampled(2)
 def test_noise_that_earlier_layers_magnify_is_measured(limit):
     """What a layer makes of the next norm's error, only a trial with room can tell."""
     blocks = (Nudge(nn.Conv2d(16, 16, 1), nn.BatchNorm2d(16), nn.ReLU()) for _ in range(30))
@@ -204,6 +207,7 @@ def test_with_room_to_spare_the_gradient_is_pytorchs():
 
 
 @pytest.mark.parametrize("options", [{}, {"max_noise": 0}])
+@pytest.mark.sampled(2)
 def test_a_budget_that_cannot_be_kept_names_the_least_that_can(options):
     plain = deep()
     with pytest.raises(RuntimeError, match="cannot be kept") as error:

@@ -60,6 +60,7 @@ EXPECTED = {
 }
 
 
+@pytest.mark.slow
 def test_each_is_probed_on_its_own():
     lines = build.run([sys.executable, "-c", SCRIPT, *EXPECTED]).splitlines()
     results = [json.loads(line[7:]) for line in lines if line.startswith("result ")]

@@ -83,6 +83,7 @@ def random_graph(seed, has_dropout=True):
 
 
 @pytest.mark.parametrize("seed", range(40))
+@pytest.mark.sampled(2)
 def test_a_random_graph_matches_pytorch(seed, traced):
     inputs = activation(4, SIDE, SIDE, SIDE), weight(SIDE, SIDE)
     check(

@@ -51,6 +51,7 @@ CHOSEN += [(name, view, True) for name, view in zip(NAMES, cycle(VIEWS))]
 
 
 @pytest.mark.parametrize(("name", "view", "is_stored"), CHOSEN)
+@pytest.mark.sampled(3)
 def test_a_rule_on_a_view(name, view, is_stored):
     function, make_inputs, floor, *_, paths = CASES[name]
 

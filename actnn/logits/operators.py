@@ -39,7 +39,7 @@ _ALONG_A_DIM = (
     _SOFTMAXES | _ASSOCIATIVE | {"argmax", "argmin", "topk", "sort", "kthvalue", "median"}
 )
 _ALONG_A_DIM |= {"mean", "var", "std", "linalg_vector_norm", "count_nonzero", "prod", "cumsum"}
-_ALONG_A_DIM |= {"logcumsumexp", "gather", "scatter", "scatter_add"}
+_ALONG_A_DIM |= {"logcumsumexp", "gather", "scatter", "scatter_add", "index_fill"}
 _MOST_STACKED = 8  # a reduction over so few logits, as for a mixture, stays lazy
 _FILLS = {"zeros_like": 0, "empty_like": 0, "ones_like": 1, "full_like": None}
 
@@ -236,6 +236,8 @@ def _along_classes(func: Any, arguments: Arguments) -> Any:
     """A result as wide as the logits stays lazy, and a narrower one is computed now."""
     name, writes = _name(func).removesuffix("_"), _name(func).endswith("_")
     tensors = {key: x for key, x in arguments.items() if isinstance(x, Tensor)}
+    if name == "index_fill":  # its index and its value are the same for every token
+        tensors = {"self": tensors["self"]}
     x = next((x for x in tensors.values() if _placed(x)), None)
     if name not in _ALONG_A_DIM or x is None or {"out", "values", "max", "min"} & set(tensors):
         return NotImplemented

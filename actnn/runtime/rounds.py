@@ -49,6 +49,7 @@ class Round:
 
     def __init__(self, budget: Budget, kind: str, extent: list[int], device: torch.device) -> None:
         self._budget, self.kind, self.extent, self.device = budget, kind, extent, device
+        self.limit = budget.limit
         self.profile: Profile | None = None
         self.plan: Plan | None = None
         self.is_planned = self.has_backward_begun = self.is_measured = False

@@ -244,9 +244,10 @@ class Step:
             elif probe.measures_noise:
                 if self.round and self.round.watcher:  # whose own hook comes after this one
                     self.round.watcher.push_for_this_node()
-                Trials(probe, running_node(), self._trying, self.usage.peak / 2).run(
-                    gradients, entries
-                )
+                # A budget fixes the room for errors, so that the first step shows their cost.
+                is_limited = self.round and self.settings.peak_budget
+                room = self.round.limit / 4 if is_limited else self.usage.peak / 2
+                Trials(probe, running_node(), self._trying, room).run(gradients, entries)
 
     def _trying(self, is_trial: bool, entry: Entry | None) -> None:
         self.is_trial, self.disturbed = is_trial, entry
