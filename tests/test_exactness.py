@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from budgets import force
 from checking import activation, check, decibels, random_state, same_bits, weight
 from measuring import step_memory
-from small_models import ran_traced
+from small_models import Transformer, ran_traced
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -230,3 +230,10 @@ namesake.register_autograd(
 def test_someones_operator_does_not_get_the_rule_of_atens_namesake():
     inputs = activation(64, 64), weight(64, 64)
     check(lambda x, w: namesake(x @ w) @ w, *inputs, floor=30, kept=None, saves=0.5, traced=True)
+
+
+def test_blocks_are_traced_under_a_default_device(device):
+    with torch.device(device):
+        model = actnn.compress(Transformer(depth=2))
+        model(model.batch(0)).backward()
+    assert "2 blocks packed" in str(actnn.report(model))

@@ -184,8 +184,7 @@ def capture(call: dict[str, Any], history: Any) -> Captured:
         with torch._guards.tracing(context):
             joint = joint_graph(given.graph_module, [x.meta["example_value"] for x in inputs])
         # Only now, because deriving the backward graph may have assumed more of the sizes.
-        with torch_function_mode_stack_state_mgr:
-            guards = output.build_guards(function.__code__).guard_manager
+        guards = output.build_guards(function.__code__).guard_manager
         by_position = output.output_graph.export_metadata.graph_input_idx_to_local_source
     sources = [_name_of(by_position[at]) for at in range(len(inputs))]
     parameters = [isinstance(x, torch.nn.Parameter) for x in given.example_inputs]
