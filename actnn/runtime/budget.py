@@ -6,6 +6,7 @@ import math
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -33,6 +34,7 @@ from actnn.runtime.weights import local_bytes
 
 PROMISE = 1.02  # a step may pass the budget by so much
 _MUCH_WORSE = 1.25
+_FIRST_AIM = 0.9  # of the budget, for a plan that no measured step has confirmed
 _WATCH_PERIOD, _FIRST_WATCHES = 128, (2, 18)  # in rounds; the first is inflated by measuring noise
 _MOST_PROFILES = 24
 _AFTER_RUNNING_OUT, _NOTABLE_CHANGE = 0.8, 0.05
@@ -151,9 +153,19 @@ class Budget:
         known = self._plans.get(id(profile))
         if known is None or not (known[0] == key or controller.is_rehearsal):
             costs = profile.costs(controller.width_for, key[2])
-            plan = plan_for(
-                profile, costs, AIM * self.limit, self._settings.offload, self._host_limit
+            within = partial(
+                plan_for,
+                profile,
+                costs,
+                offload=self._settings.offload,
+                host_limit=self._host_limit,
             )
+            plan = within(AIM * self.limit)
+            if controller.is_learning and not profile.watches:
+                # What trials take has been seen only under the safest strategies so far.
+                cautious = within(_FIRST_AIM * self.limit, offload=self._settings.offload or False)
+                is_sliced = any(x.slices_forward for _, x, _ in cautious.strategies.values())
+                plan = plan if cautious.least_peak or is_sliced else cautious
             known = self._plans[id(profile)] = key, plan
         return known[1]
 
