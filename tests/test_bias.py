@@ -1,5 +1,7 @@
 """The mean of many compressed gradients approaches the exact one, and an audit shows if not."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from checking import as_block
@@ -7,6 +9,9 @@ from operator_cases import CASES
 from torch import nn
 
 import actnn
+from actnn.plan.entry import Size
+from actnn.plan.widths import within_noise
+from actnn.rules.table import Kind
 
 NOISY = [
     *(
@@ -74,3 +79,10 @@ def test_an_audit_finds_the_bias_of_rounding_to_nearest():
     assert f"bias {audit.bias:.2g}" in str(audit)
     with pytest.raises(ValueError, match="draws"):
         audited("linear", 0)
+
+
+def test_attention_gets_more_bits_for_the_same_harm_to_one_parameter():
+    harm = SimpleNamespace(total=0.1, mean=0.1, worst=20.0)
+    estimates = SimpleNamespace(variance=1.0, sensitivity=lambda _: harm)
+    sizes = {kind.name: Size(4096, 2, kind) for kind in (Kind.CURVED, Kind.EXPONENTIAL)}
+    assert within_noise(estimates, sizes, 0.1, {}) == {"CURVED": 4, "EXPONENTIAL": 5}

@@ -25,6 +25,8 @@ _LEAST_BITS = {Kind.PLAIN: 2, Kind.UNEVEN: 2, Kind.PRODUCT: 3, Kind.CURVED: 3}
 _LEAST_BITS |= {Kind.EXPONENTIAL: 4, Kind.RECTIFIED: 4}
 # Multiples of `max_noise` for the parameters one by one: their mean, and one tensor's harm to one.
 _MEAN_ALLOWANCE, _WORST_ALLOWANCE = 2.0, 3.0
+# Attention turns about half of a parameter's squared error into bias, which no steps average out.
+_WORST_ALLOWANCE_IN_ATTENTION = 0.4
 _AIM = 0.8  # of `max_noise`, so that the scatter of the estimates does not change the plan
 _BYTES_WORTH_A_CHANGE, _NOISE_WORTH_A_CHANGE = 0.95, 0.85
 
@@ -90,12 +92,15 @@ def within_noise(estimates: Estimates, sizes: Sizes, max_noise: float, present: 
     found = {key: each for key in sizes if (each := estimates.sensitivity(key))}
     tables, limit = _Tables(estimates, {key: sizes[key] for key in found}), max_noise * variance
 
+    def least_for(size: Size, worst: float, share: float) -> int:
+        is_attention = size.kind == Kind.EXPONENTIAL
+        bound = (
+            share * limit * (_WORST_ALLOWANCE_IN_ATTENTION if is_attention else _WORST_ALLOWANCE)
+        )
+        return next(bits for bits in _safe(size) if worst * size.variance_at(bits) <= bound)
+
     def least_bits(share: float) -> list[int]:
-        bound = share * _WORST_ALLOWANCE * limit
-        return [
-            next(b for b in _safe(sizes[key]) if each.worst * sizes[key].variance_at(b) <= bound)
-            for key, each in found.items()
-        ]
+        return [least_for(sizes[key], each.worst, share) for key, each in found.items()]
 
     best = tables.solve(tables.bytes, tables.noise, _AIM * limit, least_bits(_AIM), EXACT)
     if not present.keys() >= best.keys():
