@@ -60,7 +60,7 @@ def quantize(
     activation: str | None = None,
     project: float | None = None,
 ) -> Packed:
-    """Pack `x` into codes of `bits` bits. docs/quantize.md describes each format.
+    """Pack `x` into codes of `bits` bits. docs/more/quantize.md has each format.
 
     Args:
         x: float32, bfloat16 or float16, of any shape and strides.
