@@ -194,6 +194,7 @@ class Scope:
         inputs: Sequence[Any],
         backend: Backend | None = None,
     ) -> Any:
+        self.compressor._budget.has_compiled_blocks |= backend is not None
         outputs = run_graph(self.step, graph, name, excluded, inputs, backend)
         self.keeper.unseen = next_node_number()
         return outputs

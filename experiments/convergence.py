@@ -77,7 +77,7 @@ def table(runs: Sequence[dict[str, Any]]) -> Iterator[str]:
     for task, setting in itertools.product(LESSONS, SETTINGS):
         if some := [run for run in runs if (run["task"], run["setting"]) == (task, setting)]:
             cells = (
-                task if setting == SETTINGS[0] else "",
+                task,
                 setting,
                 f"{max(run['peak_mib'] for run in some):.1f}",
                 spread([run["loss"] for run in some], 4),

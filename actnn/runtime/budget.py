@@ -68,6 +68,7 @@ class Budget:
         )
         self.profiles: list[Profile] = []
         self.rounds = 0
+        self.has_compiled_blocks = False
         self.blocks: dict[str, str] = {}  # the class of each block of the model
         self.peak: int | None = None  # of the latest watched round
         self.plain_peak: int | None = None  # modelled from that round
@@ -161,8 +162,8 @@ class Budget:
                 host_limit=self._host_limit,
             )
             plan = within(AIM * self.limit)
-            if controller.is_learning and not profile.watches:
-                # What trials take has been seen only under the safest strategies so far.
+            # Trials have been seen only under the safest strategies, and compiled code never is.
+            if self.has_compiled_blocks or (controller.is_learning and not profile.watches):
                 cautious = within(_FIRST_AIM * self.limit, offload=self._settings.offload or False)
                 is_sliced = any(x.slices_forward for _, x, _ in cautious.strategies.values())
                 plan = plan if cautious.least_peak or is_sliced else cautious

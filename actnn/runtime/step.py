@@ -244,9 +244,11 @@ class Step:
             elif probe.measures_noise:
                 if self.round and self.round.watcher:  # whose own hook comes after this one
                     self.round.watcher.push_for_this_node()
-                # A budget fixes the room for errors, so that the first step shows their cost.
+                # A budget's first step holds least, so it shows the most that errors can cost.
                 is_limited = self.round and self.settings.peak_budget
-                room = self.round.limit / 4 if is_limited else self.usage.peak / 2
+                room = (
+                    (self.round.limit - self.round.held) / 8 if is_limited else self.usage.peak / 2
+                )
                 Trials(probe, running_node(), self._trying, room).run(gradients, entries)
 
     def _trying(self, is_trial: bool, entry: Entry | None) -> None:
