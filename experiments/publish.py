@@ -96,7 +96,7 @@ def main() -> None:
     for name in ("full_size", "convergence"):
         if (path := args.results / f"{name}.json").exists():
             plots.draw(path, args.docs / "pictures" / f"{name}.png")
-    for page in [*args.docs.glob("*.md"), *args.docs.parent.glob("README.md")]:
+    for page in [*args.docs.rglob("*.md"), *args.docs.parent.glob("README.md")]:
         page.write_text(with_tables(page.read_text("utf-8"), args.results), "utf-8")
 
 
