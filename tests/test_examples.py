@@ -46,7 +46,7 @@ def test_the_demo_learns_where_plain_training_does_not_fit():
 @pytest.mark.parametrize("script", ["lora.py", "with_trainer.py", "with_trl.py"])
 def test_a_language_model_under_a_budget(script, run, language_model, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    output = run(script, f"--model={language_model}", "--steps=8", "--budget=6MiB")
+    output = run(script, f"--model={language_model}", "--steps=20", "--budget=6MiB")
     check(output, 0.99, 1.2)
     assert int(re.search(r"(\d+)% of the budget", output)[1]) <= 102
 

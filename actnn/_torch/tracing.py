@@ -11,6 +11,7 @@ import types
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -152,10 +153,25 @@ def _call(forward: Any, module: Any, args: Any, kwargs: Any) -> Any:
     return forward(module, *args, **kwargs)
 
 
+def _under_the_users_modes(trace: Callable[[], Any]) -> Any:
+    """Return `trace()`, which must know of torch function modes, such as a default device."""
+    from torch._dynamo import utils
+    from torch._dynamo.variables.torch_function import torch_function_mode_stack_state_mgr
+
+    modes = utils.get_torch_function_mode_stack()
+    try:
+        with torch_function_mode_stack_state_mgr:
+            found = trace()
+            is_nested = len(torch_function_mode_stack_state_mgr.stack) < len(modes)
+    finally:
+        utils.set_torch_function_mode_stack(modes)
+    # Torch 2.11 enters that manager by itself, and entering it twice hides the modes.
+    return trace() if is_nested else found
+
+
 def capture(call: dict[str, Any], history: Any) -> Captured:
     """Trace `forward(module, *args, **kwargs)`, whose four parts `call` has by name."""
     from torch._dynamo import config, convert_frame, pgo, utils
-    from torch._dynamo.variables.torch_function import torch_function_mode_stack_state_mgr
 
     # Dynamo writes into the globals of the function that it traces, so each trace has its own.
     names: dict[str, Any] = {"__builtins__": __builtins__, "__name__": __name__}
@@ -173,8 +189,9 @@ def capture(call: dict[str, Any], history: Any) -> Captured:
             utils.dynamo_timed("actnn"),
         ):
             stack.enter_context(context)
-        with torch_function_mode_stack_state_mgr:
-            found: Any = convert_frame.fullgraph_capture(function, tuple(call.values()))
+        found = _under_the_users_modes(
+            partial(convert_frame.fullgraph_capture, function, (*call.values(),))
+        )
         given, output = found.backend_input, found.graph_capture_output
         if given is None:
             raise NotImplementedError("it runs no operator")
