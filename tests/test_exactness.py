@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from budgets import force
 from checking import activation, check, decibels, random_state, same_bits, weight
 from measuring import step_memory
-from small_models import Transformer, ran_traced
+from small_models import ran_traced
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -234,6 +234,7 @@ def test_someones_operator_does_not_get_the_rule_of_atens_namesake():
 
 def test_blocks_are_traced_under_a_default_device(device):
     with torch.device(device):
-        model = actnn.compress(Transformer(depth=2))
-        model(model.batch(0)).backward()
+        blocks = [nn.Sequential(nn.Linear(64, 64), nn.LayerNorm(64), nn.GELU()) for _ in range(2)]
+        model = actnn.compress(nn.Sequential(*blocks))
+        model(torch.randn(64, 64)).sum().backward()
     assert "2 blocks packed" in str(actnn.report(model))
