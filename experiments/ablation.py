@@ -23,7 +23,8 @@ from tasks import TASKS, Baseline, gradient
 from tqdm import tqdm
 
 import actnn
-from actnn.codec.format import NO_AXIS, Scheme
+from actnn.codec.format import Scheme
+from actnn.codec.format_terms import NO_AXIS
 from actnn.eager import keeper
 from actnn.plan import cut
 from actnn.rules import styles

@@ -35,7 +35,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import actnn
 from actnn.codec.cuda.backend import FIXED_KERNELS, compile_ahead
 from actnn.codec.cuda.source import can_be_wide, source_of
-from actnn.codec.format import INVERSE_SCALES, LENGTHS, SCALES, Format, Scheme
+from actnn.codec.format import Format, Scheme
+from actnn.codec.format_terms import INVERSE_SCALES, LENGTHS, SCALES
 from actnn.codec.programs.program import BY_NUMBER, Program
 from actnn.codec.programs.tiling import ELEMENTS_A_THREAD
 from actnn.cpp_extension import build, nvrtc

@@ -12,11 +12,13 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.nn.functional as F
 from measuring import step_memory
 from small_models import ConvNet, Transformer, gradients, settled, true_noise, widths
 from torch import nn
 
 import actnn
+from actnn.noise import trials
 from actnn.plan.estimates import Estimates, Measurement
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -449,3 +451,29 @@ def test_an_audit_refuses_a_batch_that_changes():
     model, numbers = actnn.compress(Transformer()), iter(range(2))
     with pytest.raises(ValueError, match="same batch"):
         actnn.audit(model, lambda: model(model.batch(next(numbers))))
+
+
+def test_tensors_that_share_a_trial_are_measured_as_if_alone(monkeypatch):
+    class Adapted(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.down, self.up = (nn.ModuleList(nn.Linear(32, 32) for _ in "abc") for _ in "ab")
+
+        def forward(self, x):
+            return F.gelu(sum(up(down(x)) for up, down in zip(self.up, self.down, strict=True)))
+
+    def measured():
+        torch.manual_seed(0)
+        model, runs[:] = actnn.compress(nn.Sequential(Adapted(), Adapted())), []
+        for _ in range(3):
+            model(torch.randn(64, 32)).square().sum().backward()
+        return actnn.compressor_of(model).state_dict()["tensors"], len(runs)
+
+    runs, run_backward, in_groups = [], trials.run_backward, trials._in_groups
+    monkeypatch.setattr(trials, "run_backward", lambda *x: runs.append(1) or run_backward(*x))
+    together, few = measured()
+    monkeypatch.setattr(trials, "_in_groups", lambda x, y: in_groups(dict.fromkeys(x), y))
+    alone, many = measured()
+    assert few < 0.7 * many
+    assert len(together) >= 8
+    assert together == {key: pytest.approx(x, rel=1e-4) for key, x in alone.items()}

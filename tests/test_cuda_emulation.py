@@ -1,5 +1,6 @@
 """Faults planted in the CUDA code are caught without a GPU, and the CPU's code is clean."""
 
+import itertools
 import os
 import shutil
 import subprocess
@@ -15,10 +16,13 @@ from test_programs import SCHEMES, check_format, check_in_place, check_sums, che
 
 from actnn.codec import backends, noise, self_check
 from actnn.codec.cuda import source
+from actnn.codec.format import Format, Scheme, format_for
+from actnn.codec.format_terms import INVERSE_SCALES, LENGTHS, SCALES
 from actnn.codec.layout import BY_OWN_LENGTHS, GROUP
 from actnn.codec.programs import terms
 from actnn.codec.programs.inputs import Inputs
-from actnn.codec.programs.program import program_for
+from actnn.codec.programs.interpreted import described
+from actnn.codec.programs.program import _outline_for, program_for
 from actnn.cpp_extension import build, driver, loader
 
 pytestmark = [pytest.mark.toolchain, pytest.mark.cpu]
@@ -84,7 +88,7 @@ FAULTS = {
     ),
     "a misaligned tensor": (
         "codec/cuda/source.py",
-        ("return _Writer(program, is_wide)", "return _Writer(program, True)"),
+        ("= _Writer(program, is_wide)", "= _Writer(program, True)"),
         lambda _: check_vectors(24, 1, skip=1),
     ),
     "a misaligned table": (
@@ -120,6 +124,11 @@ FAULTS = {
 }
 
 
+def forget_programs():
+    for cache in (format_for, program_for, _outline_for):
+        cache.cache_clear()
+
+
 def _plant_in_python(module, text, monkeypatch):
     """Swaps the code of its functions, which other modules have imported by name."""
     planted = {"__name__": module.__name__}
@@ -143,7 +152,7 @@ def _plant_in_python(module, text, monkeypatch):
 
 
 @pytest.mark.parametrize("name", FAULTS)
-def test_a_planted_fault_is_caught(name, emulator, device, tmp_path, monkeypatch):
+def test_a_planted_fault_is_caught(name, emulator, device, tmp_path, monkeypatch, request):
     file, (right, wrong), check = FAULTS[name]
     path = build.SOURCES.parent / file
     assert right in path.read_text()
@@ -157,6 +166,9 @@ def test_a_planted_fault_is_caught(name, emulator, device, tmp_path, monkeypatch
             sources, tmp_path / "cpp_extension", ignore=shutil.ignore_patterns("lib*")
         )
         (tmp_path / file).write_text(text)
+    # Kernels' texts are kept with their programs, and the wrong ones must not outlive the test.
+    request.addfinalizer(forget_programs)
+    forget_programs()
     faulty = Emulator(emulator.folder, sources)
     monkeypatch.setitem(backends._chosen, device, faulty.backend(monkeypatch))
     # The warning is that of a self-check, which the tests make an error.
@@ -211,6 +223,27 @@ def test_a_few_kernels_serve_all_sizes_and_widths():
         return source.source_of(program, True).text
 
     assert text(197, 768, 4) == text(4096, 2048, 3) != text(197, 200, 4)
+
+
+@pytest.mark.parametrize("outer", [LENGTHS, SCALES, INVERSE_SCALES])
+def test_a_new_length_gets_the_program_and_the_kernel_that_it_would_get_afresh(outer, monkeypatch):
+    def programs():
+        program_for.cache_clear()
+        for rows, width in itertools.product([1, 3, 8, 24, 32, 33, 64, 256, 2**26], [24, 64]):
+            count = rows * width
+            channels = 8 if outer == SCALES and rows % 8 == 0 else rows
+            scheme = Scheme(count, torch.bfloat16, outer, channels, width, outer != SCALES, True)
+            yield from Format(scheme, 4, torch.device("cpu")).usual_programs()
+
+    shared = [*programs()]
+    assert len({x.outline for x in shared}) < len(shared) / 2
+    monkeypatch.setattr("actnn.codec.programs.program._with_blanks", lambda formula, _: formula)
+    for found, fresh in zip(shared, programs(), strict=True):
+        assert (found.lines, found.sizes) == (fresh.lines, fresh.sizes)
+        assert described(found) == described(fresh)
+        is_wide = source.can_be_wide(fresh)
+        ours, expected = source.source_of(found, is_wide), source._Writer(fresh, is_wide).source()
+        assert (ours.text, ours.constants(found)) == (expected.text, expected.constants(fresh))
 
 
 @pytest.mark.slow

@@ -181,6 +181,54 @@ def test_alike_blocks_share_a_trace_whatever_their_number_and_their_lengths(monk
     assert len(traces) <= 2
 
 
+def drop_as_timm(x, rate):
+    return x * x.new_empty(len(x), 1, 1).bernoulli_(1 - rate).div_(1 - rate)
+
+
+def drop_as_transformers(x, rate):
+    return x.div(1 - rate) * (1 - rate + torch.rand(len(x), 1, 1, dtype=x.dtype)).floor_()
+
+
+def drop_with_a_root(x, rate):
+    return x * x.new_empty(len(x), 1, 1).bernoulli_(1 - rate) * (1 - rate) ** -0.5
+
+
+@pytest.mark.parametrize(
+    ("drop", "dtype", "is_shared"),
+    [
+        (drop_as_timm, torch.float32, True),
+        (drop_as_timm, torch.bfloat16, True),
+        (drop_as_transformers, torch.bfloat16, True),
+        (drop_with_a_root, torch.float32, False),
+    ],
+)
+def test_blocks_that_differ_in_a_drop_rate_share_a_trace(drop, dtype, is_shared, monkeypatch):
+    class Dropped(nn.Module):
+        def __init__(self, rate):
+            super().__init__()
+            self.inner, self.rate = nn.Linear(32, 32), rate
+
+        def forward(self, x):
+            h = F.gelu(self.inner(x))
+            return x + (drop(h, self.rate) if 0 < self.rate < 0.65 else h)
+
+    force(monkeypatch, "recomputed")
+    plain = nn.Sequential(*(Dropped(number / 10) for number in range(8))).to(dtype)
+    ours = actnn.compress(copy.deepcopy(plain), max_noise=0, peak_budget="1GB")
+    x, found = torch.randn(16, 8, 32, dtype=dtype), []
+    for model in (ours, plain):
+        torch.manual_seed(0)
+        model[3].rate = 0.45
+        out = model(x)
+        grads = torch.autograd.grad(out.sum(), model.parameters())
+        found.append([out, *random_state(), torch.cat([x.flatten() for x in grads])])
+    assert all(map(same_bits, found[0][:-1], found[1][:-1]))
+    assert decibels(found[0][-1], found[1][-1]) > (110 if dtype is torch.float32 else 50)
+    assert ran_traced(ours)
+    graphs = {vars(block)["_actnn_member"].block.tracer._latest for block in ours}
+    assert len(graphs) == (3 if is_shared else 8)  # the first, the last, and all between
+
+
 def test_backward_keeps_the_forward_passs_choice_of_attention(monkeypatch):
     def attend(_, h):
         return F.scaled_dot_product_attention(*[h.view(1, 2, 128, 32)] * 3).reshape(h.shape)

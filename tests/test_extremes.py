@@ -11,6 +11,8 @@ from checking import activation, as_activation, as_block, check_exact, decibels,
 from torch import nn
 
 import actnn
+from actnn.noise.schedule import MeasuringSchedule
+from actnn.rules.hazards import Suspicion
 from actnn.runtime.step import Settings, Step
 
 SATURATING = [torch.tanh, torch.sigmoid, F.elu, F.softplus]
@@ -146,6 +148,42 @@ def test_batch_norm_with_a_weight_that_has_gaps():
 
     for found, exact in both(function, activation(8, 256), weight(256, 2)):
         assert_agree(found, exact)
+
+
+def peak_attention(layer):
+    layer.self_attn.in_proj_weight.data[:64] *= 12
+
+
+def add_outlier(layer):
+    layer.linear1.bias.data[5] = 3e4
+    layer.linear2.weight.data[:, 5] = 0
+
+
+@pytest.mark.parametrize("change", [peak_attention, add_outlier])
+def test_a_step_that_cannot_wait_for_a_test_still_runs_it(change, traced, monkeypatch):
+    """No step after the first few is measured here, so the verdict has to arrive by itself."""
+    layer = nn.TransformerEncoderLayer(32, 2, 64, 0.0, F.gelu, batch_first=True)
+    compressor = actnn.Compressor(bits=4, adaptive=False)
+    monkeypatch.setattr(Settings, "is_accelerated", lambda *_: True)
+    x, run = activation(4, 32, 32), as_block(layer) if traced else layer
+    parameters, verdicts = [*layer.parameters()], []
+
+    def step(scope):
+        with scope:
+            out = run(as_activation(x))
+        return torch.cat([g.flatten() for g in torch.autograd.grad(out[..., 0].sum(), parameters)])
+
+    for _ in range(4):
+        step(compressor)
+    monkeypatch.setattr(MeasuringSchedule, "is_measurement_next", lambda _: False)
+    monkeypatch.setattr(Suspicion, "is_confirmed", property(lambda _: pytest.fail("it waited")))
+    change(layer)
+    for _ in range(3):
+        found = step(compressor)
+        verdicts.append("extreme values" in compressor.report().table())
+        compressor.load_state_dict(compressor.state_dict())
+    assert verdicts == [False, False, True]
+    assert decibels(found, step(nullcontext())) > 17
 
 
 def test_peaked_attention_is_not_biased():

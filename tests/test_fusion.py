@@ -297,3 +297,24 @@ def test_the_gradients_of_an_unpacked_tensor_are_stacked(order):
     torch.testing.assert_close(found, *torch.autograd.grad(function(x).sum(), x))
     names = {each.name for each in trace.events()}
     assert ("aten::select_backward" in names) == (len(set(order)) < 3)
+
+
+def test_a_block_makes_no_view_twice_and_none_that_it_undoes():
+    def function(x, a, b):
+        return F.linear(F.linear(x, a), b) + F.linear(x, b)
+
+    class Counting(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            views.append(func.is_view or "view" in str(func))
+            return func(*args, **(kwargs or {}))
+
+    counts, found = [], []
+    inputs, block = (activation(4, 16, 32), weight(32, 32), weight(32, 32)), as_block(function)
+    for scope in (actnn.Compressor(max_noise=0), nullcontext()):
+        with scope:
+            out, views = block(*inputs), []
+        with Counting():
+            found.append(torch.autograd.grad(out, inputs, torch.ones_like(out)))
+        counts.append(sum(views))
+    assert counts[0] < 0.6 * counts[1]
+    torch.testing.assert_close(*found)

@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from checking import activation, check, skip_if_pytorch_cannot
 from operator_cases import CASES
 
-from actnn.codec.format import EXACT, Format
+from actnn.codec.format import Format
+from actnn.codec.format_terms import EXACT
 from actnn.runtime.controller import Controller
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'", "ignore:Sparse CSR")

@@ -7,16 +7,8 @@ import torch
 import torch.nn.functional as F
 from checking import decibels
 
-from actnn.codec.format import (
-    EXACT,
-    INVERSE_SCALES,
-    LENGTHS,
-    NO_AXIS,
-    NO_VECTORS,
-    SCALES,
-    Format,
-    Scheme,
-)
+from actnn.codec.format import NO_VECTORS, Format, Scheme
+from actnn.codec.format_terms import EXACT, INVERSE_SCALES, LENGTHS, NO_AXIS, SCALES
 from actnn.codec.layout import GROUP
 from actnn.codec.programs import terms, tiling
 from actnn.codec.programs.inputs import Inputs

@@ -20,6 +20,7 @@ from torch import fx
 from actnn._torch import features
 from actnn._torch.compiler import own_tracing
 from actnn._torch.dispatch import without_dispatch_modes
+from actnn._torch.rates import drawing_at_any_rate, pass_rates_as_tensors
 
 _NEEDED = {
     "torch._dynamo.convert_frame": ("fullgraph_capture",),
@@ -27,13 +28,13 @@ _NEEDED = {
     "torch._dynamo.utils": ("get_metrics_context", "dynamo_timed"),
     "torch._dynamo.variables.torch_function": ("torch_function_mode_stack_state_mgr",),
     "torch._functorch.aot_autograd": ("aot_export_joint_with_descriptors",),
+    "torch._subclasses": ("FakeTensor",),
     "torch._guards": ("TracingContext", "tracing"),
 }
 # By default Dynamo misses hooks that are added later, and weights that are swapped in place.
 _DYNAMO_SETTINGS = {
     "skip_nnmodule_hook_guards": False,
     "skip_tensor_guards_with_matching_dict_tags": False,
-    "specialize_float": True,
     "automatic_dynamic_shapes": True,
     "assume_static_by_default": True,
     "capture_scalar_outputs": False,
@@ -169,8 +170,11 @@ def _under_the_users_modes(trace: Callable[[], Any]) -> Any:
     return trace() if is_nested else found
 
 
-def capture(call: dict[str, Any], history: Any) -> Captured:
-    """Trace `forward(module, *args, **kwargs)`, whose four parts `call` has by name."""
+def capture(call: dict[str, Any], history: Any, varies_floats: bool) -> Captured:
+    """Trace `forward(module, *args, **kwargs)`, whose four parts `call` has by name.
+
+    Sizes that `history` has seen change become symbols, and if `varies_floats`, floats inputs.
+    """
     from torch._dynamo import config, convert_frame, pgo, utils
 
     # Dynamo writes into the globals of the function that it traces, so each trace has its own.
@@ -184,7 +188,8 @@ def capture(call: dict[str, Any], history: Any) -> Captured:
             _quietly(),
             without_dispatch_modes(),
             torch.random.fork_rng(devices=[]),
-            _known(config, _DYNAMO_SETTINGS),
+            _known(config, _DYNAMO_SETTINGS | {"specialize_float": not varies_floats}),
+            drawing_at_any_rate(),
             utils.get_metrics_context(),
             utils.dynamo_timed("actnn"),
         ):
@@ -195,6 +200,7 @@ def capture(call: dict[str, Any], history: Any) -> Captured:
         given, output = found.backend_input, found.graph_capture_output
         if given is None:
             raise NotImplementedError("it runs no operator")
+        pass_rates_as_tensors(given.graph_module)
         inputs = given.graph_module.graph.find_nodes(op="placeholder", sort=True)
         context = torch._guards.TracingContext(given.fake_mode)
         context.tensor_to_context = given.tensor_to_context

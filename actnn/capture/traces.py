@@ -19,6 +19,7 @@ from actnn.graph import Graph, Role
 _MOST_TRACES_OF_A_BLOCK = 8
 _MOST_FAILURES_OF_A_FAMILY = 2  # the first block of a stack is often unlike the others
 _MOST_TRACES_OF_A_FAMILY = 128
+_DRAWS = {"bernoulli_", "bernoulli", "rand"}  # by which stochastic depth is written
 _running = threading.local()
 
 
@@ -41,8 +42,7 @@ def _kernel_choices() -> Hashable:
 class Trace:
     """One graph of a block, with the Python that gathers its inputs and rebuilds its outputs."""
 
-    def __init__(self, call: dict[str, Any], history: Any, may_nest: bool) -> None:
-        captured = tracing.capture(call, history)
+    def __init__(self, call: dict[str, Any], captured: tracing.Captured, may_nest: bool) -> None:
         roles = [
             Role.PARAMETER if is_parameter
             else Role.ARGUMENT if "L['args']" in source or "L['kwargs']" in source
@@ -68,7 +68,21 @@ class _Family:
 
     def __init__(self) -> None:
         self.traces: list[Trace] = []
-        self.history = tracing.new_size_history()
+        self._history, self._varies_floats = tracing.new_size_history(), True
+
+    def trace(self, call: dict[str, Any], may_nest: bool) -> Trace:
+        """Make a new trace. Floats are constants, which fuse, unless they may be drop rates."""
+        varies_floats, self._varies_floats = self._varies_floats, False
+        is_first = not self._history  # so it takes every float for a constant anyway
+        try:
+            found = Trace(call, tracing.capture(call, self._history, varies_floats), may_nest)
+        except Exception:
+            if is_first or not varies_floats:
+                raise
+            return self.trace(call, may_nest)
+        self._varies_floats = varies_floats and (is_first or bool(_DRAWS & found.graph.labels))
+        self.traces = [*self.traces[1 - _MOST_TRACES_OF_A_FAMILY :], found]
+        return found
 
 
 @functools.lru_cache(maxsize=128)
@@ -121,8 +135,7 @@ class BlockTracer:
         if len(failures) < _MOST_FAILURES_OF_A_FAMILY:
             try:
                 self._made += 1
-                self._latest = trace = Trace(call, family.history, bool(cache))
-                family.traces = [*family.traces[1 - _MOST_TRACES_OF_A_FAMILY :], trace]
+                self._latest = trace = family.trace(call, bool(cache))
                 return trace
             except UnsuitableError as error:
                 failures.append(str(error))

@@ -1,10 +1,8 @@
-"""A value and its tables in one buffer, and the terms that pack it and read it."""
+"""A value and its tables in one buffer, and the launches that pack it and read it."""
 
 from __future__ import annotations
 
 import functools
-import itertools
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -15,6 +13,16 @@ from actnn.codec import operators
 from actnn.codec.autocast import autocast_off
 from actnn.codec.backends import backend_for
 from actnn.codec.encoding import encode_general
+from actnn.codec.format_terms import (
+    EVENED,
+    EXACT,
+    LENGTHS,
+    NO_AXIS,
+    SCALES,
+    VALUE,
+    Evened,
+    FormatTerms,
+)
 from actnn.codec.general import Layout
 from actnn.codec.group_widths import starts_of, widths_by_range
 from actnn.codec.layout import (
@@ -32,15 +40,10 @@ from actnn.codec.layout import (
 from actnn.codec.programs import terms, tiling
 from actnn.codec.programs.inputs import Inputs, as_vector
 from actnn.codec.programs.program import Program, program_for
-from actnn.codec.programs.terms import Coding, Formula, Place, Term
-from actnn.codec.scale_reference import LARGEST_SCALE, LEAST_LENGTH, LEAST_SCALE, sampled_rows
+from actnn.codec.programs.terms import Coding, Formula, Varying
+from actnn.codec.scale_reference import sampled_rows
 
-EXACT = 32  # the width of a value that is kept as it is, whatever its type
 WIDTHS = (1, 2, 3, 4, 5, 6, 7, 8, EXACT)
-# Where the outer axis comes from. The caller gives the last two, with their centres.
-NO_AXIS, LENGTHS, SCALES, INVERSE_SCALES = range(4)
-# What is read: the value itself, or the value as it was evened out for rounding.
-VALUE, EVENED = range(2)
 
 Vectors = tuple[Tensor | None, Tensor | None]  # shifts and factors
 NO_VECTORS: Vectors = None, None
@@ -92,7 +95,10 @@ class Format:
             payload = sections_of(count, bits).end
         self._widths_at = self._payload_at + payload
         self.nbytes = self._widths_at + self.has_group_widths * ceil_div(count, GROUP)
-        self._coding = Coding(count, bits, scheme.rounding == "dither", bool(scheme.rotate))
+        coding = Coding(Varying(count), bits, scheme.rounding == "dither", bool(scheme.rotate))
+        places = map(Varying, (self._scales_at, self._columns_at, self._payload_at))
+        axes = self._outer, Varying(channels), inner, self._has_columns
+        self._terms = FormatTerms(dtype, coding, scheme.bounds, *axes, *places)
         self._finds_lengths = self._outer == LENGTHS and tiling.can_sum(inner, 1)
         self._sample = self._choose_sample()
         self.is_simple = not (self._general or self.has_group_widths)  # one program does it all
@@ -124,14 +130,14 @@ class Format:
         if self.is_simple:
             inputs.launch(self._packing(dense.dtype, centre_type, size_type), (buffer,), seed)
         else:
-            evened = Format._evened_out, self, dense.dtype, centre_type, size_type
+            evened = FormatTerms.evened_out, self._terms, dense.dtype, centre_type, size_type
             self._fill(buffer, inputs, evened, seed)
         return buffer
 
     def pack_formula(self, inputs: Inputs, values: Formula, seed: int) -> Tensor:
         """Return the buffer of values that never exist in memory, for a scheme with no axis."""
         buffer = torch.empty(self.nbytes, dtype=torch.uint8, device=self.device)
-        self._fill(buffer, Inputs(inputs), (_Evened, values), seed)
+        self._fill(buffer, Inputs(inputs), (Evened, values), seed)
         return buffer
 
     def formula(
@@ -144,11 +150,17 @@ class Format:
                 buffer[self._payload_at :], scheme.elements, self.bits, scheme.rounding
             )
             operators.decode(*grids, codes, first, decoded)
-            return Format._restored, self, inputs.dense(decoded, first), inputs.slot(buffer), stage
+            return (
+                FormatTerms.restored,
+                self._terms,
+                inputs.dense(decoded, first),
+                inputs.slot(buffer),
+                stage,
+            )
         slot, starts = inputs.slot(buffer), None
         if self.has_group_widths:
             starts = inputs.slot(starts_of(buffer[self._widths_at :]))
-        return Format._value, self, slot, stage, starts
+        return FormatTerms.value, self._terms, slot, stage, starts
 
     def unpack(self, buffer: Tensor, out: Tensor, first: int = 0) -> None:
         """Fill the dense `out` in memory order from `first`, where a group must start."""
@@ -162,7 +174,7 @@ class Format:
     def formula_in(self, slot: int) -> Formula:
         """Return `formula` without a tensor, if the format `is_simple`."""
         assert self.is_simple
-        return Format._value, self, slot, VALUE, None
+        return FormatTerms.value, self._terms, slot, VALUE, None
 
     def usual_programs(self) -> tuple[Program, Program]:
         """Return the programs that pack and unpack the whole value, if the format `is_simple`.
@@ -183,7 +195,7 @@ class Format:
         repacked = buffer.new_empty(other.nbytes)
         repacked[: other._payload_at] = buffer[: other._payload_at]
         value = self.formula(inputs, buffer, VALUE if bits == EXACT else EVENED, 0, scheme.elements)
-        other._fill(repacked, inputs, (_Evened, value), seed)
+        other._fill(repacked, inputs, (Evened, value), seed)
         return other, repacked
 
     def exact_values(self, buffer: Tensor) -> Tensor:
@@ -193,9 +205,9 @@ class Format:
     # ---- Packing
 
     def _pack_program(self, *types: torch.dtype | None) -> Program:
-        """`types` are those of the values and of any centres and sizes, as in `_evened_out`."""
+        """`types` are those of the values and of any centres and sizes, as in `evened_out`."""
         tensors = sum(each is not None for each in types) + self._has_columns + 1
-        formula = self._written((Format._evened_out, self, *types), self._coding)
+        formula = self._written((FormatTerms.evened_out, self._terms, *types), self._terms.coding)
         return program_for(formula, tensors, 1, 0, self.scheme.elements)
 
     def _tabled(self, axis: Vectors, buffer: Tensor) -> Vectors:
@@ -208,13 +220,15 @@ class Format:
         size = (terms.number, 1) if axis[1] is None else inputs.vector(axis[1], 1)
         centres = torch.empty(channels, dtype=_FLOAT, device=self.device)
         factors = torch.empty_like(centres)
-        inputs.run((Format._safe_scales, self, centre, size), 0, channels, buffer, centres, factors)
+        inputs.run(
+            (FormatTerms.safe_scales, self._terms, centre, size),
+            0,
+            channels,
+            buffer,
+            centres,
+            factors,
+        )
         return centres, factors
-
-    def _safe_scales(self, centre: Term, size: Term) -> list[Term]:
-        centre, scale = map(terms.finite_or_one, (centre, terms.clamp(size, LEAST_SCALE)))
-        places = (centre, -1, 0), (scale, -1, self._scales_at), (centre, -2, 0), (1 / scale, -3, 0)
-        return [terms.store(x, _FLOAT, slot, at) for x, slot, at in places]
 
     def _choose_sample(self) -> Sample:
         rows, width = self.scheme.channels, self.scheme.inner
@@ -249,58 +263,16 @@ class Format:
             operators.scale_columns(flat(dense.detach()), centres, sizes, buffer, wide, sample)
         return wide
 
-    def _evened_out(
-        self, dtype: torch.dtype, centre_type: torch.dtype | None, size_type: torch.dtype | None
-    ) -> _Evened:
-        """The slots hold the values, then those that exist of the centres, sizes and columns."""
-        scheme, slots, entries = self.scheme, itertools.count(), []
-        x = given = terms.dense(next(slots), 0, dtype)
-        if scheme.bounds:
-            x = terms.clamp(x, *scheme.bounds)
-        centre, size = (
-            terms.vector(next(slots), 0, each, scheme.channels, scheme.inner) if each else None
-            for each in (centre_type, size_type)
-        )
-        if self._outer == LENGTHS:
-            if size:
-                scale = terms.clamp(terms.finite_or_one(size), LEAST_LENGTH, LARGEST_SCALE)
-                factor = terms.reciprocal(scale)
-            else:
-                squares = terms.row_sum(scheme.inner, x, x)
-                squares = terms.finite_or_one(terms.clamp(squares, LEAST_LENGTH**2))
-                factor = terms.inverse_sqrt(squares)
-                scale = squares * factor
-            x, entries = x * factor, [(scale, self._scales_at)]
-        elif self._outer == SCALES:  # `_tabled` has written their tables
-            assert centre is not None
-            assert size is not None
-            x = terms.standardize(x, centre, size)
-        elif self._outer:  # a NaN among a norm's statistics stays, and so reaches the gradient
-            centre = centre or terms.number(0)
-            factor = terms.clamp(size or terms.number(1), 1 / LARGEST_SCALE, 1 / LEAST_SCALE)
-            x = terms.standardize(x, centre, factor)
-            entries = [(centre, 0), (terms.reciprocal(factor), self._scales_at)]
-        tables = [
-            terms.table(value, Place(-1, at), scheme.channels, scheme.inner)
-            for value, at in entries
-        ]
-        if self._has_columns:
-            width, columns = scheme.inner, next(slots)
-            x = terms.standardize(
-                x, *(terms.vector(columns, at, _FLOAT, width, 1) for at in (0, 4 * width))
-            )
-        return _Evened(given if self.bits == EXACT else x, tables)
-
     def _written(self, evened: Formula, coding: Coding) -> Formula:
         if self.bits == EXACT:
-            return _Evened.stored, evened, self.scheme.dtype, -1, self._payload_at
-        return _Evened.packed, evened, self._payload_at, coding
+            return Evened.stored, evened, self.scheme.dtype, -1, self._terms.payload_at
+        return Evened.packed, evened, self._terms.payload_at, coding
 
     def _fill(self, buffer: Tensor, inputs: Inputs, evened: Formula, seed: int) -> None:
-        count, at, coding = self.scheme.elements, self._payload_at, self._coding
+        count, at, coding = self.scheme.elements, self._payload_at, self._terms.coding
         if self._general:
             values = buffer.new_empty(count, dtype=_FLOAT)
-            inputs.run((_Evened.stored, evened, _FLOAT, -2, 0), 0, count, buffer, values)
+            inputs.run((Evened.stored, evened, _FLOAT, -2, 0), 0, count, buffer, values)
             with autocast_off(self.device):
                 buffer[at:] = encode_general(
                     values, self.bits, seed, self.scheme.rounding, self._general
@@ -318,56 +290,6 @@ class Format:
         # In an exact copy an infinity is the value's own, and not the work of noise.
         store = terms.store if self.bits == EXACT else terms.store_finite
         return program_for((store, self.formula_in(0), dtype), 2, 1, first, stop)
-
-    def _value(self, slot: int, stage: int, starts: int | None) -> Term:
-        if self.bits != EXACT:
-            coded = terms.codes(slot, self._payload_at, self._coding._replace(starts=starts))
-            return self._restored(coded, slot, stage)
-        x = terms.dense(slot, self._payload_at, self.scheme.dtype)
-        if stage == VALUE:
-            return x
-        centre, scale = self._outer_terms(slot)
-        x = terms.standardize(x, centre, 1 / scale)
-        if self._has_columns:
-            centre, scale = self._column_terms(slot)
-            x = (x - centre) / scale
-        return x
-
-    def _restored(self, x: Term, slot: int, stage: int) -> Term:
-        if stage == EVENED:
-            return x
-        if self._has_columns:
-            centre, scale = self._column_terms(slot)
-            x = terms.multiply_add(x, scale, centre)
-        if not self._outer:
-            return x
-        centre, scale = self._outer_terms(slot)
-        return x * scale if self._outer == LENGTHS else terms.multiply_add(x, scale, centre)
-
-    def _outer_terms(self, slot: int) -> list[Term]:
-        """Return the centres and the scales."""
-        return [
-            terms.vector(slot, at, _FLOAT, self.scheme.channels, self.scheme.inner)
-            for at in (0, self._scales_at)
-        ]
-
-    def _column_terms(self, slot: int) -> list[Term]:
-        """Return the centres and the scales, which share their words."""
-        scale = terms.vector(slot, self._columns_at, _FLOAT, self.scheme.inner, 1)
-        return [terms.low_half(scale), scale]
-
-
-class _Evened(NamedTuple):
-    """What goes into a payload, and the tables that are written on the way."""
-
-    values: Term
-    tables: Sequence[Term] = ()
-
-    def stored(self, dtype: torch.dtype, slot: int, at: int) -> list[Term]:
-        return [*self.tables, terms.store(self.values, dtype, slot, at)]
-
-    def packed(self, at: int, coding: Coding) -> list[Term]:
-        return [*self.tables, terms.pack(self.values, -1, at, coding)]
 
 
 def _lengths(matrix: Tensor) -> Tensor:

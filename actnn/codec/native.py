@@ -157,6 +157,7 @@ class Cpu(Native):
 
     def __init__(self, library: Library, highest: str = LEVELS[-1]) -> None:
         self._kernels, self._level = library.kernels, min(library.level, LEVELS.index(highest))
+        self._run = self._kernels["run"]
         super().__init__(torch.device("cpu"), LEVELS[self._level])
 
     def _start(self, kernel: str, threads: int, job: bytes) -> None:
@@ -165,11 +166,13 @@ class Cpu(Native):
     def run(
         self, program: Program, tensors: Sequence[Tensor], seed: int, salt: Tensor | None
     ) -> None:
-        if (steps := program.prepared.get(Cpu)) is None:
-            steps = program.prepared[Cpu] = described(program)
+        if (prepared := program.prepared.get(Cpu)) is None:
+            # A call has the seed, then where its salt and the tensors lie.
+            call = struct.Struct(f"{2 + len(tensors)}Q")
+            prepared = program.prepared[Cpu] = described(program), call.pack
         launch = _LAUNCH.pack(torch.get_num_threads(), self._level)
-        call = program.call.pack(
-            seed % 2**64, 0 if salt is None else salt.data_ptr(), *map(_address, tensors)
-        )
-        if self._kernels["run"](launch, steps, call):
+        where = 0 if salt is None else salt.data_ptr()
+        if self._run(
+            launch, prepared[0], prepared[1](seed % 2**64, where, *map(_address, tensors))
+        ):
             raise MemoryError("actnn's kernel could not allocate its registers")

@@ -12,7 +12,8 @@ from torch import Tensor
 from actnn._torch.autograd import direct_apply, lazy_zeros_behind
 from actnn._torch.dispatch import is_ordinary, is_plain_gradient
 from actnn.codec.autocast import autocast_off, has_autocast
-from actnn.codec.format import EXACT, VALUE, Scheme, format_for
+from actnn.codec.format import Scheme, format_for
+from actnn.codec.format_terms import EXACT, VALUE
 from actnn.codec.layout import DTYPES
 from actnn.codec.programs import terms
 from actnn.codec.programs.inputs import Inputs
@@ -194,5 +195,5 @@ def cross_entropy(
     }
     loss: Tensor = _apply(input, target.contiguous(), keeper, options, lazy_zeros_behind(input))
     assert loss.grad_fn is not None
-    keeper.step.notice(loss.grad_fn, keeper.step.entries[-1:])
+    keeper.step.notice(loss.grad_fn, dict.fromkeys(keeper.step.entries[-1:]))
     return loss

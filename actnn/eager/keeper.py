@@ -27,6 +27,7 @@ from actnn.logits import LazyLogits
 from actnn.plan.entry import Entry, Size
 from actnn.rules import hazards
 from actnn.rules.conditioning import LEAST_SAMPLE, is_by_long_rows
+from actnn.rules.hazards import Suspicion
 from actnn.rules.operators import blank
 from actnn.rules.pooling import GEOMETRY, Pooling
 from actnn.rules.styles import Statistics, scheme_for, with_options
@@ -201,7 +202,8 @@ class _NodeKeeper:
             for name, slot, x in saved:
                 self._keep(name, slot, x)
         if self._loads or self._operator == "relu" or self._step.notices_all:
-            self._step.notice(node, self._entries if is_repeatable else None, bool(self._entries))
+            entries = dict.fromkeys(self._entries)
+            self._step.notice(node, entries if is_repeatable else None, bool(entries))
 
     def _keep(self, name: str, slot: Any, x: Tensor) -> None:
         reason = ""
@@ -448,7 +450,11 @@ class _NodeKeeper:
         return by_row if x.is_contiguous() else None, (mean, inverse)
 
     def _pack(
-        self, x: Tensor, rule: Rule, counted: Tensor | None = None, is_hazard: bool | None = None
+        self,
+        x: Tensor,
+        rule: Rule,
+        counted: Tensor | None = None,
+        suspicions: list[Suspicion] | None = None,
     ) -> Load:
         step, settings, view, x = self._step, self._step.settings, Spec.of(x), x.detach()
         counted, projection = x if counted is None else counted, None
@@ -476,17 +482,18 @@ class _NodeKeeper:
         )
         if rule.kind is Kind.CURVED and not self._function:
             scheme = scheme._replace(bounds=bounds_for(self._operator, self._argument))
-        if is_hazard is None:
+        if suspicions is None:
             # What a hand-written norm reads is scaled row by row, as a product's operands are.
             is_of_norm = self.is_square() or self._is_scaled()
             is_elementwise = not (rule.is_product or is_of_norm) and rule.style is Style.BY_RANK
-            is_hazard = is_elementwise and step.runs_checks(x) and hazards.has_outliers(x)
+            is_checked = is_elementwise and step.runs_checks(x.device)
+            suspicions = [hazards.outliers(x)] if is_checked else []
         key, size = (
             self._keeper.key_for(self._module, self._label),
             Size(x.numel(), x.element_size(), rule.kind),
         )
         packed = step.pack(
-            flat(x), scheme, key, size, is_hazard, vectors if statistics else NO_VECTORS, True
+            flat(x), scheme, key, size, suspicions, vectors if statistics else NO_VECTORS, True
         )
         held = self._hold(
             counted, packed.buffer, "packed", packed.entry.bits, packed.entry, packed.is_shared
@@ -512,13 +519,14 @@ class _NodeKeeper:
         query, key, value = operands = [tensors[name] for name in ATTENTION.reads]
         if any(x.dtype not in DTYPES or x.numel() < LEAST_ELEMENTS for x in operands):
             return
-        is_hazard = self._step.runs_checks(query) and hazards.has_large_scores(
-            query, key, self._argument("scale")
-        )
+        suspicions = []
+        if self._step.runs_checks(query.device):
+            scale = self._argument("scale")
+            suspicions.append(hazards.large_products(query.detach(), key.detach(), scale))
         loads = [
             x.detach
             if is_weight(x)
-            else self._pack(x, ATTENTION, None, is_hazard and x is not value)
+            else self._pack(x, ATTENTION, None, [] if x is value else suspicions)
             for x in operands
         ]
         options: Mapping[str, Any] = {

@@ -1,13 +1,15 @@
 """A few numbers from every step, which show when the last measurement no longer holds.
 
 They take about twenty tiny launches, whatever the size of the model, and nothing waits for them.
+The numbers of the tests for extreme values travel with them.
 """
 
 from __future__ import annotations
 
 import math
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -20,6 +22,7 @@ from actnn._torch.compiler import never_compiled
 from actnn.codec.layout import is_dense
 from actnn.noise.probe import Gradients, is_readable
 from actnn.noise.recording import Transfer
+from actnn.rules.hazards import Suspicion
 
 _ACTIVATION_ELEMENTS, GRADIENT_ELEMENTS = 1024, 256
 _PARAMETERS, _MOST_NODES = 3, 48
@@ -36,6 +39,7 @@ class StepSample(NamedTuple):
     levels: dict[str, float]  # the sizes of some activations, by key
     scale: float  # of the gradient that has come in, which a loss scale moves
     gradients: list[float]  # some elements of the last parameters' gradients, over that
+    hazards: Sequence[str] = ()  # the keys of the tensors that had extreme values
 
 
 def _spread_over(dense: Tensor, count: int) -> Tensor:
@@ -69,7 +73,21 @@ class Sampler:
         self._known = known
         self.backward_pass, self._elements, self._keys = backward_pass, elements, list(levels)
         self._levels, self._transfers = list(levels.values()), list[Transfer]()
+        self._suspicions: list[tuple[Mapping[Suspicion, list[str]], Transfer]] = []
         self.has_begun = self._is_closed = False
+
+    def add(self, suspicions: Mapping[Suspicion, list[str]]) -> None:
+        """Send for the verdicts on some tests, each of which concerns some keys."""
+        if suspicions:
+            numbers = [x for each in suspicions for x in each.numbers]
+            self._suspicions.append((suspicions, Transfer(numbers, torch.cat)))
+
+    def _hazards(self) -> Iterator[str]:
+        for suspicions, transfer in self._suspicions:
+            numbers = iter(transfer.read().tolist())
+            for each, keys in suspicions.items():
+                own = islice(numbers, sum(x.numel() for x in each.numbers))
+                yield from keys if each.judge([*own]) else ()
 
     def begin(self, node: Node, grad: Tensor) -> None:
         """Hooks the edges to the parameters that are nearest to the node, which is running."""
@@ -94,7 +112,8 @@ class Sampler:
         self._is_closed = True
 
     def has_arrived(self) -> bool:
-        return self._is_closed and all(each.has_arrived() for each in self._transfers)
+        transfers = *self._transfers, *(x for _, x in self._suspicions)
+        return self._is_closed and all(each.has_arrived() for each in transfers)
 
     def read(self) -> StepSample:
         values = np.concatenate([[], *(each.read() for each in self._transfers)])
@@ -108,6 +127,7 @@ class Sampler:
             levels | self._known,
             _logarithm(scale) if is_usable else NOT_FINITE,
             (gradients / scale).tolist() if is_usable else [],
+            [*self._hazards()],
         )
 
     @never_compiled

@@ -5,10 +5,9 @@ from __future__ import annotations
 import functools
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from actnn.codec.layout import ceil_div, densified, flat
+from actnn.codec.layout import ceil_div, densified
 from actnn.codec.noise import group_keys
 
 SIZE = 251  # a prime, so that it falls in with no dimension of a tensor
@@ -23,27 +22,32 @@ def _sign_table(device: torch.device) -> Tensor:
     return (group_keys(seed, 0, 2 * _SIGNS) & 1).float().mul_(2).sub_(1).view(2, -1)
 
 
+@functools.lru_cache(maxsize=256)
+def _first_signs(count: int, device: torch.device) -> Tensor:
+    return _sign_table(device)[0, :count]
+
+
 def signs(count: int, device: torch.device) -> Tensor:
-    """Always the same ones, from no random stream, and uncorrelated in pairs."""
-    fine, coarse = _sign_table(device).unbind()
+    """Return signs that are always the same, from no random stream, and uncorrelated in pairs."""
     if count <= _SIGNS:
-        return fine[:count]
-    blocks = ceil_div(count, _SIGNS)
+        return _first_signs(count, device)
+    (fine, coarse), blocks = _sign_table(device).unbind(), ceil_div(count, _SIGNS)
     return torch.outer(coarse.repeat(ceil_div(blocks, _SIGNS))[:blocks], fine).view(-1)[:count]
 
 
 def sketch(x: Tensor) -> Tensor:
-    """Linear in `x`, in one pass over it. Tensors to be compared must have the same strides."""
-    values = flat(densified(x))
-    count, rest = divmod(len(values), SIZE)
-    rows, each_row = values[rest:].view(count, SIZE), signs(count, x.device)
-    total = F.pad(values[:rest].float(), (0, SIZE - rest))
-    if x.dtype == torch.float32:
-        return total.addmv_(rows.T, each_row)
-    at_once = _ROWS_AT_ONCE.get(x.device.type, _ACCELERATOR_ROWS)
-    for start in range(0, count, at_once):
-        part = slice(start, start + at_once)
-        total.addmv_(rows[part].float().T, each_row[part])
+    """Return a linear function of `x`. Tensors to be compared must have the same strides."""
+    x = densified(x)
+    (count, rest), start, device = divmod(x.numel(), SIZE), x.storage_offset(), x.device
+    columns, each = x.as_strided((SIZE, count), (1, SIZE), start + rest), signs(count, device)
+    at_once = _ROWS_AT_ONCE.get(device.type, _ACCELERATOR_ROWS)
+    if x.dtype is torch.float32 or count <= at_once:
+        total = columns.float().mv(each)
+    else:
+        total = each.new_zeros(SIZE)
+        for part, its_signs in zip(columns.split(at_once, 1), each.split(at_once), strict=True):
+            total.addmv_(part.float(), its_signs)
+    total.as_strided((rest,), (1,)).add_(x.as_strided((rest,), (1,), start))
     return total
 
 

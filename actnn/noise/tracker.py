@@ -41,6 +41,7 @@ class Tracker:
             if is_measured:
                 self._note_outcome(result, is_usable)
             if result.sample is not None:
+                self.hazards |= dict.fromkeys(result.sample.hazards, result.backward_pass)
                 self._note_levels(result.sample, is_measured and is_usable)
                 self._note_jumps(result.sample, is_measured)
             if measurement is not None and is_usable:
@@ -61,7 +62,8 @@ class Tracker:
         drift, latest = deepcopy(self.drift), self.observer.schedule.latest
         unmeasured = (each for each in arrived if each.backward_pass > latest)
         has_jumped = any(drift.sizes_jump(each) or drift.spread_jumps(each) for each in unmeasured)
-        if self.is_unsettled or is_odd or has_jumped:
+        is_extreme = any(key not in self.hazards for each in arrived for key in each.hazards)
+        if self.is_unsettled or is_odd or has_jumped or is_extreme:
             return "the data has changed since it was measured"
         return _NO_PASS if steps - estimates.recent[-1].step > _STEPS_UNTIL_STALE else ""
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping
 
 import torch
 from torch import Tensor
@@ -14,6 +14,25 @@ from actnn.noise.probe import Gradients, Probe, is_readable
 from actnn.noise.recording import Edge
 from actnn.noise.sketch import sketch
 from actnn.plan.entry import Entry
+
+# A node's packed tensors, each with the positions of the results that it affects, if known.
+Reach = Mapping[Entry, Collection[int] | None]
+
+
+def _in_groups(entries: Reach, results: list[int]) -> list[tuple[list[Entry], dict[int, Entry]]]:
+    """Return groups that can share a trial, because no two of a group affect the same result.
+
+    Each comes with the cause of each result's error. An adapter's small activation reaches only
+    one weight, so those of a whole block take one trial.
+    """
+    groups: list[tuple[list[Entry], dict[int, Entry]]] = []
+    for entry, reached in entries.items():
+        causes = dict.fromkeys(results if reached is None else reached, entry)
+        if (group := next((x for x in groups if x[1].keys().isdisjoint(causes)), None)) is None:
+            groups.append(group := ([], {}))
+        group[0].append(entry)
+        group[1].update(causes)
+    return groups
 
 
 class Trials:
@@ -26,17 +45,21 @@ class Trials:
     Args:
         probe: where the findings go.
         node: the node that is about to run.
-        trying: tells the node's saved tensors whether this is a trial, and which one to disturb.
+        trying: tells the node's saved tensors whether this is a trial, and which ones to disturb.
         room: the most bytes that an error may have in order to travel on.
     """
 
     def __init__(
-        self, probe: Probe, node: Node, trying: Callable[[bool, Entry | None], None], room: float
+        self,
+        probe: Probe,
+        node: Node,
+        trying: Callable[[bool, Collection[Entry]], None],
+        room: float,
     ) -> None:
         self._probe, self._node, self._trying, self._room = probe, node, trying, room
         self._shapes = gradient_shapes(node)
 
-    def run(self, gradients: Gradients, entries: Sequence[Entry]) -> None:
+    def run(self, gradients: Gradients, entries: Reach) -> None:
         probe = self._probe
         incoming = probe.errors.pop(probe.number_of(self._node), {})
         if not (entries or incoming) or not all(x is None or is_readable(x) for x in gradients):
@@ -47,9 +70,11 @@ class Trials:
         except torch.OutOfMemoryError:
             probe.give_up()
         finally:
-            self._trying(False, None)
+            self._trying(False, ())
 
-    def _backward(self, gradients: Gradients, disturbed: Entry | None = None) -> dict[int, Tensor]:
+    def _backward(
+        self, gradients: Gradients, disturbed: Collection[Entry] = ()
+    ) -> dict[int, Tensor]:
         self._trying(True, disturbed)
         results = zip(run_backward(self._node, gradients), self._shapes, strict=False)
         return {
@@ -62,9 +87,7 @@ class Trials:
         target = self._node.next_functions[index][0]
         return not hasattr(target, "variable") and x.nbytes <= self._room
 
-    def _measure(
-        self, gradients: Gradients, entries: Sequence[Entry], incoming: dict[int, Tensor]
-    ) -> None:
+    def _measure(self, gradients: Gradients, entries: Reach, incoming: dict[int, Tensor]) -> None:
         probe, edges, errors = self._probe, defaultdict[int, Edge](Edge), dict[int, Tensor]()
         if incoming:
             given = [
@@ -84,11 +107,13 @@ class Trials:
         real = self._backward(gradients) if entries else {}
         sketches = {index: sketch(x) for index, x in real.items()}
         real = {index: x for index, x in real.items() if self._travels(index, x)}
-        for entry in dict.fromkeys(entries):
-            probe.trial_variances[entry] = entry.trial_variance
-            found = self._backward(gradients, entry)
+        probe.trial_variances |= {entry: entry.trial_variance for entry in entries}
+        for group, causes in _in_groups(entries, [*sketches]):
+            found = self._backward(gradients, group)
             while found:
                 index, x = found.popitem()
+                if (entry := causes.get(index)) is None:
+                    continue
                 edges[index].errors[entry] = probe.note(sketch(x) - sketches[index])
                 if index in real:
                     x = x - real[index]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
-from actnn.codec.format import EXACT
+from actnn.codec.format_terms import EXACT
 from actnn.rules.table import Kind
 
 TRIAL_BITS = 8  # at which the sensitivity of an exact tensor is measured

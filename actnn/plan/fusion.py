@@ -6,6 +6,7 @@ memory as the result does, or if it is a vector that repeats along the result, a
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -15,7 +16,7 @@ import torch
 from actnn.codec.layout import DTYPES
 from actnn.codec.programs import terms, tiling
 from actnn.codec.programs.terms import Term
-from actnn.graph import Dim, Node, Spec, evaluate
+from actnn.graph import Dim, Node, Sizes, Spec, evaluate
 from actnn.plan.cut import Cut, Storage
 from actnn.rules.backward import Backward
 from actnn.rules.formulas import formula_for
@@ -65,9 +66,15 @@ def _leaves_in(operands: Iterable[Any], seen: set[Expression]) -> Iterable[Leaf]
 class Kernel:
     """One launch, which computes `outputs` from `leaves`."""
 
-    def __init__(self, outputs: Mapping[Node, Operand], count: Dim) -> None:
+    def __init__(self, outputs: Mapping[Node, Operand], count: Dim, sizes: Sizes) -> None:
+        self._sizes = sizes
         self.outputs, self._operands, self.count = [*outputs], [*outputs.values()], count
         self.leaves = [*dict.fromkeys(_leaves_in(self._operands, set()))]
+
+    @functools.cached_property
+    def layouts(self) -> list[Spec]:
+        """Of the outputs, which are dense."""
+        return [x.tensor.compacted(self._sizes) for x in self.outputs]
 
     def last_reads(self) -> list[list[int]]:
         """Return the plain leaves that each output reads last. It may overwrite one of them."""
@@ -136,12 +143,14 @@ class Fuser:
 
         A kernel's last bits may differ from theirs, which an exact value bears only if `may_round`.
         """
-        self._members = {}
+        self._members, sizes = {}, self._backward.sizes
         if self._cut.get(mirror) is Storage.PACK:
-            return Kernel({mirror: Leaf(mirror, EACH, Storage.PACK)}, mirror.tensor.numel)
+            return Kernel({mirror: Leaf(mirror, EACH, Storage.PACK)}, mirror.tensor.numel, sizes)
         found = self._expression(mirror, EACH, 0) if may_round and mirror not in self._cut else None
         is_worthwhile = found and self._is_large(mirror) and _saves_a_pass([found])
-        return Kernel({mirror: found}, mirror.tensor.numel) if found and is_worthwhile else None
+        return (
+            Kernel({mirror: found}, mirror.tensor.numel, sizes) if found and is_worthwhile else None
+        )
 
     def for_gradients(
         self,
@@ -163,7 +172,7 @@ class Fuser:
                 break
         operands = {x: operand for x, (_, operand) in outputs.items()}
         is_worthwhile = _saves_a_pass([*operands.values()]) or len(members) > 1
-        return (Kernel(operands, count), members) if is_worthwhile else None
+        return (Kernel(operands, count, self._backward.sizes), members) if is_worthwhile else None
 
     def _is_large(self, node: Node) -> bool:
         return (

@@ -13,6 +13,7 @@ from actnn.plan.functions import Function, RuntimeCall, fuse_relus, with_reuse
 from actnn.plan.fusion import EACH, Fuser, Kernel
 from actnn.plan.sites import Site, sites_in
 from actnn.plan.slices import Region, in_slices
+from actnn.plan.views import with_fewer_views
 from actnn.rules.backward import Backward
 from actnn.rules.operators import LOOSELY_LAID_OUT, laid_out, passes
 from actnn.rules.values import is_random
@@ -112,11 +113,9 @@ class Schedule:
 
     def _sliced(self, function: Function, weights: Collection[Node], count: int) -> Function:
         sizes = self.mirrors.sizes
-        return (
-            function
-            if count == 1
-            else in_slices(function, self.graph.tokens, count, weights, sizes, self.regions)
-        )
+        if count > 1:
+            function = in_slices(function, self.graph.tokens, count, weights, sizes, self.regions)
+        return with_fewer_views(function)
 
     @cached_property
     def offer(self) -> tuple[Kernel, list[tuple[bool, int]]] | None:
@@ -309,8 +308,7 @@ class _BackwardWriter:
         ]
         self._lines.append(line := Node(RuntimeCall("launch", len(schedule.kernels)), (*tensors,)))
         schedule.kernels.append(kernel)
-        for at, node in enumerate(kernel.outputs):
-            spec = node.tensor.compacted(schedule.mirrors.sizes)
+        for at, (node, spec) in enumerate(zip(kernel.outputs, kernel.layouts, strict=True)):
             self._add(node, Node(operator.getitem, (line, at), spec=spec))
 
     def _emit(self, node: Node) -> None:

@@ -9,7 +9,7 @@ from actnn.codec.format import Scheme
 from actnn.graph import Graph, Node, Sizes, Spec, ancestors, evaluate, users_in
 from actnn.plan.cut import Cut, Storage
 from actnn.rules.backward import Backward
-from actnn.rules.hazards import has_outliers
+from actnn.rules.hazards import outliers
 from actnn.rules.norms import Norm
 from actnn.rules.styles import Statistics, scheme_for
 from actnn.rules.table import Kind, Style, bounds_for, rule_for
@@ -79,7 +79,7 @@ def sites_in(backward: Backward, cut: Cut) -> dict[Node, Site]:
                     kind = max(kind, its_kind)
                     # An outlier that a product makes is not among the values that are packed.
                     if (check := backward.checks.get(reader)) and not (
-                        node in mixed and check.op is has_outliers
+                        node in mixed and check.op is outliers
                     ):
                         checks[check] = None
                     if is_same and its_style > style:

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from actnn.codec.format import EXACT, WIDTHS
+from actnn.codec.format import WIDTHS
+from actnn.codec.format_terms import EXACT
 from actnn.plan.allocation import Table, allocate
 from actnn.plan.entry import Size
 from actnn.plan.estimates import Estimates, Sensitivity

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from actnn.codec.format import EXACT
+from actnn.codec.format_terms import EXACT
 from actnn.plan.entry import average_bits
 from actnn.plan.widths import DEFAULT_NOISE
 from actnn.reporting import plotting, tables

@@ -188,7 +188,7 @@ class Backward:
             mirror = self._relaxed(node, rule.derives_from)
             if not self.lossy.isdisjoint(mirror.inputs):
                 return self._noted(mirror, node)
-        is_noise = any(is_random(x) for x in node.inputs) and len(node.inputs) == 1
+        is_noise = [is_random(x) for x in node.inputs if not x.spec or x.spec.shape] == [True]
         if is_noise or not node.spec:
             return None
         return replace(self.exact(node))  # it can be packed, or computed from exact values
@@ -247,17 +247,17 @@ class Backward:
             kind = max(kind, Kind.PRODUCT)
         if rule is ATTENTION and not node.is_gradient:
             operands = given["query"], given["key"], given["scale"]
-            self.checks[mirror] = check(hazards.has_large_scores, operands)
+            self.checks[mirror] = check(hazards.large_products, operands)
         elif style is Style.PROBABILITIES and not node.is_gradient:
             kind, style = Kind.EXPONENTIAL, Style.BY_RANK
-            self.checks[mirror] = check(hazards.are_large_scores, (given["self"], given["dim"]))
+            self.checks[mirror] = check(hazards.large_scores, (given["self"], given["dim"]))
         elif kind is Kind.CURVED and (x := given.get("self") or given.get("self_or_result")):
-            self.checks[mirror] = check(hazards.has_outliers, (x,))
+            self.checks[mirror] = check(hazards.outliers, (x,))
         for each in read:
             self.readers.setdefault(each, []).append((mirror, kind, style))
         return mirror
 
-    def _check(self, test: Callable[..., bool], operands: tuple[Any, ...]) -> Node:
+    def _check(self, test: Callable[..., hazards.Suspicion], operands: tuple[Any, ...]) -> Node:
         return self._checks.setdefault((test, *operands), Node(test, operands))
 
     def _gradient(self, node: Node) -> Node:

@@ -1,46 +1,78 @@
 """Tests for values at which lossy codes would give a wrong gradient, at any width.
 
-They read their result, so on an accelerator they wait for it, and only measured steps run them.
+Each reduces its tensors to a few numbers on their device, and judges those on the host. So a step
+that must not wait for an accelerator can still run them, and read the verdict later.
 """
 
 from __future__ import annotations
 
+import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor
 
-_LEAST_OUTLIER, _OUTLIER_OVER_MEDIAN = 256.0, 64.0
+_LEAST_OUTLIER, _OUTLIER_OVER_USUAL = 256.0, 128.0
+_SAMPLES = 61  # a prime, so that they fall in with no column or diagonal
 # The deviation of the scores from which on 8 bits of queries and keys bias the gradient by 0.5%.
 _LARGE_DEVIATION = 12.0
 _MAXIMUM_OVER_DEVIATION = 2.0
 
 
-def has_outliers(x: Tensor) -> bool:
-    """One such value sets the noise of its whole row, on whose derivative it has no bearing."""
-    low, high = torch.aminmax(x if x.is_contiguous() else x.permute(x.dim_order()))
-    if not (peak := max(-low.item(), high.item())) > _LEAST_OUTLIER:
+@dataclass(eq=False)
+class Suspicion:
+    """A test that has run, as far as the device's part goes."""
+
+    numbers: Sequence[Tensor]  # vectors
+    judge: Callable[[list[float]], bool]  # given all of them in a row
+
+    @functools.cached_property
+    def is_confirmed(self) -> bool:
+        """The verdict. Reading it waits for the device."""
+        return self.judge([x for each in self.numbers for x in each.tolist()])
+
+
+def _has_outlier(numbers: list[float]) -> bool:
+    low, high, *sample = numbers
+    if not (peak := max(-low, high)) > _LEAST_OUTLIER:
         return False
-    sample = x.reshape(-1)[:: x.numel() // 1024 | 1]
-    return peak == torch.inf or peak > _OUTLIER_OVER_MEDIAN * sample.abs().median().item()
+    # The lower quartile, since a mask may have filled in half of them.
+    return (
+        peak == math.inf or peak > _OUTLIER_OVER_USUAL * sorted(map(abs, sample))[len(sample) // 4]
+    )
 
 
-def _largest_size(x: Tensor) -> float:
-    """Return the root mean square of the item of the batch in which that is largest.
-
-    No sample will do: a few large tokens are enough.
-    """
-    dims = [*range(-min(3, x.dim()), 0)]
-    lengths = torch.linalg.vector_norm(x, dim=dims, dtype=torch.float32)
-    return float(lengths.max().item() * (lengths.numel() / x.numel()) ** 0.5)
+def outliers(x: Tensor) -> Suspicion:
+    """One such value sets the noise of its whole row, on whose derivative it has no bearing."""
+    values = (x if x.is_contiguous() else x.permute(x.dim_order())).reshape(-1)
+    low, high = torch.aminmax(values, dim=None, keepdim=True)
+    sample = values[:: x.numel() // _SAMPLES | 1]
+    return Suspicion([torch.cat([low, high, sample])], _has_outlier)
 
 
-def has_large_scores(query: Tensor, key: Tensor, scale: float | None) -> bool:
+def _lengths(x: Tensor) -> Tensor:
+    """Return the length of each item of the batch. No sample will do: a few tokens are enough."""
+    wide = torch.float32 if x.dtype is torch.float16 else None  # or it overflows
+    lengths: Tensor = torch.linalg.vector_norm(x, dim=[*range(-min(3, x.dim()), 0)], dtype=wide)
+    return lengths if lengths.dim() == 1 else lengths.view(-1)
+
+
+def large_products(query: Tensor, key: Tensor, scale: float | None) -> Suspicion:
     """A small error in large scores moves a peaked softmax's mass, which does not average out."""
+    queries, keys = _lengths(query), _lengths(key)
+    count = queries.numel()
     factor = 1 if scale is None else abs(scale) * query.shape[-1] ** 0.5
-    return factor * _largest_size(query) * _largest_size(key) > _LARGE_DEVIATION
+    factor *= (count / query.numel() * keys.numel() / key.numel()) ** 0.5
+    return Suspicion(
+        [queries, keys], lambda x: factor * max(x[:count]) * max(x[count:]) > _LARGE_DEVIATION
+    )
 
 
-def are_large_scores(scores: Tensor, dim: int) -> bool:
+def large_scores(scores: Tensor, dim: int) -> Suspicion:
     """The same, from the scores themselves. Their maxima pass over what a mask has filled in."""
     maxima = scores.amax(dim).clamp_min_(0)
-    size = torch.linalg.vector_norm(maxima, dtype=torch.float32).item() / maxima.numel() ** 0.5
-    return bool(size > _MAXIMUM_OVER_DEVIATION * _LARGE_DEVIATION)
+    limit = _MAXIMUM_OVER_DEVIATION * _LARGE_DEVIATION * maxima.numel() ** 0.5
+    length = torch.linalg.vector_norm(maxima, dtype=torch.float32)
+    return Suspicion([length.view(1)], lambda x: x[0] > limit)

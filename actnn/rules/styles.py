@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from actnn.codec.format import INVERSE_SCALES, LENGTHS, NO_AXIS, SCALES, Scheme
+from actnn.codec.format import Scheme
+from actnn.codec.format_terms import INVERSE_SCALES, LENGTHS, NO_AXIS, SCALES
 from actnn.codec.layout import GROUP, GroupSize, Rounding
 from actnn.graph import Spec
 from actnn.rules.table import Style

@@ -114,6 +114,18 @@ class Code:
         ]
 
     @functools.cached_property
+    def affected_by(self) -> list[frozenset[int]]:
+        """For each site, the gradients that depend on it, by their positions among the tensors."""
+        schedule = self.schedule
+        pairs = zip(schedule.graph.inputs, schedule.mirrors.results, strict=True)
+        results = [result for x, result in pairs if x.spec]
+        found = [set(ancestors([x] if x else [], schedule.cut.__contains__)) for x in results]
+        return [
+            frozenset(at for at, each in enumerate(found) if mirror in each)
+            for mirror in schedule.site_numbers
+        ]
+
+    @functools.cached_property
     def rebuild(self) -> tuple[list[Node], Callable[..., list[Any]]]:
         """The forward values that backward can see, and a function that returns them."""
         schedule, mirrors = self.schedule, self.schedule.mirrors

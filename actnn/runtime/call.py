@@ -55,7 +55,7 @@ class Call:
         self.entries: list[Entry] = [None] * len(keys)  # type: ignore[list-item]
         self._own_bytes = [0] * len(keys)
         self._offer: Offer | None = None
-        self._borrowed: list[Entry] = []  # what the offers that it has taken read
+        self._reach: dict[Entry, frozenset[int]] = {}  # also of what its offers read
         self._unpacked: tuple[Any, ...] = ()
         self._parcels: dict[int, Parcel] = {}
         self._fingerprint: Tensor | None = None
@@ -68,7 +68,7 @@ class Call:
         """Return the outputs of Dynamo's graph. A `backend` compiles its operators."""
         self._backend = backend
         binding, code, graph = self.binding, self.binding.code, self.binding.schedule.graph
-        self.runs_checks = bool(self._keys) and self.step.runs_checks(inputs[code.trained[0]])
+        self.runs_checks = bool(self._keys) and self.step.runs_checks(graph.device)
         for at in code.trained:  # a double backward needs their history, but not their memory
             if at in graph.arguments or at in graph.mutated:
                 self.histories[at] = lazy_zeros_behind(inputs[at])
@@ -89,7 +89,7 @@ class Call:
             partial(block_rows, binding, self.name, self.entries, self._own_bytes, notes),
         )
         # A plan leaves room for trials only in the blocks that pack something.
-        read = (*filter(None, self.entries), *self._borrowed)
+        read = self._reach
         self.step.notice(node, read if read or not self.step.settings.peak_budget else None)
         for at, value in zip(graph.mutated, outputs, strict=False):
             storages.before_write(target := inputs[at])
@@ -203,7 +203,7 @@ class Call:
         if self._fingerprint is not None and not step.is_trial:
             now = fingerprints.take([saved[at] for at in code.watched_at], code.is_sampled)
             step.controller.weight_checks.compare(self._fingerprint, now, self.name)
-        if step.disturbed is not None:
+        if step.disturbed:
             self.formats = [*self.formats]
             for site, at in code.packed_at.items():
                 saved[at] = saved[at] if at in schedule.sent else self._disturbed(site, saved[at])
@@ -218,7 +218,7 @@ class Call:
     # ---- What the generated functions call
 
     def pack(
-        self, site: int, x: Tensor, mean: Tensor | None, inverse: Tensor | None, hazards: list[bool]
+        self, site: int, x: Tensor, mean: Tensor | None, inverse: Tensor | None, checks: list[Any]
     ) -> Tensor:
         binding, described = self.binding, self.binding.schedule.sites[site]
         x, is_input = with_strides(x, binding.layouts[site].strides), described.value.op is None
@@ -226,20 +226,26 @@ class Call:
         offer = storages.notes_of(x).offer() if is_input and is_linear else None
         if offer and not binding.schedule.sent and offer.elements == storages.elements_key(x):
             self.formats[site] = offer
-            self._borrowed += offer.entries
+            self._note_read(site, offer.entries)
             return x.new_empty(0, dtype=torch.uint8)
         packed = self.step.pack(
             x,
             binding.schemes[site],
             self._keys[site],
             binding.site_sizes[site],
-            any(hazards),
+            checks if self.runs_checks else (),
             NO_VECTORS if inverse is None else (mean, inverse),
             is_input,
         )
         buffer, self.formats[site], self.entries[site], is_shared = packed
         self._own_bytes[site] = 0 if is_shared else packed.format.nbytes
+        self._note_read(site, [packed.entry])
         return buffer
+
+    def _note_read(self, site: int, entries: list[Entry]) -> None:
+        reach, reached = self._reach, self.binding.code.affected_by[site]
+        for entry in entries:
+            reach[entry] = reach[entry] | reached if entry in reach else reached
 
     def launch(
         self, index: int, *tensors: Tensor, into: Sequence[Tensor | None] = ()

@@ -12,7 +12,7 @@ from operator import attrgetter
 import torch
 
 from actnn._torch import features
-from actnn.codec.format import EXACT
+from actnn.codec.format_terms import EXACT
 from actnn.codec.noise import is_capturing
 from actnn.noise.observer import Observer
 from actnn.noise.tracker import Tracker
@@ -104,7 +104,7 @@ class Controller:
         return max(FIRST_BITS, min(self._usual_width, 8))
 
     def note_hazard(self, key: str) -> None:
-        """Keep a tensor exact also in the steps that cannot test it."""
+        """Keep a tensor exact also in the steps that cannot wait for a test."""
         self.revision += key not in self.tracker.hazards
         self.tracker.hazards[key] = self.observer.schedule.passes
 
@@ -157,7 +157,9 @@ class Controller:
         if is_capturing():
             return
         self.weight_checks.poll()
+        hazards = {*self.tracker.hazards}
         has_news = self.is_learning and self.tracker.catch_up()
+        self.revision += hazards != self.tracker.hazards.keys()
         self.is_plan_stale |= has_news
         if self.is_plan_stale and self.sizes and not (self.is_frozen and self.widths):
             self._plan()

@@ -11,11 +11,12 @@ from torch import Tensor
 
 from actnn._torch.dispatch import dispatch_modes
 from actnn.codec.backends import backend_for
-from actnn.codec.format import EXACT, VALUE, Format
+from actnn.codec.format import Format
+from actnn.codec.format_terms import EXACT, VALUE
 from actnn.codec.programs import terms
 from actnn.codec.programs.inputs import Inputs
 from actnn.codec.programs.program import Program, program_for
-from actnn.codec.programs.terms import Formula
+from actnn.codec.programs.terms import Formula, Varying
 from actnn.graph import Sizes, evaluate
 from actnn.plan.cut import Storage
 from actnn.plan.fusion import EACH, Kernel, Leaf
@@ -35,7 +36,7 @@ class Readable(Protocol):
 class Launch:
     def __init__(self, kernel: Kernel, schedule: Schedule, sizes: Sizes) -> None:
         self.kernel, self._count = kernel, evaluate(kernel.count, sizes)
-        self._outputs = [x.tensor.compacted(sizes).at(sizes) for x in kernel.outputs]
+        self._outputs = [x.at(sizes) for x in kernel.layouts]
         self.sites = [  # of each leaf; a packed value that repeats is decoded before the launch
             schedule.site_numbers[x.node] if x.storage is Storage.PACK else -1
             for x in kernel.leaves
@@ -126,7 +127,7 @@ def _plain_leaf(leaf: Leaf, slot: int, dtype: torch.dtype, repeat: Sequence[int]
     return (
         (terms.dense, slot, 0, dtype)
         if leaf.repeat == EACH
-        else (terms.vector, slot, 0, dtype, *repeat)
+        else (terms.vector, slot, 0, dtype, Varying(repeat[0]), repeat[1])
     )
 
 

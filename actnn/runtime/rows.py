@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from actnn.codec.format import EXACT
+from actnn.codec.format_terms import EXACT
 from actnn.graph import Graph, Node, Role, ancestors
 from actnn.plan.cut import Storage, pooling_of
 from actnn.plan.entry import Entry

@@ -87,7 +87,7 @@ _TRACKING = {
     "jumped_at": _PASS,
     "drift": dict.fromkeys(("elements", "gradient_size", "spread"), _SERIES)
     | {"scale": _REAL, "gradients": Items(_REAL)},
-    "samples": Items(((_COUNT, _REAL, _LEVELS, _REAL, Items(_REAL)), bool)),
+    "samples": Items(((_COUNT, _REAL, _LEVELS, _REAL, Items(_REAL), Items(str)), bool)),
     "odd_levels": _LEVELS,
     "odd_pass": _COUNT,
     "is_unsettled": bool,
@@ -229,6 +229,9 @@ def _from_version_1(state: Mapping[str, Any]) -> dict[str, Any]:
         "rounds": state["steps"],
         "profiles": [],
     }
+    if tracking := state.get("tracking"):  # its samples name no hazards
+        samples: Any = [[[*sample, []], *rest] for sample, *rest in tracking["samples"]]
+        new["tracking"] = {**tracking, "samples": samples}
     return {**state, **new, "version": VERSION}
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -17,22 +17,15 @@ from actnn._torch.compiler import never_compiled
 from actnn._torch.dispatch import is_fake
 from actnn._torch.modules import module_taking_derivative
 from actnn.codec import standardize
-from actnn.codec.format import (
-    EXACT,
-    NO_AXIS,
-    NO_VECTORS,
-    SCALES,
-    Format,
-    Scheme,
-    Vectors,
-    format_for,
-)
+from actnn.codec.format import NO_VECTORS, Format, Scheme, Vectors, format_for
+from actnn.codec.format_terms import EXACT, NO_AXIS, SCALES
 from actnn.codec.layout import GroupSize, Rounding
 from actnn.codec.noise import is_capturing, scramble
 from actnn.noise.observer import Watched
 from actnn.noise.sampling import SAMPLED_POSITIONS, level_of
-from actnn.noise.trials import Trials
+from actnn.noise.trials import Reach, Trials
 from actnn.plan.entry import Entry, Size
+from actnn.rules.hazards import Suspicion
 from actnn.runtime import derivatives
 from actnn.runtime.controller import Controller
 from actnn.runtime.offloading import Sender
@@ -84,14 +77,16 @@ class Step:
         self.sender = Sender(settings.host_limit)
         self.round: Any = None  # of the budget, which lasts for as long as its steps do
         self.holder = _Holder()  # of the rows of exact tensors, until backward frees them
-        # While a node's backward is being repeated: the entry to disturb, if any.
-        self.is_trial, self.disturbed = False, None  # type: bool, Entry | None
+        # While a node's backward is being repeated: the entries to disturb.
+        self.is_trial = False
+        self.disturbed: Collection[Entry] = ()
         schedule = controller.observer.schedule
         is_watched = controller.is_learning and not controller.is_idle
         # A probe must meet PyTorch's own nodes too, such as a small head's.
         self.notices_all = is_watched and schedule.is_sketch_next(controller.goal.adaptive)
         self.expects_trials = is_watched and schedule.is_measurement_next()
         self._levels: dict[str, Tensor] = {}
+        self._suspicions: dict[Suspicion, list[str]] = {}  # and the keys that they concern
         self._number: int | None = None  # among the steps that have packed something
         self._seed, self._thread = 0, threading.get_ident()
         self._latest_pass: tuple[int, Watched | None, derivatives.Taker | None] = -1, None, None
@@ -105,10 +100,24 @@ class Step:
         seed = self._seed = (self._seed + _SEED_STRIDE) & 0x7FFFFFFFFFFFFFFF
         return seed
 
-    def runs_checks(self, x: Tensor) -> bool:
-        """Whether to test for hazards now. Otherwise what measured steps have found applies."""
-        is_free = not self.settings.is_accelerated(x.device)
-        return (is_free or (self.expects_trials and not is_capturing(x.device))) and not is_fake(x)
+    def _waits_for_checks(self, device: torch.device) -> bool:
+        """Whether a verdict is read at once, which a CPU can afford, and so can a measured step."""
+        return self.expects_trials or not self.settings.is_accelerated(device)
+
+    def runs_checks(self, device: torch.device) -> bool:
+        """Whether to test for hazards, as every step does whose verdicts anyone will read."""
+        is_read = self.controller.is_learning or not self.settings.is_accelerated(device)
+        return is_read and not is_capturing(device)
+
+    def _is_hazard(self, key: str, dense: Tensor, suspicions: Sequence[Suspicion]) -> bool:
+        """Return the verdict, or leave it to the samples of this step, which are read later."""
+        if not suspicions or is_fake(dense):
+            return False
+        if self._waits_for_checks(dense.device):
+            return any(x.is_confirmed for x in suspicions)
+        for each in suspicions:
+            self._suspicions.setdefault(each, []).append(key)
+        return False
 
     def width_for(self, key: str, device: torch.device, is_hazard: bool = False) -> int:
         controller = self.controller
@@ -133,7 +142,7 @@ class Step:
         scheme: Scheme,
         key: str,
         size: Size,
-        is_hazard: bool = False,
+        suspicions: Sequence[Suspicion] = (),
         statistics: Vectors = NO_VECTORS,
         may_share: bool = False,
     ) -> PackedCodes:
@@ -144,10 +153,11 @@ class Step:
             scheme: how they are evened out.
             key: the name under which the controller knows them.
             size: their number and kind.
-            is_hazard: whether a check has found that they must stay exact.
+            suspicions: if one of these is confirmed, they must stay exact.
             statistics: a norm's mean and inverse deviation, if the scheme needs them.
             may_share: whether others may pack the same elements.
         """
+        is_hazard = self._is_hazard(key, dense, suspicions)
         bits = self.width_for(key, dense.device, is_hazard)
         if may_share:
             known, elements = notes_of(dense).packed, elements_key(dense)
@@ -181,7 +191,7 @@ class Step:
 
     def disturb(self, format: Format, buffer: Tensor, entry: Entry) -> tuple[Format, Tensor]:
         """Return the codes as a backward should read them: with more noise, in their trial."""
-        if entry != self.disturbed:
+        if entry not in self.disturbed:
             return format, buffer
         scheme, bits = format.scheme, format.bits
         if bits == EXACT:
@@ -214,13 +224,13 @@ class Step:
 
     # ---- Backward
 
-    def notice(self, node: Node, entries: Sequence[Entry] | None, is_ours: bool = True) -> None:
+    def notice(self, node: Node, entries: Reach | None, is_ours: bool = True) -> None:
         """Hook a node. `entries` has those that it reads, and is None if it must run only once."""
         node.register_prehook(partial(self._before_node, entries, is_ours))
 
     @never_compiled
     def _before_node(
-        self, entries: Sequence[Entry] | None, is_ours: bool, gradients: Sequence[Tensor | None]
+        self, entries: Reach | None, is_ours: bool, gradients: Sequence[Tensor | None]
     ) -> None:
         grad = next((x for x in gradients if x is not None), None)
         if grad is None:
@@ -251,8 +261,8 @@ class Step:
                 )
                 Trials(probe, running_node(), self._trying, room).run(gradients, entries)
 
-    def _trying(self, is_trial: bool, entry: Entry | None) -> None:
-        self.is_trial, self.disturbed = is_trial, entry
+    def _trying(self, is_trial: bool, entries: Collection[Entry]) -> None:
+        self.is_trial, self.disturbed = is_trial, entries
 
     def _enter_pass(self, grad: Tensor) -> None:
         controller, watched = self.controller, None
@@ -266,8 +276,9 @@ class Step:
             watched = controller.observer.watch(
                 self._number, self.entries, self._levels, known, *how
             )
+            watched.sampler.add(self._suspicions)
         if not retains_graph():
-            self._levels, self.holder = {}, _Holder()
+            self._levels, self._suspicions, self.holder = {}, {}, _Holder()
         taker = module_taking_derivative(self._thread)
         self._latest_pass = (
             backward_pass_id(),

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import ctypes
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -151,8 +151,22 @@ def axis_kind(step: Instruction, is_wide: bool) -> str:
     return "kAnyhow"
 
 
+def _kinds_of_sizes(program: Program, is_wide: bool) -> Hashable:
+    """Return all that `_Writer` asks of the sizes that an outline leaves open."""
+    steps = [x.step for x in program.lines if x.step.channels or x.step.op == "row_sum"]
+    # Which sizes are equal decides which axes and constants are shared.
+    sizes, stop = [size for x in steps for size in (x.inner, x.channels)], program.stop
+    axes = [(axis_kind(x, is_wide), x.inner * x.channels < stop, _is_by_columns(x)) for x in steps]
+    return is_wide, has_long_index(program), stop % GROUP > 0, *map(sizes.index, sizes), *axes
+
+
 def source_of(program: Program, is_wide: bool) -> Source:
-    return _Writer(program, is_wide).source()
+    """Return the kernel. It is written once for all batches whose sizes are of the same kinds."""
+    known, key = program.outline.prepared, _kinds_of_sizes(program, is_wide)
+    if key not in known:
+        known[key] = _Writer(program, is_wide).source()
+    source: Source = known[key]
+    return source
 
 
 def _depths(lines: Sequence[Line]) -> list[int]:

@@ -15,7 +15,7 @@ from actnn.codec.layout import DTYPES
 from actnn.codec.noise import replay_salt
 from actnn.codec.programs import terms
 from actnn.codec.programs.program import Program, program_for
-from actnn.codec.programs.terms import Formula
+from actnn.codec.programs.terms import Formula, Varying
 
 _bytes_of = attrgetter("nbytes")
 
@@ -43,7 +43,7 @@ class Inputs(list[Tensor]):
     def vector(self, x: Tensor, inner: int) -> Formula:
         """`x` may be of any type and layout."""
         self.append(x := as_vector(x))
-        return terms.vector, len(self) - 1, 0, x.dtype, x.numel(), inner
+        return terms.vector, len(self) - 1, 0, x.dtype, Varying(x.numel()), inner
 
     def run(self, formula: Formula, first: int, stop: int, *outputs: Tensor, seed: int = 0) -> None:
         """Launch the formula once, on the elements `first` to `stop`."""

@@ -12,7 +12,7 @@ from torch import Tensor
 from actnn.codec import code_reference
 from actnn.codec.layout import GROUP, ceil_div
 from actnn.codec.programs import reference, tiling
-from actnn.codec.programs.program import EACH, Line, Program
+from actnn.codec.programs.program import EACH, Line, Outline, Program
 from actnn.codec.programs.terms import RESULTS, Instruction
 
 # Back ends sum in orders of their own, and have their own approximations.
@@ -32,7 +32,7 @@ def _small(size: int) -> int:
 
 def miniature_of(program: Program) -> Program:
     """Return a likeness with a few tiles, as ragged an end, and each step's memory apart."""
-    width, first = _small(program.width), 0 if program.must_start_at_0 else GROUP
+    width, first = _small(program.width), 0 if program.outline.must_start_at_0 else GROUP
     unit = math.lcm(width, next(size for size in (GROUP, 8, 1) if program.stop % size == 0))
     stop = ceil_div(first + 2 * tiling.gpu_tile(width) + 531, unit) * unit
     lines, ends = [], [0] * len(program.sizes)
@@ -52,7 +52,7 @@ def miniature_of(program: Program) -> Program:
                 _small(run) if run > EACH else run,
             )
         )
-    small = Program(lines, len(ends), first, stop)
+    small = Program(Outline(lines), {}, len(ends), first, stop)
     small.sizes = [max(*sizes, 16) for sizes in zip(small.sizes, ends, strict=True)]
     return small
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import functools
 import itertools
-import struct
 import weakref
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from operator import lt
 from typing import Any, NamedTuple
 
@@ -14,7 +14,17 @@ from torch import Tensor
 
 from actnn.codec.layout import DTYPES, GROUP, ceil_div, is_dense, sections_of
 from actnn.codec.programs import tiling
-from actnn.codec.programs.terms import FUNCTIONS, RESULTS, Formula, Instruction, Term, evaluate
+from actnn.codec.programs.terms import (
+    FUNCTIONS,
+    RESULTS,
+    Coding,
+    Formula,
+    Instruction,
+    Place,
+    Term,
+    Varying,
+    evaluate,
+)
 
 ALL, EACH = 0, 1  # beside the length of a run: the elements that share a value
 _numbers = itertools.count()
@@ -33,31 +43,56 @@ def run_of(inner: int) -> int:
     return inner if inner >= tiling.SHORTEST_RUN else EACH
 
 
-class Program:
-    """For the elements `first` to `stop`, of `tensors` tensors: the inputs, then the outputs."""
+class Outline:
+    """What the programs share that differ only in their varying sizes."""
 
-    def __init__(self, lines: Sequence[Line], tensors: int, first: int, stop: int) -> None:
-        self.lines, self.first, self.stop = lines, first, stop
-        steps = [line.step for line in lines]
+    def __init__(self, lines: Sequence[Line]) -> None:
+        self.lines, steps = lines, [line.step for line in lines]
+        self.placed = [at for at, x in enumerate(steps) if x.place]  # only these have such sizes
         self.width = max((x.inner for x in steps if x.op == "row_sum"), default=1)
         self.packs = any(x.op == "pack" for x in steps)
         # A fused multiply-add rounds differently, and saves a GPU an instruction.
         self.may_fuse = not any(x.coding and x.coding.is_stored for x in steps)
         self.must_start_at_0 = any(x.op in ("row_sum", "table", "pack") for x in steps)
+        self.prepared: dict[object, Any] = {}  # by each back end
+
+    def filled(self, sizes: dict[Any, int]) -> list[Line]:
+        """Return the lines with a size in place of each blank."""
+        lines, size = [*self.lines], sizes.get
+        for at in self.placed:
+            (op, place, channels, inner, number, coding), operands, run = lines[at]
+            assert place is not None
+            place = Place(place.slot, size(place.at, place.at), place.dtype)
+            coding = coding and Coding(size(coding.elements, coding.elements), *coding[1:])
+            step = Instruction(op, place, size(channels, channels), inner, number, coding)
+            lines[at] = Line(step, operands, run)
+        return lines
+
+
+class Program:
+    """For the elements `first` to `stop`, of `tensors` tensors: the inputs, then the outputs."""
+
+    def __init__(
+        self, outline: Outline, sizes: dict[Any, int], tensors: int, first: int, stop: int
+    ) -> None:
+        self.outline, self.lines, self.first, self.stop = (
+            outline,
+            outline.filled(sizes),
+            first,
+            stop,
+        )
+        self.width, self.packs, self.may_fuse = outline.width, outline.packs, outline.may_fuse
         if (
             first % GROUP
             or not 0 <= first < stop
             or stop % self.width
-            or (first and self.must_start_at_0)
+            or (first and outline.must_start_at_0)
         ):
             raise ValueError(f"this program cannot run on the elements {first} to {stop}")
         self.sizes = [0] * tensors
-        for step in steps:
-            for slot, size in self._needs(step):
+        for at in outline.placed:
+            for slot, size in self._needs(self.lines[at].step):
                 self.sizes[slot] = max(self.sizes[slot], size)
-        self.call = struct.Struct(
-            f"{2 + tensors}Q"
-        )  # the seed, then where its salt and the tensors lie
         self.prepared: dict[object, Any] = {}  # by each back end
         self.number = next(_numbers)
         BY_NUMBER[self.number] = self
@@ -67,16 +102,16 @@ class Program:
         assert step.place is not None
         if step.coding:
             return sections_of(step.coding.elements, step.coding.bits).end
-        counts = {
-            "dense": self.stop,
-            "store": self.stop - self.first,
-            "masked": ceil_div(self.stop, 8),
-        }
-        return counts.get(step.op, step.channels) * step.place.dtype.itemsize
+        if step.op == "masked":
+            return ceil_div(self.stop, 8)
+        count = self.stop - self.first * (step.op == "store")
+        return (
+            count if step.op in ("dense", "store") else step.channels
+        ) * step.place.dtype.itemsize
 
     def _needs(self, step: Instruction) -> Iterator[tuple[int, int]]:
-        if (place := step.place) is None:
-            return
+        place = step.place
+        assert place is not None
         yield place.slot, place.at + self.extent(step)
         skipped = self.first * place.dtype.itemsize if step.op == "dense" else 0
         if place.at + skipped < 0 or not (
@@ -103,6 +138,9 @@ class Program:
 
     def reaches(self) -> list[int | None]:
         """Return, for each line that only tables need, the element from which they do not."""
+        steps = (self.lines[at].step for at in self.outline.placed)
+        if not any(x.op == "table" and x.inner * x.channels < self.stop for x in steps):
+            return [None] * len(self.lines)
         reaches: list[int | None] = [0] * len(self.lines)
         for at, (step, operands, _) in reversed([*enumerate(self.lines)]):
             if step.op == "table" and step.inner * step.channels < self.stop:
@@ -159,11 +197,37 @@ class _Ordering:
         return self._known[line]
 
 
-@functools.lru_cache(maxsize=4096)
-def program_for(formula: Formula, tensors: int, outputs: int, first: int, stop: int) -> Program:
-    """Return the program of a formula, which gives one result or a list of them."""
+@dataclass(frozen=True, eq=False)
+class _Blank:
+    """Stands for a varying size in an outline. Computing with it raises."""
+
+
+_blank = functools.cache(lambda number: _Blank())
+
+
+def _with_blanks(formula: tuple[Any, ...], blanks: dict[int, _Blank]) -> Any:
+    """Return the formula without its varying sizes, which go to `blanks`."""
+    parts = [*formula]
+    for at, part in enumerate(parts):
+        if type(part) is Varying:
+            parts[at] = blanks.get(part) or blanks.setdefault(int(part), _blank(len(blanks)))
+        elif isinstance(part, tuple):
+            parts[at] = _with_blanks(part, blanks)
+    return tuple.__new__(type(formula), parts)
+
+
+@functools.lru_cache(maxsize=2048)
+def _outline_for(formula: Formula, tensors: int, outputs: int) -> Outline:
     results, ordering = evaluate(formula), _Ordering(tensors, outputs)
     for term in results if isinstance(results, list) else [results]:
         assert term.step.op in RESULTS
         ordering.add(term)
-    return Program(ordering.lines, tensors, first, stop)
+    return Outline(ordering.lines)
+
+
+@functools.lru_cache(maxsize=4096)
+def program_for(formula: Formula, tensors: int, outputs: int, first: int, stop: int) -> Program:
+    """Return the program of a formula, which gives one result or a list of them."""
+    blanks: dict[int, _Blank] = {}
+    outline = _outline_for(_with_blanks(formula, blanks), tensors, outputs)
+    return Program(outline, {x: size for size, x in blanks.items()}, tensors, first, stop)

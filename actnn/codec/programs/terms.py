@@ -118,6 +118,16 @@ class Term:
 Formula = tuple[Any, ...]
 
 
+class Varying(int):
+    """Marks a size in a formula that changes with the batch, such as a number of rows.
+
+    Terms may hold it as their channels, place or count, but may not compute with it. Formulas that
+    differ only in such sizes are put in order once, which is most of the work of making a program.
+    """
+
+    __slots__ = ()
+
+
 def evaluate(formula: Formula) -> Any:
     function, *arguments = formula
     return function(*(evaluate(x) if type(x) is tuple else x for x in arguments))
