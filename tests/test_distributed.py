@@ -10,7 +10,7 @@ from checking import decibels
 from measuring import step_memory
 from small_models import Transformer, gradients, ran_traced
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 from torch.distributed.tensor import Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
@@ -20,11 +20,14 @@ import actnn
 pytestmark = [pytest.mark.cpu, pytest.mark.skipif(not dist.is_available(), reason="needs gloo")]
 
 
-def sharded(model):
+def sharded(model, **options):
     mesh = init_device_mesh("cpu", (2,))
     for module in (*model.blocks, model):
-        fully_shard(module, mesh=mesh)
+        fully_shard(module, mesh=mesh, **options)
     return model
+
+
+offloaded = partial(sharded, offload_policy=CPUOffloadPolicy(pin_memory=False))
 
 
 def whole_gradient(model, batch):
@@ -124,8 +127,10 @@ def check_peak_budget(rank, wrap):
     plain = wrap(copy.deepcopy(model))
     before = step_memory(lambda: plain(batch)).peak
     ours = wrap(actnn.compress(model, peak_budget=before / 2, max_noise=0))
+    # DDP makes its gradients in the first step and new buckets in the second, which no budget counts.
+    limit = 0.6 if wrap is DistributedDataParallel else 0.51
     for _ in range(2):
-        assert step_memory(lambda: ours(batch)).peak < 0.6 * before
+        assert step_memory(lambda: ours(batch)).peak < limit * before
     assert any(row["kept"] == "recomputed" for row in actnn.report(ours).rows)
     assert decibels(whole_gradient(ours, batch), whole_gradient(plain, batch)) > 110
 
@@ -138,6 +143,8 @@ def run_rank(rank, folder):
         check_lazy_logits(rank, partial(DistributedDataParallel, find_unused_parameters=True))
         check_lazy_logits(rank, sharded)
         check_sharded_head()
+        check_peak_budget(rank, offloaded)
+        check_lazy_logits(rank, offloaded)
         for wrap in (DistributedDataParallel, sharded):
             check_compiled(rank, wrap)
             check_peak_budget(rank, wrap)

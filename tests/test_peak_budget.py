@@ -17,7 +17,15 @@ from budgets import BATCH, budgeted, deep, with_checkpoints
 from checking import decibels
 from measuring import step_memory
 from models import resnet50
-from small_models import Transformer, gradients, memory, settled, true_noise, whole_gradient
+from small_models import (
+    ConvNet,
+    Transformer,
+    gradients,
+    memory,
+    settled,
+    true_noise,
+    whole_gradient,
+)
 from test_recomputing import RawScale
 from torch import nn
 
@@ -66,6 +74,15 @@ def test_every_step_fits_and_is_measured(share, options):
     assert re.search(
         r"Peak: .* MiB, measured; \d+% of the budget.*\nSet by: the", str(actnn.report(model))
     )
+
+
+@pytest.mark.parametrize("has_norms", [False, True])
+def test_the_measured_peak_has_the_workspaces_of_convolutions(has_norms):
+    plain, batch = ConvNet(), partial(ConvNet.batch, size=16, length=48)
+    plain.body = nn.Sequential(*(x for x in plain.body if has_norms or "Norm" not in str(x)))
+    model = budgeted(plain, "1GB", max_noise=0)
+    peaks = [memory(model, batch(number)).peak for number in range(2)]
+    assert actnn.report(model).step_peak == pytest.approx(peaks[-1], rel=0.05)
 
 
 @pytest.mark.cpu

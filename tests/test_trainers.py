@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from checking import activation, decibels, weight
-from measuring import bytes_left_by, step_memory
+from measuring import bytes_left_by, peak_during, step_memory
 from small_models import Transformer
 
 import actnn
@@ -309,6 +309,74 @@ def test_trls_own_head_is_made_to_fit(make, compress_first, folder):
     # DPO's reference model is not compressed, and runs TRL's head as it is.
     assert make is with_dpo or step_memory(step).peak <= 1.02 * limit
     assert actnn.report(model).step_peak <= 1.02 * limit
+
+
+def peaks_of(trainer):
+    """Train, and return the allocator's peak in each step, with the gradients in place."""
+    peaks, training_step = [], trainer.training_step
+
+    def measured(*arguments):
+        losses = []
+        for p in (p for p in trainer.model.parameters() if p.requires_grad):
+            p.grad = torch.zeros_like(p)
+        peaks.append(peak_during(lambda: losses.append(training_step(*arguments)), "cpu"))
+        return losses[0]
+
+    trainer.training_step = measured
+    trainer.train()
+    return peaks
+
+
+def with_grpo(folder, options):
+    trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
+    rows = {"prompt": [" ".join(map(str, x)) for x in TOKENS.tolist()]}
+    options |= {"num_generations": 4, "max_completion_length": 4, "gradient_checkpointing": False}
+    return trl.GRPOTrainer(
+        llama(),
+        lambda completion_ids, **_: [float(x[0]) for x in completion_ids],
+        trl.GRPOConfig(folder, **options),
+        train_dataset=datasets.Dataset.from_dict(rows),
+        processing_class=tokenizer(),
+    )
+
+
+def with_sentence_transformers(folder, options, loss="MultipleNegativesRankingLoss", **more):
+    library, datasets = (pytest.importorskip(x) for x in ("sentence_transformers", "datasets"))
+    from sentence_transformers.sentence_transformer import losses
+    from transformers import BertConfig, BertModel
+
+    sizes = {"hidden_size": 64, "intermediate_size": 256, "num_attention_heads": 2}
+    torch.manual_seed(0)
+    for part in (BertModel(BertConfig(vocab_size=256, num_hidden_layers=4, **sizes)), tokenizer()):
+        part.save_pretrained(folder / "bert")
+    model = library.SentenceTransformer(str(folder / "bert"), device="cpu")
+    texts = [" ".join(map(str, x)) for x in TOKENS.tolist()]
+    rows = datasets.Dataset.from_dict({"anchor": texts, "positive": texts[::-1]})
+    arguments = library.SentenceTransformerTrainingArguments(str(folder), **options)
+    return library.SentenceTransformerTrainer(
+        model, arguments, train_dataset=rows, loss=getattr(losses, loss)(model, **more)
+    )
+
+
+with_cached_gradients = partial(
+    with_sentence_transformers, loss="CachedMultipleNegativesRankingLoss", mini_batch_size=4
+)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("make", [with_grpo, with_sentence_transformers, with_cached_gradients])
+def test_a_budget_holds_in_trainers_that_call_the_model_several_times(make, folder, recwarn):
+    options, changes, peaks = QUIET | {"save_strategy": "no"}, [], []
+    for is_ours in (False, True):
+        trainer = make(folder, dict(options))
+        start = trainable(trainer.model)
+        if is_ours:
+            actnn.compress(trainer.model, peak_budget=0.6 * max(peaks[0]), max_noise=0)
+        peaks.append(peaks_of(trainer))
+        changes.append(trainable(trainer.model) - start)
+    assert max(peaks[1]) <= 1.02 * 0.6 * max(peaks[0])
+    assert decibels(*changes) > 70
+    assert not [x for x in recwarn if "peak_budget" in str(x.message)]
 
 
 def test_lazy_logits_leave_generation_and_a_quantized_head_alone():

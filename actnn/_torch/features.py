@@ -17,6 +17,7 @@ EARLY_RELEASE = "packed tensors are freed with their graph, not during backward"
 SPEED = "steps take longer"
 LAZY_LOGITS = "logits are computed whole"
 PEAK_BUDGET = "peak_budget is ignored"
+WORKSPACES = "the measured peak leaves out what a CPU's convolutions take for themselves"
 
 _missing: dict[str, str] = {}
 _warned: set[str] = set()

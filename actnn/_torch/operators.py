@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from actnn._torch.features import CAPTURE, private
+from actnn._torch.features import CAPTURE, WORKSPACES, private
 
 _OVERLOAD = private("_ops.OpOverload", CAPTURE, type(None))
 _KEY_SET = private("_C.DispatchKeySet", CAPTURE)
 _KEY = private("_C.DispatchKey", CAPTURE)
 _exclude_keys = private("_C._ExcludeDispatchKeyGuard", CAPTURE)
+_convolution_backend = private("_C._select_conv_backend", WORKSPACES, lambda *_: None)
 # Their Python bindings take the schema's arguments, and cost half of a call through `torch.ops`.
 _METHODS = frozenset(
     [
@@ -120,6 +121,11 @@ def _autograd_and_autocast() -> Any:
 def below_autograd() -> AbstractContextManager[Any]:
     """In here, operators go straight to their kernels, with no autograd and no autocast."""
     return _exclude_keys(_autograd_and_autocast())  # type: ignore[no-any-return]
+
+
+def convolves_by_onednn(x: Tensor, weight: Tensor, geometry: Sequence[Any]) -> bool:
+    """`geometry` has the arguments of `aten.convolution` from the stride on."""
+    return str(_convolution_backend(x, weight, None, *geometry)).endswith(".Mkldnn")
 
 
 def python_source(size: Any) -> str:

@@ -103,7 +103,9 @@ class Budget:
         if self._is_in_backward:  # the last one has never ended
             self.note_failure()
         if isinstance(self._settings.peak_budget, str) and not is_capturing(device):
-            missing = local_bytes(x for x in weights if x.requires_grad and x.grad is None)
+            # FSDP2's CPU offload keeps the gradients on the host, with the weights.
+            trained = (x for x in weights if x.requires_grad and x.device == device)
+            missing = local_bytes(x for x in trained if x.grad is None)
             self._follow(*room_on(device, self._settings.peak_budget, missing))
         self._host_limit = self._settings.host_limit or host_room_for(device)
         found = Round(self, kind, extent, device)
@@ -214,7 +216,7 @@ class Budget:
             and self.rounds == 1
             and not goes_on
             and isinstance(self._settings.peak_budget, int)
-            and least > PROMISE * self.limit
+            and least  # no plan fits
         ):
             raise RuntimeError(
                 f"peak_budget={in_units(self.limit)} cannot be kept: the least peak of this step "

@@ -16,13 +16,7 @@ from actnn._torch.compiler import never_compiled
 from actnn._torch.dispatch import ORDINARY_TYPES, DispatchMode
 from actnn._torch.operators import describe
 from actnn.runtime.tensors import tensors_in
-
-# The operands that a CPU's kernel brings into a layout of its own, by position.
-_COPYING = {
-    "convolution": (0, 1),
-    "convolution_backward": (0, 1, 2),
-    "native_batch_norm_backward": (1,),
-}
+from actnn.runtime.workspaces import workspace_of
 
 
 class Watcher(DispatchMode):
@@ -33,13 +27,13 @@ class Watcher(DispatchMode):
 
     Args:
         device: whose memory counts.
-        allows_for_copies: whether to allow for the operands that a CPU's kernels copy.
+        counts_workspaces: whether to work out what a CPU's kernels allocate for themselves.
     """
 
-    def __init__(self, device: torch.device, allows_for_copies: bool) -> None:
+    def __init__(self, device: torch.device, counts_workspaces: bool) -> None:
         super().__init__()
         self.device, self.live, self._peak, self._allowed = device, 0, 0, 0
-        self._allows_for_copies = allows_for_copies
+        self._counts_workspaces = counts_workspaces
         self._storages: dict[int, tuple[weakref.ref[Any], int]] = {}
         self._handles: list[RemovableHandle] = []
 
@@ -53,10 +47,10 @@ class Watcher(DispatchMode):
             self.count(
                 x for x in _plain(tensors_in([result])) if id(x.untyped_storage()) not in given
             )
-        if self._allows_for_copies and info.name in _COPYING:
-            copied = [args[at] for at in _COPYING[info.name]]
-            copied += [result] if info.name == "convolution" else []
-            self._allowed = max(self._allowed, self.live + sum(x.nbytes for x in copied))
+        if self._counts_workspaces:
+            least, most = workspace_of(info.name, args, result)
+            self._peak = max(self._peak, self.live + least)
+            self._allowed = max(self._allowed, self.live + most)
         return result
 
     def count(self, tensors: Iterable[Tensor]) -> None:
