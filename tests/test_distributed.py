@@ -127,7 +127,7 @@ def check_peak_budget(rank, wrap):
     plain = wrap(copy.deepcopy(model))
     before = step_memory(lambda: plain(batch)).peak
     ours = wrap(actnn.compress(model, peak_budget=before / 2, max_noise=0))
-    # DDP makes its gradients in the first step and new buckets in the second, which no budget counts.
+    # No budget counts the gradients that DDP makes in the first step, or its buckets in the second.
     limit = 0.6 if wrap is DistributedDataParallel else 0.51
     for _ in range(2):
         assert step_memory(lambda: ours(batch)).peak < limit * before

@@ -1,9 +1,13 @@
 """With `max_noise=0`, the gradient is PyTorch's whatever a block does, or there is an error."""
 
 import copy
+import itertools
 import random
 from contextlib import nullcontext
+from functools import partial
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -40,6 +44,11 @@ def moving_average(block, h):
     return out
 
 
+def clip_a_weight(block, h):
+    block.down.weight.data.clamp_(-0.1, 0.1)
+    return h
+
+
 def counted(block, h):
     block.calls += 1
     return h * (1 + block.calls % 3 / 4)
@@ -59,6 +68,7 @@ PARTS = [
     lambda block, h: h.sin() if h.sum() > 0 else h.cos(),
     lambda block, h: h * block.scale,
     lambda block, h: (h + block.codebook[(h[:, 0] > 0).long()]).sigmoid(),
+    clip_a_weight,
     lambda block, h: torch.cond(h.sum() > 0, torch.sin, torch.cos, (h,)),
 ]
 # Each changes something between two steps.
@@ -148,6 +158,79 @@ def test_a_write_through_data_before_backward_gives_pytorchs_gradient_or_names_t
         if f"exclude=['{name[0]}']" not in str(error):
             raise
         found = run(build(parts, peak_budget="1GB", exclude=name[0]))
+    assert_same(found, expected)
+
+
+SHARED_NOISE = {}
+
+
+class Noisy(nn.Module):
+    def __init__(self, source, branches):
+        super().__init__()
+        self.up, self.down, self.source = nn.Linear(16, 64), nn.Linear(64, 16), source
+        self.noise, self.branches = torch.randn(128, 64), branches
+        self.log, self.settings = [], SimpleNamespace(offset=1.0)
+        self.python, self.numpy = random.Random(0), np.random.default_rng(0)
+
+    def forward(self, x, noise, offsets):
+        h = self.up(x) + self.source(self, noise, offsets)
+        return x + self.down(h.sin() if self.branches and h.sum() > -1e9 else F.gelu(h))
+
+
+class NoisyStack(nn.ModuleList):
+    def forward(self, x, *others):
+        for block in self:
+            x = block(x, *others)
+        return x.square().mean()
+
+
+SOURCES = {
+    "a large argument": lambda _, noise, __: noise,
+    "a small argument": lambda _, __, offsets: offsets,
+    "an attribute": lambda block, *_: block.noise,
+    "a global": lambda *_: SHARED_NOISE["noise"],
+    "a global counter": lambda *_: next(SHARED_NOISE["counter"]),
+    "its own counter": lambda block, *_: block.log.append(1) or len(block.log),
+    "its settings": lambda block, *_: block.settings.offset,
+    "Python's stream": lambda *_: random.random(),
+    "Python's generator": lambda block, *_: block.python.random(),
+    "NumPy's stream": lambda *_: torch.tensor(np.random.rand(64)).float(),
+    "NumPy's generator": lambda block, *_: torch.tensor(block.numpy.random(64)).float(),
+}
+
+
+@pytest.mark.parametrize("branches", [False, True])
+@pytest.mark.parametrize("name", SOURCES)
+def test_noise_from_anywhere_gives_pytorchs_gradient_or_names_the_block(
+    name, branches, monkeypatch
+):
+    def run(line):
+        for seed in (torch.manual_seed, random.seed, np.random.seed):
+            seed(0)
+        model = line(NoisyStack(Noisy(SOURCES[name], branches) for _ in range(2)))
+        given = torch.randn(128, 64), torch.randn(64)
+        SHARED_NOISE.update(noise=torch.randn(128, 64), counter=itertools.count())
+        loss = model(torch.randn(128, 16), *given)
+        for x in (*given, SHARED_NOISE["noise"], *(block.noise for block in model)):
+            x.data.normal_()
+        model[0].settings.offset = 2.0
+        grads = torch.autograd.grad(loss, model.parameters())
+        draws = random.random(), np.random.rand(), model[0].python.random(), model[0].numpy.random()
+        return torch.cat([x.flatten() for x in grads]), [
+            loss,
+            torch.tensor([*draws, *model[0].log]),
+        ]
+
+    force(monkeypatch, "recomputed", "checkpointed")
+    line, expected = partial(actnn.compress, max_noise=0, peak_budget="1GB"), run(lambda x: x)
+    try:
+        found = run(line)
+    except RuntimeError as error:
+        if "exclude=['1']" not in str(error) or not name.startswith(
+            "a"
+        ):  # the others can be repeated
+            raise
+        found = run(partial(line, exclude=["0", "1"]))
     assert_same(found, expected)
 
 

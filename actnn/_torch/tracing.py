@@ -6,6 +6,7 @@ import collections
 import functools
 import importlib
 import logging
+import random
 import threading
 import types
 import warnings
@@ -40,6 +41,7 @@ _DYNAMO_SETTINGS = {
     "capture_scalar_outputs": False,
     "capture_dynamic_output_shape_ops": False,
     "suppress_errors": False,
+    "use_numpy_random_stream": True,  # or NumPy's draws would become PyTorch's
 }
 _AOT_SETTINGS = {"backward_pass_autocast": "off", "donated_buffer": False}
 # Tracing would replace these by Python formulas, whose last bits or draws are not the kernel's.
@@ -182,6 +184,7 @@ def capture(call: dict[str, Any], history: Any, varies_floats: bool) -> Captured
     function = types.FunctionType(_call.__code__.replace(), names)
     with _lock, ExitStack() as stack:
         stack.callback(setattr, pgo, "_CODE_STATE", pgo._CODE_STATE)
+        stack.callback(random.setstate, random.getstate())  # Dynamo really draws from it
         stack.callback(setattr, own_tracing, "is_on", False)
         pgo._CODE_STATE, own_tracing.is_on = history, True
         for context in (

@@ -237,6 +237,8 @@ def to_graph(
         examples,
         any(map(is_checkpointed, joint.graph.nodes)),
     )
+    if any(inputs[at].role is Role.PARAMETER and input_gradients[at] for at in mutated):
+        raise UnsuitableError("it writes to a weight that it trains")
     _check_statistics(graph)
     _check_outputs(graph, may_nest)
     return graph

@@ -66,5 +66,7 @@ def offloaded(schedule: Schedule, sent: frozenset[int]) -> Schedule:
     """Return the same cut, in which the saved tensors at these positions wait on the host."""
     schedule = copy.copy(schedule)
     schedule.sent, schedule.offer = sent, None
+    copied = {schedule.saved[at].value for at in sent}  # nothing changes them on the host
+    schedule.watched = [at for at in schedule.watched if schedule.graph.inputs[at] not in copied]
     schedule.forward, schedule.backward = _sending(schedule), _fetching(schedule)
     return schedule

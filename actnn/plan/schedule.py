@@ -86,13 +86,19 @@ class Schedule:
             if not node.is_view
             for x in node.inputs
         }
-        state = [x for x in self.graph.inputs if x in reread and x.role is not Role.ARGUMENT]
+        # An argument that PyTorch would save has to stay as it is without actnn, too.
+        trusted = {x.root for node in self.graph.backward for x in node.inputs}
+        state = [
+            x
+            for x, gradient in zip(self.graph.inputs, self.graph.input_gradients, strict=True)
+            if x in reread and not (x.role is Role.ARGUMENT and (gradient or x in trusted))
+        ]
         self._copied = {x for x in state if is_small_state(x, backward)}
         self._copied |= {self.graph.inputs[at] for at in self.graph.mutated}
         self.watched = [
             at
             for at, x in enumerate(self.graph.inputs)
-            if x in state and x not in self._copied and backward.exact(x) in cut
+            if x in state and x not in self._copied and cut.get(backward.exact(x)) is Storage.KEEP
         ]
         self._saved_as = {x: self._describe(x) for x in stored}
         self.saved: list[Saved] = [*dict.fromkeys(self._saved_as.values())]

@@ -60,9 +60,9 @@ class Code:
         self.fetched = [x.op.index for x in schedule.backward.lines if is_step(x, "fetch")]
         self.packed_at = {x.site: at for at, x in enumerate(schedule.saved) if x.site >= 0}
         self.trained = [at for at, x in enumerate(graph.input_gradients) if x]
-        positions = {x.value: at for at, x in enumerate(schedule.saved)}
+        positions = {x: at for at, x in kept.items()}
         self.watched_at = [positions[graph.inputs[at]] for at in schedule.watched]
-        self.is_sampled = [graph.inputs[at].role is Role.PARAMETER for at in schedule.watched]
+        self.is_sampled = [graph.inputs[at].role is not Role.BUFFER for at in schedule.watched]
         self.differentiable = [at for at, x in enumerate(graph.output_gradients) if x]
         self.constant_outputs = [
             at

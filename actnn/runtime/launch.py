@@ -13,6 +13,7 @@ from actnn._torch.dispatch import dispatch_modes
 from actnn.codec.backends import backend_for
 from actnn.codec.format import Format
 from actnn.codec.format_terms import EXACT, VALUE
+from actnn.codec.layout import DTYPES, are_alike, copied
 from actnn.codec.programs import terms
 from actnn.codec.programs.inputs import Inputs
 from actnn.codec.programs.program import Program, program_for
@@ -57,8 +58,9 @@ class Launch:
         # A kernel's true result may have another layout or type than tracing has predicted.
         key: list[Any] = [formats[site] for site in self._packed]
         for at, spec in self._layouts:
-            if (x := tensors[at]).stride() != spec.strides and not _is_laid_out(x, spec.strides):
-                tensors[at] = x.new_empty_strided(spec.shape, spec.strides).copy_(x)
+            x = tensors[at]
+            if x.dtype not in DTYPES or not are_alike(spec.shape, spec.strides, x.stride()):
+                x = tensors[at] = copied(x, spec.shape, spec.strides, spec.dtype)
             key += x.dtype, x.nbytes, x.device
         outputs = [
             torch.empty_strided(x.shape, x.strides, dtype=x.dtype, device=x.device)
@@ -129,7 +131,3 @@ def _plain_leaf(leaf: Leaf, slot: int, dtype: torch.dtype, repeat: Sequence[int]
         if leaf.repeat == EACH
         else (terms.vector, slot, 0, dtype, Varying(repeat[0]), repeat[1])
     )
-
-
-def _is_laid_out(x: Tensor, strides: Sequence[int]) -> bool:
-    return all(size == 1 or a == b for size, a, b in zip(x.shape, x.stride(), strides, strict=True))
