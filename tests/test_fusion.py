@@ -318,3 +318,17 @@ def test_a_block_makes_no_view_twice_and_none_that_it_undoes():
         counts.append(sum(views))
     assert counts[0] < 0.6 * counts[1]
     torch.testing.assert_close(*found)
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_a_layer_derives_its_input_from_a_batch_norm_on_the_eager_path(layout, in_place, traced):
+    def function(x, scale, shift, w):
+        h = F.relu(F.batch_norm(x, None, None, scale, shift, training=True), in_place)
+        return layer(F.dropout(h, 0.25), w)
+
+    layer = as_block(F.conv2d) if traced else F.conv2d
+    x = activation(8, 16, 16, 16).detach().contiguous(memory_format=layout).requires_grad_()
+    report = check(function, x, weight(16), weight(16), weight(8, 16, 1, 1), floor=38, kept=None)
+    kinds = [row["kept"] for row in report.rows if row["shape"] == tuple(x.shape)]
+    assert kinds == ["packed", "mask", "mask", "derived"]

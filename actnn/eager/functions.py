@@ -137,7 +137,7 @@ class BatchNorm(torch.autograd.Function):
         )
         out, mean, inverse, reserve, ctx.kernel = found
         _save(ctx, x, weight, mean, inverse, reserve)
-        ctx.eps = eps
+        ctx.eps, ctx.bias = eps, bias
         return _unviewed(out)
 
     @staticmethod

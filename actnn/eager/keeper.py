@@ -21,6 +21,8 @@ from actnn.codec import masks
 from actnn.codec.format import NO_VECTORS
 from actnn.codec.layout import DTYPES, copied, flat, is_dense
 from actnn.codec.projection import Projection
+from actnn.eager import derivations
+from actnn.eager.functions import BatchNorm, Convolution, Linear
 from actnn.eager.saved import AttentionAgain, Held, SavedTensor, decoded
 from actnn.graph import Spec
 from actnn.logits import LazyLogits
@@ -44,6 +46,7 @@ from actnn.rules.table import (
     unread_operands,
 )
 from actnn.runtime.derivatives import Taker
+from actnn.runtime.offers import Offer
 from actnn.runtime.step import Step
 from actnn.runtime.storages import elements_key, notes_of
 from actnn.runtime.usage import Row
@@ -65,6 +68,8 @@ class Origin(NamedTuple):
     operands: tuple[Tensor, ...] = ()  # none if it has overwritten the first
     drop_rate: float | None = None
     hooks: Hooks | None = None  # the user's, which were suspended so that we come first
+    result: Tensor | None = None
+    offer: Offer | None = None  # by which its first operand can be derived
 
 
 @functools.cache
@@ -92,6 +97,7 @@ class Keeper:
         self.unseen = next_node_number()  # nodes from this number on have not been looked into
         self._turns: dict[str, int] = {}
         self._projected: tuple[object, Projection, Tensor] | None = None
+        self.offers: list[Offer] = []  # they last until the forward pass ends
         self._square: _NodeKeeper | None = None  # the latest node, if it waits to see its reader
 
     def key_for(self, module: str, label: str) -> str:
@@ -209,6 +215,7 @@ class _NodeKeeper:
         reason = ""
         if self._operator == "relu" and self._function:
             self._add_row(vars(self._node).pop("result"), self._step.holder, "mask", 1, x.nbytes)
+            self._offer_through(x, 1.0)
         elif name in self._loads:
             pass
         elif not is_ordinary(x):
@@ -328,7 +335,7 @@ class _NodeKeeper:
             return _MAGNIFIED
         if is_result and not rule.is_result_packable:
             return self._derived_result(x)
-        return self._why_not_packed(name, x, rule) or self._pack(x, rule)
+        return self._why_not_packed(name, x, rule) or self._derived(x) or self._pack(x, rule)
 
     def _why_not_packed(self, name: str, x: Tensor, rule: Rule) -> str:
         if self._step.controller.is_exact:
@@ -379,10 +386,13 @@ class _NodeKeeper:
         layout, rate = (x.shape, x.stride(), x.dtype), self._origin.drop_rate
         bounds = None if self._function else linear_part(self._operator, self._argument)
         if x.dtype is torch.bool:
-            held = self._hold(x, masks.from_bools(x), "mask", 1)
+            held = self._hold(x, bits := masks.from_bools(x), "mask", 1)
+            if rate is not None and rate < 1:
+                self._offer_through(bits, 1 / (1 - rate), x)
             return lambda: masks.unpacked(held.get(), *layout)
         if rate is not None and rate < 1 and name == "other" and not x.requires_grad:
-            held = self._hold(x, masks.between(x, 0.0), "mask", 1)
+            held = self._hold(x, bits := masks.between(x, 0.0), "mask", 1)
+            self._offer_through(bits, 1 / (1 - rate), x)
             return lambda: masks.unpacked(held.get(), *layout).div_(1 - rate)
         if bounds is None or (name == "result" and self._step.controller.is_exact):
             return None
@@ -396,6 +406,23 @@ class _NodeKeeper:
             .mul_(inside - low + abs(low) + 1)
             .add_(low - abs(low) - 1)
         )
+
+    def _offer_through(self, mask: Tensor, factor: float, like: Tensor | None = None) -> None:
+        """Pass on an offer through a mask, whose bits are in the memory order of `like`."""
+        result, offer = self._origin.result, self._origin.offer
+        if offer and result is not None and not self._origin.hooks:
+            layouts = result.stride(), (result if like is None else like).stride()
+            if {*layouts} == {offer.strides}:
+                self._keeper.offers.append(derivations.through_mask(result, offer, mask, factor))
+
+    def _derived(self, x: Tensor) -> Load | None:
+        """Return how a layer's input follows from what earlier nodes keep, if it does."""
+        is_layer = self._function in (Linear, Convolution) and self._step.settings.project is None
+        if not (is_layer and is_dense(x) and (offer := Offer.of(x))):
+            return None
+        self._entries += offer.entries
+        self._add_row(x, self._step.holder, "derived", 0, 0)
+        return partial(derivations.derived, self._step, offer, Spec.of(x))
 
     def _positions(self, indices: Tensor) -> Load | str:
         rank, pooled = int(self._operator[len("max_pool")]), self._tensors["self"].shape
@@ -499,6 +526,16 @@ class _NodeKeeper:
             counted, packed.buffer, "packed", packed.entry.bits, packed.entry, packed.is_shared
         )
         self._entries.append(packed.entry)
+        if (
+            self._function is BatchNorm
+            and statistics
+            and (result := self._origin.result) is not None
+        ):
+            is_free = Offer.may_be_made(step) and not self._origin.hooks
+            if is_free and result.stride() == x.stride():
+                affine = self._tensors.get("weight"), vars(self._node).pop("bias")
+                offer = derivations.of_batch_norm(result, packed, [*vectors, *affine])
+                self._keeper.offers.append(offer)
         load = partial(decoded, step, held, packed.format, packed.entry, layout, view)
         return (lambda: projection.up(load())) if projection else load
 

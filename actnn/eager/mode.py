@@ -24,6 +24,7 @@ from actnn.eager.cross_entropy import cross_entropy
 from actnn.eager.functions import WRAPPERS
 from actnn.eager.keeper import Keeper, Origin
 from actnn.runtime import storages
+from actnn.runtime.offers import Offer
 from actnn.runtime.tensors import tensors_in
 
 REPLACEMENTS: dict[Any, Callable[..., Any]] = {}  # what `register_rule` has added
@@ -88,6 +89,8 @@ class EagerMode(BetweenBlocks):
         if types and awaits_subclass(types):
             return NotImplemented
         self.flush()
+        is_masking = (label == "relu" or func in _DROPOUTS) and args and is_ordinary(args[0])
+        offer = Offer.of(args[0]) if is_masking else None  # before a write in place voids it
         is_in_place = before_writes(func, args, kwargs)
         if (
             self._defer_head
@@ -109,9 +112,8 @@ class EagerMode(BetweenBlocks):
                     else None
                 )
                 ends = tensors_in([args[0] if result is None and args else result])
-                keeper.catch_up(
-                    [x.grad_fn for x in ends], Origin(label, operands, rate, hooks), first
-                )
+                origin = Origin(label, operands, rate, hooks, ends[0] if ends else None, offer)
+                keeper.catch_up([x.grad_fn for x in ends], origin, first)
         return result
 
     def _replacement(self, keeper: Keeper, func: Any, args: Sequence[Any], kwargs: Any) -> Any:

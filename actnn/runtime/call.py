@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -16,7 +15,6 @@ from actnn._torch.autograd import (
     direct_apply,
     lazy_zeros_behind,
     retains_graph,
-    top_saved_tensor_hooks,
 )
 from actnn._torch.compiler import Backend, never_compiled
 from actnn._torch.dispatch import is_plain_gradient, torch_functions_off
@@ -31,7 +29,7 @@ from actnn.rules.table import Kind
 from actnn.runtime import fingerprints, randomness, storages
 from actnn.runtime.binding import Binding
 from actnn.runtime.differentiable import differentiable_backward
-from actnn.runtime.offers import DEEPEST, Offer
+from actnn.runtime.offers import Offer
 from actnn.runtime.offloading import Parcel
 from actnn.runtime.rows import block_rows
 from actnn.runtime.slices import run_region
@@ -118,10 +116,7 @@ class Call:
             for at, output in code.saved_outputs.items():
                 saved[at] = outputs[output]
             self.step.sender.line_up([self._parcels[at] for at in code.fetched])
-            # A budget's plan counts each block's bytes alone, and the user's hooks may move them.
-            if schedule.offer and not (
-                self.step.settings.peak_budget or top_saved_tensor_hooks(False)
-            ):
+            if schedule.offer and Offer.may_be_made(self.step):
                 self._make_offer(
                     outputs[-1],
                     [
@@ -137,17 +132,10 @@ class Call:
         return tuple(outputs)
 
     def _make_offer(self, result: Tensor, tensors: list[Tensor]) -> None:
-        spec = self.binding.schedule.graph.outputs[-1].tensor
-        if self.binding.offer and result.stride() == spec.at(self.sizes).strides:
-            self._offer = Offer(
-                storages.elements_key(result),
-                self.binding.offer,
-                tensors,
-                self.formats,
-                self.entries,
-            )
-            if self._offer.depth <= DEEPEST and all(map(is_dense, tensors)):
-                storages.notes_of(result).offer = weakref.ref(self._offer)
+        binding = self.binding
+        strides = binding.schedule.graph.outputs[-1].tensor.at(self.sizes).strides
+        if binding.offer and result.stride() == strides and all(map(is_dense, tensors)):
+            self._offer = Offer(result, binding.offer, tensors, self.formats, self.entries)
 
     def backward(self, ctx: Any, gradients: list[Tensor | None]) -> Sequence[Tensor | None]:
         """Return the inputs' gradients. It empties `gradients`, to free each once it is read."""
@@ -223,8 +211,7 @@ class Call:
         binding, described = self.binding, self.binding.schedule.sites[site]
         x, is_input = with_strides(x, binding.layouts[site].strides), described.value.op is None
         is_linear = described.kind is Kind.PLAIN and inverse is None
-        offer = storages.notes_of(x).offer() if is_input and is_linear else None
-        if offer and not binding.schedule.sent and offer.elements == storages.elements_key(x):
+        if is_input and is_linear and (offer := Offer.of(x)):
             self.formats[site] = offer
             self._note_read(site, offer.entries)
             return x.new_empty(0, dtype=torch.uint8)

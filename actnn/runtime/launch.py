@@ -76,7 +76,7 @@ class Launch:
             return outputs
         inputs = Inputs(tensors)
         program = self._program(
-            self.leaves(inputs, range(len(tensors)), formats), len(inputs), formats
+            self._leaves(inputs, range(len(tensors)), formats), len(inputs), formats
         )
         inputs.launch(program, outputs)
         if (
@@ -85,7 +85,14 @@ class Launch:
             self._programs[known] = program
         return outputs
 
-    def leaves(
+    def value(
+        self, inputs: Inputs, tensors: Sequence[Tensor], formats: Sequence[Readable]
+    ) -> Formula:
+        """Return the kernel's one result as a formula, for another program to read."""
+        leaves = self._leaves(inputs, [*map(inputs.slot, tensors)], formats)
+        return Kernel.value, self.kernel, *leaves
+
+    def _leaves(
         self, inputs: Inputs, slots: Sequence[int], formats: Sequence[Readable]
     ) -> list[Formula]:
         """Return a formula for each leaf, whose tensor is in its slot of `inputs`."""
