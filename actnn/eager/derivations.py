@@ -40,7 +40,11 @@ class _Norm(NamedTuple):
             (terms.number, default) if x is None else inputs.vector(x, self.inner)
             for x, default in zip(tensors[1:], (0, 1, 1, 0), strict=True)
         ]
-        return _normalized, formats[0].formula(inputs, tensors[0], VALUE, 0, self.elements), *vectors
+        return (
+            _normalized,
+            formats[0].formula(inputs, tensors[0], VALUE, 0, self.elements),
+            *vectors,
+        )
 
 
 class _Mask(NamedTuple):

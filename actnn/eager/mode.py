@@ -22,7 +22,8 @@ from actnn._torch.compiler import is_users_compilation, never_compiled, notice_c
 from actnn._torch.dispatch import awaits_subclass, is_ordinary
 from actnn.eager.cross_entropy import cross_entropy
 from actnn.eager.functions import WRAPPERS
-from actnn.eager.keeper import Keeper, Origin
+from actnn.eager.keeper import Keeper
+from actnn.eager.nodes import Origin
 from actnn.runtime import storages
 from actnn.runtime.offers import Offer
 from actnn.runtime.tensors import tensors_in

@@ -165,12 +165,15 @@ class Binding:
         self._launches: dict[int, Launch] = {}
 
     @functools.cached_property
+    def typical_bytes(self) -> list[int]:
+        """Of each site's codes, at the width that plans are made for."""
+        device = self.schedule.graph.device
+        return [format_for(x, TYPICAL_BITS, device).nbytes for x in self.schemes]
+
+    @functools.cached_property
     def window(self) -> int:
         """The bytes that may be on their way to the host, or back."""
-        packed = [
-            format_for(x, TYPICAL_BITS, self.schedule.graph.device).nbytes for x in self.schemes
-        ]
-        each = sizes_of_saved(self.schedule, self.sizes, packed)
+        each = sizes_of_saved(self.schedule, self.sizes, self.typical_bytes)
         return window_for([each[at] for at in self.schedule.sent])
 
     @functools.cached_property

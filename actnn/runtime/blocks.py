@@ -13,7 +13,6 @@ from torch import Tensor
 
 from actnn._torch.compiler import Backend
 from actnn.codec.cuda.cost import instructions_per_element
-from actnn.codec.format import format_for
 from actnn.codec.noise import is_capturing
 from actnn.graph import Graph
 from actnn.plan import functions
@@ -69,8 +68,8 @@ def _strategy(
     choice: Choice, at: int, values: tuple[int, ...], settings: Settings, hardware: Hardware
 ) -> Strategy:
     schedule = choice.schedule
-    binding, device = code_for(schedule).binding(values, settings), schedule.graph.device
-    packed = [format_for(x, TYPICAL_BITS, device).nbytes for x in binding.schemes]
+    binding = code_for(schedule).binding(values, settings)
+    packed = binding.typical_bytes
     programs = (
         binding.programs([TYPICAL_BITS] * len(packed)) if hardware.launch_seconds else ((), ())
     )
