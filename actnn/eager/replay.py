@@ -12,6 +12,7 @@ import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import takewhile
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -28,6 +29,7 @@ from actnn.runtime.storages import notes_of
 from actnn.runtime.tensors import tensors_in
 
 _LARGEST_COPY = 1 << 20  # bytes; larger state is fingerprinted
+_LONGEST = 1024  # of a list or a dictionary that is put back
 _ROUND_OFF = 1e-3  # a number may come from a kernel that sums in no fixed order
 
 
@@ -89,15 +91,12 @@ def _agree(first: _Watching, second: _Watching) -> bool:
     )
 
 
-def _tables_of(block: nn.Module) -> list[Any]:
-    """Return the dictionaries and lists that hold its state, down to what its attributes hold."""
-    found: dict[int, Any] = {}
-    for module in block.modules():
-        public = [x for key, x in vars(module).items() if key[0] != "_" and not callable(x)]
-        inner = [x if type(x) in (dict, list) else getattr(x, "__dict__", None) for x in public]
-        tables = vars(module), module._buffers, *(x for x in inner if type(x) in (dict, list))
-        found |= {id(x): x for x in tables}
-    return [*found.values()]
+def _containers_in(block: nn.Module) -> list[Any]:
+    """Return the short lists and dictionaries that its attributes are, or keep their state in."""
+    public = [x for each in block.modules() for key, x in vars(each).items() if key[0] != "_"]
+    held = (x for x in public if not (callable(x) or isinstance(x, ModuleType)))
+    found: Any = (x if type(x) in (dict, list) else getattr(x, "__dict__", None) for x in held)
+    return [*{id(x): x for x in found if type(x) in (dict, list) and len(x) <= _LONGEST}.values()]
 
 
 def _is_small_state(x: object) -> bool:
@@ -119,9 +118,7 @@ def _put(tables: list[Any], contents: list[Any], states: dict[Any, Any]) -> None
         accessors_of(source)[1](state)
 
 
-def _with_copies(table: Any) -> Any:
-    if type(table) is list:
-        return table.copy()
+def _with_copies(table: dict[str, Any]) -> dict[str, Any]:
     return {key: x.clone() if _is_small_state(x) else x for key, x in table.items()}
 
 
@@ -139,9 +136,10 @@ class Replay:
         self, block: nn.Module, name: str, inputs: dict[int, Input], checks: WeightChecks
     ) -> None:
         self._block, self._name, self._checks = block, name, checks
-        self._tables = _tables_of(block)
-        values = [x for table in self._tables if type(table) is not list for x in table.values()]
-        self._contents = [*map(_with_copies, self._tables)]
+        own: list[Any] = [x for each in block.modules() for x in (vars(each), each._buffers)]
+        containers, values = _containers_in(block), [x for table in own for x in table.values()]
+        self._tables, self._own = own + containers, [*map(_with_copies, own)]
+        self._contents = [x.copy() for x in containers]
         self._states = _states_of(
             [*HOST_STREAMS, *(x for x in values if isinstance(x, GENERATORS))]
         )
@@ -171,7 +169,7 @@ class Replay:
     def second_run(self) -> Iterator[None]:
         present = [x.copy() for x in self._tables], _states_of(self._states)
         watching = _Watching({})
-        _put(self._tables, [*map(_with_copies, self._contents)], self._states)
+        _put(self._tables, [*map(_with_copies, self._own), *self._contents], self._states)
         try:
             with watching:
                 yield

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from actnn.codec.noise import scramble
 
-# The passes from one measurement of the noise to the next. One costs about two steps.
+# The passes from one measurement of the noise to the next. One costs about four steps more.
 _GAPS = (1, 2, 3, 4, 5, 64, 128)
 _GAPS_FOR_A_FIXED_WIDTH = (1, 128)  # which only the report and the warning need
 LONGEST_GAP = 3 * _GAPS[-1] // 2
@@ -15,7 +15,7 @@ _SOONEST_FOR_NEW_TENSORS = 16
 _SKETCHES_AT_FIRST, _SKETCH_PERIOD, _SKETCHES_IN_A_ROW, _SKETCHES_AFTER_A_JUMP = 16, 32, 4, 10
 # A measurement out of turn is paid off in so many passes. So much may be owed for a search after a
 # single odd batch, and for all else.
-_PRICE, _DEBT_FOR_A_SEARCH, _MOST_DEBT = 24, 4 * 24, 16 * 24
+_PRICE, _DEBT_FOR_A_SEARCH, _MOST_DEBT = 48, 4 * 48, 16 * 48
 _SEARCH = 6  # passes in a row, in the hope that one is like the odd one
 
 
