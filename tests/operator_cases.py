@@ -529,6 +529,15 @@ for layout in ("coo", "csr"):
         1,
         nodes,
     )
+alone(
+    "sparse product, mean",
+    lambda x: torch.sparse.mm(adjacency("csr"), x, "mean"),
+    ROUND_OFF,
+    2,
+    nodes,
+    kept="nothing",
+    paths=("eager",),
+)
 
 # The Linear or convolution at the end must add nothing to what is held.
 section("packed derived", TRACED)

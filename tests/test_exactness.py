@@ -312,6 +312,20 @@ def test_blocks_that_differ_in_a_drop_rate_share_a_trace(drop, dtype, is_shared,
     assert len(graphs) == (3 if is_shared else 8)  # the first, the last, and all between
 
 
+def test_a_dropout_of_a_transposed_tensor_is_traced_and_draws_as_in_pytorch(monkeypatch):
+    force(monkeypatch, "recomputed")
+    layers = (nn.TransformerEncoderLayer(32, 2, 64, 0.3, batch_first=True) for _ in range(2))
+    plain, x, found = nn.Sequential(*layers), torch.randn(8, 16, 32), []
+    ours = actnn.compress(copy.deepcopy(plain), max_noise=0, peak_budget="1GB")
+    for model in (ours, plain):
+        torch.manual_seed(0)
+        out = model(x)
+        grad = torch.autograd.grad(out[..., 0].sum(), model[0].linear1.weight)[0]
+        found.append((grad, [out, *random_state()]))
+    assert_same(*found)
+    assert ran_traced(ours)
+
+
 def test_backward_keeps_the_forward_passs_choice_of_attention(monkeypatch):
     def attend(_, h):
         return F.scaled_dot_product_attention(*[h.view(1, 2, 128, 32)] * 3).reshape(h.shape)

@@ -21,8 +21,8 @@ VARIANTS = [
     if "eager" in case.paths or at % 2
 ]
 HALVES = torch.bfloat16, torch.float16
-# PyTorch's own fused attention has no second derivative.
-NO_SECOND_ORDER = ("attention", "heads", "hardsigmoid")
+# In PyTorch itself, these have no second derivative.
+NO_SECOND_ORDER = ("attention", "heads", "hardsigmoid", "sparse product, mean")
 
 
 def check_case(name, path, function=None, inputs=None, **changes):

@@ -15,20 +15,11 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from actnn._torch.draws import AT_ANY_RATE
+
 _COMMUTATIVE = "add", "mul"
 _ARITHMETIC = *_COMMUTATIVE, "sub", "truediv", "div", "mul_", "div_", "imul", "itruediv"
 _FRESH = "empty", "new_empty", "empty_like"
-
-_LIBRARY = torch.library.Library("actnn", "FRAGMENT")
-_LIBRARY.define(
-    "bernoulli(Tensor like, Tensor p) -> Tensor", tags=[torch.Tag.nondeterministic_seeded]
-)
-_LIBRARY.impl(
-    "bernoulli",
-    lambda like, p: torch.empty_like(like).bernoulli_(p.item()),
-    "CompositeExplicitAutograd",
-)
-torch.library.register_fake("actnn::bernoulli", lambda x, _: torch.empty_like(x), lib=_LIBRARY)
 
 
 @contextmanager
@@ -63,7 +54,7 @@ def _take_rate(node: fx.Node, rates: set[fx.Node]) -> bool:
         return False
     first, name = node.args[0], _name(node)
     if name == "bernoulli_" and isinstance(first, fx.Node):
-        node.op, node.target = "call_function", torch.ops.actnn.bernoulli.default
+        node.op, node.target = "call_function", AT_ANY_RATE
         return _name(first) in _FRESH and len(first.users) == 1
     if name in _ARITHMETIC and rates.issuperset(node.all_input_nodes):
         rates.add(node)

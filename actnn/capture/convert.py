@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor, fx
 
 from actnn._torch.compiler import formula_of, has_size_from_data, hint
 from actnn._torch.dispatch import is_fake
+from actnn._torch.draws import IN_MEMORY_ORDER
 from actnn._torch.operators import describe, is_operator
 from actnn._torch.tracing import description_of, is_checkpointed, is_in_backward, origin_of
 from actnn.graph import Graph, Node, Role, SizeSource, Spec, ancestors, is_symbolic, nodes_in
@@ -96,12 +98,9 @@ def _convert(node: fx.Node, values: Mapping[fx.Node, Any], paths: Mapping[int, s
     if info.name.startswith("unsafe_"):
         raise UnsuitableError(f"{op} hides that its results are views")
     found = Node(op, (*_plain([*args, *rest]),), kwargs, _spec_of(example), None, module, label)
-    if (
-        info.name == "bernoulli"
-        and args[0].name == "empty_like"
-        and args[0].tensor[:2] != found.tensor[:2]
-    ):
-        raise UnsuitableError("its dropout would draw in another order, on a transposed tensor")
+    is_dropout = op is torch.ops.aten.bernoulli.p and args[0].name == "empty_like"
+    if is_dropout and args[0].spec != found.spec:
+        found = replace(found, op=IN_MEMORY_ORDER, args=found.args[:2], kwargs={})
     if is_in_backward(node) and is_random(found):  # it must draw in backward, and only once
         return Node(op, found.args, kwargs, found.spec, Role.GRADIENT, module, label)
     return found

@@ -90,6 +90,11 @@ class SavingNode:
         is_small = other is not None and 1 < other.numel() < autograd.result_numel(self._node)
         return is_small and other is not None and other.requires_grad and not is_weight(other)
 
+    def _is_fixed_sparse_product(self) -> bool:
+        """Whether it aggregates over a graph's edges, which need no gradient themselves."""
+        is_product = self._operator.endswith("sparse_mm_reduce_impl")
+        return is_product and self._node.next_functions[0][0] is None
+
     def is_summed_by(self, reader: Node) -> bool:
         if (
             _operator_of(type(reader)) not in ("mean", "sum")

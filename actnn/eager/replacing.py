@@ -190,7 +190,8 @@ class NodeKeeper(SavingNode):
             return "small"
         weight = self._tensors.get("weight")
         trains_weight = weight is not None and weight.requires_grad
-        if name in unread_operands(operator, self._argument("training", True), trains_weight):
+        unread = unread_operands(operator, self._argument("training", True), trains_weight)
+        if name in unread or (name == "other" and self._is_fixed_sparse_product()):
             self._add_row(x, self._step.holder, "nothing", 0, 0)
             return partial(blank, *spec.compacted({}))
         if operator.startswith("max_pool") and name == "result1":

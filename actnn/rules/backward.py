@@ -155,6 +155,12 @@ class Backward:
 
     def _mask(self, x: Node, low: float, high: float, like: Node) -> Node:
         """Return the exact mirror of where `x` lies between the bounds."""
+        # What works in place reads a copy or its own result, and one mask serves for those too.
+        is_sign = low == 0 and math.isnan(high)
+        while (x.name == "clone" or (is_sign and x.name == "leaky_relu" and slopes_of(x))) and (
+            x.args[0].spec == x.spec
+        ):
+            x = x.args[0]
         if (key := (x, low, repr(high))) not in self.masks:
             spec = x.tensor.compacted(self.sizes)._replace(dtype=torch.bool)
             self.masks[key] = replace(like, op=passes, args=(x, low, high), kwargs={}, spec=spec)

@@ -13,6 +13,8 @@ import torch
 
 from actnn._torch.operators import convolves_by_onednn
 
+_DEPTHWISE_SCRATCH = 256  # times the weight, for its gradient, if it is wide and channels come last
+
 
 class Workspace(NamedTuple):
     """Bytes beyond the operator's results."""
@@ -32,8 +34,12 @@ def workspace_of(name: str, args: Sequence[Any], result: Any) -> Workspace:
     out, x, weight, _, *geometry = (result, *args) if is_forward else args[:-1]
     most, is_grouped = out.nbytes + x.nbytes + weight.nbytes, geometry[-1] > 1
     is_blocked = x.is_contiguous() and not x.is_contiguous(memory_format=_channels_last(x.dim()))
-    if not (is_blocked and convolves_by_onednn(x, weight, geometry)):
+    if not convolves_by_onednn(x, weight, geometry):
         return Workspace(0, most)
+    if not is_blocked:
+        is_wide = not is_forward and args[-1][1] and weight.shape[1] == 1 and weight.shape[-1] > 3
+        scratch = _DEPTHWISE_SCRATCH * weight.nbytes if is_grouped and is_wide else 0
+        return Workspace(scratch, most + scratch)
     if is_forward:
         return Workspace(max(x.nbytes + weight.nbytes, out.nbytes), most)
     if args[-1][1] and not is_grouped:  # the weight's gradient reads both at once
