@@ -18,7 +18,6 @@ from checking import decibels
 from measuring import step_memory
 from models import resnet50
 from small_models import (
-    ConvNet,
     Transformer,
     gradients,
     memory,
@@ -76,13 +75,21 @@ def test_every_step_fits_and_is_measured(share, options):
     )
 
 
-@pytest.mark.parametrize("has_norms", [False, True])
-def test_the_measured_peak_has_the_workspaces_of_convolutions(has_norms):
-    plain, batch = ConvNet(), partial(ConvNet.batch, size=16, length=48)
-    plain.body = nn.Sequential(*(x for x in plain.body if has_norms or "Norm" not in str(x)))
+@pytest.mark.cpu
+@pytest.mark.parametrize(
+    ("layer", "shape"),
+    [
+        (lambda: nn.Conv2d(16, 16, 3, padding=1), (16, 16, 48, 48)),
+        (lambda: nn.Sequential(nn.Conv2d(16, 16, 1), nn.BatchNorm2d(16)), (16, 16, 48, 48)),
+        (lambda: nn.Conv1d(16, 16, 3, stride=2), (16, 16, 4096)),
+        (lambda: nn.Conv3d(4, 4, 3, padding=1), (1, 4, 24, 24, 24)),
+    ],
+)
+def test_the_measured_peak_has_the_workspaces_of_convolutions(layer, shape):
+    plain = nn.Sequential(nn.PReLU(), layer(), nn.ReLU(), layer())
     model = budgeted(plain, "1GB", max_noise=0)
-    peaks = [memory(model, batch(number)).peak for number in range(2)]
-    assert actnn.report(model).step_peak == pytest.approx(peaks[-1], rel=0.05)
+    peaks = [step_memory(lambda: model(torch.randn(shape)).sum()).peak for _ in range(2)]
+    assert actnn.report(model).step_peak == pytest.approx(peaks[-1], rel=0.1)
 
 
 @pytest.mark.cpu

@@ -1,7 +1,7 @@
 """The memory that a CPU's kernels take for their own use, of which its allocator keeps no record.
 
-oneDNN copies a convolution's operands and results to a blocked layout and back. The formulas are
-fitted to the profiler's counts on x86.
+oneDNN copies a convolution's operands and results to a blocked layout and back, and PyTorch's own
+kernel unfolds the input. The formulas are fitted to the profiler's counts on x86.
 """
 
 from __future__ import annotations
@@ -10,9 +10,11 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from actnn._torch.operators import convolves_by_onednn
 
+Wanted = Sequence[bool] | None  # the gradients of the input and of the weight; None in forward
 _DEPTHWISE_SCRATCH = 256  # times the weight, for its gradient, if it is wide and channels come last
 
 
@@ -32,19 +34,31 @@ def workspace_of(name: str, args: Sequence[Any], result: Any) -> Workspace:
         return Workspace()
     is_forward = name == "convolution"
     out, x, weight, _, *geometry = (result, *args) if is_forward else args[:-1]
-    most, is_grouped = out.nbytes + x.nbytes + weight.nbytes, geometry[-1] > 1
-    is_blocked = x.is_contiguous() and not x.is_contiguous(memory_format=_channels_last(x.dim()))
-    if not convolves_by_onednn(x, weight, geometry):
-        return Workspace(0, most)
-    if not is_blocked:
-        is_wide = not is_forward and args[-1][1] and weight.shape[1] == 1 and weight.shape[-1] > 3
-        scratch = _DEPTHWISE_SCRATCH * weight.nbytes if is_grouped and is_wide else 0
-        return Workspace(scratch, most + scratch)
-    if is_forward:
-        return Workspace(max(x.nbytes + weight.nbytes, out.nbytes), most)
-    if args[-1][1] and not is_grouped:  # the weight's gradient reads both at once
-        return Workspace(max(x.nbytes + out.nbytes, weight.nbytes), most)
-    return Workspace(max(x.nbytes, out.nbytes) * args[-1][0], most)
+    wanted = None if is_forward else args[-1][:2]
+    kernel = _onednn if convolves_by_onednn(x, weight, geometry) else _unfolding
+    least = kernel(x, weight, out, geometry, wanted)
+    return Workspace(least, max(least, x.nbytes + weight.nbytes + out.nbytes))
+
+
+def _unfolding(
+    x: Tensor, weight: Tensor, out: Tensor, geometry: Sequence[Any], wanted: Wanted
+) -> int:
+    is_transposed, is_pointwise = geometry[3], weight.shape[2:].numel() == 1
+    if is_transposed or is_pointwise or (wanted and not wanted[1]):
+        return 0
+    return out.nbytes // out.shape[1] * weight.shape[1:].numel()
+
+
+def _onednn(x: Tensor, weight: Tensor, out: Tensor, geometry: Sequence[Any], wanted: Wanted) -> int:
+    is_strided, is_grouped = max(geometry[0]) > 1, geometry[-1] > 1
+    if not x.is_contiguous() or x.is_contiguous(memory_format=_channels_last(x.dim())):
+        is_wide = is_grouped and weight.shape[1] == 1 and weight.shape[-1] > 3
+        return _DEPTHWISE_SCRATCH * weight.nbytes if is_wide and wanted and wanted[1] else 0
+    if wanted is None:
+        return max(x.nbytes + weight.nbytes, out.nbytes)
+    of_input = max(x.nbytes * (2 if is_strided and not is_grouped else 1), out.nbytes)
+    of_weight = 0 if is_grouped else max(x.nbytes + out.nbytes, weight.nbytes)
+    return max(of_input * wanted[0] - weight.nbytes * wanted[1], of_weight * wanted[1])
 
 
 def _channels_last(rank: int) -> torch.memory_format:
