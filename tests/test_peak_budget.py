@@ -135,6 +135,20 @@ class Graph(nn.Module):
 
 
 @pytest.mark.cpu
+def test_the_default_fits_from_the_first_step_where_one_block_takes_most():
+    def stage():
+        return nn.Sequential(nn.Linear(64, 64), nn.GELU(), nn.AvgPool2d((4, 1)))
+
+    def peaks(model):
+        return [step_memory(lambda: model(torch.randn(4, 1024, 64)).sum()).peak for _ in range(4)]
+
+    plain = nn.Sequential(nn.Linear(64, 64), *(stage() for _ in range(4)))
+    with pytest.raises(RuntimeError, match="cannot be kept") as error:
+        peaks(budgeted(plain, "1kB", max_noise=0))
+    least = 2**20 * float(re.search(r"step is ([\d.]+) MiB", str(error.value))[1])
+    assert max(peaks(budgeted(plain, least))) <= 1.02 * least
+
+
 def test_a_model_with_no_blocks_and_an_unusual_result():
     plain, x = Graph(), torch.randn(4096, 128)
     limit = 0.7 * step_memory(lambda: plain(x).loss).peak

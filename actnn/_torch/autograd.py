@@ -66,10 +66,6 @@ def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     return apply
 
 
-class OwnHook(functools.partial[Any]):
-    """One of actnn's, which changes no gradient and bears a missing one."""
-
-
 def _zeros(described: tuple[torch.Size, torch.dtype, torch.device]) -> Tensor:
     shape, dtype, device = described
     return torch.zeros((), dtype=dtype, device=device).expand(shape)

@@ -7,20 +7,19 @@ backward of our own nodes and of PyTorch's, which has no side effects, and reads
 from __future__ import annotations
 
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 
-from actnn._torch.autograd import OwnHook, notes_on
-from actnn._torch.compiler import never_compiled
+from actnn._torch.autograd import notes_on
 from actnn._torch.dispatch import is_ordinary
+from actnn.noise.listening import Gradients, listen
 from actnn.noise.recording import Edge, Recording, Transfer, Visit, stacked
 from actnn.noise.sketch import length, sketch
 from actnn.plan.entry import Entry
-
-Gradients = Sequence[Tensor | None]
 
 
 def is_readable(x: Tensor | None) -> bool:
@@ -56,7 +55,7 @@ class Probe:
                 node = pending.pop()
                 targets = [self._enlist(each, pending) for each, _ in node.next_functions]
                 if self.measures_noise or any(each in self._leaves for each in targets):
-                    node.register_hook(OwnHook(self._after, self.number_of(node), targets))
+                    listen(node, partial(self._before, self.number_of(node), targets))
 
     def give_up(self) -> None:
         """For lack of memory. The step itself may still fit."""
@@ -117,20 +116,26 @@ class Probe:
                 self._leaves[self._count] = isinstance(leaf, nn.Parameter)
         return int(known[key])
 
-    @never_compiled
+    def _before(
+        self, number: int, targets: list[int | None], inflow: Gradients
+    ) -> Callable[[Gradients], None]:
+        readable = [x for x in inflow if x is not None and is_readable(x)]
+        sizes = [*map(self.note, readable)] if self.is_open and self.measures_noise else []
+        return partial(self._after, number, targets, sizes)
+
     def _after(
-        self, number: int, targets: list[int | None], results: Gradients, inflow: Gradients
+        self, number: int, targets: list[int | None], sizes: list[int], results: Gradients
     ) -> None:
         if not self.is_open:
             return
-        with self._lock, torch.no_grad(), torch.autocast(_device_type(inflow), enabled=False):
+        with self._lock, torch.no_grad(), torch.autocast(_device_type(results), enabled=False):
             try:
-                self._record(number, targets, results, inflow)
+                self._record(number, targets, sizes, results)
             except torch.OutOfMemoryError:
                 self.give_up()
 
     def _record(
-        self, number: int, targets: list[int | None], results: Gradients, inflow: Gradients
+        self, number: int, targets: list[int | None], sizes: list[int], results: Gradients
     ) -> None:
         findings, edges = self._findings.pop(number, {}), []
         self.errors.pop(number, None)  # it ends at a node that cannot run twice
@@ -144,7 +149,6 @@ class Probe:
                 edges.append(findings.get(index) or Edge())
                 edges[-1].target, edges[-1].size = target, self.note(grad)
         if edges:
-            sizes = [self.note(x) for x in inflow if x is not None and is_readable(x)]
             self._visits.append(Visit(number, sizes, edges))
 
 

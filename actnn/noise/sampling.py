@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import math
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import islice
 from typing import NamedTuple
 
@@ -17,10 +18,9 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from actnn._torch.autograd import OwnHook
-from actnn._torch.compiler import never_compiled
 from actnn.codec.layout import is_dense
-from actnn.noise.probe import Gradients, is_readable
+from actnn.noise.listening import Gradients, listen
+from actnn.noise.probe import is_readable
 from actnn.noise.recording import Transfer
 from actnn.rules.hazards import Suspicion
 
@@ -104,7 +104,7 @@ class Sampler:
                 if (leaf := getattr(each, "variable", None)) is None:
                     pending.extend(filter(None, [each]))
                 elif wanted and isinstance(leaf, torch.nn.Parameter):
-                    node.register_hook(OwnHook(self._after, index))
+                    listen(node, partial(self._listener, index))
                     wanted -= 1
 
     def close(self) -> None:
@@ -130,8 +130,10 @@ class Sampler:
             [*self._hazards()],
         )
 
-    @never_compiled
-    def _after(self, index: int, results: Gradients, _: Sequence[object]) -> None:
+    def _listener(self, index: int, _: Gradients) -> Callable[[Gradients], None]:
+        return partial(self._after, index)
+
+    def _after(self, index: int, results: Gradients) -> None:
         grad = results[index]
         if not self._is_closed and grad is not None and is_readable(grad) and is_dense(grad):
             self._send(_spread_over(grad, GRADIENT_ELEMENTS))

@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.autograd.graph import Node
 
 from actnn._torch.autograd import gradient_shapes, run_backward
-from actnn.noise.probe import Gradients, Probe, is_readable
+from actnn.noise.listening import Gradients
+from actnn.noise.probe import Probe, is_readable
 from actnn.noise.recording import Edge
 from actnn.noise.sketch import sketch
 from actnn.plan.entry import Entry

@@ -23,7 +23,7 @@ from actnn.plan.entry import Size
 Widths = Callable[[str], int]
 AIM = 0.98  # of a budget; kernels allocate a little that no operator's result shows
 _MUCH_SMALLER = 1.25  # a batch so much smaller than a profile's deserves one of its own
-_ROOMY, _TIGHT = 0.75, 0.9  # of a budget, for the blocks alone, while all else is unknown
+ROOMY, _TIGHT = 0.75, 0.9  # of a budget, for the blocks alone, while all else is unknown
 TYPICAL_BITS = 4
 _HOST_PRICES = 0.0, *(10.0**x for x in range(-12, -5))  # in seconds for each byte on the host
 
@@ -265,7 +265,7 @@ def safest_strategy(
         return strategy
     for resort in (Resort.USUAL, Resort.OFFLOADING):
         peak, strategy = least(resort, blocks[0])
-        if peak <= _ROOMY * limit:
+        if peak <= ROOMY * limit:
             return strategy
     # The last blocks can then hold more, if that lowers their own peak.
     return least(resort if peak <= _TIGHT * limit else Resort.SLICING_FORWARD, blocks[1])[1]

@@ -59,6 +59,7 @@ class Code:
         }
         self.fetched = [x.op.index for x in schedule.backward.lines if is_step(x, "fetch")]
         self.packed_at = {x.site: at for at, x in enumerate(schedule.saved) if x.site >= 0}
+        self.tensors = [at for at, x in enumerate(graph.inputs) if x.spec]
         self.trained = [at for at, x in enumerate(graph.input_gradients) if x]
         positions = {x: at for at, x in kept.items()}
         self.watched_at = [positions[graph.inputs[at]] for at in schedule.watched]
@@ -117,8 +118,7 @@ class Code:
     def affected_by(self) -> list[frozenset[int]]:
         """For each site, the gradients that depend on it, by their positions among the tensors."""
         schedule = self.schedule
-        pairs = zip(schedule.graph.inputs, schedule.mirrors.results, strict=True)
-        results = [result for x, result in pairs if x.spec]
+        results = [schedule.mirrors.results[at] for at in self.tensors]
         found = [set(ancestors([x] if x else [], schedule.cut.__contains__)) for x in results]
         return [
             frozenset(at for at, each in enumerate(found) if mirror in each)

@@ -87,8 +87,9 @@ class Call:
             partial(block_rows, binding, self.name, self.entries, self._own_bytes, notes),
         )
         # A plan leaves room for trials only in the blocks that pack something.
-        read = self._reach
-        self.step.notice(node, read if read or not self.step.settings.peak_budget else None)
+        current, has_room = self.step.round, bool(self._reach or not self.step.settings.peak_budget)
+        has_room &= not (current and self.name in current.untried)
+        self.step.notice(node, self._reach if has_room else None)
         for at, value in zip(graph.mutated, outputs, strict=False):
             storages.before_write(target := inputs[at])
             (target if value.requires_grad or not target.requires_grad else target.detach()).copy_(
@@ -124,7 +125,7 @@ class Call:
                         for is_weight, at in schedule.offer[1]
                     ],
                 )
-        ctx.call = self
+        ctx.call, ctx.actnn_listeners = self, []
         ctx.save_for_backward(*saved)
         ctx.set_materialize_grads(False)
         if code.constant_outputs:
@@ -315,9 +316,12 @@ class TracedBlock(torch.autograd.Function):
                 "Trying to backward through the graph a second time, but its saved tensors have "
                 "been freed. Pass retain_graph=True to the first backward."
             )
-        return None, *ctx.call.backward(
-            ctx, gradients[0] if TracedBlock.boxed_grads_call else [*gradients]
-        )
+        call, inflow = ctx.call, gradients[0] if TracedBlock.boxed_grads_call else [*gradients]
+        listening = [] if call.step.is_trial else [each(inflow) for each in ctx.actnn_listeners]
+        results = call.backward(ctx, inflow)
+        for each in listening:  # which count only the inputs that are tensors
+            each([results[at] for at in call.binding.code.tensors])
+        return None, *results
 
 
 _apply = direct_apply(TracedBlock)

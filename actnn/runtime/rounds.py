@@ -15,7 +15,7 @@ from torch.autograd.graph import Node
 from actnn._torch.autograd import after_backward_pass, backward_pass_id, retains_graph
 from actnn._torch.compiler import never_compiled
 from actnn._torch.dispatch import ORDINARY_TYPES
-from actnn.plan.profiles import Cost, Plan, Profile, Slot, Strategy, cost_of
+from actnn.plan.profiles import ROOMY, Cost, Plan, Profile, Slot, Strategy, cost_of
 from actnn.runtime.watching import Watcher
 
 if TYPE_CHECKING:
@@ -56,6 +56,7 @@ class Round:
         self.watcher: Watcher | None = None
         self.visits: list[BlockVisit] = []
         self.timeline: list[tuple[str, int]] = []  # each stretch, and its measured peak
+        self.untried: set[str] = set()  # blocks with no room for trials, until there is a plan
         self.after = self.held = self.head_room = 0
         self.head = 0, 0
         self._turns: Counter[str] = Counter()
@@ -98,6 +99,9 @@ class Round:
         else:
             strategy = budget.safest(block, found, len(self.visits))
         cost = cost_of(strategy, block, budget.widths(), self.is_measured)
+        if not self.is_planned and self.held + cost.backward_peak > ROOMY * self.limit:
+            cost = cost_of(strategy, block, budget.widths(), is_measured=False)
+            self.untried.add(block)
         self.visits.append(
             BlockVisit(
                 Slot(block, turn, signature, input_bytes, [*found]),
