@@ -139,9 +139,8 @@ def run_graph(
             )
     step.usage.strategies[block] = choice.name
     binding = code_for(choice.schedule).binding(values, settings)
-    outputs = Call(step, binding, block, _keys(choice, block)).run(
-        inputs, None if current and current.watcher else backend
-    )
+    call = Call(step, binding, block, _keys(choice, block))
+    outputs = call.run(inputs, None if current and current.watcher else backend)
     if current is not None and current.watcher is not None:
-        current.after_block(x for x in outputs if isinstance(x, Tensor))
+        current.after_block((x for x in outputs if isinstance(x, Tensor)), call.shared_bytes)
     return outputs

@@ -52,6 +52,7 @@ class Call:
         self.formats: list[Any] = [None] * len(keys)  # a Format or an Offer for each site
         self.entries: list[Entry] = [None] * len(keys)  # type: ignore[list-item]
         self._own_bytes = [0] * len(keys)
+        self.shared_bytes = 0  # that its footprint counts, but that earlier nodes hold already
         self._offer: Offer | None = None
         self._reach: dict[Entry, frozenset[int]] = {}  # also of what its offers read
         self._unpacked: tuple[Any, ...] = ()
@@ -80,7 +81,9 @@ class Call:
         notes = {value: storages.notes_of(tensors[at]) for value, at in code.visible.items()}
         nbytes = binding.unpacked_bytes + sum(self._own_bytes)
         for at, place in code.shared.items():
-            nbytes += storages.borrow(tensors[place], node, at, usage.token)
+            nbytes += (own := storages.borrow(tensors[place], node, at, usage.token))
+            if not (own or binding.schedule.saved[at].is_held_anyway):
+                self.shared_bytes += tensors[place].nbytes
         usage.add(
             self,
             nbytes,
@@ -227,6 +230,7 @@ class Call:
         )
         buffer, self.formats[site], self.entries[site], is_shared = packed
         self._own_bytes[site] = 0 if is_shared else packed.format.nbytes
+        self.shared_bytes += packed.format.nbytes * (is_shared and not binding.schedule.sent)
         self._note_read(site, [packed.entry])
         return buffer
 

@@ -119,9 +119,12 @@ class Round:
             self.visits[-1].level = self.watcher.live
         return strategy
 
-    def after_block(self, outputs: Iterable[Tensor]) -> None:
+    def after_block(self, outputs: Iterable[Tensor], shared_bytes: int = 0) -> None:
+        """Another plan may share nothing, so `shared_bytes` must not lower the residuals."""
         if self.watcher is None:
             return
+        self.held -= shared_bytes
+        self.visits[-1].below -= shared_bytes
         visit, peak = (
             self.visits[-1],
             self._mark(f"the forward pass of {self.visits[-1].slot.block}"),
