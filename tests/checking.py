@@ -143,6 +143,12 @@ def check(
     return report
 
 
+def needs(library):
+    if library == "torch_geometric" and not hasattr(torch.jit, "script"):
+        pytest.skip("it does not import under a torch that has no TorchScript")
+    pytest.importorskip(library)
+
+
 def skip_if_pytorch_cannot(function, inputs):
     try:
         function(*(x.clone() for x in inputs)).float().sum().backward()

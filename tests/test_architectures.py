@@ -2,6 +2,7 @@
 
 import pytest
 import sweep
+from checking import needs
 
 pytestmark = [pytest.mark.cpu, pytest.mark.filterwarnings("ignore")]
 
@@ -27,7 +28,7 @@ CASES = [x if x in ALWAYS else pytest.param(*x, marks=pytest.mark.slow) for x in
 
 @pytest.mark.parametrize(("name", "precision"), CASES)
 def test_same_bits_close_gradient_and_less_memory(name, precision):
-    pytest.importorskip(QUICK[name])
+    needs(QUICK[name])
     result = sweep.measure(name, precision)
     assert result["same_bits"]
     assert 0.999 <= result["cosine"] < 1

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from checking import needs
 
 from actnn.cpp_extension import build
 from actnn.options import bytes_in
@@ -53,7 +54,7 @@ def test_a_language_model_under_a_budget(script, run, language_model, tmp_path, 
 
 @pytest.mark.slow
 def test_graph(run):
-    pytest.importorskip("torch_geometric")
+    needs("torch_geometric")
     pytest.importorskip("sklearn")
     output = run("graph.py", "--steps=15")
     check(output, 0.2, 6)

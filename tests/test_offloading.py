@@ -13,14 +13,14 @@ from stand_in import StandIn
 from torch import nn
 
 import actnn
-from actnn.runtime import bus, call
+from actnn.runtime import bus, offers
 
 GPU = {"plan_for": "h100"}
 
 
 @pytest.fixture
 def stand_in(monkeypatch, device):
-    monkeypatch.setattr(call, "DEEPEST", 0)  # a block derives nothing from codes that have left
+    monkeypatch.setattr(offers, "_DEEPEST", 0)  # nothing is derived from codes that have left
 
     def install(is_late, ignored=""):
         if device.type != "cpu":

@@ -54,7 +54,7 @@ _NEVER_DECOMPOSED = (
     *(f"_upsample_nearest_exact{rank}d" for rank in (1, 2, 3)),
     "_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa",
 )  # fmt: skip
-_RUNNER = "__actnn_run_graph"
+_CHECKPOINT = "tag_activation_checkpoint"
 _lock = threading.RLock()  # Dynamo's state is global
 
 
@@ -149,7 +149,10 @@ def joint_graph(module: fx.GraphModule, examples: Sequence[Any]) -> fx.GraphModu
         ):
             stack.enter_context(context)
         exported = aot_autograd.aot_export_joint_with_descriptors(stack, module, tuple(examples))
-        return exported.graph_module
+    graphs = (x.graph for x in module.modules() if isinstance(x, fx.GraphModule))
+    targets = {str(node.target) for graph in graphs for node in graph.nodes}
+    exported.graph_module.meta[_CHECKPOINT] = _CHECKPOINT in targets
+    return exported.graph_module
 
 
 def _call(forward: Any, module: Any, args: Any, kwargs: Any) -> Any:
@@ -231,8 +234,9 @@ def is_in_backward(node: fx.Node) -> bool:
     return "backward" in node.meta.get("partitioner_tag", "")
 
 
-def is_checkpointed(node: fx.Node) -> bool:
-    return "recompute" in node.meta and "RECOMPUTE" in str(node.meta["recompute"])
+def has_checkpoints(joint: fx.GraphModule) -> bool:
+    """Whether the code that `joint_graph` has traced calls `torch.utils.checkpoint`."""
+    return bool(joint.meta[_CHECKPOINT])
 
 
 def origin_of(node: fx.Node) -> tuple[list[int], str]:

@@ -14,7 +14,7 @@ from actnn._torch.compiler import formula_of, has_size_from_data, hint
 from actnn._torch.dispatch import is_fake
 from actnn._torch.draws import IN_MEMORY_ORDER
 from actnn._torch.operators import describe, is_operator
-from actnn._torch.tracing import description_of, is_checkpointed, is_in_backward, origin_of
+from actnn._torch.tracing import description_of, has_checkpoints, is_in_backward, origin_of
 from actnn.graph import Graph, Node, Role, SizeSource, Spec, ancestors, is_symbolic, nodes_in
 from actnn.rules.norms import BATCH_NORMS, ROW_NORMS, RUNNING_STATISTICS
 from actnn.rules.values import is_random
@@ -234,7 +234,7 @@ def to_graph(
         mutated,
         symbols,
         examples,
-        any(map(is_checkpointed, joint.graph.nodes)),
+        has_checkpoints(joint),
     )
     if any(inputs[at].role is Role.PARAMETER and input_gradients[at] for at in mutated):
         raise UnsuitableError("it writes to a weight that it trains")

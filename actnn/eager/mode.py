@@ -81,7 +81,8 @@ class EagerMode(BetweenBlocks):
         if torch.compiler.is_compiling():
             if is_users_compilation():
                 notice_compilation()
-            return func(*args, **kwargs)
+            # In torch 2.11, Dynamo cannot follow this method's call of `super()`.
+            return (torch.unflatten if func is Tensor.unflatten else func)(*args, **kwargs)
         label = _described(func)[0]
         if label == "get" and func == _GRAD and (keeper := self._keeper()):
             keeper.before_reading_gradient(args[0])
