@@ -538,6 +538,8 @@ alone(
     kept="nothing",
     paths=("eager",),
 )
+alone("maximum", lambda x: torch.maximum(x, x.flip(0) * 2), ROUND_OFF, 1, kept=None)
+alone("largest of each row", lambda x: x * x.amax(-1, keepdim=True), LINEAR, 1, kept=None)
 
 # The Linear or convolution at the end must add nothing to what is held.
 section("packed derived", TRACED)

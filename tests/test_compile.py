@@ -180,6 +180,7 @@ def test_with_checkpoints(where, counter):
     for _ in range(3):
         assert decibels(whole_gradient(ours, batch), whole_gradient(plain, batch)) > 36
     assert memory(ours, batch).held < memory(plain, batch).held
+    assert any("checkpoint" in graph.code for graph in counter.graphs) == (where == "inside")
 
 
 @pytest.mark.filterwarnings("ignore:most of this model's blocks")

@@ -5,7 +5,7 @@ import re
 
 import pytest
 import torch
-from checking import same_bits
+from checking import decibels, same_bits
 from torch import nn
 
 import actnn
@@ -96,3 +96,75 @@ def test_a_derivative_through_an_earlier_module_raises():
 
     with pytest.raises(RuntimeError, match=r"Head \('head'\) takes a derivative through 'features"):
         actnn.compress(Outer())(torch.randn(256, 32))
+
+
+class Reversal(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x * 1
+
+    @staticmethod
+    def backward(ctx, grad):
+        return -0.5 * grad
+
+
+class Square(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x * x
+
+    @staticmethod
+    def backward(ctx, grad):
+        return 2 * grad * ctx.saved_tensors[0]
+
+
+def by_a_fixed_size(h):
+    with torch.no_grad():
+        size = h.square().mean(-1, keepdim=True)
+    return h / size
+
+
+def rounded_unseen(h):
+    h = h * 4
+    h.data.round_()
+    return h
+
+
+@pytest.mark.parametrize(
+    ("part", "may_refuse"),
+    [
+        (lambda h: h + (h.round() - h).detach(), False),
+        (lambda h: h * h.data, False),
+        (lambda h: (h * 2).clamp(-0.5, 1), False),
+        (lambda h: (h * 2).clamp_(min=0.2), False),
+        (lambda h: torch.maximum(h, h.flip(0)), False),
+        (by_a_fixed_size, False),
+        (Square.apply, False),
+        (Reversal.apply, True),
+        (rounded_unseen, True),
+    ],
+)
+def test_a_gradient_penalty_through_a_traced_block_is_right_or_names_it(part, may_refuse):
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second = nn.Linear(32, 32), nn.Linear(32, 32)
+
+        def forward(self, x):
+            return self.second(part(self.first(x))).tanh()
+
+    def gradient(**options):
+        torch.manual_seed(0)
+        model, x = nn.Sequential(Block(), Block()), torch.randn(64, 32, requires_grad=True)
+        model = actnn.compress(model, max_noise=0, **options) if options else model
+        (slope,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), model[0].first.weight)[0]
+
+    try:
+        found = gradient(offload=False)
+    except RuntimeError as error:
+        if not (may_refuse and "exclude=['1']" in str(error)):
+            raise
+        found = gradient(exclude=["0", "1"])
+    assert decibels(found, gradient()) > 100

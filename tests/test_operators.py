@@ -48,9 +48,9 @@ def test_forward_gradients_and_memory(name, path):
 
 @pytest.mark.parametrize(
     ("name", "path"),
-    [x for x in VARIANTS if "by hand" in x[0] or not any(word in x[0] for word in NO_SECOND_ORDER)],
+    [x for x in ON_EACH_PATH if "by hand" in x[0] or not any(y in x[0] for y in NO_SECOND_ORDER)],
 )
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(7)
 def test_second_order_gradients(name, path):
     function, make_inputs, floor, *_ = CASES[name]
     inputs = make_inputs()

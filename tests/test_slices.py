@@ -42,6 +42,7 @@ INSIDE = {
     "a mean of rows": lambda h: h - h.mean(1, keepdim=True),
     "rows in another order": lambda h: h.transpose(0, 1).reshape(h.shape),
     "positions": lambda h: h * torch.arange(h.shape[1])[:, None] / 100,
+    "detached": lambda h: h * h.detach().sigmoid(),
     "dropout": lambda h: F.dropout(h, 0.5),
     "a sum over all rows": lambda h: h * h.sum((0, 1)).tanh(),
     "halves": lambda h: torch.cat([-h[..., 128:], h[..., :128]], -1),

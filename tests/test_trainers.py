@@ -295,6 +295,9 @@ def test_lazy_logits_in_trainers(make, options, has_own_head, folder):
 
 @pytest.mark.parametrize(("make", "compress_first"), [(with_sft, True), (with_dpo, False)])
 def test_trls_own_head_is_made_to_fit(make, compress_first, folder):
+    sft = pytest.importorskip("trl.trainer.sft_trainer")
+    if make is with_sft and hasattr(sft, "_chunked_cross_entropy_loss"):
+        pytest.skip("this older TRL's SFT head is counted, but its chunks cannot be resized")
     options, changes, limit = QUIET | {"max_steps": 2, "save_strategy": "no"}, [], 16 * 2**20
     for line in (lambda model: model, partial(actnn.compress, peak_budget=limit, max_noise=0)):
         model = line(llama(WORDS, 2)) if compress_first else llama(WORDS, 2)

@@ -135,10 +135,28 @@ def _known(config: Any, settings: dict[str, Any]) -> Any:
     return config.patch({key: x for key, x in settings.items() if hasattr(config, key)})
 
 
+def _detach_where_gradients_stop(module: fx.GraphModule) -> None:
+    """Mark what `no_grad` and `.data` cut off, of which the ATen operators would show nothing."""
+
+    def needs_gradient(node: fx.Node) -> bool | None:
+        x = node.meta.get("example_value")
+        return x.requires_grad if isinstance(x, torch.Tensor) and x.is_floating_point() else None
+
+    for node in [*module.graph.nodes]:
+        if needs_gradient(node) is False and any(map(needs_gradient, node.all_input_nodes)):
+            users = [*node.users]
+            with module.graph.inserting_after(node):
+                detached = module.graph.call_method("detach", (node,))
+            for user in users:
+                user.replace_input_with(node, detached)
+    module.recompile()
+
+
 def joint_graph(module: fx.GraphModule, examples: Sequence[Any]) -> fx.GraphModule:
     """Return the forward and backward operators of one of Dynamo's graphs, undecomposed."""
     from torch._functorch import aot_autograd, config
 
+    _detach_where_gradients_stop(module)
     with ExitStack() as stack:
         for context in (
             _lock,

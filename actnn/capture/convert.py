@@ -20,7 +20,6 @@ from actnn.rules.norms import BATCH_NORMS, ROW_NORMS, RUNNING_STATISTICS
 from actnn.rules.values import is_random
 
 _SYMBOLIC = torch.SymInt, torch.SymFloat, torch.SymBool
-_DROPPED = "detach", "alias"
 
 
 class UnsuitableError(Exception):
@@ -57,6 +56,14 @@ def _plain(thing: Any) -> Any:
     return thing
 
 
+def _feeds_forward(node: fx.Node) -> bool:
+    return any(
+        _feeds_forward(x) if describe(x.target).name in ("detach", "alias") else x.op != "output"
+        for x in node.users
+        if not is_in_backward(x)
+    )
+
+
 def _convert(node: fx.Node, values: Mapping[fx.Node, Any], paths: Mapping[int, str]) -> Any:
     example, op = node.meta.get("val"), node.target
     if isinstance(example, _SYMBOLIC):
@@ -72,7 +79,8 @@ def _convert(node: fx.Node, values: Mapping[fx.Node, Any], paths: Mapping[int, s
         raise UnsuitableError(f"{op} has side effects")
     given: Any = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
     args, kwargs = given
-    if info.name in _DROPPED:
+    # Autograd detaches what it saves. The model's own `detach` stays, for a double backward.
+    if info.name == "alias" or (info.name == "detach" and not _feeds_forward(node)):
         return args[0]
     rest = [kwargs.get(x, info.defaults.get(x)) for x in info.names[len(args) : info.positional]]
     kwargs = {

@@ -142,7 +142,11 @@ class _Builder:
             part.excluded = frozenset(path for path, x in members if x and x.excluded)
             part.graph = self._graph_of(stretch, {id(x): path for path, x in inside})
             part.suffix = "" if member and member.block else f"[{len(self.steps)}]"
-        if not part.is_eager:  # it is compiled only if it is ever called
+        if any(compiler.is_control_flow(x.target) for x in nodes) and not part.is_eager:
+            # Dynamo cannot trace its own form of a checkpoint again.
+            examples = [x.meta.get("example_value") for x in stretch.inputs]
+            part.function = self.backend(stretch.module, examples)
+        elif not part.is_eager:  # it is compiled only if it is ever called
             part.function = torch.compile(stretch.module, backend=self.backend)
         self.steps.append(part)
 

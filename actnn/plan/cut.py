@@ -18,8 +18,10 @@ from actnn.graph import Node, Role, ancestors, evaluate, users_in
 from actnn.plan.cost import seconds_of
 from actnn.plan.hardware import Hardware
 from actnn.rules.backward import Backward
+from actnn.rules.operators import passes
 from actnn.rules.pooling import Pooling
 from actnn.rules.table import ATTENTION, LEAST_ELEMENTS, rule_for
+from actnn.rules.thresholds import compared_in
 from actnn.rules.values import is_random
 
 _TYPICAL_BITS = 4.3  # with a format's tables
@@ -97,6 +99,10 @@ class _Prices:
         seconds = max(nbytes / self._hardware.bandwidth, self._hardware.launch_seconds)
         return self._policy.bytes_a_second * seconds
 
+    def _is_mask(self, node: Node) -> bool:
+        is_known = node.op is passes or compared_in(node, self._backward.graph) is not None
+        return is_known and node.tensor.dtype is torch.bool
+
     def to_store(self, mirror: Node) -> tuple[float, Storage] | None:
         backward, is_plain = self._backward, self._policy.recompute is Recompute.NOTHING
         node = backward.source.get(mirror)
@@ -108,9 +114,7 @@ class _Prices:
         if is_shared_argument(node, backward):
             nbytes //= _SHARED_BY
         is_extra = node not in self._in_forward  # then the forward pass would have to compute it
-        if is_extra and (
-            is_plain or backward.is_excluded(node) or node.spec.dtype is not torch.bool
-        ):
+        if is_extra and (is_plain or backward.is_excluded(node) or not self._is_mask(node)):
             return None
         options = [] if node.is_view or mirror.is_view else [(float(nbytes), Storage.KEEP)]
         work = self._pass_over(node.spec.nbytes(self._sizes))

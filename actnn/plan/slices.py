@@ -27,7 +27,7 @@ ROWS = "rows"  # the symbol for the length of a slice
 _ROWS = sympy.Symbol(ROWS, integer=True, positive=True)
 # What a line's result is in a slice. A positive number says how many dimensions index the rows.
 _SUM, _COLUMNS, _SEVERAL = 0, -1, -2
-_RESHAPES = "view", "_unsafe_view", "unsqueeze", "squeeze"
+_RESHAPES = "view", "_unsafe_view", "unsqueeze", "squeeze", "detach"
 _ALONG_A_DIMENSION = "slice", "slice_backward", "split", "split_with_sizes", "cat", "sum", "mean"
 _STORES = "pack", "mask_of", "mask_between"
 aten = torch.ops.aten

@@ -42,6 +42,13 @@ def slopes_of(node: Node) -> tuple[float, float, float] | None:
     return linear_part(node.name, node.arguments.get)
 
 
+def masked_value(x: Node, low: float, high: float) -> Node:
+    """What works in place reads a copy or its own result. Return the value behind those."""
+    is_sign = low == 0 and math.isnan(high) and x.name == "leaky_relu" and slopes_of(x)
+    is_same = (x.name == "clone" or is_sign) and x.args[0].spec == x.spec
+    return masked_value(x.args[0], low, high) if is_same else x
+
+
 class Backward:
     """A backward graph over mirrors. See Note [Mirrors].
 
@@ -155,12 +162,7 @@ class Backward:
 
     def _mask(self, x: Node, low: float, high: float, like: Node) -> Node:
         """Return the exact mirror of where `x` lies between the bounds."""
-        # What works in place reads a copy or its own result, and one mask serves for those too.
-        is_sign = low == 0 and math.isnan(high)
-        while (x.name == "clone" or (is_sign and x.name == "leaky_relu" and slopes_of(x))) and (
-            x.args[0].spec == x.spec
-        ):
-            x = x.args[0]
+        x = masked_value(x, low, high)
         if (key := (x, low, repr(high))) not in self.masks:
             spec = x.tensor.compacted(self.sizes)._replace(dtype=torch.bool)
             self.masks[key] = replace(like, op=passes, args=(x, low, high), kwargs={}, spec=spec)

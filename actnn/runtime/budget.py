@@ -34,6 +34,7 @@ from actnn.runtime.weights import local_bytes
 
 PROMISE = 1.02  # a step may pass the budget by so much
 _MUCH_WORSE = 1.25
+_TRIALS_MODELLED = 1.05  # a peak with trials that have not run may be too high by so much
 _FIRST_AIM = 0.9  # of the budget, for a plan that no measured step has confirmed
 _WATCH_PERIOD, _FIRST_WATCHES = 128, (2, 18)  # in rounds; the first is inflated by measuring noise
 _MOST_PROFILES = 24
@@ -211,13 +212,9 @@ class Budget:
         least = self._plan(profile).least_peak + profile.margin * bool(
             self._plan(profile).least_peak
         )
-        if (
-            is_over
-            and self.rounds == 1
-            and not goes_on
-            and isinstance(self._settings.peak_budget, int)
-            and least  # no plan fits
-        ):
+        is_first = self.rounds == 1 and not goes_on and isinstance(self._settings.peak_budget, int)
+        will_be_over = bool(current.untried) and least > _TRIALS_MODELLED * PROMISE * self.limit
+        if is_first and least and (is_over or will_be_over):  # `least` is 0 if a plan fits
             raise RuntimeError(
                 f"peak_budget={in_units(self.limit)} cannot be kept: the least peak of this step "
                 f"is {in_units(max(least, self.peak))}, at {stretch}. Raise peak_budget to that, "

@@ -4,34 +4,35 @@ The generated backward records nothing for autograd. So here the block's operato
 autograd, and PyTorch derives the backward. The inputs may be gone, and NaNs with their history
 stand in. That is enough, because every value that a derivative reads is one that our own backward
 reads too, and is written over the stand-in's result as soon as that is computed. If one
-were missed, the gradient would be NaN, and not silently wrong.
+were missed, the gradient would be NaN, and not silently wrong. A comparison would swallow a NaN, so
+what our backward reads only through masks gets numbers that agree with those.
 """
 
 from __future__ import annotations
 
+import math
+import weakref
+from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
+from actnn._torch.dispatch import is_faking
 from actnn._torch.operators import in_place_form
 from actnn.codec.autocast import autocast_off
-from actnn.graph import Node, Sizes, evaluate, is_symbolic
-from actnn.rules.backward import slopes_of
-from actnn.rules.norms import BATCH_NORMS, RUNNING_STATISTICS
+from actnn.graph import Graph, Node
+from actnn.rules.backward import masked_value, slopes_of
+from actnn.rules.table import rule_for
+from actnn.rules.thresholds import agreeing_with, compared_in
 from actnn.runtime import randomness
+from actnn.runtime.rederiving import filled, is_rederivable, run_again
 
 if TYPE_CHECKING:
     from actnn.runtime.call import Call
 
-
-def _filled(thing: Any, values: Mapping[Node, Any], sizes: Sizes) -> Any:
-    if isinstance(thing, Node):
-        return values[thing]
-    if type(thing) in (list, tuple):
-        return [_filled(each, values, sizes) for each in thing]
-    return evaluate(thing, sizes) if is_symbolic(thing) else thing
+_rederivable = weakref.WeakSet[Graph]()
 
 
 def _input(call: Call, at: int, node: Node, known: Mapping[Node, Tensor]) -> Any:
@@ -57,28 +58,52 @@ def _overwritten(x: Tensor, value: Tensor | None) -> Tensor:
     return x
 
 
+def _masks_by_value(known: Mapping[Node, Tensor], graph: Graph) -> dict[Any, dict[Node, Tensor]]:
+    found: dict[Any, dict[Node, Tensor]] = {}
+    for node, mask in known.items():
+        if mask.dtype is torch.bool and (value := compared_in(node, graph)):
+            # After a write in place, backward tests a copy of what the operator was given.
+            found.setdefault(masked_value(value, math.nan, math.nan), {})[node] = mask
+    return found
+
+
+def _check_once(call: Call) -> None:
+    graph = call.binding.schedule.graph
+    if graph not in _rederivable and not is_faking():
+        if not is_rederivable(graph, call.sizes, call.parameters):
+            raise RuntimeError(
+                f"actnn cannot differentiate the backward pass of {call.name!r}, as create_graph="
+                "True needs, because a Function or a hook inside it defines a gradient of its "
+                f"own. Pass exclude=[{call.name!r}] to actnn.compress."
+            )
+        _rederivable.add(graph)
+
+
 def differentiable_backward(
     call: Call, known: Mapping[Node, Tensor], gradients: Sequence[Tensor | None]
 ) -> list[Tensor | None]:
     """Return the inputs' gradients, given the forward values that the block's backward reads."""
     schedule, sizes, creates_graph = call.binding.schedule, call.sizes, torch.is_grad_enabled()
     graph, device = schedule.graph, schedule.graph.device
+    _check_once(call)
     known = {x.args[0]: value for x, value in known.items() if x.name == "clone"} | dict(known)
     masks = {key[:2]: known[x] for key, x in schedule.mirrors.masks.items() if x in known}
-    state = randomness.state_of(device)
+    compared, state = _masks_by_value(known, graph), randomness.state_of(device)
     with torch.enable_grad(), autocast_off(device):
         values = {x: _input(call, at, x, known) for at, x in enumerate(graph.inputs)}
         for node in graph.forward:
-            line = node
-            if node.name in BATCH_NORMS and node.arguments["training"]:
-                line = node.with_arguments(dict.fromkeys(RUNNING_STATISTICS))
-            args = _filled(line.args, values, sizes)
+            args = filled(node.args, values, sizes)
+            first = node.args[0] if node.args and isinstance(node.args[0], Node) else None
+            if first in compared and not (node.is_view or rule_for(node.name)):
+                agreeing = agreeing_with(compared[first], graph, args[0].detach())
+                args[0] = _overwritten(args[0].clone(), agreeing)
             slopes = slopes_of(node)
-            masked = slopes and (node if node.name == "relu" else node.inputs[0], slopes[0])
+            tested = node if node.name == "relu" or not slopes else node.inputs[0]
+            masked = slopes and (masked_value(tested, *slopes[:2]), slopes[0])
             if slopes and masked and (mask := masks.get(masked)) is not None:
                 result = torch.where(mask, args[0], args[0] * slopes[2])
             else:
-                kwargs = {key: _filled(x, values, sizes) for key, x in line.kwargs.items()}
+                kwargs = {key: filled(x, values, sizes) for key, x in node.kwargs.items()}
                 # If the model has worked in place, backward has the result and not the operand.
                 is_lost = (
                     node in known
@@ -93,7 +118,8 @@ def differentiable_backward(
                 ):
                     result = in_place(args[0].clone(), *args[1:], **kwargs)
                 else:
-                    result = node.op(*args, **kwargs)
+                    given = ChainMap({first: args[0]} if first else {}, values)
+                    result = run_again(node, given, sizes)
             if node.is_item and node in known and not result.requires_grad:
                 result.data.copy_(known[node])  # a norm's statistics, which its node has saved
             is_whole_view = node.is_view and node.root in known

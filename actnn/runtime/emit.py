@@ -42,7 +42,7 @@ def emit(
         args = [*map(text, line.args), *(f"{key}={text(x)}" for key, x in line.kwargs.items())]
         if line.is_item:
             return f"{args[0]}[{args[1]}]"
-        if line.name == "alias" and not is_traceable:
+        if line.name in ("alias", "detach") and not is_traceable:
             return args[0]
         if isinstance(line.op, RuntimeCall):
             index = [str(line.op.index)] if line.op.index >= 0 else []

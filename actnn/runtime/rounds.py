@@ -100,8 +100,11 @@ class Round:
             strategy = budget.safest(block, found, len(self.visits))
         cost = cost_of(strategy, block, budget.widths(), self.is_measured)
         if not self.is_planned and self.held + cost.backward_peak > ROOMY * self.limit:
-            cost = cost_of(strategy, block, budget.widths(), is_measured=False)
-            self.untried.add(block)
+            without = cost_of(strategy, block, budget.widths(), is_measured=False)
+            # If that is no help, the trials run, and the least budget that is named includes them.
+            if without != cost and self.held + without.backward_peak <= self.limit:
+                cost = without
+                self.untried.add(block)
         self.visits.append(
             BlockVisit(
                 Slot(block, turn, signature, input_bytes, [*found]),
