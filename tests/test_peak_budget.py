@@ -287,6 +287,19 @@ def test_a_second_forward_pass_that_was_not_foreseen_is_planned_for_next_time():
     assert step_memory(lambda: model(batch) + model(batch), batch.device).peak <= limit
 
 
+def test_a_backward_pass_that_retains_its_graph():
+    def twice(model, number):
+        loss = model(BATCH(number))
+        loss.backward(retain_graph=True)
+        return loss
+
+    plain = deep()
+    limit = 0.45 * step_memory(partial(twice, plain, 0)).peak
+    model = budgeted(plain, limit)
+    peaks = [step_memory(partial(twice, model, number)).peak for number in range(5)]
+    assert max(peaks) <= 1.02 * limit
+
+
 def test_layers_that_are_dropped_at_random():
     plain, choose = deep(), random.Random(0)
     limit = 1.5 * memory(with_checkpoints(plain), BATCH(0)).peak

@@ -62,6 +62,7 @@ class Round:
         self._turns: Counter[str] = Counter()
         self._seen: set[Node] = set()
         self._pass, self._is_looked_up = -1, False
+        self._is_retained = False  # the running backward pass frees nothing as it goes
         self._position = 0  # the number of blocks beneath the code that is running
         self._open: BlockVisit | None = None  # the block whose backward is running
 
@@ -203,11 +204,15 @@ class Round:
             self._pass, self.has_backward_begun = backward_pass_id(), True
             self._seen, self._position = set(), len(self.visits)
             self._budget.begin_backward()
-            after_backward_pass(partial(self._finish, retains_graph()))
+            self._is_retained = retains_graph()
+            after_backward_pass(partial(self._finish, self._is_retained))
 
     def _close_stretch(self) -> None:
         visit, self._open = self._open, None
-        if visit is not None:
+        if self._is_retained:  # so all of it lies on top of what every block holds
+            peak = self._mark("a backward pass that retains its graph")
+            self.after = max(self.after, peak - self.held)
+        elif visit is not None:
             peak = self._mark(f"the backward pass of {visit.slot.block}")
             if not visit.is_traced:
                 self._learn(visit, backward_peak=peak - visit.level + visit.cost.held)
