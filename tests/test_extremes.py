@@ -197,3 +197,15 @@ def test_peaked_attention_is_not_biased():
     report = actnn.report(ours)
     assert report.bytes_after < 0.7 * report.bytes_before
     assert "extreme values" in report.table()
+
+
+@pytest.mark.parametrize(("value", "kept"), [(30, "packed"), (3000, "exact")])
+def test_a_gelu_by_hand_is_judged_by_its_input_and_not_by_the_cube(value, kept):
+    def gelu(x):
+        return 0.5 * x * (1 + torch.tanh(0.8 * (x + 0.044715 * x**3)))
+
+    x = activation(64, 64)
+    x.data[3, 5] = value
+    with actnn.Compressor(bits=8, adaptive=False) as compressor:
+        as_block(gelu)(as_activation(x))
+    assert {row["kept"] for row in compressor.report().rows} == {kept, "derived"}

@@ -104,6 +104,9 @@ def sites_in(backward: Backward, cut: Cut) -> dict[Node, Site]:
         )
         norm = next(norms, None) if value.tensor.is_dense else None
         view = norm.input.tensor if norm else view
+        if not norm:  # only an outlier of its own drowns others, and not one of its cube
+            own = Node(outliers, (value,))
+            checks = dict.fromkeys(own if x.op is outliers else x for x in checks)
         sites[mirror] = Site(
             value,
             names[value],

@@ -105,6 +105,7 @@ RULES: Mapping[str, Rule] = {
     **dict.fromkeys(("relu", "leaky_relu", "hardtanh", "native_dropout"), Rule()),
 }
 _LEVEL_FROM = 32.0  # a slope there is below 1e-12, which even Adam's epsilon hides
+_GELU_LEVEL_FROM = 7.6  # likewise; further out its slope is subnormal, which slows a CPU's products
 _BACKWARD = re.compile(r"_backward(_data)?$")
 
 
@@ -140,7 +141,9 @@ def bounds_for(name: str, argument: Callable[[str], Any]) -> tuple[float, float]
     """
     name = _BACKWARD.sub("", name)
     stretch = {"softplus": "beta", "elu": "input_scale"}.get(name)
-    if name in ("gelu", "silu", "mish", "hardswish") or (stretch and argument(stretch) >= 1):
+    if name == "gelu":
+        return -_GELU_LEVEL_FROM, math.inf
+    if name in ("silu", "mish", "hardswish") or (stretch and argument(stretch) >= 1):
         return -_LEVEL_FROM, math.inf
     return (-_LEVEL_FROM, _LEVEL_FROM) if name in ("sigmoid", "tanh") else None
 

@@ -80,7 +80,13 @@ struct VectorBasics {
   }
 };
 
-typedef Functions<VectorBasics> VectorFunctions;
+struct VectorFunctions : Functions<VectorBasics> {
+  // Its far tail is 0, as in PyTorch's GELU. Otherwise a later product would meet subnormals.
+  static ACTNN_INLINE Floats normal_cdf(Floats x, Floats bell) {
+    const Floats cdf = Functions::normal_cdf(x, bell);
+    return cdf < 3e-8f ? Floats{} : cdf;
+  }
+};
 
 // Sums of a[i] * b[i], or of a[i] alone. They are independent, as a compiler may not reorder one.
 ACTNN_INLINE float sum_of(const float* a, const float* b, int64_t count) {
