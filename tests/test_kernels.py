@@ -253,7 +253,7 @@ def scaled_columns(x, how, centres=None, sizes=None, step=1):
     sample = Sample(len(x[::step]), x.shape[1], step, 1, how, 16)
     buffer, terms = torch.empty(4 + x.shape[1]), torch.empty(2, x.shape[1])
     operators.scale_columns(
-        x.view(-1), centres, sizes, buffer.view(torch.uint8), terms.view(-1), sample
+        x[::step], centres, sizes, buffer.view(torch.uint8), terms.view(-1), sample
     )
     scales = buffer[4:]
     table = torch.stack([scales.view(torch.bfloat16)[::2].float(), scales])

@@ -202,7 +202,7 @@ def test_the_operators_pass_opcheck():
         (operators.run, (program.number, [x], [torch.ones(300)], 0, None)),
         (
             operators.scale_columns,
-            (x, None, torch.ones(50), *columns, [50, 6, 1, 1, BY_LENGTHS, 0]),
+            (x.view(50, 6), None, torch.ones(50), *columns, [50, 6, 1, 1, BY_LENGTHS, 0]),
         ),
         (operators.pack_mask, (x, 0.0, 1.0, torch.empty(300))),
         (operators.apply_mask, (x, mask, 0, 1.0, 0.0, torch.empty(300))),

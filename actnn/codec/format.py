@@ -260,7 +260,8 @@ class Format:
             backend_for(self.device).scale_columns(dense, centres, sizes, buffer, wide, sample)
         else:
             centres, sizes = (x if x is None else flat(x.detach()) for x in (centres, sizes))
-            operators.scale_columns(flat(dense.detach()), centres, sizes, buffer, wide, sample)
+            rows = flat(dense.detach()).unfold(0, sample.width, sample.step * sample.width)
+            operators.scale_columns(rows, centres, sizes, buffer, wide, sample)
         return wide
 
     def _written(self, evened: Formula, coding: Coding) -> Formula:

@@ -25,6 +25,7 @@ from actnn.codec.layout import (
     ROUNDINGS,
     Grids,
     Sample,
+    are_alike,
     ceil_div,
     code_bytes,
     position_bits,
@@ -232,15 +233,20 @@ def scale_columns(
 ) -> None:
     """Write a table into `buffer`: float32 scales whose low halves are the centres, as bfloat16.
 
-    `terms` gets two rows: the same centres, and the inverse scales.
+    `values` is a view of the sampled rows alone, which are all that it reads. `terms` gets two
+    rows: the same centres, and the inverse scales.
     """
     rows, width, step, moment_step, how, table_at = sample = Sample(*sample)
-    _check("values", values, DTYPES, values)
+    if values.shape != (rows, width) or not are_alike(
+        values.shape, values.stride(), (step * width, 1)
+    ):
+        raise ValueError(f"the values are truncated: they are not the rows of {sample}")
+    _check("a row", values[0], DTYPES, values)
     _check("the buffer", buffer, _BYTES, values)
     _check("the terms", terms, (torch.float32,), values, 2 * width)
     if (sizes is None) != (how < BY_LENGTHS) or (how == AS_THEY_ARE and width >= NARROW_ROWS):
         raise ValueError(f"rows of {width} elements cannot be brought to one size in this way")
-    needs = [(values, ((rows - 1) * step + 1) * width), (buffer, table_at + 4 * width)]
+    needs = [(buffer, table_at + 4 * width)]
     if sizes is not None:
         _check("the sizes", sizes, DTYPES, values)
         needs.append((sizes, (rows - 1) * moment_step + 1))
