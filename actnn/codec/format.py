@@ -245,7 +245,9 @@ class Format:
         """Fill the columns' table from some rows. Return their centres and inverse scales."""
         sample, scheme = self._sample, self.scheme
         # The kernel reads through raw pointers, before the program checks the same tensors.
-        is_safe = dense.numel() == scheme.elements and dense.device == buffer.device
+        if dense.numel() < scheme.elements:
+            raise ValueError(f"the values are truncated: {dense.numel()} are too few for {scheme}")
+        is_safe = dense.device == buffer.device
         if sizes is not None:
             is_safe &= sizes.numel() == scheme.channels and sizes.device == buffer.device
             if centres is not None:
