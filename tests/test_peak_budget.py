@@ -287,6 +287,33 @@ def test_a_second_forward_pass_that_was_not_foreseen_is_planned_for_next_time():
     assert step_memory(lambda: model(batch) + model(batch), batch.device).peak <= limit
 
 
+class WithHiddenStates(nn.Sequential):
+    def forward(self, x):
+        return [x := block(x) for block in self]
+
+
+@pytest.mark.cpu
+def test_packing_does_not_free_what_the_user_holds():
+    def peak(model):
+        states = []
+        return step_memory(lambda: states.extend(model(x)) or states[-1].sum()).peak
+
+    blocks = (nn.Sequential(nn.Linear(64, 256), nn.GELU(), nn.Linear(256, 64)) for _ in range(16))
+    plain, x = WithHiddenStates(*blocks), torch.randn(2048, 64)
+    model = budgeted(plain, limit := 0.2 * peak(plain), bits=4, adaptive=False)
+    assert max(peak(model) for _ in range(5)) <= limit
+
+
+@pytest.mark.cpu
+def test_a_new_plan_is_watched_and_so_is_a_step_under_autocast():
+    plain = deep()
+    model = budgeted(plain, 2 * memory(with_checkpoints(plain), BATCH(0)).peak)
+    for is_autocast in (False, False, False, True):
+        with torch.autocast("cpu", enabled=is_autocast):
+            peak = memory(model, BATCH(0)).peak
+        assert actnn.report(model).step_peak == pytest.approx(peak, rel=0.06)
+
+
 def test_a_backward_pass_that_retains_its_graph():
     def twice(model, number):
         loss = model(BATCH(number))

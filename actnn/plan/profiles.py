@@ -4,6 +4,9 @@ Note [Residuals]
 A block's own bytes are read off its graph. All else is measured: the head, the code between blocks,
 gathered weights, a graph that waits for backward. At each place a profile keeps the residual, which
 is the measured peak less what the graphs explain, and which is the same under any plan.
+
+A block's input or output may also be held by others, as with skip connections or returned hidden
+states. Packing it then frees nothing, so a watched step charges it to every strategy of that block.
 """
 
 from __future__ import annotations
@@ -12,7 +15,7 @@ import enum
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -52,6 +55,7 @@ class Strategy(NamedTuple):
     slices_forward: bool = False
     trial_bytes: int = 0  # that a measured step takes beyond what it holds
     bus_rate: float = 1.0
+    borrowed: int = 0  # the part of `held` that is the block's inputs and outputs themselves
 
     @property
     def is_lossy(self) -> bool:
@@ -70,6 +74,7 @@ class Cost(NamedTuple):
     backward_peak: int
     seconds: float
     sent: int
+    trial: int = 0  # the part of `backward_peak` that only a step which measures noise takes
 
 
 def key_of(block: str, site: str) -> str:
@@ -98,14 +103,13 @@ def cost_of(strategy: Strategy, block: str, widths: Widths, is_measured: bool) -
         + max(copying, strategy.backward_seconds)
         + copying / 25
     )
-    return Cost(
-        held, strategy.forward_peak + more, strategy.backward_peak + more + trial, seconds, sent
-    )
+    peaks = strategy.forward_peak + more, strategy.backward_peak + more + trial
+    return Cost(held, *peaks, seconds, sent, trial)
 
 
 @dataclass
 class Slot:
-    """One call of a block within a step. See Note [Residuals] for the last three fields."""
+    """One call of a block within a step. See Note [Residuals] for the last five fields."""
 
     block: str
     turn: int  # how often the step has called this block before
@@ -114,7 +118,36 @@ class Slot:
     strategies: list[Strategy]
     before: int = 0  # in the code that leads up to the block, in either direction
     in_forward: int = 0
-    in_backward: int = 0
+    in_backward: int = -1  # in an ordinary step; negative until one has been watched
+    in_trials: int = -1  # the same in a step that measures noise, which may hide it or add to it
+    choice: int = 0  # under which they were measured
+
+    def peak_of(self, cost: Cost) -> int:
+        ordinary = max(self.in_backward, 0)
+        return max(
+            self.before,
+            self.in_forward + cost.forward_peak,
+            ordinary + cost.backward_peak - cost.trial,
+            (ordinary if self.in_trials < 0 else self.in_trials) + cost.backward_peak,
+        )
+
+    def merged_with(self, old: Slot) -> Slot:
+        """Return the larger of two. A step shows only one of the residuals of backward."""
+        if self.input_bytes != old.input_bytes:
+            return max(self, old, key=lambda x: x.input_bytes)
+        return replace(
+            self,
+            in_backward=old.in_backward if self.in_backward < 0 else self.in_backward,
+            in_trials=old.in_trials if self.in_trials < 0 else self.in_trials,
+        )
+
+    def charge(self, borrowed: int, outliving: int) -> None:
+        """Note that of the bytes that the measured strategy has borrowed, others keep some too."""
+        extras = (min(outliving, max(0, borrowed - x.borrowed)) for x in self.strategies)
+        self.strategies = [
+            x._replace(held=x.held + extra, backward_peak=x.backward_peak + extra)
+            for x, extra in zip(self.strategies, extras, strict=True)
+        ]
 
 
 @dataclass
@@ -148,8 +181,8 @@ class Profile:
             )
             if at is None:
                 merged.insert(at := place, old)
-            elif merged[at].signature == old.signature and merged[at].input_bytes < old.input_bytes:
-                merged[at] = old
+            elif merged[at].signature == old.signature:
+                merged[at] = merged[at].merged_with(old)
             place = at + 1
         self.slots = merged
 
@@ -169,21 +202,13 @@ class Profile:
         """Return each slot's options, in the order of its strategies, and last the model's end."""
         stages = []
         for slot, options in zip(self.slots, costs, strict=True):
-            peaks = [
-                max(
-                    slot.before,
-                    slot.in_forward + x.forward_peak,
-                    slot.in_backward + x.backward_peak,
-                )
-                for x in options
-            ]
             stages.append([
                 Option(
                     cost.held,
-                    peak if allows(strategy) else _NEVER,
+                    slot.peak_of(cost) if allows(strategy) else _NEVER,
                     cost.seconds + host_price * cost.sent,
                 )
-                for strategy, cost, peak in zip(slot.strategies, options, peaks, strict=True)
+                for strategy, cost in zip(slot.strategies, options, strict=True)
             ])  # fmt: skip
         return [*stages, [Option(0, self.after + head, 0.0)]]
 
@@ -195,6 +220,7 @@ class Plan(NamedTuple):
     strategies: dict[tuple[str, int], tuple[Slot, Strategy, Cost]]  # by block and turn
     head_room: int  # the working memory of lazy logits
     least_peak: int  # of any plan, if this one does not fit; otherwise 0
+    is_new: bool  # it differs from the one that was last watched
 
 
 def host_bytes(costs: list[list[Cost]], chosen: Sequence[int]) -> int:
@@ -282,4 +308,5 @@ def _plan(
         (x.block, x.turn): (x, x.strategies[at], each[at])
         for x, each, at in zip(profile.slots, costs, chosen, strict=False)
     }
-    return Plan(strategies, head_room, least_peak)
+    is_new = any(slot.choice != strategy.choice for slot, strategy, _ in strategies.values())
+    return Plan(strategies, head_room, least_peak, is_new)

@@ -17,7 +17,7 @@ from actnn.codec.noise import is_capturing
 from actnn.graph import Graph
 from actnn.plan import functions
 from actnn.plan.entry import Size
-from actnn.plan.footprint import footprint_of
+from actnn.plan.footprint import footprint_of, sizes_of_saved
 from actnn.plan.hardware import Hardware, hardware_for
 from actnn.plan.menu import Choice, Menu
 from actnn.plan.profiles import TYPICAL_BITS, Strategy, key_of
@@ -84,7 +84,9 @@ def _strategy(
         sites[binding.code.packed_at[site] in schedule.sent][x.name + choice.key_suffix] = size
     trial_bytes = 3 * sum(x.nbytes({}) for x in binding.gradients) + max(packed, default=0)
     extras = footprint.sent, schedule.slicing.forward > 1, trial_bytes, hardware.bus_rate
-    fields: list[Any] = [*footprint[:5], *sites, *extras]
+    saved = sizes_of_saved(schedule, binding.sizes, packed)
+    borrowed = sum(saved[each] for each in binding.code.shared)
+    fields: list[Any] = [*footprint[:5], *sites, *extras, borrowed]
     return Strategy(choice.name, at, *fields)
 
 
@@ -142,5 +144,7 @@ def run_graph(
     call = Call(step, binding, block, _keys(choice, block))
     outputs = call.run(inputs, None if current and current.watcher else backend)
     if current is not None and current.watcher is not None:
-        current.after_block((x for x in outputs if isinstance(x, Tensor)), call.shared_bytes)
+        current.after_block(
+            (x for x in outputs if isinstance(x, Tensor)), call.shared_bytes, call.borrowed
+        )
     return outputs

@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from actnn._torch.dispatch import is_faking
+from actnn.codec.autocast import has_autocast
 from actnn.codec.noise import is_capturing
 from actnn.plan.profiles import (
     AIM,
@@ -38,6 +39,7 @@ _TRIALS_MODELLED = 1.05  # a peak with trials that have not run may be too high 
 _FIRST_AIM = 0.9  # of the budget, for a plan that no measured step has confirmed
 _WATCH_PERIOD, _FIRST_WATCHES = 128, (2, 18)  # in rounds; the first is inflated by measuring noise
 _MOST_PROFILES = 24
+_MOST_PLANS_WATCHED = 4  # in a row, since two plans can each be the best by the other's residuals
 _AFTER_RUNNING_OUT, _NOTABLE_CHANGE = 0.8, 0.05
 
 
@@ -101,6 +103,7 @@ class Budget:
         )
         devices = (x.device for x in (*tensors_in([args, kwargs]), *weights))
         device = next((x for x in devices if x.type not in ("cpu", "meta")), torch.device("cpu"))
+        kind += " under autocast" * has_autocast(device)
         if self._is_in_backward:  # the last one has never ended
             self.note_failure()
         if isinstance(self._settings.peak_budget, str) and not is_capturing(device):
@@ -125,7 +128,10 @@ class Budget:
         if not self.is_on:
             return self.rounds in _FIRST_WATCHES or (self.rounds + 1) % _WATCH_PERIOD == 0
         first = self._candidates(kind, extent)
-        is_confirmed = bool(first) and first[0].watches > 0
+        watches = first[0].watches if first else 0
+        is_confirmed = watches >= _MOST_PLANS_WATCHED or (
+            watches and not self._plan(first[0]).is_new
+        )
         return self._must_watch or not is_confirmed or self.rounds % _WATCH_PERIOD == 0
 
     def _candidates(self, kind: str, extent: list[int]) -> list[Profile]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -53,6 +54,7 @@ class Call:
         self.entries: list[Entry] = [None] * len(keys)  # type: ignore[list-item]
         self._own_bytes = [0] * len(keys)
         self.shared_bytes = 0  # that its footprint counts, but that earlier nodes hold already
+        self.borrowed: list[weakref.ref[Tensor]] = []  # the inputs and outputs that it counts
         self._offer: Offer | None = None
         self._reach: dict[Entry, frozenset[int]] = {}  # also of what its offers read
         self._unpacked: tuple[Any, ...] = ()
@@ -82,7 +84,11 @@ class Call:
         nbytes = binding.unpacked_bytes + sum(self._own_bytes)
         for at, place in code.shared.items():
             nbytes += (own := storages.borrow(tensors[place], node, at, usage.token))
-            if not (own or binding.schedule.saved[at].is_held_anyway):
+            if binding.schedule.saved[at].is_held_anyway:
+                continue
+            if own:
+                self.borrowed.append(weakref.ref(tensors[place]))
+            else:
                 self.shared_bytes += tensors[place].nbytes
         usage.add(
             self,
@@ -128,6 +134,9 @@ class Call:
                         for is_weight, at in schedule.offer[1]
                     ],
                 )
+        if self.step.round and self.step.round.watcher:  # so that `borrowed` shows who else has it
+            for at in code.shared.keys() - code.saved_outputs.keys():
+                saved[at] = saved[at].detach()
         ctx.call, ctx.actnn_listeners = self, []
         ctx.save_for_backward(*saved)
         ctx.set_materialize_grads(False)

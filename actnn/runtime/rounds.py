@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -35,6 +36,10 @@ class BlockVisit:
     below: int  # the bytes that the earlier blocks hold
     is_traced: bool
     level: int = 0  # what was live when its latest stretch began
+    borrowed: Sequence[weakref.ref[Tensor]] = ()  # each dies once nobody else holds that tensor
+
+    def held_by_others(self) -> int:
+        return sum(x.nbytes for each in self.borrowed if (x := each()) is not None)
 
 
 class Round:
@@ -64,6 +69,7 @@ class Round:
         self._pass, self._is_looked_up = -1, False
         self._is_retained = False  # the running backward pass frees nothing as it goes
         self._position = 0  # the number of blocks beneath the code that is running
+        self._passed_on = 0  # bytes that the last block has saved, and that are live under any plan
         self._open: BlockVisit | None = None  # the block whose backward is running
 
     def look_up(self, signature: int) -> None:
@@ -106,9 +112,10 @@ class Round:
             if without != cost and self.held + without.backward_peak <= self.limit:
                 cost = without
                 self.untried.add(block)
+        self._note_borrowed()
         self.visits.append(
             BlockVisit(
-                Slot(block, turn, signature, input_bytes, [*found]),
+                Slot(block, turn, signature, input_bytes, [*found], choice=strategy.choice),
                 strategy,
                 cost,
                 self.held,
@@ -118,17 +125,31 @@ class Round:
         self.held += cost.held
         if self.watcher is not None:
             self.visits[-1].slot.before = (
-                self._mark(f"the code before {block}") - self.visits[-1].below
+                self._mark(f"the code before {block}") - self.visits[-1].below + self._passed_on
             )
             self.visits[-1].level = self.watcher.live
         return strategy
 
-    def after_block(self, outputs: Iterable[Tensor], shared_bytes: int = 0) -> None:
+    def _note_borrowed(self) -> None:
+        """Find what the last two blocks have saved and others still hold. See Note [Residuals]."""
+        for visit in self.visits[-2:-1]:
+            if outliving := visit.held_by_others():
+                visit.slot.charge(visit.strategy.borrowed, outliving)
+            visit.borrowed = ()
+        self._passed_on = sum(x.held_by_others() for x in self.visits[-1:])
+
+    def after_block(
+        self,
+        outputs: Iterable[Tensor],
+        shared_bytes: int = 0,
+        borrowed: Sequence[weakref.ref[Tensor]] = (),
+    ) -> None:
         """Another plan may share nothing, so `shared_bytes` must not lower the residuals."""
         if self.watcher is None:
             return
         self.held -= shared_bytes
         self.visits[-1].below -= shared_bytes
+        self.visits[-1].borrowed = borrowed
         visit, peak = (
             self.visits[-1],
             self._mark(f"the forward pass of {self.visits[-1].slot.block}"),
@@ -140,7 +161,7 @@ class Round:
                 else max(self.watcher.live - visit.level, visit.slot.input_bytes)
             )
             self._learn(visit, held=held, forward_peak=peak - visit.level)
-        visit.slot.in_forward = peak - visit.below - visit.cost.forward_peak
+        visit.slot.in_forward = peak - visit.below - visit.cost.forward_peak + self._passed_on
         position, self._position = len(self.visits) - 1, len(self.visits)
         for node in {x.grad_fn for x in outputs if x.grad_fn}:
             node.register_prehook(partial(self._before_block, position))
@@ -183,6 +204,7 @@ class Round:
         self.look_up(0)
         ends = [x for x in outputs if x.grad_fn is not None]
         if self.watcher is not None:
+            self._note_borrowed()
             level = self.watcher.live
             loss = max(
                 (x.nbytes for x in ends if type(x) in ORDINARY_TYPES and x.layout is torch.strided),
@@ -191,7 +213,7 @@ class Round:
             has_loss = any(x.dim() == 0 for x in ends)
             unseen = 0 if has_loss else _TENSORS_OF_A_LOSS * loss
             peak = self._mark("the code after the last block") - self.head_room
-            self.after = max(self.after, max(peak, level + unseen) - self.held)
+            self.after = max(self.after, max(peak, level + unseen) - self.held + self._passed_on)
             self.watcher.follow_backward(ends, self._seen)
         for node in {x.grad_fn for x in ends}:
             node.register_prehook(self._before_backward)  # type: ignore[union-attr]
@@ -216,9 +238,11 @@ class Round:
             peak = self._mark(f"the backward pass of {visit.slot.block}")
             if not visit.is_traced:
                 self._learn(visit, backward_peak=peak - visit.level + visit.cost.held)
-            visit.slot.in_backward = max(
-                visit.slot.in_backward, peak - visit.below - visit.cost.backward_peak
-            )
+            residual = max(0, peak - visit.below - visit.cost.backward_peak)
+            if self.is_measured:
+                visit.slot.in_trials = max(visit.slot.in_trials, residual)
+            else:
+                visit.slot.in_backward = max(visit.slot.in_backward, residual)
         elif self._position == len(self.visits):
             peak = self._mark("the backward pass of the loss and the head") - self.head_room
             self.after = max(self.after, peak - self.held)

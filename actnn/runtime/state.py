@@ -57,15 +57,17 @@ _STRATEGY = (
     bool,
     _COUNT,
     Number(float, 1, 1e15),
+    _COUNT,
 )
 _SLOT = {
     "block": str,
     "turn": _COUNT,
     "signature": _COUNT,
     "input_bytes": _COUNT,
+    "choice": _COUNT,
     "strategies": Where(Items(_STRATEGY), bool),
 }
-_SLOT |= dict.fromkeys(("before", "in_forward", "in_backward"), _BYTES)
+_SLOT |= dict.fromkeys(("before", "in_forward", "in_backward", "in_trials"), _BYTES)
 _PROFILE = {"kind": str, "extent": Items(_BYTES), "signature": _COUNT, "slots": Items(_SLOT)}
 _PROFILE |= {
     "head": (_BYTES, _BYTES),
