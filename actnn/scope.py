@@ -15,7 +15,7 @@ from actnn._torch.autograd import backward_pass_id, next_node_number
 from actnn._torch.compiler import Backend
 from actnn._torch.dispatch import ORDINARY_TYPES, without_mode
 from actnn.capture import caches
-from actnn.capture.traces import BlockTracer, Trace
+from actnn.capture.traces import NOT_YET_BUILT, BlockTracer, Trace
 from actnn.eager.keeper import Keeper
 from actnn.eager.mode import REPLACEMENTS, BetweenBlocks, EagerMode
 from actnn.eager.recompute import checkpointed
@@ -158,9 +158,8 @@ class Scope:
                     call, partial(self.run_graph, trace.graph, block.name, block.excluded)
                 )
         self.step.usage.untraced[block.name] = trace
-        return self._run_untraced(
-            block, module, forward, args, kwargs, not has_cache and not block.excluded
-        )
+        can_recompute = not (has_cache or block.excluded or trace is NOT_YET_BUILT)
+        return self._run_untraced(block, module, forward, args, kwargs, can_recompute)
 
     def _trace_for(
         self, block: Block, call: dict[str, Any], tensors: list[Tensor], has_cache: bool

@@ -230,3 +230,19 @@ def test_rms_norm_survives_tokens_that_are_thousands_of_times_larger(traced):
     inputs = x.requires_grad_(), torch.zeros(1), weight(96)
     check(rms_by_hand, *inputs, floor=16, bits=4, traced=traced)
     check(lambda x, _, w: F.rms_norm(x, [96], w), *inputs, floor=16, bits=4, traced=traced)
+
+
+def gated_attention(x, gates):
+    decay = F.logsigmoid(gates).cumsum(0)
+    return ((x * decay.exp()) @ (x * (-decay).exp()).T).tril() @ x
+
+
+def scan(x, gates):
+    decay = F.logsigmoid(gates).cumsum(0)
+    return decay.exp() * ((-decay).exp() * x).cumsum(0)
+
+
+@pytest.mark.parametrize("function", [gated_attention, scan])
+def test_exponentials_that_cancel(function, traced):
+    inputs = activation(64, 64), activation(64, 64, scale=1.5)
+    check(function, *inputs, floor=30, kept=None, saves=0.7, traced=traced)

@@ -111,6 +111,11 @@ def is_plain_subclass(kind: type) -> bool:
     )
 
 
+def has_own_operators(kind: Any) -> bool:
+    """Whether a type of tensor implements `__torch_dispatch__`, as DTensor does."""
+    return kind not in ORDINARY_TYPES and kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
 def awaits_subclass(kinds: Iterable[type]) -> bool:
     """Whether a plain subclass's `__torch_function__` has yet to see the running call."""
     return any(map(is_plain_subclass, kinds)) and subclasses_are_asked()

@@ -67,3 +67,8 @@ def running_weights() -> Iterable[Tensor | None]:
         "_parameters", {}
     )
     return weights.values()
+
+
+def forward_hooks_of(module: nn.Module) -> list[Any]:
+    tables = (vars(module).get(x, {}) for x in ("_forward_pre_hooks", "_forward_hooks"))
+    return [hook for table in tables for hook in table.values()]

@@ -54,6 +54,7 @@ _NEVER_DECOMPOSED = (
     *(f"_upsample_nearest_exact{rank}d" for rank in (1, 2, 3)),
     "_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa",
 )  # fmt: skip
+_GUARDS_OF_VALUES = "CONSTANT_MATCH", "EQUALS_MATCH", "TENSOR_MATCH"
 _CHECKPOINT = "tag_activation_checkpoint"
 _lock = threading.RLock()  # Dynamo's state is global
 
@@ -66,6 +67,7 @@ class Captured(NamedTuple):
     joint: fx.GraphModule
     sources: Sequence[str]  # of the graph's inputs, such as "L['args'][0]"
     parameters: Sequence[bool]
+    reads_state_in_backward: bool  # which the graph would have as it was in forward
 
 
 @functools.cache
@@ -167,10 +169,13 @@ def joint_graph(module: fx.GraphModule, examples: Sequence[Any]) -> fx.GraphModu
         ):
             stack.enter_context(context)
         exported = aot_autograd.aot_export_joint_with_descriptors(stack, module, tuple(examples))
-    graphs = (x.graph for x in module.modules() if isinstance(x, fx.GraphModule))
-    targets = {str(node.target) for graph in graphs for node in graph.nodes}
-    exported.graph_module.meta[_CHECKPOINT] = _CHECKPOINT in targets
+    exported.graph_module.meta[_CHECKPOINT] = _CHECKPOINT in _targets_in(module)
     return exported.graph_module
+
+
+def _targets_in(module: fx.GraphModule) -> set[str]:
+    graphs = (x.graph for x in module.modules() if isinstance(x, fx.GraphModule))
+    return {str(node.target) for graph in graphs for node in graph.nodes}
 
 
 def _call(forward: Any, module: Any, args: Any, kwargs: Any) -> Any:
@@ -241,7 +246,21 @@ def capture(call: dict[str, Any], history: Any, varies_floats: bool) -> Captured
         names[runner] = run_graph
         return types.FunctionType(bytecode, names)
 
-    return Captured(guards.check, bind, joint, sources, parameters)
+    has_hooks = any("register_hook" in x for x in _targets_in(given.graph_module))
+    is_late = has_hooks or any(map(_is_read_in_backward, output.output_graph.guards))
+    return Captured(guards.check, bind, joint, sources, parameters, is_late)
+
+
+def _is_read_in_backward(guard: Any) -> bool:
+    """Whether it guards a value that a Function's backward was first to read.
+
+    The settings of a quantized weight and the defaults of a function do not count.
+    """
+    return (
+        any(frame.name == "backward" for frame in guard.user_stack or ())
+        and guard.create_fn_name() in _GUARDS_OF_VALUES
+        and not any(x in guard.name for x in ("._parameters[", "defaults__", ".torch."))
+    )
 
 
 def _name_of(source: Any) -> str:

@@ -15,6 +15,7 @@ from actnn._torch.dispatch import is_fake
 from actnn._torch.draws import IN_MEMORY_ORDER
 from actnn._torch.operators import describe, is_operator
 from actnn._torch.tracing import description_of, has_checkpoints, is_in_backward, origin_of
+from actnn.capture.branches import with_switches
 from actnn.graph import Graph, Node, Role, SizeSource, Spec, ancestors, is_symbolic, nodes_in
 from actnn.rules.norms import BATCH_NORMS, ROW_NORMS, RUNNING_STATISTICS
 from actnn.rules.values import is_random
@@ -158,6 +159,11 @@ def _check_outputs(graph: Graph, may_nest: bool) -> None:
     ends = [x for x, grad in zip(graph.outputs, graph.output_gradients, strict=True) if grad]
     if not ends:
         raise UnsuitableError("no output needs a gradient")
+    trained = {x for x, grad in zip(graph.inputs, graph.input_gradients, strict=True) if grad}
+    reached = [trained.intersection(ancestors([x], lambda y: y.name == "detach")) for x in ends]
+    # It could have a backward pass of its own, but one node frees all that it has saved at once.
+    if len(ends) > 1 and any(all(a is b or a.isdisjoint(b) for b in reached) for a in reached):
+        raise UnsuitableError("one of its outputs is trained apart from the others, as a probe is")
     inner = set(ancestors(each for x in ends for each in x.root.inputs))
     # A hook on such an output, as Grad-CAM sets, would miss the gradient from inside the block.
     if not may_nest and any(x.root in inner for x in ends[len(graph.mutated) :] or ends):
@@ -248,4 +254,4 @@ def to_graph(
         raise UnsuitableError("it writes to a weight that it trains")
     _check_statistics(graph)
     _check_outputs(graph, may_nest)
-    return graph
+    return with_switches(graph)

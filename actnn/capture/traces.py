@@ -16,6 +16,7 @@ from actnn._torch.dispatch import without_dispatch_modes
 from actnn.capture.convert import UnsuitableError, to_graph
 from actnn.graph import Graph, Role
 
+NOT_YET_BUILT = "its lazy modules have yet to run"
 _MOST_TRACES_OF_A_BLOCK = 8
 _MOST_FAILURES_OF_A_FAMILY = 2  # the first block of a stack is often unlike the others
 _MOST_TRACES_OF_A_FAMILY = 128
@@ -43,6 +44,8 @@ class Trace:
     """One graph of a block, with the Python that gathers its inputs and rebuilds its outputs."""
 
     def __init__(self, call: dict[str, Any], captured: tracing.Captured, may_nest: bool) -> None:
+        if captured.reads_state_in_backward:
+            raise UnsuitableError("a hook or a Function's backward reads state that may change")
         roles = [
             Role.PARAMETER if is_parameter
             else Role.ARGUMENT if "L['args']" in source or "L['kwargs']" in source
@@ -121,7 +124,7 @@ class BlockTracer:
         if reason := self._refusals.get((module.training, cache)):
             return reason
         if any(map(nn.parameter.is_lazy, module.parameters())):
-            return "its lazy modules have yet to run"
+            return NOT_YET_BUILT
         if not tracing.can_trace():
             return "this torch cannot trace it"
         family = _family(key := _family_key(module))

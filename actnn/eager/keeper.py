@@ -13,6 +13,7 @@ from actnn._torch.modules import forward_modules
 from actnn.codec.projection import Projection
 from actnn.eager.nodes import MAGNIFIED, Origin
 from actnn.eager.replacing import NodeKeeper
+from actnn.rules.conditioning import KEEPS_RANGE
 from actnn.runtime.derivatives import Taker
 from actnn.runtime.offers import Offer
 from actnn.runtime.step import Step
@@ -30,6 +31,7 @@ class Keeper:
         self._turns: dict[str, int] = {}
         self._projected: tuple[object, Projection, Tensor] | None = None
         self.offers: list[Offer] = []  # they last until the forward pass ends
+        self._exponentials = set[int]()  # the numbers of the nodes that have such a factor
         self._square: NodeKeeper | None = None  # the latest node, if it waits to see its reader
 
     def key_for(self, module: str, label: str) -> str:
@@ -53,10 +55,19 @@ class Keeper:
         for node in sorted(found, key=node_number):
             self.settle(node)
             keeper = NodeKeeper(self, node, origin if node_number(node) >= first else Origin())
+            if keeper.operator == "exp" or (
+                self._exponentials
+                and keeper.operator in KEEPS_RANGE
+                and any(self.has_exponential(x) for x, _ in node.next_functions)
+            ):
+                self._exponentials.add(node_number(node))
             if keeper.is_square():
                 self._square = keeper
             else:
                 keeper.run()
+
+    def has_exponential(self, node: Node | None) -> bool:
+        return node is not None and node_number(node) in self._exponentials
 
     def projected(self, x: Tensor, share: float) -> tuple[Projection, Tensor]:
         """Return a random projection and its result, which consecutive readers of `x` share."""

@@ -73,16 +73,16 @@ class SavingNode:
         self._step, self._node, self._origin, self._module = step, node, origin, module
         self._function: Any = function_of(node)
         self._tensors: dict[str, Tensor] = {}  # by their names in the operator's schema
-        self._operator = (
+        self.operator = (
             _operator_of(type(node))
             if self._function is None
             else getattr(self._function, "OPERATOR", "")
         )
 
     def is_square(self) -> bool:
-        if self._operator == "pow":
+        if self.operator == "pow":
             return bool(self._argument("exponent") == 2)
-        return self._operator == "mul" and len({*self._node.next_functions}) == 1
+        return self.operator == "mul" and len({*self._node.next_functions}) == 1
 
     def _is_scaled(self) -> bool:
         """Whether it multiplies or divides by a smaller activation, such as a norm's statistic."""
@@ -92,7 +92,7 @@ class SavingNode:
 
     def _is_fixed_sparse_product(self) -> bool:
         """Whether it aggregates over a graph's edges, which need no gradient themselves."""
-        is_product = self._operator.endswith("sparse_mm_reduce_impl")
+        is_product = self.operator.endswith("sparse_mm_reduce_impl")
         return is_product and self._node.next_functions[0][0] is None
 
     def is_summed_by(self, reader: Node) -> bool:
@@ -124,9 +124,9 @@ class SavingNode:
             return "another operator keeps it exact"
         if Spec.of(x).nbytes({}) > x.untyped_storage().nbytes():
             return "its windows overlap"
-        if not has_smooth_slope(self._operator, self._argument):
+        if not has_smooth_slope(self.operator, self._argument):
             return "its reader needs it exact"
-        if self._operator in ("mul", "div", "pow"):
+        if self.operator in ("mul", "div", "pow"):
             count, other = autograd.result_numel(self._node), self._tensors.get("other")
             if Spec.of(x).distinct < count:
                 return "broadcast"
@@ -136,7 +136,7 @@ class SavingNode:
                 and not is_by_long_rows(other.shape, Spec.of(x))
             ):
                 return MAGNIFIED
-            if self._operator == "div" and other is not None and other.numel() == count:
+            if self.operator == "div" and other is not None and other.numel() == count:
                 return MAGNIFIED
         if (
             rule.is_product
@@ -158,15 +158,15 @@ class SavingNode:
 
     def _statistics(self, x: Tensor) -> tuple[Statistics | None, Any]:
         mean, inverse = (self._tensors.get(f"result{at}") for at in (1, 2))
-        mean, inverse = (None, mean) if "rms" in self._operator else (mean, inverse)
+        mean, inverse = (None, mean) if "rms" in self.operator else (mean, inverse)
         if inverse is None or not inverse.numel() or self._argument("training") is False:
             return None, NO_VECTORS
-        if "batch" in self._operator:
+        if "batch" in self.operator:
             return Statistics(x.shape[1], x.stride(1), False) if x.shape[1] > 1 else None, (
                 mean,
                 inverse,
             )
         by_row = Statistics(
-            inverse.numel(), x.numel() // inverse.numel(), "group" not in self._operator
+            inverse.numel(), x.numel() // inverse.numel(), "group" not in self.operator
         )
         return by_row if x.is_contiguous() else None, (mean, inverse)

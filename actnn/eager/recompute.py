@@ -23,7 +23,7 @@ def checkpointed(
     given, first = tensors_in([args, kwargs]), [(args, kwargs)]
     inputs = {id(x): Input(x) for x in given if is_ordinary(x)}
     kept = tree_map_only(Tensor, lambda x: inputs.get(id(x), x), (args, kwargs))
-    replay = Replay(block, name, inputs, step.controller.weight_checks)
+    replay = Replay(block, name, inputs, (*args, *kwargs.values()), step.controller.weight_checks)
 
     def run(_: Tensor) -> Any:
         with replay.first_run() if first else replay.second_run():

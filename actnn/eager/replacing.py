@@ -68,7 +68,7 @@ class NodeKeeper(SavingNode):
         node, function, slots = self._node, self._function, autograd.saved_slots(self._node)
         self._excluded = self._excluded or why_exact
         # Neither other people's Functions nor a checkpoint's hooks may run twice.
-        is_repeatable = (function is None or bool(self._operator)) and not any(
+        is_repeatable = (function is None or bool(self.operator)) and not any(
             autograd.is_hooked(x) for _, x in slots
         )
         names = getattr(node, "actnn_saved", getattr(function, "SAVED", [x for x, _ in slots]))
@@ -78,22 +78,20 @@ class NodeKeeper(SavingNode):
         ]
         if saved := [(name, slot, x) for name, slot, x in found if x is not None]:
             self._tensors = {name: x for name, _, x in saved}
-            is_foreign = function is not None and not self._operator
-            self._label = function.__name__ if is_foreign else self._origin.label or self._operator
-            self._rule = (
-                _OF_A_FUNCTION if hasattr(node, "actnn_saved") else rule_for(self._operator)
-            )
+            is_foreign = function is not None and not self.operator
+            self._label = function.__name__ if is_foreign else self._origin.label or self.operator
+            self._rule = _OF_A_FUNCTION if hasattr(node, "actnn_saved") else rule_for(self.operator)
             if self._rule is ATTENTION and not self._excluded:
                 self._keep_attention()
             for name, slot, x in saved:
                 self._keep(name, slot, x)
-        if self._loads or self._operator == "relu" or self._step.notices_all:
+        if self._loads or self.operator == "relu" or self._step.notices_all:
             entries = dict.fromkeys(self._entries)
             self._step.notice(node, entries if is_repeatable else None, bool(entries))
 
     def _keep(self, name: str, slot: Any, x: Tensor) -> None:
         reason = ""
-        if self._operator == "relu" and self._function:
+        if self.operator == "relu" and self._function:
             self._add_row(vars(self._node).pop("result"), self._step.holder, "mask", 1, x.nbytes)
             self._offer_through(x, 1.0)
         elif name in self._loads:
@@ -185,7 +183,7 @@ class NodeKeeper(SavingNode):
 
     def _replacement(self, name: str, x: Tensor) -> Load | str:
         """Return how to make the tensor again from less, or the reason why it stays."""
-        rule, spec, operator = self._rule, Spec.of(x), self._operator
+        rule, spec, operator = self._rule, Spec.of(x), self.operator
         if x.numel() < LEAST_ELEMENTS:
             return "small"
         weight = self._tensors.get("weight")
@@ -217,7 +215,7 @@ class NodeKeeper(SavingNode):
 
     def _mask(self, name: str, x: Tensor) -> Load | None:
         layout, rate = (x.shape, x.stride(), x.dtype), self._origin.drop_rate
-        bounds = None if self._function else linear_part(self._operator, self._argument)
+        bounds = None if self._function else linear_part(self.operator, self._argument)
         if x.dtype is torch.bool:
             held = self._hold(x, bits := masks.from_bools(x), "mask", 1)
             if rate is not None and rate < 1:
@@ -258,7 +256,7 @@ class NodeKeeper(SavingNode):
         return partial(derivations.derived, self._step, offer, Spec.of(x))
 
     def _positions(self, indices: Tensor) -> Load | str:
-        rank, pooled = int(self._operator[len("max_pool")]), self._tensors["self"].shape
+        rank, pooled = int(self.operator[len("max_pool")]), self._tensors["self"].shape
         pooling = Pooling.of(rank, {name: self._argument(name) for name in GEOMETRY})
         if pooling is None or not (
             indices.is_contiguous() or indices.movedim(-rank - 1, -1).is_contiguous()
@@ -269,9 +267,9 @@ class NodeKeeper(SavingNode):
         return lambda: pooling.unpack(held.get(), pooled, *layout)
 
     def _derived_result(self, result: Tensor) -> Load | str:
-        x, function = next(iter(self._origin.operands), None), getattr(torch, self._operator)
+        x, function = next(iter(self._origin.operands), None), getattr(torch, self.operator)
         is_whole_call = (
-            self._origin.label == self._operator and x is not None and x.dtype is result.dtype
+            self._origin.label == self.operator and x is not None and x.dtype is result.dtype
         )
         if x is None or not is_whole_call or not is_ordinary(x) or self._step.controller.is_exact:
             return "its reader needs it exact"
@@ -284,7 +282,7 @@ class NodeKeeper(SavingNode):
             return "no rule"
         dim, dtype = dims[0], x.dtype
         shift: Tensor | float = 0.0
-        if self._operator == "logsumexp":
+        if self.operator == "logsumexp":
             shift = self._tensors["result"].detach().view(x.narrow(dim, 0, 1).shape)
         largest, place = x.detach().max(dim, keepdim=True)
         load = self._pack(
@@ -301,12 +299,14 @@ class NodeKeeper(SavingNode):
         counted: Tensor | None = None,
         suspicions: list[Suspicion] | None = None,
     ) -> Load:
+        factors = self._tensors.values() if self.operator == "mul" else [x]
+        exponentials = [each for each in factors if self._keeper.has_exponential(each.grad_fn)]
         step, settings, view, x = self._step, self._step.settings, Spec.of(x), x.detach()
         counted, projection = x if counted is None else counted, None
-        if settings.project is not None and self._operator == "mm" and self._function:
+        if settings.project is not None and self.operator == "mm" and self._function:
             projection, x = self._keeper.projected(x, settings.project)
             view = Spec.of(x)
-        if rule.style is Style.NORM and "batch" not in self._operator:
+        if rule.style is Style.NORM and "batch" not in self.operator:
             x = x.contiguous()  # so that its statistics go by rows
         elif not is_dense(x):
             x = x[tuple(slice(None if stride else 1) for stride in x.stride())]
@@ -326,13 +326,15 @@ class NodeKeeper(SavingNode):
             settings.rounding,
         )
         if rule.kind is Kind.CURVED and not self._function:
-            scheme = scheme._replace(bounds=bounds_for(self._operator, self._argument))
+            scheme = scheme._replace(bounds=bounds_for(self.operator, self._argument))
         if suspicions is None:
             # What a hand-written norm reads is scaled row by row, as a product's operands are.
             is_of_norm = self.is_square() or self._is_scaled()
             is_elementwise = not (rule.is_product or is_of_norm) and rule.style is Style.BY_RANK
             is_checked = is_elementwise and step.runs_checks(x.device)
             suspicions = [hazards.outliers(x)] if is_checked else []
+            if exponentials and step.runs_checks(x.device):
+                suspicions += (hazards.wide_range(each.detach()) for each in exponentials)
         key, size = (
             self._keeper.key_for(self._module, self._label),
             Size(x.numel(), x.element_size(), rule.kind),
@@ -358,7 +360,7 @@ class NodeKeeper(SavingNode):
         return (lambda: projection.up(load())) if projection else load
 
     def _keep_attention(self) -> None:
-        op, tensors = getattr(torch.ops.aten, self._operator).default, self._tensors
+        op, tensors = getattr(torch.ops.aten, self.operator).default, self._tensors
         names = [
             *ATTENTION.reads,
             "output",

@@ -9,7 +9,8 @@ from actnn.codec.format import Scheme
 from actnn.graph import Graph, Node, Sizes, Spec, ancestors, evaluate, users_in
 from actnn.plan.cut import Cut, Storage
 from actnn.rules.backward import Backward
-from actnn.rules.hazards import outliers
+from actnn.rules.conditioning import exponentials_at
+from actnn.rules.hazards import outliers, wide_range
 from actnn.rules.norms import Norm
 from actnn.rules.styles import Statistics, scheme_for
 from actnn.rules.table import Kind, Style, bounds_for, rule_for
@@ -107,6 +108,7 @@ def sites_in(backward: Backward, cut: Cut) -> dict[Node, Site]:
         if not norm:  # only an outlier of its own drowns others, and not one of its cube
             own = Node(outliers, (value,))
             checks = dict.fromkeys(own if x.op is outliers else x for x in checks)
+        checks |= {Node(wide_range, (x,)): None for x in exponentials_at(value, backward.graph)}
         sites[mirror] = Site(
             value,
             names[value],

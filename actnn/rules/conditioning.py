@@ -15,6 +15,12 @@ from actnn.rules.values import PICKS
 LEAST_SAMPLE = 4  # elements under one statistic of a norm; fewer are all but determined by it
 _LONG_ROW = 32  # from this length on, a row is packed with a scale of its own
 _SOFTMAXES = "_softmax", "_safe_softmax"
+# Their results have the range of their operands, under the names of both paths.
+KEEPS_RANGE = frozenset({
+    "mul", "div", "cumsum", "clone", "to_copy", "_to_copy", "tril", "triu", "view", "_unsafe_view",
+    "_reshape_alias", "expand", "transpose", "permute", "t", "squeeze", "unsqueeze", "slice",
+    "select",
+})  # fmt: skip
 _POLES = "sqrt", "rsqrt", "log", "log2", "log10", "reciprocal"
 
 
@@ -31,6 +37,16 @@ def is_by_long_rows(statistic: tuple[int, ...], x: Spec) -> bool:
 def _is_opaque(node: Node) -> bool:
     is_rearranged = node.is_view or node.name in (*PICKS, "flip", "cat", "sum", "mean")
     return not (node.info.is_pointwise or is_rearranged)
+
+
+def exponentials_at(value: Node, graph: Graph) -> list[Node]:
+    """Return those with a factor `exp(a)` among a value and what it is multiplied by."""
+    factors = (x for user in graph.users.get(value, ()) if user.name == "mul" for x in user.inputs)
+    return [
+        each
+        for each in dict.fromkeys([value, *factors])
+        if any(x.name == "exp" for x in ancestors([each], lambda x: x.name not in KEEPS_RANGE))
+    ]
 
 
 def _operand_of_pole(node: Node) -> Node | None:

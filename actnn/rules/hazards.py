@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 _LEAST_OUTLIER, _OUTLIER_OVER_USUAL = 256.0, 128.0
+_WIDEST_RANGE = 1024.0  # over the lower quartile; a product of two normal values stays below it
 _SAMPLES = 61  # a prime, so that they fall in with no column or diagonal
 # The deviation of the scores from which on 8 bits of queries and keys bias the gradient by 0.5%.
 _LARGE_DEVIATION = 12.0
@@ -44,12 +45,26 @@ def _has_outlier(numbers: list[float]) -> bool:
     )
 
 
-def outliers(x: Tensor) -> Suspicion:
-    """One such value sets the noise of its whole row, on whose derivative it has no bearing."""
+def _has_wide_range(numbers: list[float]) -> bool:
+    low, high, *sample = numbers
+    sizes = sorted(abs(x) for x in sample if x)  # a mask may have zeroed the others
+    return bool(sizes) and max(-low, high) > _WIDEST_RANGE * sizes[len(sizes) // 4]
+
+
+def _extremes_and_sample(x: Tensor) -> Tensor:
     values = (x if x.is_contiguous() else x.permute(x.dim_order())).reshape(-1)
     low, high = torch.aminmax(values, dim=None, keepdim=True)
-    sample = values[:: x.numel() // _SAMPLES | 1]
-    return Suspicion([torch.cat([low, high, sample])], _has_outlier)
+    return torch.cat([low, high, values[:: x.numel() // _SAMPLES | 1]])
+
+
+def outliers(x: Tensor) -> Suspicion:
+    """One such value sets the noise of its whole row, on whose derivative it has no bearing."""
+    return Suspicion([_extremes_and_sample(x)], _has_outlier)
+
+
+def wide_range(x: Tensor) -> Suspicion:
+    """Where `exp(a)` and `exp(-a)` cancel, as in linear attention, small values count too."""
+    return Suspicion([_extremes_and_sample(x)], _has_wide_range)
 
 
 def _lengths(x: Tensor) -> Tensor:

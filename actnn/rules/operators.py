@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
+
+_UNUSED = "actnn_is_unused"
 
 
 def passes(x: Tensor, low: float, high: float) -> Tensor:
@@ -44,6 +47,17 @@ def blank(
 ) -> Tensor:
     """Return a tensor for an operator that reads only its shape and its layout."""
     return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+
+def unused_gradient(*layout: Any) -> Tensor:
+    """Return the zeros that stand for the gradient of an output that has none."""
+    zeros = blank(*layout).zero_()
+    vars(zeros)[_UNUSED] = True
+    return zeros
+
+
+def is_any_used(device: torch.device, *gradients: Tensor) -> Tensor:
+    return torch.full((), not all(_UNUSED in vars(x) for x in gradients), device=device)
 
 
 # What they return has PyTorch's choice of layout, and must be brought to the graph's.

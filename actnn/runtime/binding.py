@@ -23,6 +23,7 @@ from actnn.plan.profiles import TYPICAL_BITS
 from actnn.plan.schedule import Schedule
 from actnn.plan.slices import ROWS
 from actnn.rules.styles import with_options
+from actnn.rules.values import is_random
 from actnn.runtime.emit import emit
 from actnn.runtime.launch import Launch
 from actnn.runtime.step import Settings
@@ -59,6 +60,7 @@ class Code:
         }
         self.fetched = [x.op.index for x in schedule.backward.lines if is_step(x, "fetch")]
         self.packed_at = {x.site: at for at, x in enumerate(schedule.saved) if x.site >= 0}
+        self.draws_in_backward = any(map(is_random, graph.backward))
         self.tensors = [at for at, x in enumerate(graph.inputs) if x.spec]
         self.trained = [at for at, x in enumerate(graph.input_gradients) if x]
         positions = {x: at for at, x in kept.items()}

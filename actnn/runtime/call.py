@@ -25,6 +25,7 @@ from actnn.codec.autocast import autocast_off
 from actnn.codec.format import NO_VECTORS
 from actnn.codec.layout import DTYPES, is_dense, with_strides
 from actnn.plan.entry import Entry
+from actnn.rules.operators import unused_gradient
 from actnn.rules.pooling import Pooling
 from actnn.rules.table import Kind
 from actnn.runtime import fingerprints, randomness, storages
@@ -165,6 +166,9 @@ class Call:
         incoming = [gradients[at] for at in code.differentiable]
         used = {at for at in code.differentiable if gradients[at] is not None}
         gradients.clear()
+        device = self.binding.schedule.graph.device
+        # A trial draws what the real pass will, and leaves the user's stream as it was.
+        state = randomness.state_of(device) if step.is_trial and code.draws_in_backward else None
         try:
             with below_autograd(), torch_functions_off():
                 self._restore(given)
@@ -186,6 +190,8 @@ class Call:
                 return differentiable_backward(self, known, incoming)
         finally:
             self.formats = formats
+            if state is not None:
+                randomness.swap_state(state, device)
             if self.after_backward and not step.is_trial:
                 self.after_backward()
         if len(used) < len(
@@ -302,11 +308,7 @@ class Call:
 
 def _as_traced(gradient: Tensor | None, spec: Any) -> Tensor:
     """Return the gradient of an output with the layout that the backward graph has assumed."""
-    if gradient is None:
-        return torch.empty_strided(
-            spec.shape, spec.strides, dtype=spec.dtype, device=spec.device
-        ).zero_()
-    return with_strides(gradient, spec.strides)
+    return unused_gradient(*spec) if gradient is None else with_strides(gradient, spec.strides)
 
 
 class TracedBlock(torch.autograd.Function):

@@ -73,7 +73,7 @@ def _check_once(call: Call) -> None:
         if not is_rederivable(graph, call.sizes, call.parameters):
             raise RuntimeError(
                 f"actnn cannot differentiate the backward pass of {call.name!r}, as create_graph="
-                "True needs, because a Function or a hook inside it defines a gradient of its "
+                "True needs, because a Function inside it defines a gradient of its "
                 f"own. Pass exclude=[{call.name!r}] to actnn.compress."
             )
         _rederivable.add(graph)

@@ -1,6 +1,6 @@
 """Tests whether autograd, given a block's forward operators, finds the block's own backward.
 
-A double backward relies on that. It fails for a Function or a hook whose gradient is not the true
+A double backward relies on that. It fails for a Function whose gradient is not the true
 derivative, such as a straight-through estimator, since the forward operators do not show those.
 """
 

@@ -13,7 +13,7 @@ from torch.autograd.graph import Node
 from torch.utils.hooks import RemovableHandle
 
 from actnn._torch.compiler import never_compiled
-from actnn._torch.dispatch import ORDINARY_TYPES, DispatchMode
+from actnn._torch.dispatch import ORDINARY_TYPES, DispatchMode, has_own_operators
 from actnn._torch.operators import describe
 from actnn.runtime.tensors import tensors_in
 from actnn.runtime.workspaces import workspace_of
@@ -39,7 +39,7 @@ class Watcher(DispatchMode):
 
     @never_compiled
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not ORDINARY_TYPES.issuperset(types):
+        if any(map(has_own_operators, types)):
             return NotImplemented  # a subclass goes first, and its own operators then come here
         result, info = func(*args, **(kwargs or {})), describe(func)
         if not (info.is_view or info.name == "to_host"):
