@@ -310,15 +310,20 @@ class _Member:
         if _is_inference(module, args, kwargs):
             with without_mode(EagerMode):
                 return forward(module, *args, **kwargs)
-        if scope is not None and scope.compressor is owner:
+        scope = scope if scope is not None and scope.compressor is owner else None
+        if scope is not None and not scope.awaits_pass():
             return self._run_inside(scope, module, forward, args, kwargs)
-        if not owner._may_open(is_whole=not self.name):
+        if scope is None and not owner._may_open(is_whole=not self.name):
             return forward(module, *args, **kwargs)
         owner._follow_changes(module, self)
-        member, scope = vars(module)[MEMBER], Scope(owner, module)
-        with scope.opened(args, kwargs) as outputs:
+        member, is_in_with_block = vars(module)[MEMBER], scope is not None
+        scope = scope or Scope(owner, module)
+        with (
+            nullcontext() if is_in_with_block else scope.opened(),
+            scope.forward_pass(module, args, kwargs) as outputs,
+        ):
             outputs.append(member._run_inside(scope, module, forward, args, kwargs))
-        if not self.name and torch.is_grad_enabled():
+        if not (self.name or is_in_with_block) and torch.is_grad_enabled():
             owner._advice.after_forward(owner._controller.usage)
         return outputs[0]
 
@@ -361,8 +366,10 @@ class _Member:
 
 def _head_host(reference: weakref.ref[Compressor]) -> HeadHost | None:
     compressor = reference()
-    current = compressor and torch.is_grad_enabled() and compressor._budget.open_round()
-    return HeadHost(compressor, None, current or None, "") if compressor else None
+    current = compressor._budget.open_round() if compressor else None
+    if current is None:  # or a reference model's head may follow within this step
+        libraries.release_head()
+    return HeadHost(compressor, None, current, "") if compressor else None
 
 
 def _visits_of(reference: weakref.ref[Compressor]) -> int:

@@ -49,7 +49,7 @@ def restore_checkpoints(module: nn.Module) -> None:
 
 
 class _TrlHead:
-    """Stands in for TRL's head for one call, and gives it tiles that fit the budget.
+    """Stands in for TRL's head during a step, and gives it tiles that fit the budget.
 
     TRL calls it after the model's body has returned, where no scope may be open.
     """
@@ -58,7 +58,6 @@ class _TrlHead:
         self.function, self._host = function, host
 
     def apply(self, *args: Any) -> Any:
-        release_head()
         given = dict(
             zip([*inspect.signature(self.function.forward).parameters][1:], args, strict=False)
         )
@@ -81,7 +80,7 @@ class _TrlHead:
 
 
 def expect_head(host: Callable[[], Host | None]) -> None:
-    """If TRL is in use, size the tiles of its next head by what `host` returns then."""
+    """If TRL is in use, size its heads' tiles by what `host` returns, until `release_head`."""
     if (module := sys.modules.get(_TRL_MODULE)) and hasattr(module, _TRL_HEAD):
         release_head()
         setattr(module, _TRL_HEAD, _TrlHead(getattr(module, _TRL_HEAD), host))

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from actnn._torch.autograd import backward_pass_id, next_node_number
+from actnn._torch.checkpoints import must_stand_down
 from actnn._torch.compiler import Backend
 from actnn._torch.dispatch import ORDINARY_TYPES, without_mode
 from actnn.capture import caches
@@ -74,7 +75,7 @@ class Scope:
         self.mode = EagerMode(self._get_keeper, self._defer_head if heads else None)
         self.round: Round | None = None
         self.location: tuple[str, str] | None = None  # where no module is running to tell it
-        self.is_in_block = False
+        self._is_in_model = self.is_in_block = False
 
     @cached_property
     def step(self) -> Step:
@@ -97,38 +98,46 @@ class Scope:
             vars(self).pop("keeper", None)
         return self.keeper
 
+    def awaits_pass(self) -> bool:
+        """Whether a module that is called now begins a forward pass, as in a `with` block."""
+        return not (self._is_in_model or backward_pass_id() != -1 or must_stand_down())
+
     @contextmanager
-    def opened(self, args: Any = (), kwargs: Any = None) -> Iterator[list[Any]]:
-        """Yield a list, to which the caller adds the outputs if it has any."""
-        outer, outputs, budget = thread.scope, list[Any](), self.compressor._budget
-        keeper = self._get_keeper()
-        if keeper and isinstance(self._opener, nn.Module):
-            self.round = self.step.round = budget.round_for(
-                self._opener, args, kwargs, self.step.expects_trials
-            )
-        has_failed = True
+    def forward_pass(self, module: nn.Module, args: Any, kwargs: Any) -> Iterator[list[Any]]:
+        """Run an outermost call of the model. The caller adds the outputs to the yielded list."""
+        outputs, keeper = list[Any](), self._get_keeper() if torch.is_grad_enabled() else None
+        self._is_in_model = True
         try:
             with ExitStack() as stack:
-                stack.enter_context(without_mode(EagerMode))
-                if self.round and self.round.watcher:
-                    self.round.watcher.count(
-                        tensors_in([args, kwargs])
-                    )  # the batch is part of the step
-                    stack.enter_context(self.round.watcher)
-                thread.scope = self
-                with self.mode:
-                    yield outputs
-                    self.mode.flush()
-                ends = tensors_in(outputs)
                 if keeper:
-                    self.keeper.catch_up(x.grad_fn for x in ends)
-                    self.keeper.settle()
-                if self.round:
-                    self.round.end_pass(ends)
-            has_failed = False
+                    current = self.round = self.step.round = self.compressor._budget.round_for(
+                        module, args, kwargs, self.step.expects_trials
+                    )
+                    stack.enter_context(current.forward_pass(tensors_in([args, kwargs]), outputs))
+                yield outputs
+                self._settle(outputs)
         except torch.OutOfMemoryError:
-            budget.note_failure()
+            self.compressor._budget.note_failure()
             raise
+        finally:
+            self._is_in_model = False
+
+    def _settle(self, outputs: list[Any]) -> None:
+        self.mode.flush()
+        if self.has_gradients:
+            self.keeper.catch_up(x.grad_fn for x in tensors_in(outputs))
+            self.keeper.settle()
+
+    @contextmanager
+    def opened(self) -> Iterator[list[Any]]:
+        """Yield a list, to which the caller adds the outputs if it has any."""
+        outer, keeper, has_failed = thread.scope, self._get_keeper(), True
+        try:
+            with without_mode(EagerMode), self.mode:
+                thread.scope = self
+                yield (outputs := list[Any]())
+                self._settle(outputs)
+            has_failed = False
         finally:
             thread.scope = outer
             if keeper:

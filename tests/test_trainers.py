@@ -309,8 +309,7 @@ def test_trls_own_head_is_made_to_fit(make, compress_first, folder):
     assert decibels(*changes) > 70
     step = partial(trainer.compute_loss, model.train(), next(iter(trainer.get_train_dataloader())))
     step().backward()
-    # DPO's reference model is not compressed, and runs TRL's head as it is.
-    assert make is with_dpo or step_memory(step).peak <= 1.02 * limit
+    assert step_memory(step).peak <= 1.02 * limit
     assert actnn.report(model).step_peak <= 1.02 * limit
 
 

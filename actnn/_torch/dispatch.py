@@ -59,6 +59,10 @@ ORDINARY_TYPES = frozenset({Tensor, nn.Parameter, _TRACED, _FAKE})
 
 
 _push_dispatch_mode = private("_C._push_on_torch_dispatch_stack", PEAK_BUDGET)
+_pop_dispatch_mode = private("_C._pop_torch_dispatch_stack", PEAK_BUDGET)
+dispatch_stack: Callable[[], list[Any]] = private(
+    "utils._python_dispatch._get_current_dispatch_mode_stack", PEAK_BUDGET, list
+)
 _Mode: Any = private("utils._python_dispatch.TorchDispatchMode", PEAK_BUDGET, object)
 
 
@@ -67,9 +71,18 @@ class DispatchMode(_Mode):  # type: ignore[misc]
 
     supports_higher_order_operators = True
 
-    def push_for_this_node(self) -> None:
-        """Call it in a pre-hook. Autograd restores the stack of modes when the node has run."""
-        _push_dispatch_mode(self)
+    def push(self) -> None:
+        """Turn it on. After a pre-hook, autograd restores the stack when the node has run."""
+        if self not in dispatch_stack():
+            _push_dispatch_mode(self)
+
+    def withdraw(self) -> None:
+        """Turn it off, also if other modes have been entered since."""
+        modes = dispatch_stack()
+        if self in modes:
+            later = [_pop_dispatch_mode(None) for _ in modes[modes.index(self) :]][:-1]
+            for each in reversed(later):
+                _push_dispatch_mode(each)
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:

@@ -31,6 +31,7 @@ from actnn.codec.layout import (
     BY_MOMENTS,
     BY_OWN_LENGTHS,
     GROUP,
+    NARROW_ROWS,
     Rounding,
     Sample,
     ceil_div,
@@ -84,6 +85,7 @@ class Format:
         # An exact copy needs no scales that can be found again from its values.
         self._is_bare = bits == EXACT and outer <= LENGTHS
         self._outer, self._has_columns = (NO_AXIS, False) if self._is_bare else (outer, has_columns)
+        assert outer or not has_columns or inner < NARROW_ROWS, scheme
         self._scales_at = _aligned(4 * channels) if self._outer >= SCALES else 0
         self._columns_at = self._scales_at + _aligned(4 * channels) * bool(self._outer)
         self._payload_at = self._columns_at + _aligned(4 * inner) * self._has_columns

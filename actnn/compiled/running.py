@@ -203,18 +203,20 @@ class _Program:
     def __call__(self, *inputs: Any) -> Any:
         values = dict(zip(self._inputs, inputs, strict=True))
         with ExitStack() as stack:
-            opened: list[list[Any] | None] = []
+            opened: list[tuple[ExitStack, list[Any] | None]] = []
             for step, dying in zip(self._steps, self._dying, strict=True):
                 if isinstance(step, _Part):
                     results = self._run(step, values)
                     values.update(zip(step.stretch.outputs, results, strict=True))
                     del results
                 elif step.target is _ENTER:
-                    opened.append(_enter(Marker.of(values[step.args[0]]), inputs, stack))
+                    inner = stack.enter_context(ExitStack())
+                    opened.append((inner, _enter(Marker.of(values[step.args[0]]), inputs, inner)))
                 elif step.target is _LEAVE:
-                    if (outputs := opened.pop()) is not None:
+                    inner, outputs = opened.pop()
+                    if outputs is not None:
                         outputs += [x for node, x in values.items() if node.op != "placeholder"]
-                        stack.close()
+                    inner.close()
                 else:
                     values[step] = step.target(*fx.node.map_arg(step.args, values.__getitem__))  # type: ignore[operator]
                 for node in dying:
@@ -243,15 +245,19 @@ class _Program:
 
 
 def _enter(marker: Marker, inputs: Sequence[Any], stack: ExitStack) -> list[Any] | None:
-    """Open the marker's scope unless it is open, and return the list for its outputs."""
-    compressor = marker.compressor()
-    if compressor is None or (thread.scope is not None and thread.scope.compressor is compressor):
+    """Open the marker's scope and its pass unless they are open. Return the list for outputs."""
+    if (compressor := marker.compressor()) is None:
         return None
-    if not compressor._may_open(is_whole=not marker.name):
-        return None
+    scope, outputs = thread.scope, None
     module = None if marker is compressor._mark else _module_of(marker)
+    if scope is None or scope.compressor is not compressor:
+        if not compressor._may_open(is_whole=not marker.name):
+            return None
+        outputs = stack.enter_context((scope := Scope(compressor, module or compressor)).opened())
+    if module is None or not scope.awaits_pass():
+        return outputs
     given = [x for x in inputs if type(x) is Tensor and x.numel()]
-    return stack.enter_context(Scope(compressor, module or compressor).opened(given, {}))
+    return stack.enter_context(scope.forward_pass(module, given, {}))
 
 
 def _compile(backend: Backend, whole: fx.GraphModule, examples: list[Any]) -> Callable[..., Any]:

@@ -26,8 +26,9 @@ def checkpointed(
     replay = Replay(block, name, inputs, (*args, *kwargs.values()), step.controller.weight_checks)
 
     def run(_: Tensor) -> Any:
-        with replay.first_run() if first else replay.second_run():
-            args, kwargs = first.pop() if first else tree_map_only(Input, Input.again, kept)
+        context = replay.first_run() if first else replay.second_run()
+        args, kwargs = first.pop() if first else tree_map_only(Input, Input.again, kept)
+        with context:
             return forward(block, *args, **kwargs)
 
     # The empty tensor tells it whose random stream and whose autocast to put back.

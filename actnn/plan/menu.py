@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Collection, Iterator
 from functools import cached_property
@@ -22,7 +23,7 @@ from actnn.rules.values import is_random
 _USUAL_PRICE, _LEAST_PRICE = 1 / 200, 1e-6
 _BISECTIONS = 2
 # Shorter slices would leave a product waiting for its weight, or the device for the host.
-_LEAST_ROWS, _MOST_ROWS, _USUAL_SLICES = 512, 16384, 8
+_LEAST_ROWS, _MOST_ROWS, _FEWEST_SLICES, _USUAL_SLICES = 512, 16384, 4, 8
 
 
 class Choice(NamedTuple):
@@ -63,6 +64,8 @@ class Menu:
         self._is_lossy, self._excluded, self._replays_draws = is_lossy, excluded, replays_draws
         attention = [x for x in graph.forward if rule_for(x.name) is ATTENTION]
         self._stores_last, self._may_offload = stores_last, may_offload
+        self._slices = 0
+        self._sliced_menus: dict[int, Menu] = {}
         self._has_attention = bool(attention)
         self._can_rerun = replays_draws or not any(map(is_random, attention))
 
@@ -106,10 +109,20 @@ class Menu:
     def usual_offloaded(self) -> Choice:
         return next(self._offloaded(self.usual), self.usual)
 
+    def for_tokens(self, tokens: int) -> Menu:
+        """Return the same cuts, with as many slices as suit a batch of so many tokens."""
+        count = min(max(_USUAL_SLICES, tokens // _MOST_ROWS), tokens // _LEAST_ROWS)
+        count = count if count >= _FEWEST_SLICES else 0
+        if count not in self._sliced_menus:
+            cuts = self._cuts  # made before the copy, which then shares them
+            menu = self._sliced_menus[count] = copy.copy(self)
+            menu._slices, menu._cuts = count, cuts
+        return self._sliced_menus[count]
+
     @cached_property
     def choices(self) -> list[Choice]:
         """All that a budget chooses from."""
-        found = self._cuts()
+        found = [*self._cuts]
         found += [
             x for choice in found if "recomputed" in choice.name for x in self._sliced(choice)
         ]
@@ -119,13 +132,12 @@ class Menu:
 
     def _sliced(self, choice: Choice) -> Iterator[Choice]:
         """Yield the cut in slices, in backward and then in both directions, where that helps."""
-        tokens, last = evaluate(self.graph.tokens, self._sizes), choice.schedule
-        count = min(max(_USUAL_SLICES, tokens // _MOST_ROWS), tokens // _LEAST_ROWS)
+        count, last = self._slices, choice.schedule
         options = {
             "in slices": Slicing(1, count),
             "in slices in both directions": Slicing(count, count),
         }
-        for name, slicing in [*options.items()][: 0 if count < 4 else 2 - self._stores_last]:
+        for name, slicing in [*options.items()][: 2 - self._stores_last if count else 0]:
             schedule = Schedule(last.mirrors, last.cut, True, self._stores_last, slicing)
             before, after = self._footprint(last), self._footprint(schedule)
             if max(after[1:3]) >= max(before[1:3]):
@@ -147,6 +159,7 @@ class Menu:
                     name=f"{choice.name}, {name}", schedule=offloaded(schedule, sent)
                 )
 
+    @cached_property
     def _cuts(self) -> list[Choice]:
         exact = self._backward(is_lossy=False)
         cheap = (

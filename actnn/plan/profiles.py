@@ -163,6 +163,12 @@ class Profile:
     reserve: int = 0  # for blocks that have not run yet
     margin: int = 0  # by which planned steps have passed the budget all the same
     watches: int = 0  # planned steps that have confirmed it
+    has_retained: bool = False  # a backward pass that keeps its graph has been watched
+
+    @property
+    def size(self) -> int:
+        """A number that grows whenever a watched step shows more than the earlier ones."""
+        return sum(1 + x.input_bytes for x in self.slots) + self.has_retained
 
     def serves(self, kind: str, extent: Sequence[int]) -> bool:
         if kind != self.kind or len(extent) != len(self.extent):

@@ -14,7 +14,7 @@ from torch import Tensor
 from actnn._torch.compiler import Backend
 from actnn.codec.cuda.cost import instructions_per_element
 from actnn.codec.noise import is_capturing
-from actnn.graph import Graph
+from actnn.graph import Graph, evaluate
 from actnn.plan import functions
 from actnn.plan.entry import Size
 from actnn.plan.footprint import footprint_of, sizes_of_saved
@@ -128,6 +128,9 @@ def run_graph(
     )
     current: Round | None = step.round
     if current is not None and settings.peak_budget is not None:
+        menu = menu.for_tokens(
+            evaluate(graph.tokens, dict(zip(graph.symbols, values, strict=True)))
+        )
         nbytes = sum([inputs[at].numel() * inputs[at].element_size() for at in graph.arguments])
         strategy = current.choose(
             block, _signature(menu), nbytes, partial(_strategies, menu, values, settings), True

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from actnn._torch.dispatch import is_faking
 from actnn.codec.autocast import has_autocast
@@ -30,7 +30,7 @@ from actnn.runtime.free_memory import host_room_for, room_on
 from actnn.runtime.rounds import Round
 from actnn.runtime.step import Settings
 from actnn.runtime.tensors import tensors_in
-from actnn.runtime.watching import Watcher
+from actnn.runtime.watching import Watcher, withdraw_idle_watchers
 from actnn.runtime.weights import local_bytes
 
 PROMISE = 1.02  # a step may pass the budget by so much
@@ -39,6 +39,7 @@ _TRIALS_MODELLED = 1.05  # a peak with trials that have not run may be too high 
 _FIRST_AIM = 0.9  # of the budget, for a plan that no measured step has confirmed
 _WATCH_PERIOD, _FIRST_WATCHES = 128, (2, 18)  # in rounds; the first is inflated by measuring noise
 _MOST_PROFILES = 24
+_ALERT_ROUNDS = 20  # are watched after a surprise, which may come again only now and then
 _MOST_PLANS_WATCHED = 4  # in a row, since two plans can each be the best by the other's residuals
 _AFTER_RUNNING_OUT, _NOTABLE_CHANGE = 0.8, 0.05
 
@@ -50,7 +51,9 @@ def in_units(nbytes: float) -> str:
 def _described(module: nn.Module, args: Any, kwargs: Any) -> tuple[str, list[int]]:
     """Return what tells one path through a model from another, and what tells its size."""
     given = [*args, *kwargs.values()]
-    tensors = [x for x in tensors_in(given) if not x.is_nested]
+    # A batch may be an object, such as a dataclass.
+    fields = [getattr(x, "__dict__", None) for x in given if not isinstance(x, (Tensor, nn.Module))]
+    tensors = [x for x in tensors_in([given, fields]) if not x.is_nested]
     flags = [x for x in given if x is None or type(x) is bool]
     ranks = [x.dim() for x in tensors]
     kind = f"{type(module).__name__} {module.training} {[*kwargs]} {flags} {ranks}"
@@ -79,7 +82,8 @@ class Budget:
         self._plans: dict[int, tuple[object, Plan]] = {}
         self._round: Callable[[], Round | None] = lambda: None
         self._cause, self._caution, self._worst_warned = "", 1.0, 0.0
-        self._is_in_backward = self._must_watch = False
+        self._is_in_backward = False
+        self._alert_until = self._safest_until = 0  # in rounds
         self._host_limit = math.inf
         self._allocator_start: tuple[int, int] | None = None
 
@@ -97,6 +101,9 @@ class Budget:
         """Return the round of a forward pass: that of earlier ones, if they await backward."""
         if found := self.open_round():
             return found
+        if (last := self._round()) and last.watcher:
+            last.watcher.is_waiting = False
+        withdraw_idle_watchers()
         kind, extent = _described(module, args, kwargs)
         weights = (
             [] if isinstance(self._settings.peak_budget, int | None) else [*module.parameters()]
@@ -115,10 +122,7 @@ class Budget:
         found = Round(self, kind, extent, device)
         self._round, found.is_measured = weakref.ref(found), is_measured
         if self._is_watched(kind, extent) and not is_capturing(device):
-            found.watcher, self._must_watch = (
-                Watcher(device, not self._settings.is_accelerated(device)),
-                False,
-            )
+            found.watcher = Watcher(device, not self._settings.is_accelerated(device))
         self._allocator_start = _allocator_counts(device) if self.is_on or found.watcher else None
         return found
 
@@ -132,7 +136,9 @@ class Budget:
         is_confirmed = watches >= _MOST_PLANS_WATCHED or (
             watches and not self._plan(first[0]).is_new
         )
-        return self._must_watch or not is_confirmed or self.rounds % _WATCH_PERIOD == 0
+        return (
+            self.rounds < self._alert_until or not is_confirmed or self.rounds % _WATCH_PERIOD == 0
+        )
 
     def _candidates(self, kind: str, extent: list[int]) -> list[Profile]:
         found = [x for x in self.profiles if x.serves(kind, extent)]
@@ -155,7 +161,8 @@ class Budget:
         """Return the profile for a round whose first block has this signature, and its plan."""
         candidates = self._candidates(current.kind, current.extent) if self.is_on else []
         profile = next((x for x in candidates if x.signature == signature), None)
-        return profile, self._plan(profile) if profile else None
+        is_trusted = self.rounds >= self._safest_until
+        return profile, self._plan(profile) if profile and is_trusted else None
 
     def _plan(self, profile: Profile) -> Plan:
         controller = self.controller
@@ -198,13 +205,8 @@ class Budget:
         self.rounds += not goes_on
         by_allocator = self._allocator_peak(current.device)
         if current.watcher is None:
-            self._must_watch |= self.is_on and (
-                not current.is_planned or by_allocator > PROMISE * self.limit
-            )
-            if by_allocator > PROMISE * self.limit:
-                self._warn(by_allocator, "a step that was not watched closely", current, 0)
-            elif self.is_on and not current.is_planned:
-                self._check_model(current)
+            if self.is_on:
+                self._check_unwatched(current, by_allocator)
             return
         self.timeline = current.timeline
         stretch, watched = max(current.timeline, key=lambda each: each[1])
@@ -229,14 +231,19 @@ class Budget:
         if is_over:
             self._warn(self.peak, stretch, current, least)
 
-    def _check_model(self, current: Round) -> None:
-        """A round has left its plan while it was not watched, so only its blocks are known."""
+    def _check_unwatched(self, current: Round, by_allocator: int) -> None:
+        """If a round has left its plan, its blocks are known, and on CUDA perhaps its peak."""
         peaks = [x.below + max(x.cost.forward_peak, x.cost.backward_peak) for x in current.visits]
-        if max(peaks, default=0) > PROMISE * self.limit:
+        is_over = max([by_allocator, *peaks]) > PROMISE * self.limit
+        is_foreseen = current.is_planned and current.profile is not None
+        if is_over or not is_foreseen or current.has_retained > current.profile.has_retained:  # type: ignore[union-attr]
+            self._alert_until = self.rounds + _ALERT_ROUNDS
+        if by_allocator > PROMISE * self.limit:
+            self._warn(by_allocator, "a step that was not watched closely", current, 0)
+        elif is_over:
             self._warn(max(peaks), "its blocks alone, in a pass that was not foreseen", current, 0)
-            self.profiles = [
-                x for x in self.profiles if x is not current.profile
-            ]  # it is learnt anew
+        if is_over:
+            self._safest_until = self._alert_until
 
     def _update_profile(self, current: Round, unseen: int) -> Profile:
         slots = [x.slot for x in current.visits]
@@ -246,7 +253,9 @@ class Budget:
             )
             self.profiles = [*self.profiles[1 - _MOST_PROFILES :], profile]
         is_whole = current.extent == profile.extent and len(slots) >= len(profile.slots)
+        size = profile.size
         profile.merge(slots)
+        profile.has_retained |= current.has_retained
         profile.after = (
             current.after
             if is_whole and not profile.watches and current.is_measured
@@ -254,6 +263,8 @@ class Budget:
         )
         profile.head = max(profile.head[0], current.head[0]), max(profile.head[1], current.head[1])
         profile.margin = max(profile.margin, unseen)
+        if profile.size > size or (self.peak or 0) > self.limit:  # the surprise has come again
+            self._alert_until = self._safest_until = 0
         is_over = (
             (self.peak or 0) > self.limit
             and current.plan is not None

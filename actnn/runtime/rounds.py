@@ -4,25 +4,26 @@ from __future__ import annotations
 
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import Node
 
 from actnn._torch.autograd import after_backward_pass, backward_pass_id, retains_graph
 from actnn._torch.compiler import never_compiled
 from actnn._torch.dispatch import ORDINARY_TYPES
 from actnn.plan.profiles import ROOMY, Cost, Plan, Profile, Slot, Strategy, cost_of
-from actnn.runtime.watching import Watcher
+from actnn.runtime.tensors import tensors_in
+from actnn.runtime.watching import Watcher, withdraw_idle_watchers
 
 if TYPE_CHECKING:
     from actnn.runtime.budget import Budget
 
-# A loss outside the model is not seen. A cross-entropy takes three more tensors like its input.
+# Where a loss outside the model is not watched: a cross-entropy takes three tensors like its input.
 _TENSORS_OF_A_LOSS = 3
 
 
@@ -57,7 +58,7 @@ class Round:
         self.limit = budget.limit
         self.profile: Profile | None = None
         self.plan: Plan | None = None
-        self.is_planned = self.has_backward_begun = self.is_measured = False
+        self.is_planned = self.has_backward_begun = self.is_measured = self.has_retained = False
         self.watcher: Watcher | None = None
         self.visits: list[BlockVisit] = []
         self.timeline: list[tuple[str, int]] = []  # each stretch, and its measured peak
@@ -65,7 +66,6 @@ class Round:
         self.after = self.held = self.head_room = 0
         self.head = 0, 0
         self._turns: Counter[str] = Counter()
-        self._seen: set[Node] = set()
         self._pass, self._is_looked_up = -1, False
         self._is_retained = False  # the running backward pass frees nothing as it goes
         self._position = 0  # the number of blocks beneath the code that is running
@@ -200,7 +200,17 @@ class Round:
             live = self.watcher.live if self.watcher else self.held
             self.head_room = max(least, min(usual, round((self._budget.limit - live) / 2)))
 
-    def end_pass(self, outputs: Sequence[Tensor]) -> None:
+    @contextmanager
+    def forward_pass(self, batch: Iterable[Tensor], outputs: list[Any]) -> Iterator[None]:
+        """Run one call of the model, whose results the caller adds to `outputs`."""
+        if self.watcher is not None:
+            self.watcher.withdraw()
+            self.watcher.count(batch)  # it is part of the step
+        with self.watcher or nullcontext():
+            yield
+        self._end_pass(tensors_in(outputs))
+
+    def _end_pass(self, outputs: Sequence[Tensor]) -> None:
         self.look_up(0)
         ends = [x for x in outputs if x.grad_fn is not None]
         if self.watcher is not None:
@@ -210,11 +220,14 @@ class Round:
                 (x.nbytes for x in ends if type(x) in ORDINARY_TYPES and x.layout is torch.strided),
                 default=0,
             )
-            has_loss = any(x.dim() == 0 for x in ends)
-            unseen = 0 if has_loss else _TENSORS_OF_A_LOSS * loss
+            sees_loss = bool(ends) and self.watcher.stay_on()
+            weakref.finalize(self, self.watcher.stop_waiting)
+            unseen = (
+                0 if sees_loss or any(x.dim() == 0 for x in ends) else _TENSORS_OF_A_LOSS * loss
+            )
             peak = self._mark("the code after the last block") - self.head_room
             self.after = max(self.after, max(peak, level + unseen) - self.held + self._passed_on)
-            self.watcher.follow_backward(ends, self._seen)
+            self.watcher.follow_backward(ends)
         for node in {x.grad_fn for x in ends}:
             node.register_prehook(self._before_backward)  # type: ignore[union-attr]
 
@@ -224,10 +237,14 @@ class Round:
     def _before_backward(self, _: object = None) -> None:
         if self._pass != backward_pass_id():
             self._pass, self.has_backward_begun = backward_pass_id(), True
-            self._seen, self._position = set(), len(self.visits)
+            self._position = len(self.visits)
             self._budget.begin_backward()
             self._is_retained = retains_graph()
-            after_backward_pass(partial(self._finish, self._is_retained))
+            self.has_retained |= self._is_retained
+            after_backward_pass(finish := partial(self._finish, self._is_retained))
+            if self.watcher is not None and not torch.is_grad_enabled():  # or the loss is to come
+                self.watcher.is_waiting = False
+                weakref.finalize(finish, withdraw_idle_watchers)
 
     def _close_stretch(self) -> None:
         visit, self._open = self._open, None

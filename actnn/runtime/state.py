@@ -71,6 +71,7 @@ _SLOT |= dict.fromkeys(("before", "in_forward", "in_backward", "in_trials"), _BY
 _PROFILE = {"kind": str, "extent": Items(_BYTES), "signature": _COUNT, "slots": Items(_SLOT)}
 _PROFILE |= {
     "head": (_BYTES, _BYTES),
+    "has_retained": bool,
     **dict.fromkeys(("after", "reserve", "margin", "watches"), _BYTES),
 }
 _SERIES = {"count": _COUNT, "mean": _REAL, "deviation": _AMOUNT, "latest": _REAL, "anchor": _REAL}

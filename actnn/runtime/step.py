@@ -177,12 +177,10 @@ class Step:
                 dense, scheme.channels, scheme.inner, scheme.bounds
             )
         format = format_for(scheme, bits, dense.device)
-        if (
-            scheme.group and format.nbytes > dense.nbytes
-        ):  # the user's groups are too short to save anything
-            format = format_for(
-                scheme._replace(group=0, outer=NO_AXIS), bits := EXACT, dense.device
-            )
+        # The user's groups may be too short to save anything.
+        if scheme.group and format.nbytes > dense.nbytes:
+            bare = scheme._replace(group=0, outer=NO_AXIS, has_columns=False)
+            format = format_for(bare, bits := EXACT, dense.device)
         buffer = format.pack(dense, self.next_seed(), statistics)
         entry = self.add_entry(key, size, bits, dense)
         if may_share:
@@ -253,7 +251,7 @@ class Step:
                 probe.errors.pop(probe.number_of(running_node()), None)
             elif probe.measures_noise:
                 if self.round and self.round.watcher:  # whose own hook comes after this one
-                    self.round.watcher.push_for_this_node()
+                    self.round.watcher.push()
                 # A budget's first step holds least, so it shows the most that errors can cost.
                 is_limited = self.round and self.settings.peak_budget
                 room = (

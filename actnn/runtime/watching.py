@@ -1,4 +1,11 @@
-"""Counts the memory that a step really allocates, also in code that is not ours."""
+"""Counts the memory that a step really allocates, also in code that is not ours.
+
+Note [Between forward and backward]
+The loss is often computed outside the model. CUDA's allocator tells what it takes. On other devices
+a watcher stays on from the end of the forward pass to the end of backward, or until the graph is
+dropped. No mode can be turned off during a backward pass, so `withdraw_idle_watchers` is called by
+the finalizer of an object that dies with the pass, and again before each forward pass.
+"""
 
 from __future__ import annotations
 
@@ -9,14 +16,26 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import Node
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 from torch.utils.hooks import RemovableHandle
 
+from actnn._torch.autograd import backward_pass_id, running_node
 from actnn._torch.compiler import never_compiled
-from actnn._torch.dispatch import ORDINARY_TYPES, DispatchMode, has_own_operators
+from actnn._torch.dispatch import (
+    ORDINARY_TYPES,
+    DispatchMode,
+    dispatch_modes,
+    dispatch_stack,
+    has_own_operators,
+)
 from actnn._torch.operators import describe
 from actnn.runtime.tensors import tensors_in
 from actnn.runtime.workspaces import workspace_of
+
+_MARK = "actnn watcher"
 
 
 class Watcher(DispatchMode):
@@ -36,13 +55,51 @@ class Watcher(DispatchMode):
         self._counts_workspaces = counts_workspaces
         self._storages: dict[int, tuple[weakref.ref[Any], int]] = {}
         self._handles: list[RemovableHandle] = []
+        self.is_waiting = False  # for backward; see Note [Between forward and backward]
+        self._optimizer_hooks: list[RemovableHandle] = []
+        self._is_paused, self._mark = False, object()
+
+    def stay_on(self) -> bool:
+        """Go on watching after a forward pass, if that is needed and disturbs no other mode."""
+        others = (x for x in dispatch_stack() if not isinstance(x, Watcher))
+        if self.device.type == "cuda" or any(others) or backward_pass_id() != -1:
+            return False
+        self.is_waiting = True
+        self.push()
+        # Another model's optimizer may step meanwhile, as in a GAN. No budget counts its state.
+        self._optimizer_hooks = [
+            register_optimizer_step_pre_hook(lambda *_: setattr(self, "_is_paused", True)),
+            register_optimizer_step_post_hook(lambda *_: setattr(self, "_is_paused", False)),
+        ]
+        return True
+
+    @property
+    def is_idle(self) -> bool:
+        return bool(self._optimizer_hooks) and not self.is_waiting
+
+    def withdraw(self) -> None:
+        super().withdraw()
+        self.is_waiting = self._is_paused = False
+        while self._optimizer_hooks:
+            self._optimizer_hooks.pop().remove()
+
+    def stop_waiting(self) -> None:
+        self.is_waiting = False
+        withdraw_idle_watchers()
 
     @never_compiled
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(map(has_own_operators, types)):
             return NotImplemented  # a subclass goes first, and its own operators then come here
         result, info = func(*args, **(kwargs or {})), describe(func)
-        if not (info.is_view or info.name == "to_host"):
+        if self._is_paused:
+            return result
+        if (
+            self._optimizer_hooks
+            and (weight := getattr(running_node(), "variable", None)) is not None
+        ):
+            self._before_weight(weight, tensors_in(args))  # also of the loss's own layers
+        elif not (info.is_view or info.name == "to_host"):
             given = {id(x.untyped_storage()) for x in _plain(tensors_in([args, kwargs]))}
             self.count(
                 x for x in _plain(tensors_in([result])) if id(x.untyped_storage()) not in given
@@ -71,12 +128,13 @@ class Watcher(DispatchMode):
         self._peak, self._allowed = self.live, 0
         return peaks
 
-    def follow_backward(self, outputs: Iterable[Tensor], seen: set[Node]) -> None:
-        """Watch each node behind these tensors while it runs, unless it is among `seen`."""
-        pending = [x.grad_fn for x in outputs]
+    def follow_backward(self, outputs: Iterable[Tensor]) -> None:
+        """Watch each node behind these tensors while it runs."""
+        pending: list[Any] = [x.grad_fn for x in outputs]
         while pending:
-            if (node := pending.pop()) is not None and node not in seen:
-                seen.add(node)
+            # The nodes bear the mark, since a set of them would keep a dropped graph alive.
+            if (node := pending.pop()) is not None and node.metadata.get(_MARK) is not self._mark:
+                node.metadata[_MARK] = self._mark
                 pending += (each for each, _ in node.next_functions)
                 if (leaf := getattr(node, "variable", None)) is None:
                     node.register_prehook(self._before_node)
@@ -93,12 +151,19 @@ class Watcher(DispatchMode):
     @never_compiled
     def _before_node(self, gradients: Sequence[Tensor | None]) -> None:
         self.count(tensors_in(gradients))  # a loss outside the model has made the first
-        self.push_for_this_node()
+        self.push()
 
     @never_compiled
     def _before_weight(self, weight: Tensor, gradients: Sequence[Tensor | None]) -> None:
         for x in _plain(tensors_in(gradients)) if weight.grad is None else ():
             self._forget(id(x.untyped_storage()))  # it becomes `.grad`, which no budget counts
+
+
+def withdraw_idle_watchers() -> None:
+    if dispatch_modes() and backward_pass_id() == -1:
+        for mode in dispatch_stack():
+            if isinstance(mode, Watcher) and mode.is_idle:
+                mode.withdraw()
 
 
 def _plain(tensors: Iterable[Tensor]) -> Iterable[Tensor]:
