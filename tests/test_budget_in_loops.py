@@ -50,6 +50,15 @@ def test_a_short_batch_does_not_spoil_the_plans_of_long_ones():
         assert step_memory(lambda n=count: model(rows(n)).sum()).peak <= 1.02 * 12 * MIB
 
 
+@pytest.mark.parametrize("options", [{}, {"max_noise": 0}])
+def test_a_batch_that_is_a_view_of_the_dataset_counts_as_itself(options):
+    model, dataset = tower(8 * MIB, **options), rows(64 * 1024)
+    for batch in dataset.split(1024)[:4]:
+        peak = step_memory(lambda x=batch: model(x).sum()).peak + batch.nbytes
+        assert peak <= 8 * MIB
+    assert actnn.report(model).step_peak <= 8 * MIB
+
+
 def test_a_loss_outside_the_model_counts():
     def contrastive():
         return F.cross_entropy(model(rows()) @ model(rows()).T, torch.arange(1024))

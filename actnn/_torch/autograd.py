@@ -29,7 +29,7 @@ retains_graph: Callable[[], bool] = private(
 after_backward_pass: Callable[[Callable[[], None]], None] = private(
     "autograd.Variable._execution_engine.queue_callback", MEASURING
 )
-running_node: Callable[[], Node] = private("_C._current_autograd_node", MEASURING)
+running_node: Callable[[], Node] = private("_C._current_autograd_node", MEASURING, lambda: None)
 _untracked_view = private("ops.aten._unsafe_view.default._op", COMPRESSION)
 # Twice as quick where it exists, from torch 2.14 on.
 _saved_tensor = getattr(torch._C._autograd, "_make_saved_tensor", None)

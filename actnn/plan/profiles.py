@@ -280,9 +280,14 @@ def safest_strategy(
         host_limit: the most bytes that may wait on the host.
     """
 
-    def least(resort: Resort, count: int, is_exact: bool = False) -> tuple[float, Strategy]:
+    def least(
+        resort: Resort, count: int, is_exact: bool = False, has_trials: bool = True
+    ) -> tuple[float, Strategy]:
+        def own_peak(cost: Cost) -> int:
+            return max(*cost[:2], cost.backward_peak - (0 if has_trials else cost.trial))
+
         peaks = [
-            ((count - 1) * cost.held + max(cost[:3]), cost.seconds, at)
+            ((count - 1) * cost.held + own_peak(cost), cost.seconds, at)
             for at, (cost, strategy) in enumerate(zip(costs, strategies, strict=True))
             if strategy.is_allowed(resort, offload)
             and blocks[0] * cost.sent <= host_limit
@@ -299,6 +304,10 @@ def safest_strategy(
         peak, strategy = least(resort, blocks[0])
         if peak <= ROOMY * limit:
             return strategy
+    # A block that has no room for its trials puts them off until there is a plan.
+    untried_peak, strategy = least(Resort.USUAL, blocks[0], has_trials=False)
+    if untried_peak <= ROOMY * limit:
+        return strategy
     # The last blocks can then hold more, if that lowers their own peak.
     return least(resort if peak <= _TIGHT * limit else Resort.SLICING_FORWARD, blocks[1])[1]
 

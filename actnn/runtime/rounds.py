@@ -205,7 +205,7 @@ class Round:
         """Run one call of the model, whose results the caller adds to `outputs`."""
         if self.watcher is not None:
             self.watcher.withdraw()
-            self.watcher.count(batch)  # it is part of the step
+            self.watcher.count(batch, is_batch=True)
         with self.watcher or nullcontext():
             yield
         self._end_pass(tensors_in(outputs))

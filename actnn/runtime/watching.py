@@ -110,13 +110,15 @@ class Watcher(DispatchMode):
             self._allowed = max(self._allowed, self.live + most)
         return result
 
-    def count(self, tensors: Iterable[Tensor]) -> None:
+    def count(self, tensors: Iterable[Tensor], is_batch: bool = False) -> None:
+        """Count their storages. A batch may be a view of a dataset, whose rest does not count."""
         for x in _plain(tensors):
             storage = x.untyped_storage()
             if x.device == self.device and id(storage) not in self._storages:
                 reference = weakref.ref(storage, partial(self._forget, id(storage)))
-                self._storages[id(storage)] = reference, storage.nbytes()
-                self.live += storage.nbytes()
+                nbytes = min(storage.nbytes(), x.nbytes) if is_batch else storage.nbytes()
+                self._storages[id(storage)] = reference, nbytes
+                self.live += nbytes
         self._peak = max(self._peak, self.live)
 
     def _forget(self, key: int, _: object = None) -> None:
