@@ -8,7 +8,8 @@ import json
 import platform
 import re
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -37,6 +38,19 @@ def keep_freed_memory() -> None:
         libc.mallopt(_M_TRIM_THRESHOLD, -1)
 
 
+@contextmanager
+def _without_collecting() -> Iterator[None]:
+    """Older garbage, freed during a measurement, would pass for a saving."""
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_collecting:
+            gc.enable()
+
+
+@_without_collecting()
 def step_memory(
     forward: Callable[[], Tensor], device: torch.device | str = "cpu", requested: bool = False
 ) -> Memory:
@@ -80,18 +94,9 @@ def peak_during(function: Callable[[], object], device: torch.device) -> int:
     return step_memory(forward, device).peak
 
 
+@_without_collecting()
 def bytes_left_by(function: Callable[[], Any], device: torch.device) -> tuple[Any, int]:
     """Its result, and the tensor bytes that it leaves allocated, before a GPU rounds them up."""
-    was_collecting = gc.isenabled()
-    gc.disable()  # older garbage, freed in between, would pass for a saving
-    try:
-        return _bytes_left_by(function, device)
-    finally:
-        if was_collecting:
-            gc.enable()
-
-
-def _bytes_left_by(function: Callable[[], Any], device: torch.device) -> tuple[Any, int]:
     if device.type == "cuda":
         before = torch.cuda.memory_stats(device).get("requested_bytes.all.current", 0)
         return function(), torch.cuda.memory_stats(device)["requested_bytes.all.current"] - before
