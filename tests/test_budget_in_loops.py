@@ -50,6 +50,19 @@ def test_a_short_batch_does_not_spoil_the_plans_of_long_ones():
         assert step_memory(lambda n=count: model(rows(n)).sum()).peak <= 1.02 * 12 * MIB
 
 
+def test_batches_of_many_sizes_are_soon_no_longer_watched():
+    model, watched = tower(10 * MIB, max_noise=0), []
+
+    def loss(count):
+        result = model(rows(count)).sum()
+        watched.append(bool(_get_current_dispatch_mode_stack()))
+        return result
+
+    for count in (1024, 830, 850, 1000, 870, 1010, 990, 1020, 860):
+        assert step_memory(partial(loss, count)).peak <= 10 * MIB
+    assert [at for at, is_watched in enumerate(watched) if is_watched] == [0, 3]
+
+
 @pytest.mark.parametrize("options", [{}, {"max_noise": 0}])
 def test_a_batch_that_is_a_view_of_the_dataset_counts_as_itself(options):
     model, dataset = tower(8 * MIB, **options), rows(64 * 1024)

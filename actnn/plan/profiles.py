@@ -26,6 +26,7 @@ from actnn.plan.entry import Size
 Widths = Callable[[str], int]
 AIM = 0.98  # of a budget; kernels allocate a little that no operator's result shows
 _MUCH_SMALLER = 1.25  # a batch so much smaller than a profile's deserves one of its own
+_NEARLY_AS_LARGE = 1.1  # a batch that is smaller still cannot confirm a plan, and has room to spare
 ROOMY, _TIGHT = 0.75, 0.9  # of a budget, for the blocks alone, while all else is unknown
 TYPICAL_BITS = 4
 _HOST_PRICES = 0.0, *(10.0**x for x in range(-12, -5))  # in seconds for each byte on the host
@@ -120,7 +121,7 @@ class Slot:
     in_forward: int = 0
     in_backward: int = -1  # in an ordinary step; negative until one has been watched
     in_trials: int = -1  # the same in a step that measures noise, which may hide it or add to it
-    choice: int = 0  # under which they were measured
+    choice: int = 0  # of the latest watched step
 
     def peak_of(self, cost: Cost) -> int:
         ordinary = max(self.in_backward, 0)
@@ -134,7 +135,7 @@ class Slot:
     def merged_with(self, old: Slot) -> Slot:
         """Return the larger of two. A step shows only one of the residuals of backward."""
         if self.input_bytes != old.input_bytes:
-            return max(self, old, key=lambda x: x.input_bytes)
+            return replace(max(self, old, key=lambda x: x.input_bytes), choice=self.choice)
         return replace(
             self,
             in_backward=old.in_backward if self.in_backward < 0 else self.in_backward,
@@ -171,11 +172,14 @@ class Profile:
         return sum(1 + x.input_bytes for x in self.slots) + self.has_retained
 
     def serves(self, kind: str, extent: Sequence[int]) -> bool:
-        if kind != self.kind or len(extent) != len(self.extent):
-            return False
-        return all(
-            a <= b <= _MUCH_SMALLER * a or a == b for a, b in zip(extent, self.extent, strict=True)
-        )
+        is_alike = kind == self.kind and len(extent) == len(self.extent)
+        return is_alike and self._is_within(_MUCH_SMALLER, extent)
+
+    def is_filled_by(self, extent: Sequence[int]) -> bool:
+        return self._is_within(_NEARLY_AS_LARGE, extent)
+
+    def _is_within(self, factor: float, extent: Sequence[int]) -> bool:
+        return all(a <= b <= factor * a or a == b for a, b in zip(extent, self.extent, strict=True))
 
     def merge(self, slots: list[Slot]) -> None:
         """Take in a watched step's slots, and keep those that it has skipped or had smaller."""

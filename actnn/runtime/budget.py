@@ -131,14 +131,12 @@ class Budget:
             return False
         if not self.is_on:
             return self.rounds in _FIRST_WATCHES or (self.rounds + 1) % _WATCH_PERIOD == 0
-        first = self._candidates(kind, extent)
-        watches = first[0].watches if first else 0
-        is_confirmed = watches >= _MOST_PLANS_WATCHED or (
-            watches and not self._plan(first[0]).is_new
-        )
-        return (
-            self.rounds < self._alert_until or not is_confirmed or self.rounds % _WATCH_PERIOD == 0
-        )
+        profile = next(iter(self._candidates(kind, extent)), None)
+        if profile is None or self.rounds < self._alert_until or self.rounds % _WATCH_PERIOD == 0:
+            return True
+        if profile.watches >= _MOST_PLANS_WATCHED or not profile.is_filled_by(extent):
+            return False
+        return not profile.watches or self._plan(profile).is_new
 
     def _candidates(self, kind: str, extent: list[int]) -> list[Profile]:
         found = [x for x in self.profiles if x.serves(kind, extent)]
@@ -270,6 +268,9 @@ class Budget:
             and current.plan is not None
             and not current.plan.least_peak
         )
+        if is_over and profile.size == size and current.extent != profile.extent:
+            # A smaller batch leaves the slots as they are, so nothing else would learn of it.
+            profile.margin += round((self.peak or 0) - AIM * self.limit)
         profile.watches = profile.watches + 1 if current.is_planned and not is_over else 0
         # A layer that was dropped this time may run the next time, with its safest strategy.
         least = {
