@@ -53,8 +53,8 @@ def _has_wide_range(numbers: list[float]) -> bool:
 
 def _extremes_and_sample(x: Tensor) -> Tensor:
     values = (x if x.is_contiguous() else x.permute(x.dim_order())).reshape(-1)
-    low, high = torch.aminmax(values, dim=None, keepdim=True)
-    return torch.cat([low, high, values[:: x.numel() // _SAMPLES | 1]])
+    low, high = torch.aminmax(values)
+    return torch.cat([low.view(1), high.view(1), values[:: x.numel() // _SAMPLES | 1]])
 
 
 def outliers(x: Tensor) -> Suspicion:
