@@ -149,6 +149,7 @@ def test_the_default_fits_from_the_first_step_where_one_block_takes_most():
     assert max(peaks(budgeted(plain, least))) <= 1.02 * least
 
 
+@pytest.mark.cpu
 def test_a_model_with_no_blocks_and_an_unusual_result():
     plain, x = Graph(), torch.randn(4096, 128)
     limit = 0.7 * step_memory(lambda: plain(x).loss).peak
@@ -249,7 +250,7 @@ def test_with_room_to_spare_the_gradient_is_pytorchs():
 def test_a_budget_that_cannot_be_kept_names_the_least_that_can(options):
     plain = deep()
     with pytest.raises(RuntimeError, match="cannot be kept") as error:
-        budgeted(plain, "100kB", **options)(BATCH(0)).backward()
+        memory(budgeted(plain, "100kB", **options), BATCH(0))
     least = 2**20 * float(
         re.search(r"least peak of this step is ([\d.]+) MiB", str(error.value))[1]
     )
@@ -267,7 +268,8 @@ def test_a_later_batch_that_cannot_fit_runs_and_warns_with_its_measured_peak():
     for size, is_news in ((32, True), (32, False), (64, True), (16, False)):
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            peak = memory(model, BATCH(1, size=size)).peak
+            batch = BATCH(1, size=size)
+            peak = step_memory(partial(model, batch), batch.device).peak
         said = [
             float(x)
             for each in caught
@@ -314,16 +316,16 @@ def test_a_new_plan_is_watched_and_so_is_a_step_under_autocast():
         assert actnn.report(model).step_peak == pytest.approx(peak, rel=0.06)
 
 
-def test_a_backward_pass_that_retains_its_graph():
+def test_a_backward_pass_that_retains_its_graph(device):
     def twice(model, number):
         loss = model(BATCH(number))
         loss.backward(retain_graph=True)
         return loss
 
     plain = deep()
-    limit = 0.45 * step_memory(partial(twice, plain, 0)).peak
+    limit = 0.45 * step_memory(partial(twice, plain, 0), device).peak
     model = budgeted(plain, limit)
-    peaks = [step_memory(partial(twice, model, number)).peak for number in range(5)]
+    peaks = [step_memory(partial(twice, model, number), device).peak for number in range(5)]
     assert max(peaks) <= 1.02 * limit
 
 
