@@ -157,9 +157,8 @@ class Snapshot:
         self.copied = {*known}  # the ids of what has been copied
         hooks = [x for each in modules for x in forward_hooks_of(each)]
         hooks += (x for each in self._tables for x in each.values() if type(x) is FunctionType)
-        self._variables = _variables_of_classes(frozenset(map(type, modules)))
         self._variables = [
-            *self._variables,
+            *_variables_of_classes(frozenset(map(type, modules))),
             *_variables_of(getattr(x, "__func__", x) for x in hooks),
         ]
         self._values = [copier.copy(x.get()) for x in self._variables]

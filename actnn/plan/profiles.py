@@ -77,6 +77,10 @@ class Cost(NamedTuple):
     sent: int
     trial: int = 0  # the part of `backward_peak` that only a step which measures noise takes
 
+    @property
+    def ordinary_backward_peak(self) -> int:
+        return self.backward_peak - self.trial
+
 
 def key_of(block: str, site: str) -> str:
     """Return the controller's name for a site of a block."""
@@ -110,7 +114,7 @@ def cost_of(strategy: Strategy, block: str, widths: Widths, is_measured: bool) -
 
 @dataclass
 class Slot:
-    """One call of a block within a step. See Note [Residuals] for the last five fields."""
+    """One call of a block within a step. `before` and the `in_` fields are its residuals."""
 
     block: str
     turn: int  # how often the step has called this block before
@@ -128,7 +132,7 @@ class Slot:
         return max(
             self.before,
             self.in_forward + cost.forward_peak,
-            ordinary + cost.backward_peak - cost.trial,
+            ordinary + cost.ordinary_backward_peak,
             (ordinary if self.in_trials < 0 else self.in_trials) + cost.backward_peak,
         )
 
@@ -288,7 +292,8 @@ def safest_strategy(
         resort: Resort, count: int, is_exact: bool = False, has_trials: bool = True
     ) -> tuple[float, Strategy]:
         def own_peak(cost: Cost) -> int:
-            return max(*cost[:2], cost.backward_peak - (0 if has_trials else cost.trial))
+            backward = cost.backward_peak if has_trials else cost.ordinary_backward_peak
+            return max(cost.held, cost.forward_peak, backward)
 
         peaks = [
             ((count - 1) * cost.held + own_peak(cost), cost.seconds, at)

@@ -233,8 +233,8 @@ class Budget:
         """If a round has left its plan, its blocks are known, and on CUDA perhaps its peak."""
         peaks = [x.below + max(x.cost.forward_peak, x.cost.backward_peak) for x in current.visits]
         is_over = max([by_allocator, *peaks]) > PROMISE * self.limit
-        is_foreseen = current.is_planned and current.profile is not None
-        if is_over or not is_foreseen or current.has_retained > current.profile.has_retained:  # type: ignore[union-attr]
+        profile = current.profile if current.is_planned else None
+        if is_over or profile is None or (current.has_retained and not profile.has_retained):
             self._alert_until = self.rounds + _ALERT_ROUNDS
         if by_allocator > PROMISE * self.limit:
             self._warn(by_allocator, "a step that was not watched closely", current, 0)

@@ -107,7 +107,7 @@ class Round:
             strategy = budget.safest(block, found, len(self.visits))
         cost = cost_of(strategy, block, budget.widths(), self.is_measured)
         if not self.is_planned and self.held + cost.backward_peak > ROOMY * self.limit:
-            without = cost_of(strategy, block, budget.widths(), is_measured=False)
+            without = cost._replace(backward_peak=cost.ordinary_backward_peak, trial=0)
             # If that is no help, the trials run, and the least budget that is named includes them.
             if without != cost and self.held + without.backward_peak <= self.limit:
                 cost = without
@@ -220,8 +220,8 @@ class Round:
                 (x.nbytes for x in ends if type(x) in ORDINARY_TYPES and x.layout is torch.strided),
                 default=0,
             )
-            sees_loss = bool(ends) and self.watcher.stay_on()
-            weakref.finalize(self, self.watcher.stop_waiting)
+            if sees_loss := bool(ends) and self.watcher.stay_on():
+                weakref.finalize(self, self.watcher.stop_waiting)
             unseen = (
                 0 if sees_loss or any(x.dim() == 0 for x in ends) else _TENSORS_OF_A_LOSS * loss
             )
